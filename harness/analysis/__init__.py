@@ -1,0 +1,1 @@
+"""Metrics, checks, statistics and verdicts: pure functions of records."""

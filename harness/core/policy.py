@@ -1,0 +1,84 @@
+"""The one interface that built-in policies, real servers' rules and users' policies share."""
+
+import inspect
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, fields
+from itertools import islice
+from typing import Any, ClassVar, Self
+
+from harness.core.batch import Batch, Layout
+from harness.core.request import NS_PER_MS, Request
+from harness.core.waiting import Waiting
+
+Decision = Batch | Sequence[Batch] | int
+"""One or more batches to run, or the time in nanoseconds at which to be asked again."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Override `lane`, `layout` or `decide`. Annotated class attributes become parameters."""
+
+    max_batch: int = 8
+    max_wait_ms: float = 15
+
+    prefetch: ClassVar[int] = 0
+    """How many batches may be formed ahead of a free worker."""
+
+    def lane(self, request: Request) -> Hashable:
+        """Requests with equal lanes may share a batch."""
+        return None
+
+    def layout(self, requests: Sequence[Request]) -> Layout:
+        """How a batch of these requests is shaped."""
+        return Layout.longest()
+
+    def decide(self, waiting: Waiting, now_ns: int) -> Decision:
+        """Asked when a worker is free and a request waits.
+
+        The oldest request's lane goes first: once it is full, or that request has waited enough.
+        """
+        oldest = waiting.oldest()
+        lane = waiting.lane_of(oldest)
+        due_ns = self.due_ns(oldest)
+        if len(lane) >= self.max_batch or now_ns >= due_ns:
+            return Batch(islice(lane, self.max_batch))
+        return due_ns
+
+    def due_ns(self, request: Request) -> int:
+        """The time at which `request` has waited `max_wait_ms`."""
+        return request.arrival_ns + round(self.max_wait_ms * NS_PER_MS)
+
+    @property
+    def max_open(self) -> int | None:
+        """Arrivals are rejected while this many requests wait or run. None: no limit."""
+        return None
+
+    def __post_init__(self) -> None:
+        require_count("max_batch", self.max_batch)
+        if not (math.isfinite(self.max_wait_ms) and self.max_wait_ms >= 0):
+            raise ValueError(f"max_wait_ms must be 0 or more, and finite, not {self.max_wait_ms}")
+
+    def __init_subclass__(cls) -> None:
+        # Without its annotation, `max_batch = 4` in a subclass would silently lose to the default.
+        inherited = {field.name: field.type for field in fields(cls) if field.name in vars(cls)}
+        cls.__annotations__ = inherited | inspect.get_annotations(cls)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        declare(cls)
+        return super().__new__(cls)
+
+
+def declare(kind: type[Policy]) -> None:
+    """Make dataclasses of `kind` and its bases, where their authors left out the decorator.
+
+    This waits until first use, because a class cannot be made a frozen dataclass twice.
+    """
+    for base in reversed(kind.__mro__):
+        if issubclass(base, Policy) and "__dataclass_fields__" not in vars(base):
+            dataclass(frozen=True)(base)
+
+
+def require_count(name: str, value: int) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of 1 or more, not {value}")

@@ -1,0 +1,137 @@
+"""Every call into a policy passes through here, and every answer is checked."""
+
+import math
+import numbers
+import reprlib
+import traceback
+from collections.abc import Hashable
+
+from harness.core.batch import Batch, Job, Layout
+from harness.core.errors import PolicyError
+from harness.core.policy import Policy
+from harness.core.request import NS_PER_S, Request
+from harness.core.waiting import Waiting
+
+FOR_EVER_NS = 24 * 3600 * NS_PER_S
+MAX_POSTPONEMENTS = 100_000
+"""A policy that only ever names a later time, with nothing arriving, is waiting for ever too."""
+
+
+class Referee:
+    def __init__(self, policy: Policy, name: str, max_length: int) -> None:
+        self.name = name
+        self._policy = policy
+        self._max_length = max_length
+        self._postponements = 0
+
+    def lane(self, request: Request) -> Hashable:
+        self._postponements = 0
+        try:
+            key = self._policy.lane(request)
+        except (Exception, SystemExit) as error:
+            raise self._raised("lane", error) from error
+        try:
+            hash(key)
+        except TypeError:
+            raise self._fault(
+                f"lane() returned {reprlib.repr(key)}, which cannot be a key. "
+                "Return a number, a string or a tuple."
+            ) from None
+        return key
+
+    def decide(self, waiting: Waiting, now_ns: int) -> list[Job] | int:
+        try:
+            decision: object = self._policy.decide(waiting, now_ns)
+        except (Exception, SystemExit) as error:
+            raise self._raised("decide", error) from error
+        if isinstance(decision, Batch):
+            decision = [decision]
+        elif not isinstance(decision, list | tuple):
+            return self._wake_up(decision, len(waiting), now_ns)
+        if not decision:
+            raise self._fault("decide() returned no batch. To wait, return a time in nanoseconds.")
+        self._postponements = 0
+        taken: set[str] = set()
+        return [self._job(batch, waiting, taken) for batch in decision]
+
+    def _wake_up(self, decision: object, waiting: int, now_ns: int) -> int:
+        if isinstance(decision, bool) or not isinstance(decision, numbers.Real | None):
+            raise self._nonsense(decision)
+        self._postponements += 1
+        ahead_ns = math.inf if decision is None else float(decision - now_ns)
+        if not ahead_ns < FOR_EVER_NS or self._postponements > MAX_POSTPONEMENTS:
+            raise self._fault(
+                f"decide() would wait for ever with {waiting} waiting (it returned {decision}). "
+                "A policy is not told that a trace has ended, so it must release a part-full "
+                "batch in the end: return a Batch once now_ns >= self.due_ns(waiting.oldest())."
+            )
+        if ahead_ns <= 0:
+            raise self._fault(
+                f"decide() asked to be woken at {decision} ns, which is in the past: it is "
+                f"{now_ns} ns now. Return a later time on that clock, or a Batch."
+            )
+        return now_ns + math.ceil(ahead_ns)
+
+    def _job(self, batch: object, waiting: Waiting, taken: set[str]) -> Job:
+        if not isinstance(batch, Batch):
+            raise self._nonsense([batch])
+        requests = batch.requests
+        if not requests:
+            raise self._fault("decide() returned an empty batch. To wait, return a time instead.")
+        for request in requests:
+            if request not in waiting:
+                raise self._fault(
+                    f"decide() chose {reprlib.repr(getattr(request, 'id', request))}, an unknown "
+                    "request. Choose among the very objects that `waiting` holds."
+                )
+            if request.id in taken:
+                raise self._fault(f"decide() repeated request {request.id!r}. Choose each once.")
+            taken.add(request.id)
+        if len(requests) > self._policy.max_batch:
+            raise self._fault(
+                f"decide() returned a batch of {len(requests)}, and max_batch is "
+                f"{self._policy.max_batch}. Take fewer, or raise max_batch."
+            )
+        return Job(requests, self._layout(requests))
+
+    def _layout(self, requests: tuple[Request, ...]) -> Layout:
+        try:
+            layout: object = self._policy.layout(requests)
+        except (Exception, SystemExit) as error:
+            raise self._raised("layout", error) from error
+        if not isinstance(layout, Layout) or layout.kind not in _KINDS:
+            raise self._fault(
+                f"layout() returned {reprlib.repr(layout)}. Return Layout.own(), "
+                "Layout.longest(), Layout.fixed(width) or Layout.packed()."
+            )
+        if layout.width is None:
+            return Layout.fixed(self._max_length) if layout.kind == "fixed" else layout
+        longest = max([request.length for request in requests])
+        if not isinstance(layout.width, int) or not longest <= layout.width <= self._max_length:
+            raise self._fault(
+                f"layout() asked for a width of {layout.width!r} for a member of {longest} tokens. "
+                f"Use a whole number from that length to the manifest's {self._max_length}."
+            )
+        return layout
+
+    def _nonsense(self, decision: object) -> PolicyError:
+        return self._fault(
+            f"decide() returned {reprlib.repr(decision)}. Return Batch(requests), a list of "
+            "batches, or the time in nanoseconds at which to be asked again."
+        )
+
+    def _raised(self, method: str, error: BaseException) -> PolicyError:
+        return self._fault(f"{method}() raised {describe_exception(error)}. Fix it there.")
+
+    def _fault(self, message: str) -> PolicyError:
+        return PolicyError(f"policy {self.name}: {message}")
+
+
+_KINDS = ("own", "longest", "fixed", "packed")
+
+
+def describe_exception(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place where it was raised."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,46 @@
+"""A request as a policy sees it, and the ways in which one can end."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+NS_PER_MS = 1_000_000
+NS_PER_S = 1_000_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One text to embed. It carries the text's measures, never the text."""
+
+    id: str
+    length: int
+    """Tokens, special tokens and the manifest's prefix included."""
+    arrival_ns: int
+    class_name: str = ""
+    deadline_ns: int | None = None
+    """The time at which the request expires, on the same clock as `arrival_ns`."""
+    characters: int = 0
+    index: int = 0
+    """Its place in the order of arrival."""
+
+
+class Outcome(StrEnum):
+    """Each offered request gets exactly one."""
+
+    COMPLETED = "completed"
+    REJECTED = "rejected"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+    FAILED = "failed"
+    UNFINISHED = "unfinished"
+
+
+OVERLONG = "overlong"
+NOT_TEXT = "not_text"
+QUEUE_FULL = "queue_full"
+REFUSED_BY_MANIFEST = frozenset({OVERLONG, NOT_TEXT})
+"""Reasons for a rejection that no policy can help."""
+
+
+def length_band(length: int) -> str:
+    """The class of a request that names none."""
+    return "short" if length <= 32 else "medium" if length <= 128 else "long"

@@ -1,0 +1,1 @@
+"""Fresh-process trials, their provenance, and searches over them."""

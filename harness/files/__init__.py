@@ -1,0 +1,1 @@
+"""Reading and writing users' files: encodings, TOML, atomic writes, built-in names."""

@@ -1,0 +1,1 @@
+"""The pinned encoder: manifest, download, tokenizer, graphs and cost model."""

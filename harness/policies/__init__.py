@@ -1,0 +1,1 @@
+"""Built-in policies, real servers' rules, and loading a policy from its spec."""

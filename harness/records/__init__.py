@@ -1,0 +1,1 @@
+"""The stored result: its schema, versions, reading and writing."""

@@ -1,0 +1,1 @@
+"""Terminal tables, charts and exports: pure functions of a stored result."""

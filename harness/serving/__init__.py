@@ -1,0 +1,1 @@
+"""The HTTP layer on the live batcher."""

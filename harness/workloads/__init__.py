@@ -1,0 +1,1 @@
+"""The trace format, generators, importers and text corpora."""
