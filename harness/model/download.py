@@ -1,0 +1,124 @@
+"""Pinned files on this machine: downloaded once, and checked against their digests at each use."""
+
+import hashlib
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from harness.core.errors import MachineError
+from harness.files.atomic import atomic_writer
+from harness.files.places import cache_folder
+from harness.model.manifest import Manifest, PinnedFile
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    model: Path
+    tokenizer: Path
+
+
+def fetch(manifest: Manifest) -> ModelFiles:
+    return ModelFiles(tokenizer=fetch_tokenizer(manifest), model=_fetch_graph(manifest.model))
+
+
+def fetch_tokenizer(manifest: Manifest) -> Path:
+    pinned = manifest.tokenizer
+    return _checked(pinned, pinned.file, pinned.sha256)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hub_file(repository: str, revision: str, file: str) -> Path:
+    """A repository's file at a commit. Only a missing one costs an import and the network."""
+    folder = f"models--{repository.replace('/', '--')}"
+    cached = _hub_cache() / folder / "snapshots" / revision / file
+    return cached if cached.is_file() else _download(repository, revision, file)
+
+
+def hub_failure(error: Exception) -> str:
+    """The cause and the remedy, for whatever the hub's client raised."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return (
+            f"the hub answered {status}. Check the repository, revision and file; "
+            "a private or gated model needs HF_TOKEN."
+        )
+    if type(error).__name__ == "OfflineModeIsEnabled":
+        return (
+            "HF_HUB_OFFLINE is set. Unset it for one run, or copy the cache from another machine."
+        )
+    cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    return (
+        f"{cause}. Check the network and the free disk space, "
+        "or copy the cache from another machine."
+    )
+
+
+def _fetch_graph(pinned: PinnedFile) -> Path:
+    graph = _checked(pinned, pinned.file, pinned.sha256)
+    parts = {graph.name: (graph, pinned.sha256)}
+    for data in pinned.external_data:
+        file = str(PurePosixPath(pinned.file).parent / data.file)
+        parts[data.file] = (_checked(pinned, file, data.sha256), data.sha256)
+    if not pinned.external_data or not any(path.is_symlink() for path, _ in parts.values()):
+        return graph
+    # The hub's cache is made of symbolic links, which ONNX Runtime refuses for external data.
+    # The onnx package refuses hard links too, so these are copies.
+    key = hashlib.sha256("".join(sha256 for _, sha256 in parts.values()).encode()).hexdigest()
+    folder = cache_folder() / "models" / key[:32]
+    for name, (source, sha256) in parts.items():
+        copy = folder / name
+        if not copy.is_file() or sha256_of(copy) != sha256:
+            with source.open("rb") as reader, atomic_writer(copy) as writer:
+                shutil.copyfileobj(reader, writer)
+    return folder / graph.name
+
+
+def _checked(pinned: PinnedFile, file: str, sha256: str) -> Path:
+    if pinned.repository and pinned.revision:
+        path = hub_file(pinned.repository, pinned.revision, file)
+        remedy = f"If the manifest is right, delete {path.resolve()} to download it again."
+    else:
+        path = Path(file)
+        remedy = "If the file was meant to change, pin it again with `batch-budget manifest init`."
+    if not path.is_file():
+        raise MachineError(
+            f"the manifest pins {path}, and there is no such file. "
+            "A local file's path counts from the manifest's folder."
+        )
+    if (found := sha256_of(path)) != sha256:
+        raise MachineError(
+            f"{file} has the wrong digest: its SHA-256 is {found}, "
+            f"and the manifest's sha256 is {sha256}. {remedy}"
+        )
+    return path
+
+
+def _hub_cache() -> Path:
+    """Where huggingface_hub keeps its files, by its own rules."""
+    env = os.environ.get
+    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache)).expanduser()
+
+
+def _download(repository: str, revision: str, file: str) -> Path:
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    try:
+        # Asked first because it fails at once, where a download keeps retrying a dead network.
+        url = hf_hub_url(repository, file, revision=revision)
+        size = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+        if size >= 1e5:
+            print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
+        return Path(hf_hub_download(repository, file, revision=revision, cache_dir=_hub_cache()))
+    except Exception as error:  # The client's network errors share no narrower base class.
+        raise MachineError(
+            f"cannot download {file} of {repository}, which is not in the cache "
+            f"({_hub_cache()}): {hub_failure(error)}"
+        ) from error

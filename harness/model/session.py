@@ -1,0 +1,42 @@
+"""The one place that sets ONNX Runtime's options."""
+
+from pathlib import Path
+
+import onnxruntime as ort
+
+from harness.core.errors import InputError
+from harness.model.manifest import Manifest
+
+_FATAL_ONLY = 4  # Every error also arrives as an exception, which gets a message of our own.
+
+
+def open_session(
+    path: Path | bytes, manifest: Manifest, threads: int | None = None
+) -> ort.InferenceSession:
+    """A session on a graph's file or bytes. `threads` overrides the manifest's."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or manifest.threads
+    options.inter_op_num_threads = manifest.inter_op_threads
+    # Inter-op threads are used only in parallel mode.
+    modes = ort.ExecutionMode
+    parallel = manifest.inter_op_threads > 1
+    options.execution_mode = modes.ORT_PARALLEL if parallel else modes.ORT_SEQUENTIAL
+    options.log_severity_level = _FATAL_ONLY
+    for pool in ("intra_op", "inter_op"):
+        options.add_session_config_entry(
+            f"session.{pool}.allow_spinning", str(int(manifest.spinning))
+        )
+    try:
+        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class.
+        graph = "the graph" if isinstance(path, bytes) else path
+        raise InputError(
+            f"ONNX Runtime {ort.__version__} cannot load {graph} of manifest {manifest.name}: "
+            f"{runtime_cause(error)}. Pin an ONNX file, with its external data if it has any; "
+            "`batch-budget manifest init` finds both."
+        ) from error
+
+
+def runtime_cause(error: Exception) -> str:
+    """ONNX Runtime's message on one line, without its error codes."""
+    return " ".join(str(error).split(" : ", 3)[-1].split()).rstrip(".")
