@@ -5,6 +5,7 @@ import numbers
 import reprlib
 import traceback
 from collections.abc import Hashable
+from typing import cast
 
 from harness.core.batch import Batch, Job, Layout
 from harness.core.errors import PolicyError
@@ -58,7 +59,7 @@ class Referee:
         if isinstance(decision, bool) or not isinstance(decision, numbers.Real | None):
             raise self._nonsense(decision)
         self._postponements += 1
-        ahead_ns = math.inf if decision is None else float(decision - now_ns)
+        ahead_ns = math.inf if decision is None else cast(float, decision) - now_ns
         if not ahead_ns < FOR_EVER_NS or self._postponements > MAX_POSTPONEMENTS:
             raise self._fault(
                 f"decide() would wait for ever with {waiting} waiting (it returned {decision}). "

@@ -37,6 +37,9 @@ class Outcome(StrEnum):
 OVERLONG = "overlong"
 NOT_TEXT = "not_text"
 QUEUE_FULL = "queue_full"
+WORKER_RAISED = "worker_raised"
+WORKER_DIED = "worker_died"
+WORKER_STALLED = "worker_stalled"
 REFUSED_BY_MANIFEST = frozenset({OVERLONG, NOT_TEXT})
 """Reasons for a rejection that no policy can help."""
 

@@ -1,0 +1,60 @@
+"""Child processes that cannot outlive their parent, however the parent ends.
+
+Each child holds the reading end of a pipe to which nobody writes. When the parent goes, even by
+SIGKILL, the pipe closes and the child exits. A child has a session of its own, so that Ctrl-C
+reaches the parent alone.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+# BLAS and the tokenizer would otherwise start threads outside the manifest's budget.
+_ONE_THREAD = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+_STDERR = 2
+
+
+class Child:
+    """Runs `python -m module`, which calls `join_parent` for its end of `connection`."""
+
+    def __init__(self, module: str, pass_fds: Sequence[int] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=_STDERR,
+                pass_fds=(theirs.fileno(), *pass_fds),
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(_import_path())},
+                start_new_session=True,
+            )
+        self.connection = Connection(ours.detach())
+        self.pid = self._process.pid
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self.connection.close()
+
+
+def _import_path() -> list[str]:
+    return [entry or "." for entry in sys.path]
+
+
+def join_parent() -> Connection:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    return Connection(int(sys.argv[1]))
+
+
+def _exit_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)

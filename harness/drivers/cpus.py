@@ -1,0 +1,56 @@
+"""The CPUs that this process may really use. `os.cpu_count()` ignores affinity and quotas."""
+
+import os
+from pathlib import Path
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+
+
+def allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def available_cpus() -> float:
+    """Affinity, capped by the tightest cgroup quota. A quota can be a fraction."""
+    limits = [float(len(allowed_cpus()))]
+    for group in _groups():
+        words = _words(group / "cpu.max") or (
+            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(int(words[0]) / int(words[1]))
+    return min(limits)
+
+
+def throttled_s() -> float:
+    """How long a quota has held this process's group back, in all."""
+    seconds = [0.0]
+    for group in _groups():
+        words = _words(group / "cpu.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=False))
+        seconds.append(int(stat.get("throttled_usec", 0)) / 1e6)
+        seconds.append(int(stat.get("throttled_time", 0)) / 1e9)
+    return max(seconds)
+
+
+def _groups() -> list[Path]:
+    """This process's CPU cgroup and its ancestors, in version 2 or 1."""
+    groups = []
+    for line in _words(MEMBERSHIP):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            root = CGROUP_ROOT / "cpu" if controllers else CGROUP_ROOT
+            groups += [root / part for part in (own, *own.parents)]
+    return groups
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

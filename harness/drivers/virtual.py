@@ -1,0 +1,74 @@
+"""The virtual clock: workers that take the time that a cost function says, and run nothing."""
+
+import heapq
+from collections.abc import Callable, Sequence
+
+from harness.core.batch import Job
+from harness.core.policy import Policy
+from harness.core.protocols import Cost, batch_ns
+from harness.core.request import NS_PER_MS, WORKER_DIED, WORKER_RAISED, WORKER_STALLED
+from harness.drivers.loop import Done, Script, play
+from harness.records.plan import Conditions, Fault
+from harness.records.trial import Trial
+
+RESTART_NS = 700 * NS_PER_MS
+"""Assumed for a new worker to load and warm up."""
+
+Timing = Callable[[Job, int], tuple[int, int]]
+"""From a job and how long its worker was idle, to the encoder's time and the harness's own."""
+
+
+def exact_timing(cost: Cost) -> Timing:
+    return lambda job, _idle_ns: (round(batch_ns(cost, job.lengths, job.layout)), 0)
+
+
+def play_virtual(
+    script: Script, policy: Policy, name: str, conditions: Conditions, timing: Timing
+) -> Trial:
+    return play(script, policy, name, conditions, VirtualWorkers(conditions, timing))
+
+
+class VirtualWorkers:
+    def __init__(self, conditions: Conditions, timing: Timing) -> None:
+        self.restarts = 0
+        self._timing = timing
+        self._timeout_ns = round(conditions.batch_timeout_ms * NS_PER_MS)
+        self._idle = [(worker, 0) for worker in reversed(range(conditions.workers))]
+        # A worker has one event at most: its job ends, or (None) it is back from a restart.
+        self._events: list[tuple[int, int, Done | None]] = []
+
+    @property
+    def free(self) -> int:
+        return len(self._idle)
+
+    def start(self, job: Job, now_ns: int, fault: Fault | None) -> int:
+        worker, idle_since_ns = self._idle.pop()
+        busy_ns, overhead_ns = self._timing(job, now_ns - idle_since_ns)
+        took_ns, failure = busy_ns + overhead_ns, None
+        if fault is not None and fault.kind == "stall":
+            stall_ns = self._timeout_ns if fault.stall_ms is None else fault.stall_ms * NS_PER_MS
+            took_ns += round(stall_ns)
+        elif fault is not None:
+            failure = WORKER_DIED if fault.kind == "die" else WORKER_RAISED
+        if took_ns >= self._timeout_ns:
+            took_ns, failure = self._timeout_ns, WORKER_STALLED
+        done = Done(worker, job, 0 if failure else busy_ns, failure)
+        heapq.heappush(self._events, (now_ns + took_ns, worker, done))
+        return worker
+
+    def wait(self, until_ns: int) -> tuple[int, Sequence[Done]]:
+        events = self._events
+        if not events or events[0][0] > until_ns:
+            return until_ns, ()
+        now_ns = events[0][0]
+        ended = []
+        while events and events[0][0] == now_ns:
+            _, worker, done = heapq.heappop(events)
+            if done is not None:
+                ended.append(done)
+            if done is not None and done.failure in (WORKER_DIED, WORKER_STALLED):
+                self.restarts += 1
+                heapq.heappush(events, (now_ns + RESTART_NS, worker, None))
+            else:
+                self._idle.append((worker, now_ns))
+        return now_ns, ended

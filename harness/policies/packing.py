@@ -1,0 +1,87 @@
+"""Policies for the packed layout. With no padding to avoid, neither waits for company."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.core.batch import Batch, Layout
+from harness.core.policy import Decision, Policy, require_count
+from harness.core.protocols import Cost, PositionCost
+from harness.core.request import Request
+from harness.core.waiting import Waiting
+
+
+@dataclass(frozen=True)
+class Packed(Policy):
+    """First come, first served, packed end to end up to `max_tokens`."""
+
+    max_batch: int = 64
+    max_wait_ms: float = 0
+    max_tokens: int = 512
+
+    def layout(self, requests: Sequence[Request]) -> Layout:
+        return Layout.packed()
+
+    def decide(self, waiting: Waiting, now_ns: int) -> Decision:
+        members = self.choose(waiting)
+        has_room = len(members) == len(waiting) < self.max_batch
+        if has_room and now_ns < (due_ns := self.due_ns(waiting.oldest())):
+            return due_ns
+        return Batch(members)
+
+    def choose(self, waiting: Waiting) -> list[Request]:
+        members: list[Request] = []
+        tokens = 0
+        for request in waiting:
+            tokens += request.length
+            if members and (tokens > self.max_tokens or len(members) == self.max_batch):
+                break
+            members.append(request)
+        return members
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_tokens", self.max_tokens)
+
+
+@dataclass(frozen=True)
+class Adaptive(Packed):
+    """Packed; short work first, with ageing, in batches that grow only with the backlog.
+
+    A request's turn comes `patience` times its own cost after it arrived. So short ones overtake
+    a long one for a bounded time, and nothing starves.
+    """
+
+    patience: float = 3
+    cost: Cost = field(default=PositionCost(), repr=False)
+
+    def lane(self, request: Request) -> int:
+        # The lanes are only an index: within one, costs are close, so arrival order will do.
+        return request.length.bit_length()
+
+    def choose(self, waiting: Waiting) -> list[Request]:
+        if len(waiting) == 1:
+            return [waiting.oldest()]
+        call_ns = self.cost.packed_ns(())
+        in_turn = heapq.merge(*waiting.lanes().values(), key=self._turn_ns)
+        members = [next(in_turn)]
+        tokens = members[0].length
+        for request in in_turn:
+            tokens += request.length
+            # Joining delays each member by this request's work, and saves a call for each
+            # request that still waits.
+            delay_ns = len(members) * (self.cost.packed_ns((request.length,)) - call_ns)
+            saving_ns = (len(waiting) - len(members)) * call_ns
+            if delay_ns > saving_ns or tokens > self.max_tokens or len(members) == self.max_batch:
+                break
+            members.append(request)
+        return members
+
+    def _turn_ns(self, request: Request) -> float:
+        return request.arrival_ns + self.patience * self.cost.packed_ns((request.length,))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (math.isfinite(self.patience) and self.patience >= 0):
+            raise ValueError(f"patience must be 0 or more, and finite, not {self.patience}")

@@ -1,0 +1,185 @@
+"""From `NAME`, `FILE.py:CLASS` or `MODULE:CLASS`, with `:key=value,...`, to a policy."""
+
+import dataclasses
+import hashlib
+import inspect
+import sys
+import types
+import typing
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from harness.core.errors import InputError, PolicyError, suggest
+from harness.core.policy import Policy, declare
+from harness.core.protocols import Cost
+from harness.core.referee import describe_exception
+
+ENTRY_POINT_GROUP = "batch_budget.policies"
+
+BUILT_IN = {
+    "single": "harness.policies.article:Single",
+    "fixed": "harness.policies.article:Fixed",
+    "longest": "harness.policies.article:Longest",
+    "buckets": "harness.policies.article:Buckets",
+    "token-budget": "harness.policies.token_budget:TokenBudget",
+    "packed": "harness.policies.packing:Packed",
+    "adaptive": "harness.policies.packing:Adaptive",
+    "tei": "harness.policies.servers:Tei",
+    "infinity": "harness.policies.servers:Infinity",
+    "triton": "harness.policies.servers:Triton",
+    "ray-serve": "harness.policies.servers:RayServe",
+}
+
+
+def named_policies() -> dict[str, str]:
+    """Each name with its `MODULE:CLASS`. An installed package cannot take a built-in's name."""
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
+    return BUILT_IN | {name: installed[name] for name in sorted(installed.keys() - BUILT_IN)}
+
+
+def load_policy(spec: str, cost: Cost | None = None) -> Policy:
+    """A policy that has a field named `cost` is handed `cost`, if there is one."""
+    target, settings = _split(spec)
+    kind = policy_class(target)
+    arguments = _arguments(spec, kind, settings)
+    if cost is not None and takes_cost(kind):
+        arguments["cost"] = cost
+    try:
+        return kind(**arguments)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"--policy {spec}: {error}.") from error
+    except Exception as error:
+        raise PolicyError(f"policy {spec}: raised {describe_exception(error)}.") from error
+
+
+def policy_class(target: str) -> type[Policy]:
+    if ":" not in target:
+        if target.endswith(".py"):
+            raise InputError(f"--policy {target} names no class. Write {target}:CLASS.")
+        names = BUILT_IN if target in BUILT_IN else named_policies()
+        if target not in names:
+            raise InputError(
+                f"--policy {target}: unknown policy. {suggest(target, names)} "
+                "Your own is FILE.py:CLASS or MODULE:CLASS."
+            )
+        target = names[target]
+    source, _, class_name = target.rpartition(":")
+    if source in BUILT_IN:
+        raise InputError(f"--policy {target}: write each parameter as key=value.")
+    try:
+        module = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+        found = {
+            name: value
+            for name, value in vars(module).items()
+            if isinstance(value, type) and issubclass(value, Policy) and value is not Policy
+        }
+        if class_name in found:
+            declare(found[class_name])
+            return found[class_name]
+    except (Exception, SystemExit) as error:
+        raise PolicyError(f"--policy {target}: {_load_failure(source, error)}") from error
+    remedy = suggest(class_name, found) if found else "Define a subclass of harness.Policy there."
+    raise InputError(f"--policy {target}: {source} has no Policy subclass {class_name}. {remedy}")
+
+
+def takes_cost(kind: type[Policy]) -> bool:
+    return any(field.name == "cost" for field in dataclasses.fields(kind))
+
+
+def parameters(kind: type[Policy]) -> dict[str, dataclasses.Field[Any]]:
+    """What a spec may set."""
+    return {f.name: f for f in dataclasses.fields(kind) if f.init and f.name != "cost"}
+
+
+def settings_of(policy: Policy) -> dict[str, str]:
+    """Every parameter's value, spelled as a spec takes it."""
+    return {name: spell(getattr(policy, name)) for name in parameters(type(policy))}
+
+
+def spell(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return "/".join(map(spell, value))
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def with_settings(spec: str, settings: dict[str, Any]) -> str:
+    """`spec`, with these parameters in place of any that it had."""
+    pairs = ",".join(f"{key}={spell(value)}" for key, value in settings.items())
+    return f"{_split(spec)[0]}:{pairs}" if pairs else _split(spec)[0]
+
+
+def source_digest(policy: Policy) -> str | None:
+    """SHA-256 of the file that defines the policy."""
+    try:
+        return hashlib.sha256(Path(inspect.getfile(type(policy))).read_bytes()).hexdigest()
+    except (OSError, TypeError):
+        return None
+
+
+def _split(spec: str) -> tuple[str, str]:
+    target, colon, settings = spec.strip().rpartition(":")
+    return (target, settings) if colon and ("=" in settings or not settings) else (spec.strip(), "")
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    name = f"batch_budget_policy_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__ = str(path)
+    # Compiled afresh: cached bytecode can hide an edit made within the same second.
+    code = compile(path.read_bytes(), str(path), "exec")
+    # As when Python runs a script, the file may import its neighbours.
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)
+    exec(code, vars(module))
+    return module
+
+
+def _load_failure(source: str, error: BaseException) -> str:
+    if isinstance(error, FileNotFoundError) and error.filename == str(Path(source)):
+        return f"there is no file {source}. Check the path."
+    if isinstance(error, ModuleNotFoundError) and source.startswith(error.name or " "):
+        return f"there is no module {source}. Install it, or give FILE.py:CLASS."
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno}). Fix it there."
+    return f"loading {source} raised {describe_exception(error)}. Fix it there."
+
+
+def _arguments(spec: str, kind: type[Policy], settings: str) -> dict[str, Any]:
+    known = parameters(kind)
+    arguments: dict[str, Any] = {}
+    for pair in filter(None, settings.split(",")):
+        key, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals:
+            raise InputError(
+                f"--policy {spec}: {pair!r} is not key=value. Commas go between parameters, "
+                "and slashes between a list's items: bounds=16/64/256,max_batch=16."
+            )
+        if key not in known:
+            raise InputError(f"--policy {spec}: unknown parameter {key}. {suggest(key, known)}")
+        if key in arguments:
+            raise InputError(f"--policy {spec}: {key} is given twice. Keep one.")
+        try:
+            arguments[key] = _parse(text, typing.get_type_hints(kind)[key])
+        except (msgspec.ValidationError, TypeError, NameError) as error:
+            raise InputError(
+                f"--policy {spec}: {key} cannot be {text!r}: {error}. "
+                "Run `batch-budget policies` to see each parameter's form."
+            ) from error
+    return arguments
+
+
+def _parse(text: str, hint: Any) -> Any:
+    if hint in (tuple, list):
+        hint = tuple[int | float, ...]
+    options = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
+    if text.lower() == "none" and types.NoneType in options:
+        return None
+    is_list = any(typing.get_origin(option) in (tuple, list) for option in options)
+    items = text.split("/") if text else []
+    return msgspec.convert(items if is_list else text, hint, strict=False)

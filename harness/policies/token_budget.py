@@ -1,0 +1,54 @@
+"""Least-cost padded batches, for models that cannot be packed."""
+
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from harness.core.batch import Batch
+from harness.core.policy import Decision, Policy, require_count
+from harness.core.protocols import Cost, PositionCost
+from harness.core.request import Request
+from harness.core.waiting import Waiting
+
+
+@dataclass(frozen=True)
+class TokenBudget(Policy):
+    """The oldest `window` requests, sorted by length and cut into the cheapest padded batches.
+
+    The cuts come from dynamic programming, as in TurboTransformers. The whole window runs before
+    the next is looked at, so nothing starves.
+    """
+
+    max_batch: int = 32
+    max_wait_ms: float = 0
+    max_tokens: int = 1024
+    window: int = 64
+    cost: Cost = field(default=PositionCost(), repr=False)
+
+    def decide(self, waiting: Waiting, now_ns: int) -> Decision:
+        if len(waiting) < self.max_batch and now_ns < (due_ns := self.due_ns(waiting.oldest())):
+            return due_ns
+        return self._cut(sorted(waiting.first(self.window), key=attrgetter("length")))
+
+    def _cut(self, ordered: list[Request]) -> list[Batch]:
+        # best[end] is the least cost of ordered[:end], and where the last of its batches starts.
+        best = [(0.0, 0)]
+        for end, longest in enumerate(ordered, 1):
+            most = max(1, min(end, self.max_batch, self.max_tokens // longest.length))
+            best.append(
+                min(
+                    (best[end - size][0] + self.cost.padded_ns(size, longest.length), end - size)
+                    for size in range(1, most + 1)
+                )
+            )
+        batches = []
+        end = len(ordered)
+        while end:
+            start = best[end][1]
+            batches.append(Batch(ordered[start:end]))
+            end = start
+        return batches[::-1]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("max_tokens", self.max_tokens)
+        require_count("window", self.window)

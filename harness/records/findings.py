@@ -1,0 +1,106 @@
+"""What a command finds besides its trials."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Basis = Literal["measured", "predicted"]
+
+
+class RetrievalScore(Struct, frozen=True, kw_only=True):
+    """One policy under one manifest. The first score of a result is the baseline's."""
+
+    policy: int
+    manifest: str
+    changes_contract: bool
+    """True where the manifest is not the baseline's: a price, and no gate."""
+    recall: dict[int, float]
+    """By k: the mean share of a question's relevant passages among its top k."""
+    mrr: float
+    agreement: float
+    """The mean overlap of a question's top k with the baseline's, at the largest k."""
+    min_cosine: float | None
+    """Against the baseline's vector of the same text."""
+    mean_cosine: float | None
+    refused: int
+    """Texts with no vector. Such a passage cannot be found; such a question is a miss."""
+    truncated: int
+
+
+class Retrieval(Struct, frozen=True):
+    name: str
+    questions: int
+    passages: int
+    scores: list[RetrievalScore]
+
+
+class Reproduction(Struct, frozen=True, kw_only=True):
+    burst_gap_ms: float
+    full_batch_ms: float
+    """The measured time of an 8 × 256 batch, taken before the trials."""
+    matched_load: bool
+
+
+class LoadPoint(Struct, frozen=True, kw_only=True):
+    basis: Basis
+    load: float
+    rate_per_s: float
+    passed: bool
+    p50_ms: float | None
+    """None where the percentile lands on a request that never completed."""
+    p95_ms: float | None
+    class_p95_ms: dict[str, float | None]
+    error_share: float
+    valid: bool = True
+
+
+class PolicyCapacity(Struct, frozen=True, kw_only=True):
+    policy: int
+    basis: Basis
+    load: float | None
+    """The highest load that held the limits. None if none did."""
+    rate_per_s: float | None
+    range_per_s: tuple[float, float] | None = None
+    """Predicted: with costs off by the model's error. Measured: the last pass and first miss."""
+    open_ended: bool = False
+    """The limits held at the highest load tried, so the trace is too short to find the edge."""
+    workers_needed: int | None = None
+    points: list[LoadPoint]
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    target_rate_per_s: float | None
+    policies: list[PolicyCapacity]
+
+
+class Candidate(Struct, frozen=True, kw_only=True):
+    """A setting that `tune` tried, with its predicted figures on the search part of the trace."""
+
+    spec: str
+    family: str
+    passed: bool
+    objective: float | None
+    p95_ms: float | None
+    busy_ms: float
+    on_front: bool = False
+    """No other candidate that passed is better in both p95 latency and encoder time."""
+    finalist: bool = False
+
+
+class Tuning(Struct, frozen=True, kw_only=True):
+    searched_requests: int
+    candidates: list[Candidate]
+    """The first is the baseline."""
+    server_flags: dict[str, str] = {}
+    """For each replayed spec that is a real server's preset, that server's own settings."""
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    """A policy's predicted latency: the median of the simulated runs, and its range."""
+
+    policy: int
+    utilisation: float
+    p50_ms: float | None
+    p95_ms: float | None
+    p95_range_ms: tuple[float | None, float | None]
+    """With every cost lower, and higher, by the cost model's error."""

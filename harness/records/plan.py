@@ -1,0 +1,78 @@
+"""What was asked for: fixed before the first trial, and stored with the result."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Milliseconds = Annotated[float, Meta(gt=0)]
+Injection = Literal["swap", "stale", "nan", "drop", "truncate", "no-mask"]
+
+
+class Fault(Struct, frozen=True):
+    """Strikes the first batch that starts at or after `at_ms`."""
+
+    kind: Literal["raise", "die", "stall"]
+    at_ms: float
+    stall_ms: float | None = None
+    """None stalls for ever."""
+
+
+class Conditions(Struct, frozen=True, kw_only=True):
+    workers: int = 1
+    threads: int = 1
+    max_queue: int | None = None
+    deadline_ms: float | None = None
+    drain_ms: float = 30_000
+    """After the last arrival. What has not ended by then is unfinished."""
+    batch_timeout_ms: float = 20_000
+    """A worker that holds one batch for longer is killed and replaced."""
+    faults: tuple[Fault, ...] = ()
+    inject: Injection | None = None
+
+
+class ClassLimits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    p50_ms: Milliseconds | None = None
+    p95_ms: Milliseconds | None = None
+    p99_ms: Milliseconds | None = None
+    max_ms: Milliseconds | None = None
+
+    def given(self) -> dict[str, float]:
+        """The limits that are set, keyed by statistic: `{"p95": 50.0}`."""
+        limits = {"p50": self.p50_ms, "p95": self.p95_ms, "p99": self.p99_ms, "max": self.max_ms}
+        return {statistic: limit for statistic, limit in limits.items() if limit is not None}
+
+
+class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `--slo` file."""
+
+    format: int = 1
+    error_budget: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    classes: dict[str, ClassLimits] = {}
+
+
+class PolicyInfo(Struct, frozen=True, kw_only=True):
+    """A policy, or with `--url` a server, which has no settings that a client can see."""
+
+    spec: str
+    """As typed."""
+    label: str
+    """The spec, numbered if it was given twice."""
+    settings: dict[str, str] = {}
+    max_batch: int | None = None
+    max_wait_ms: float | None = None
+    source_sha256: str | None = None
+    cost: str | None = None
+    """The cost function that the policy was handed, if it takes one."""
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    policies: tuple[PolicyInfo, ...]
+    """The first is the baseline."""
+    conditions: Conditions = Conditions()
+    repeats: int | None = 5
+    """None goes on until the verdict is clear, or `budget_s` is spent."""
+    budget_s: float = 600
+    seed: int = 0
+    objective: str = "p95"
+    min_gain: float = 0.05
+    limits: Limits | None = None

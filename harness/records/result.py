@@ -1,0 +1,81 @@
+"""The stored result. It explains itself, and every report is a pure function of it.
+
+It holds IDs, classes, lengths and digests: never a text, a token ID or a vector.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from harness.records.findings import (
+    Basis,
+    Capacity,
+    Prediction,
+    Reproduction,
+    Retrieval,
+    Tuning,
+)
+from harness.records.plan import Plan
+from harness.records.trial import Trial
+
+FORMAT = 1
+
+Kind = Literal["reproduce", "run", "review", "verify", "simulate", "capacity", "tune"]
+
+
+class Provenance(Struct, frozen=True, kw_only=True):
+    created: str
+    manifest: dict[str, Any] | None
+    """The whole contract, with the model's and tokenizer's digests. None if a server has none."""
+    manifest_digest: str | None
+    versions: dict[str, str]
+    cpu: str
+    cpu_features: list[str]
+    cpus: float
+    system: str
+    cost_model: dict[str, Any] | None = None
+    """What a prediction rests on."""
+
+
+class Scenario(Struct, frozen=True, kw_only=True):
+    """A trace at a load. The columns from `id` on have an entry for each request."""
+
+    name: str
+    role: Literal["load", "check"] = "load"
+    """A load runs every round, and meets the limits and the objective. A check runs once."""
+    trace: str
+    trace_digest: str
+    inputs_digest: str
+    origin: dict[str, str] = {}
+    load: float = 1.0
+    utilisation: float | None = None
+    """The share of measured capacity that `load` was set to reach."""
+    truncated: int = 0
+    id: list[str]
+    class_name: list[str]
+    length: list[int]
+    arrival_ns: list[int]
+
+    @property
+    def duration_ns(self) -> int:
+        return self.arrival_ns[-1] - self.arrival_ns[0]
+
+
+class Result(Struct, kw_only=True):
+    format: int = FORMAT
+    kind: Kind
+    basis: Basis
+    finished: bool = False
+    command: list[str]
+    provenance: Provenance
+    plan: Plan
+    scenarios: list[Scenario]
+    trials: list[Trial] = []
+    """In the order in which they ran."""
+    virtual_trials: list[Trial] = []
+    """For `reproduce`: the same policies on the virtual clock, for the exact figures."""
+    reproduction: Reproduction | None = None
+    retrieval: Retrieval | None = None
+    predictions: list[Prediction] = []
+    capacity: Capacity | None = None
+    tuning: Tuning | None = None

@@ -1,0 +1,99 @@
+"""One policy on one trace, once. Times are nanoseconds from the start of the replay."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.core.batch import LayoutKind
+from harness.core.request import Outcome
+
+
+class BatchRecord(Struct, gc=False):
+    worker: int
+    members: list[int]
+    """Places in the scenario's request columns."""
+    layout: LayoutKind
+    width: int | None
+    """None where nothing is padded."""
+    dispatch_ns: int
+    end_ns: int | None = None
+    """None if the drain ended first."""
+    busy_ns: int = 0
+    """In the encoder, pooling included."""
+    failure: str | None = None
+
+    @property
+    def graph(self) -> Literal["stock", "packed"]:
+        return "packed" if self.layout == "packed" else "stock"
+
+
+class Memory(Struct, frozen=True):
+    """The workers' RSS, summed. A megabyte is 2**20 bytes."""
+
+    resting_mb: float
+    """With the model loaded, before any call."""
+    peak_mb: float
+    samples: int
+    time_ms: list[float]
+    rss_mb: list[float]
+    """The largest sample up to each of `time_ms`, since the one before."""
+
+
+class Mismatch(Struct, frozen=True):
+    id: str
+    problem: str
+    """missing, wrong_size, not_finite, zero, misplaced or different; servers add their own."""
+    max_abs_diff: float | None = None
+    belongs_to: str | None = None
+    """For a misplaced vector, the request whose vector it is."""
+
+
+class Equality(Struct, frozen=True, kw_only=True):
+    passed: bool
+    compared: int
+    max_abs_diff: float | None
+    min_cosine: float | None
+    tolerance: float
+    failed: int = 0
+    mismatches: list[Mismatch] = []
+    """The first hundred."""
+    hidden_swaps: int = 0
+    """Pairs of compared requests with equal inputs, between which a swap would not show."""
+    reference: str = "one by one, same graph"
+
+
+class Health(Struct, frozen=True, kw_only=True):
+    """What the trial's validity is judged by."""
+
+    lateness_p50_ms: float
+    """How long after their scheduled times the driver offered the requests."""
+    lateness_p95_ms: float
+    lateness_max_ms: float
+    cpus: float
+    """Really available: affinity and quota considered."""
+    other_cpus: float | None = None
+    """Mean use by other programs. None where it cannot be told from the subject's own."""
+    stolen_share: float = 0.0
+    throttled_share: float = 0.0
+
+
+class Trial(Struct, kw_only=True):
+    """The columns `outcome` to `batch` have an entry for each of the scenario's requests."""
+
+    scenario: int = 0
+    policy: int = 0
+    round: int = 0
+    outcome: list[Outcome]
+    reason: list[str | None]
+    dispatch_ns: list[int | None]
+    end_ns: list[int]
+    """When the request got its outcome."""
+    batch: list[int | None]
+    batches: list[BatchRecord] | None
+    """None behind a URL, where a client sees no batches and no dispatch times."""
+    restarts: int = 0
+    wall_s: float = 0.0
+    """All that the trial took, start-up and checks included."""
+    memory: Memory | None = None
+    equality: Equality | None = None
+    health: Health | None = None
