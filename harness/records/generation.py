@@ -1,0 +1,156 @@
+"""What the token-generation simulator stores. Every figure in it is a prediction."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+PolicyName = Literal["sequential", "static", "continuous"]
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """The server and its clients. The defaults are the published study's."""
+
+    step_ms: float = 15.0
+    sequence_ms: float = 1.2
+    """What each occupied slot adds to a step."""
+    prompt_token_ms: float = 0.0
+    window_ms: float = 150.0
+    max_num_batched_tokens: int | None = None
+    enable_chunked_prefill: bool = True
+    long_above: int | None = None
+    """Outputs of more tokens than this are long."""
+    long_slots: int | None = None
+    """The long pool's slots in continuous batching; half of them if not given."""
+    timeout_ms: float | None = None
+    retries: int = 0
+    backoff_ms: float = 0.0
+    abort_on_timeout: bool = False
+    as_published: bool = False
+
+
+class Workload(Struct, frozen=True, kw_only=True):
+    """Either a trace's file name, or the distributions that lengths were drawn from."""
+
+    requests: int
+    trace: str | None = None
+    outputs: str | None = None
+    prompts: str | None = None
+
+
+class Times(Struct, frozen=True):
+    """Milliseconds by nearest rank; null where the rank lands on a request that never completed."""
+
+    n: int
+    p50: float | None
+    p95: float | None
+    p99: float | None
+    max: float | None
+
+
+class Latencies(Struct, frozen=True):
+    """Of some of a row's requests."""
+
+    ttft_ms: Times
+    latency_ms: Times
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    """One simulated run."""
+
+    policy: PolicyName
+    max_batch: int
+    pools: bool
+    """Whether long and short outputs were kept apart."""
+    rate: float | None
+    """Requests a second; null for a trace whose requests all come at once."""
+    seed: int | None
+    """Null for a trace, where nothing is drawn."""
+    offered: int
+    outcomes: dict[str, int]
+    attempts: int
+    """Offered requests and their retries."""
+    steps: int
+    duration_ms: float
+    useful_tokens: int
+    useful_tokens_per_s: float
+    compute_tokens_per_s: float
+    padding_share: float
+    abandoned_share: float
+    """Of the computed tokens, those made for a client that gave up."""
+    idle_share: float
+    capacity_tokens_per_s: float
+    capacity_requests_per_s: float
+    ttft_ms: Times
+    tpot_ms: Times
+    latency_ms: Times
+    longest_step_ms: float
+    completed_only: Latencies
+    classes: dict[str, Latencies]
+    """`short` and `long`, when `long_above` is set."""
+    early_first_tokens: int
+    """First tokens that came before their request, which only the look-ahead can do."""
+
+
+class Seat(Struct, frozen=True, kw_only=True):
+    """One stay in a slot, in its timeline's unit. From `last_token` to `end` it is padding."""
+
+    request: int
+    """Its place in the order of arrival, from 0. A retry has the same number."""
+    slot: int
+    arrival: float
+    start: float
+    first_token: float | None
+    last_token: float
+    end: float
+
+
+class Timeline(Struct, frozen=True, kw_only=True):
+    policy: PolicyName
+    max_batch: int
+    unit: Literal["ms", "steps"]
+    seats: list[Seat]
+    rate: float | None = None
+    seed: int | None = None
+
+
+class HighestRate(Struct, frozen=True, kw_only=True):
+    """The highest rate found at which TTFT p95 holds the limit for every seed."""
+
+    policy: PolicyName
+    max_batch: int
+    pools: bool
+    ttft_limit_ms: float
+    rate: float | None
+    """Null if even a nearly idle server breaks the limit."""
+    ttft_p95_ms: float | None
+    """The worst seed's at `rate`, or at the lowest rate tried."""
+    bound_by: Literal["ttft", "capacity"]
+
+
+class Comparison(Struct, frozen=True, kw_only=True):
+    """A published figure beside ours, each as its lowest and highest value."""
+
+    figure: str
+    unit: str
+    published: tuple[float, float]
+    as_published: tuple[float, float]
+    causal: tuple[float, float]
+    matches: bool
+    """Whether `as_published` is within 3% of `published`, or within its rounding."""
+
+
+class GenerationResult(Struct, frozen=True, kw_only=True):
+    """`generation simulate` fills `rows`; `generation steps` fills `outputs` and `steps`."""
+
+    format: int = 1
+    kind: str = "generation"
+    basis: str = "predicted"
+    command: list[str]
+    settings: Settings | None = None
+    workload: Workload | None = None
+    rows: list[Row] = []
+    highest_rates: list[HighestRate] = []
+    published: list[Comparison] = []
+    outputs: list[int] = []
+    steps: dict[str, int] = {}
+    timelines: list[Timeline] = []
