@@ -1,0 +1,60 @@
+"""A workload: which requests arrive, and when."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from operator import attrgetter
+
+FORMAT = 1
+MAX_REQUESTS = 10_000_000
+MAX_TOKENS = 100_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Arrival:
+    """One request of a trace. It has `text`, or else `tokens`."""
+
+    id: str
+    arrival_ns: int
+    text: str | None = None
+    tokens: int | None = None
+    """The length, special tokens included. For token generation, the prompt's."""
+    class_name: str | None = None
+    deadline_ns: int | None = None
+    """Counted from the arrival, as is `cancel_ns`."""
+    cancel_ns: int | None = None
+    output_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    name: str
+    """The built-in name, or the file's name without its folder."""
+    requests: tuple[Arrival, ...]
+    """Put in order of arrival on construction; equal times keep their order."""
+    origin: dict[str, str] = field(default_factory=dict)
+    """The rules that made it. Results store these, so they hold no text and no folder."""
+    utilisation: float | None = None
+    """If set, a run scales the times so that the baseline is this busy on the machine at hand."""
+
+    def __post_init__(self) -> None:
+        ordered = tuple(sorted(self.requests, key=attrgetter("arrival_ns")))
+        object.__setattr__(self, "requests", ordered)
+
+    @property
+    def duration_ns(self) -> int:
+        """From the first arrival to the last."""
+        return self.requests[-1].arrival_ns - self.requests[0].arrival_ns if self.requests else 0
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of what is replayed, however the file spelled it."""
+        digest = hashlib.sha256(repr(self.utilisation).encode())
+        values = attrgetter(
+            "id", "arrival_ns", "text", "tokens", "class_name", "deadline_ns", "cancel_ns",
+            "output_tokens",
+        )  # fmt: skip
+        for request in self.requests:
+            # Unlike repr, ascii does not depend on the interpreter's Unicode tables.
+            digest.update(ascii(values(request)).encode())
+        return digest.hexdigest()
