@@ -34,6 +34,8 @@ class Tokenizer:
         # A pool of tokenizer threads would take cores that the measurement does not count.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self._manifest = manifest
+        if not _is_text(manifest.prefix):
+            raise InputError(f"manifest {manifest.name}: the prefix is not text. Give it in UTF-8.")
         path = fetch_tokenizer(manifest)
         try:
             self._inner = tokenizers.Tokenizer.from_file(str(path))

@@ -1,0 +1,64 @@
+"""`manifest init`: pin another model."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from harness.cli.output import Force, Json, output
+
+app = typer.Typer(help="Pin another model.")
+
+
+@app.command()
+def init(
+    model: Annotated[str, Argument(help="A Hugging Face repository, or a model's folder.")],
+    out: Annotated[
+        Path | None, Option(help="The manifest to write.", show_default="the model's name + .toml")
+    ] = None,
+    revision: Annotated[
+        str | None, Option(help="The branch, tag or commit to pin.", show_default="main")
+    ] = None,
+    onnx_file: Annotated[
+        str | None, Option(help="The graph within the model, such as onnx/model_quantized.onnx.")
+    ] = None,
+    onnx_output: Annotated[str | None, Option(help="The graph's output to read.")] = None,
+    settings_from: Annotated[
+        str | None,
+        Option(help="For an export: the original repository or folder, which states the pooling."),
+    ] = None,
+    prefix: Annotated[str | None, Option(help="Put before every text, as in 'query: '.")] = None,
+    pooling: Annotated[
+        Literal["mean", "cls", "last", "none"] | None,
+        Option(help="How token states become a vector; none if the graph pools."),
+    ] = None,
+    normalize: Annotated[bool | None, Option(help="Scale vectors to unit length.")] = None,
+    max_length: Annotated[
+        int | None, Option(min=1, help="The most tokens in a text, special ones included.")
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a manifest for a model, and say what could not be inferred from its files."""
+    from harness.model.pin import pin
+    from harness.report.manifest import show_pinned
+
+    with output(as_json) as to:
+        document = pin(
+            model,
+            out=out,
+            force=force,
+            revision=revision,
+            onnx_file=onnx_file,
+            settings_from=settings_from,
+            given={
+                "prefix": prefix,
+                "pooling": pooling,
+                "normalize": normalize,
+                "max_length": max_length,
+                "output": onnx_output,
+            },
+        ).as_dict()
+        show_pinned(to.console, document)
+        to.document(lambda: document)

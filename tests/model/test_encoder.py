@@ -1,0 +1,192 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from harness.core.batch import Layout
+from harness.core.errors import InputError
+from harness.model.download import ModelFiles, fetch
+from harness.model.encoder import Encoder, graph_for
+from harness.model.manifest import load_manifest
+from harness.model.pin import pin
+from harness.model.session import open_session
+from harness.model.tokenizer import Tokenizer
+from tests.model.tiny import encoder_for, expected_states, golden, write_graph, write_model
+
+MINILM = load_manifest("minilm")
+TRUNCATING = replace(MINILM, overlong="truncate")
+OWN, LONGEST = Layout.own(), Layout.longest()
+ROWS = [np.array(ids, np.int32) for ids in ([2, 4, 0, 5, 3], [2, 3], [2, 6, 7, 8, 9, 10, 3])]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return encoder_for(MINILM)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(TRUNCATING)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    def make(**options):
+        folder = write_model(tmp_path / "tiny", **options)
+        return pin(str(folder), out=tmp_path / "tiny.toml", given={"normalize": False}).manifest
+
+    return make
+
+
+def rows_of(tokenizer, texts):
+    return [tokens.ids for tokens in tokenizer.encode(texts)]
+
+
+def assert_matches(cases, encoder, tokenizer, layout):
+    texts = [case["text"] for case in cases]
+    vectors = encoder.encode(rows_of(tokenizer, texts), layout)
+    assert [tokenizer.count(text) for text in texts] == [case["tokens"] for case in cases]
+    assert vectors.dtype == np.float32
+    assert np.abs(vectors - [case["vector"] for case in cases]).max() < 1e-5
+
+
+@pytest.mark.parametrize("layout", [OWN, LONGEST, Layout.fixed(300)], ids=lambda it: it.kind)
+def test_vectors_match_sentence_transformers(encoder, tokenizer, layout):
+    assert_matches(golden("minilm")["cases"], encoder, tokenizer, layout)
+
+
+def test_vectors_match_reference_vectors_from_another_script(encoder, tokenizer, shared):
+    cases = json.loads(shared("golden/minilm.json").read_text())["cases"]
+    assert_matches(cases, encoder, tokenizer, OWN)
+
+
+@pytest.mark.parametrize("lengths", [[9], [9, 9, 9], [2, 2]], ids=str)
+@pytest.mark.parametrize("layout", [LONGEST, Layout.fixed(16)], ids=lambda it: it.kind)
+def test_batches_of_one_and_of_equal_lengths_are_right(encoder, tokenizer, lengths, layout):
+    rows = rows_of(tokenizer, [tokenizer.text_of_length(n, i) for i, n in enumerate(lengths)])
+    assert np.abs(encoder.encode(rows, layout) - encoder.encode(rows, OWN)).max() < 1e-5
+
+
+@settings(max_examples=15)
+@given(st.lists(st.text(max_size=20), min_size=1, max_size=4))
+def test_a_vector_does_not_depend_on_its_neighbours(encoder, tokenizer, texts):
+    rows = rows_of(tokenizer, texts)
+    assert np.abs(encoder.encode(rows, LONGEST) - encoder.encode(rows, OWN)).max() < 1e-5
+
+
+def test_without_a_mask_padded_members_go_wrong(encoder, tokenizer):
+    rows = rows_of(tokenizer, ["a pump", "the valve closes when the tank is full"])
+    errors = np.abs(encoder.encode(rows, LONGEST, masked=False) - encoder.encode(rows, OWN))
+    assert errors[0].max() > 0.01
+    assert errors[1].max() < 1e-5
+
+
+def test_dynamic_int8_depends_on_neighbours_beyond_its_tolerance(tokenizer):
+    manifest = load_manifest("minilm-int8")
+    encoder = encoder_for(manifest)
+    rows = rows_of(tokenizer, [tokenizer.text_of_length(n, n) for n in (5, 20, 40)])
+    difference = np.abs(encoder.encode(rows, LONGEST) - encoder.encode(rows, OWN)).max()
+    assert difference > 100 * manifest.tolerance
+
+
+def test_synthetic_texts_have_clearly_different_vectors(encoder, tokenizer):
+    rows = rows_of(tokenizer, [tokenizer.text_of_length(100, salt) for salt in range(8)])
+    vectors = encoder.encode(rows, OWN)
+    assert np.triu(vectors @ vectors.T, 1).max() < 0.8
+
+
+@pytest.mark.parametrize("int32", [False, True])
+@pytest.mark.parametrize(
+    "inputs", [(), ("token_type_ids",), ("position_ids",), ("position_ids", "token_type_ids")]
+)
+def test_the_graph_gets_the_inputs_that_it_asks_for(tiny, inputs, int32):
+    manifest = replace(tiny(extra_inputs=inputs, int32=int32), position_offset=2, pad_id=1)
+    expected = [expected_states(row, inputs, offset=2).mean(axis=0) for row in ROWS]
+    np.testing.assert_allclose(encoder_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("pooling", "position"), [("cls", 0), ("last", -1)])
+def test_token_pooling_takes_a_real_token_and_never_padding(tiny, pooling, position):
+    manifest = replace(tiny(output="hidden"), pooling=pooling, normalize=True)
+    expected = np.array([expected_states(row)[position] for row in ROWS])
+    expected /= np.linalg.norm(expected, axis=1, keepdims=True)
+    vectors = encoder_for(manifest).encode(ROWS, Layout.fixed(12))
+    np.testing.assert_allclose(vectors, expected, atol=1e-5)
+
+
+def test_rows_are_padded_with_the_manifests_id_to_the_layouts_width(tiny):
+    encoder = encoder_for(replace(tiny(), pad_id=1))
+    (vector,) = encoder.encode([ROWS[1]], Layout.fixed(4), masked=False)
+    np.testing.assert_allclose(vector, expected_states([2, 3, 1, 1]).mean(axis=0), atol=1e-5)
+
+
+def test_a_graph_may_do_its_own_pooling(tiny):
+    manifest = tiny(output="sentence_embedding")
+    expected = [expected_states(row).sum(axis=0) / (len(row) + 1) for row in ROWS]
+    assert manifest.pooling == "none"
+    np.testing.assert_allclose(encoder_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "width", "message"),
+    [
+        ({"output": "last_hidden"}, 8, "Did you mean last_hidden_state"),
+        ({"pooling": "none"}, 8, "does not fit output"),
+        ({}, 40, "failed on a batch of 3 × 40 tokens"),
+    ],
+)
+def test_a_manifest_that_does_not_fit_its_graph_is_explained(tiny, change, width, message):
+    manifest = replace(tiny(extra_inputs=["position_ids"]), **change)
+    with pytest.raises(InputError, match=message):
+        encoder_for(manifest).encode(ROWS, Layout.fixed(width))
+
+
+def test_a_graph_that_cannot_be_loaded_or_fed_is_explained(tmp_path):
+    files = ModelFiles(tmp_path / "model.onnx", Path())
+    files.model.write_text("not a graph")
+    with pytest.raises(InputError, match=r"cannot load .*model\.onnx"):
+        Encoder(MINILM, files).load("stock")
+    write_graph(files.model, extra_inputs=["task_id"])
+    with pytest.raises(InputError, match="takes task_id"):
+        Encoder(MINILM, files).load("stock")
+
+
+def test_sessions_have_the_published_settings_unless_told_otherwise(tiny):
+    path = fetch(tiny()).model
+    options = open_session(path, MINILM, None).get_session_options()
+    assert (options.intra_op_num_threads, options.inter_op_num_threads) == (1, 1)
+    assert options.execution_mode.name == "ORT_SEQUENTIAL"
+    assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
+    assert open_session(path, MINILM, 2).get_session_options().intra_op_num_threads == 2
+
+
+def test_the_layout_or_the_manifest_chooses_the_packed_graph():
+    assert graph_for(MINILM, LONGEST) == "stock"
+    assert graph_for(MINILM, Layout.packed()) == "packed"
+    assert graph_for(replace(MINILM, graph="packed"), OWN) == "packed"
+
+
+def test_a_worker_imports_only_what_the_model_needs(encoder):
+    script = """
+import sys
+heavy = {"numpy", "onnxruntime", "onnx", "tokenizers", "huggingface_hub"}
+report = lambda: print(*sorted(heavy & set(sys.modules)))
+from harness.model.download import fetch
+from harness.model.manifest import load_manifest
+manifest = load_manifest("minilm")
+files = fetch(manifest)
+report()
+from harness.model.encoder import Encoder
+encoder = Encoder(manifest, files)
+report()
+encoder.load("stock")
+report()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.splitlines() == ["", "numpy", "numpy onnxruntime"]
