@@ -1,12 +1,12 @@
 """A workload: which requests arrive, and when."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 
 FORMAT = 1
-MAX_REQUESTS = 10_000_000
+MAX_TIME_NS = 10 * 366 * 86_400 * 10**9
 MAX_TOKENS = 100_000_000
 
 
@@ -40,6 +40,12 @@ class Trace:
     def __post_init__(self) -> None:
         ordered = tuple(sorted(self.requests, key=attrgetter("arrival_ns")))
         object.__setattr__(self, "requests", ordered)
+
+    def noting(self, rule: str, setting: str) -> "Trace":
+        """With one more rule in its origin. A rule that is applied again keeps its past."""
+        before = self.origin.get(rule)
+        setting = f"{before}; then {setting}" if before else setting
+        return replace(self, origin=self.origin | {rule: setting})
 
     @property
     def duration_ns(self) -> int:

@@ -1,0 +1,43 @@
+"""Columns of texts and of names, for traces, corpora and histograms."""
+
+import unicodedata
+
+from harness.files.table import Table
+
+
+def read_strings(table: Table, key: str) -> list[str | None]:
+    """Texts are kept to the letter: the model is to see what the server saw."""
+    cells = table.columns[key]
+    for row, cell in enumerate(cells):
+        if cell is not None and not isinstance(cell, str):
+            raise table.bad_cell(row, key, "not a text. Give each row one string in quotes.")
+    return cells
+
+
+def read_names(table: Table, key: str) -> list[str | None]:
+    """IDs or classes, which a file may give as numbers."""
+    names: list[str | None] = []
+    for row, cell in enumerate(table.columns[key]):
+        if type(cell) is int or (type(cell) is float and cell.is_integer()):
+            cell = str(int(cell))
+        elif cell is not None and not isinstance(cell, str):
+            raise table.bad_cell(row, key, "not a name. Give a string or a whole number.")
+        elif cell and not cell.isascii():
+            if any("\ud800" <= character <= "\udfff" for character in cell):
+                raise table.bad_cell(row, key, "which holds half a character. Correct it.")
+            cell = unicodedata.normalize("NFC", cell)
+        names.append((cell and cell.strip()) or None)
+    return names
+
+
+def read_classes(table: Table, key: str) -> list[str | None]:
+    """Two spellings of one class would let some of its requests slip past its latency limit."""
+    names = read_names(table, key)
+    distinct = {name: name for name in names}
+    spellings: dict[str, str] = {}
+    for name in filter(None, distinct):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (other := spellings.setdefault(plain, name)) != name:
+            cause = f"but {table.place(names.index(other))} spells it {other!r}. Use one spelling."
+            raise table.bad_cell(names.index(name), key, cause)
+    return [distinct[name] for name in names]

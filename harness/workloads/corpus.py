@@ -1,0 +1,199 @@
+"""Real texts: plain lines, a table, SQuAD's layout, a BEIR folder or a folder of documents."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from harness.core.errors import InputError
+from harness.files.decode import read_text
+from harness.files.numbers import is_number
+from harness.files.table import Table
+from harness.files.tabular import read_table
+from harness.workloads.cells import read_classes, read_names, read_strings
+from harness.workloads.layouts import TEXT_KEYS
+
+Corpus = dict[str | None, list[str]]
+"""Texts by class. Those without one are under None."""
+
+_TEXT_KEYS = (*TEXT_KEYS, "question", "passage", "context", "document", "body")
+_RETRIEVAL_KEYS = ("paragraphs", "question", "context", "passage")
+_DOCUMENT_SUFFIXES = (".txt", ".md", ".rst", ".text")
+
+
+@dataclass(frozen=True)
+class RetrievalSet:
+    questions: tuple[str, ...]
+    passages: tuple[str, ...]
+    relevant: tuple[frozenset[int], ...]
+    """For each question, the indexes of the passages that answer it."""
+
+
+class _Question(msgspec.Struct):
+    question: str
+
+
+class _Paragraph(msgspec.Struct):
+    context: str
+    qas: list[_Question] = []
+
+
+def read_texts(path: Path) -> list[str]:
+    """Every text that is not blank. Of a retrieval set, the questions and then the passages."""
+    return [text for texts in read_corpus(path).values() for text in texts]
+
+
+def read_corpus(path: Path, column: str | None = None) -> Corpus:
+    path = Path(path)
+    if path.is_dir():
+        corpus = _folder(path)
+    else:
+        wanted = [*_TEXT_KEYS, *_RETRIEVAL_KEYS, "class", *filter(None, [column])]
+        table = read_table(path, wanted, ["text"], prose=True)
+        retrieval = None if column else _labelled(table)
+        corpus = _by_role(retrieval) if retrieval else _by_class(table, column)
+    kept = {name: [text for text in texts if text.strip()] for name, texts in corpus.items()}
+    if not any(kept.values()):
+        raise InputError(f"{path} holds no texts. Give a file with one text on each line.")
+    return {name: texts for name, texts in kept.items() if texts}
+
+
+def read_retrieval(path: Path) -> RetrievalSet:
+    path = Path(path)
+    found = _beir(path) if path.is_dir() else _labelled(read_table(path, _RETRIEVAL_KEYS))
+    if not (found and found.questions):
+        raise InputError(
+            f"{path} holds no questions with their passages. Give a file in SQuAD's layout, a "
+            "table with the columns question and context, or a BEIR folder."
+        )
+    return found
+
+
+def _by_role(found: RetrievalSet) -> Corpus:
+    return {"question": list(found.questions), "passage": list(found.passages)}
+
+
+def _by_class(table: Table, column: str | None) -> Corpus:
+    if not table.names:
+        return {}
+    keys = [table.find(column, "--texts-column")] if column else _TEXT_KEYS
+    found = [key for key in keys if key in table.columns]
+    if not found or (len(found) > 1 and "text" not in found):
+        raise InputError(
+            f"{table.path}: cannot tell which column holds the texts; its columns are: "
+            f"{table.listing()}. Call it text, or name it with --texts-column."
+        )
+    classes = read_classes(table, "class") if "class" in table.columns else [None] * len(table)
+    corpus: Corpus = {}
+    for name, text in zip(classes, read_strings(table, found[0]), strict=True):
+        corpus.setdefault(name, []).append(text or "")
+    return corpus
+
+
+def _required(table: Table, key: str) -> list[str]:
+    table.require(key)
+    return [text or "" for text in read_strings(table, key)]
+
+
+def _labelled(table: Table) -> RetrievalSet | None:
+    """SQuAD's nested layout, or the same flattened to a question and its passage on each row."""
+    pairs: list[tuple[str, Iterable[str]]] = []
+    passage = next((key for key in ("context", "passage") if key in table.columns), None)
+    if "paragraphs" in table.columns:
+        for row, cell in enumerate(table.columns["paragraphs"]):
+            try:
+                paragraphs = msgspec.convert(cell, list[_Paragraph])
+            except ValueError as error:
+                cause = f"paragraphs is not in SQuAD's layout ({error}). Correct it."
+                raise table.fault(row, cause) from None
+            pairs += [(each.context, [qa.question for qa in each.qas]) for each in paragraphs]
+    elif passage and "question" in table.columns:
+        rows = zip(_required(table, passage), _required(table, "question"), strict=True)
+        pairs = [(context, [question]) for context, question in rows]
+    else:
+        return None
+    passages: dict[str, int] = {}
+    questions: list[str] = []
+    relevant = []
+    for context, asked in pairs:
+        index = passages.setdefault(context, len(passages))
+        for question in asked:
+            questions.append(question)
+            relevant.append(frozenset([index]))
+    return RetrievalSet(tuple(questions), tuple(passages), tuple(relevant))
+
+
+def _folder(folder: Path) -> Corpus:
+    if _beir_file(folder, "corpus"):
+        corpus: Corpus = {}
+        for name, stem in (("question", "queries"), ("passage", "corpus")):
+            if _beir_file(folder, stem):
+                corpus[name] = list(_beir_texts(folder, stem).values())
+        return corpus
+    documents = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.suffix.lower() in _DOCUMENT_SUFFIXES
+        and path.is_file()
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    if not documents:
+        raise InputError(
+            f"{folder} holds neither BEIR's corpus.jsonl nor documents "
+            f"({', '.join(_DOCUMENT_SUFFIXES)}). Give another folder, or a file of texts."
+        )
+    return {None: [read_text(path).strip() for path in documents]}
+
+
+def _beir_file(folder: Path, stem: str) -> Path | None:
+    paths = (folder / f"{stem}{suffix}" for suffix in (".jsonl", ".jsonl.gz", ".parquet"))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _beir_texts(folder: Path, stem: str) -> dict[str | None, str]:
+    """By ID. A title goes before its text, as in BEIR's own evaluation."""
+    if not (path := _beir_file(folder, stem)):
+        raise InputError(f"{folder} has no {stem}.jsonl. Give a BEIR folder, or a SQuAD file.")
+    table = read_table(path, ["id", "title", "text"])
+    if not {"id", "text"} <= set(table.columns):
+        raise InputError(f"{path} needs _id and text; its columns are: {table.listing()}.")
+    table.require("id")
+    titles = read_strings(table, "title") if "title" in table.columns else [None] * len(table)
+    texts: dict[str | None, str] = {}
+    rows = zip(read_names(table, "id"), titles, _required(table, "text"), strict=True)
+    for row, (name, title, text) in enumerate(rows):
+        if name in texts:
+            raise table.bad_cell(row, "id", "like an earlier row's. Give each its own.")
+        texts[name] = f"{title} {text}" if title else text
+    return texts
+
+
+def _beir(folder: Path) -> RetrievalSet:
+    """Only questions with a relevant passage are kept: the others belong to another split."""
+    passages, questions = _beir_texts(folder, "corpus"), _beir_texts(folder, "queries")
+    splits = ["qrels/test.tsv", "qrels/dev.tsv", "qrels.tsv", "qrels/train.tsv"]
+    if not (path := next(filter(Path.is_file, map(folder.joinpath, splits)), None)):
+        raise InputError(f"{folder} has no relevance labels. Add one of: {', '.join(splits)}.")
+    keys = ["queryid", "corpusid", "score"]
+    table = read_table(path, keys, keys)
+    if set(keys) != set(table.columns):
+        raise InputError(f"{path} needs the header query-id, corpus-id, score. Add it.")
+    indexes = {name: index for index, name in enumerate(passages)}
+    relevant: dict[str | None, set[int]] = {}
+    rows = zip(read_names(table, "queryid"), read_names(table, "corpusid"), strict=True)
+    for row, (question, passage) in enumerate(rows):
+        if not is_number(score := table.columns["score"][row]):
+            raise table.bad_cell(row, "score", "not a number. Correct it, or remove the row.")
+        # Some sets mark a passage that was judged and found useless with -1.
+        if str(score).strip().startswith("-") or not str(score).strip(" 0.,"):
+            continue
+        if question not in questions or passage not in indexes:
+            key, stem = ("corpusid", "corpus") if question in questions else ("queryid", "queries")
+            raise table.bad_cell(row, key, f"which {stem}.jsonl lacks. Add it, or remove the row.")
+        relevant.setdefault(question, set()).add(indexes[passage])
+    return RetrievalSet(
+        tuple(questions[name] for name in relevant),
+        tuple(passages.values()),
+        tuple(map(frozenset, relevant.values())),
+    )

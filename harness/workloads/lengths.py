@@ -1,0 +1,175 @@
+"""What `--lengths` takes: a distribution to draw from, or a rule for the lengths that a log has."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.core.errors import InputError, suggest
+from harness.files.numbers import read_numbers
+from harness.files.table import Table, shown
+from harness.files.tabular import read_table
+from harness.workloads.generate import Bin, Histogram, Lengths, Lognormal, check_range
+from harness.workloads.trace import MAX_TOKENS
+
+EXAMPLES = {
+    "fixed": "fixed:32",
+    "lognormal": "lognormal:median=40,sigma=0.8,max=256",
+    "mixed": "mixed:8-24=0.8,160=0.2",
+    "histogram": "histogram:lengths.csv",
+}
+_RULE_EXAMPLES = {"keep": "keep", "clip": "clip:256", "scale": "scale:0.1,max=256"}
+# Room for two special tokens and a short prefix, so that common models can make such a text.
+_LEAST = 4
+_LENGTH_KEYS = ("tokens", "length", "mintokens", "min", "from", "bin")
+_UPPER_KEYS = ("maxtokens", "max", "to")
+_WEIGHT_KEYS = ("count", "requests", "weight", "share", "frequency", "probability")
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Multiply each length, then move it into the bounds. With a factor of 1, it clips."""
+
+    factor: float
+    least: int
+    most: int
+
+    def apply(self, length: int) -> int:
+        return min(max(round(length * self.factor), self.least), self.most)
+
+    def __str__(self) -> str:
+        if self.factor == 1:
+            return f"clip:{self.most},min={self.least}"
+        most = f",max={self.most}" if self.most < MAX_TOKENS else ""
+        return f"scale:{self.factor:g},min={self.least}{most}"
+
+
+def parse_lengths(spec: str, flag: str = "--lengths") -> Lengths:
+    """A distribution. A bare number is a fixed length."""
+    kind, _, rest = spec.strip().partition(":")
+    if kind.isdecimal() and not rest:
+        kind, rest = "fixed", kind
+    if kind not in EXAMPLES:
+        raise InputError(f"{flag} {spec}: no such distribution. {suggest(kind, EXAMPLES)}")
+    if kind == "histogram" and rest:
+        return read_histogram(Path(rest).expanduser())
+    try:
+        if kind == "lognormal":
+            given = _settings(rest, median=None, sigma=0.6, min=_LEAST, max=MAX_TOKENS)
+            check_range(f"{flag}: median", given["median"], 1, MAX_TOKENS)
+            check_range(f"{flag}: sigma", given["sigma"], 0, 10)
+            return Lognormal(given["median"], given["sigma"], *_bounds(given))
+        if kind == "mixed":
+            shares = parse_shares(rest)
+            return Histogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
+        return Histogram((Bin(*_span(rest), 1),))
+    except ValueError as error:
+        raise InputError(f"{flag} {spec}: {error}. Write it like {EXAMPLES[kind]}.") from None
+
+
+def parse_rule(spec: str) -> Lengths | Rescale | None:
+    """A distribution, or a change to the given lengths; None keeps them."""
+    kind, _, rest = spec.strip().partition(":")
+    if kind in EXAMPLES or kind.isdecimal():
+        return parse_lengths(spec)
+    if kind not in _RULE_EXAMPLES:
+        remedy = suggest(kind, _RULE_EXAMPLES | EXAMPLES)
+        raise InputError(f"--lengths {spec}: no such rule. {remedy}")
+    try:
+        if kind == "clip":
+            return Rescale(1, *_bounds(_settings(rest, max=None, min=_LEAST)))
+        if kind == "scale":
+            given = _settings(rest, factor=None, min=_LEAST, max=MAX_TOKENS)
+            check_range("--lengths: factor", given["factor"], 1e-6, 1e6)
+            return Rescale(given["factor"], *_bounds(given))
+        _settings(rest)
+    except ValueError as error:
+        example = _RULE_EXAMPLES[kind]
+        raise InputError(f"--lengths {spec}: {error}. Write it like {example}.") from None
+    return None
+
+
+def parse_shares(text: str) -> dict[str, float]:
+    """`a=0.8,b=0.2`. Shares need not sum to one. Raises ValueError."""
+    shares: dict[str, float] = {}
+    for item in text.split(","):
+        name, equals, share = (part.strip() for part in item.rpartition("="))
+        if not equals or name in shares:
+            raise ValueError(f"{item!r} needs a name of its own and a share")
+        shares[name] = _number(share)
+    if not any(shares.values()):
+        raise ValueError("all shares are zero")
+    return shares
+
+
+def read_histogram(path: Path) -> Histogram:
+    """Rows of a length or a range of lengths, and a count."""
+    table = read_table(path, (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS), ["tokens", "count"])
+    length, upper, weight = (
+        next((key for key in keys if key in table.columns), None)
+        for keys in (_LENGTH_KEYS, _UPPER_KEYS, _WEIGHT_KEYS)
+    )
+    if not (length and weight):
+        raise InputError(
+            f"{path} is not a length histogram; its columns are: {table.listing()}. "
+            "Give it tokens and count, or min_tokens, max_tokens and count."
+        )
+    table.columns[weight] = read_numbers(table, weight, whole=weight in ("count", "requests"))
+    for key in filter(None, (length, upper, weight)):
+        table.require(key)
+    bins = [_bin(table, row, length, upper, weight) for row in range(len(table))]
+    if not (used := tuple(each for each in bins if each.weight)):
+        raise InputError(f"{path} counts no requests. Give some length a count above zero.")
+    return Histogram(used)
+
+
+def _bin(table: Table, row: int, length: str, upper: str | None, weight: str) -> Bin:
+    span = "-".join(str(table.columns[key][row]) for key in (length, upper) if key)
+    try:
+        # Histograms often start at zero, where no request can lie.
+        least, most = _span(re.sub(r"^\s*0(\.0)?\s*(?=[-–])", "2", span))
+    except ValueError as error:
+        raise table.fault(row, f"{error}. Give a length such as 32, or a range: 33-64.") from None
+    return Bin(least, most, float(table.columns[weight][row]))
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 <= number < 1e18:
+        raise ValueError(f"{shown(text)} is not a number of zero or more")
+    return number
+
+
+def _span(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,12})(?:\.0)?\s*(?:[-–]\s*(\d{1,12})(?:\.0)?\s*)?", text)
+    if not found:
+        raise ValueError(f"{shown(text)} is not a length")
+    return _bounds({"min": int(found[1]), "max": int(found[2] or found[1])})
+
+
+def _bounds(given: dict[str, float]) -> tuple[int, int]:
+    least, most = given["min"], given["max"]
+    if least % 1 or most % 1 or not 1 <= least <= most <= MAX_TOKENS:
+        raise ValueError(
+            f"lengths from {least:g} to {most:g} are not whole numbers in rising order "
+            f"between 1 and {MAX_TOKENS:,}"
+        )
+    return int(least), int(most)
+
+
+def _settings(text: str, **defaults: float | None) -> dict[str, float]:
+    """`key=value,...`, where the first key may be left out and None marks a required one."""
+    given = {key: value for key, value in defaults.items() if value is not None}
+    for index, item in enumerate(filter(None, text.split(","))):
+        key, equals, value = (part.strip() for part in item.rpartition("="))
+        if not equals and index == 0:
+            key = next(iter(defaults), "")
+        if key not in defaults:
+            raise ValueError(f"{item!r} sets none of: {', '.join(defaults) or '(no settings)'}")
+        given[key] = _number(value)
+    if missing := [key for key in defaults if key not in given]:
+        raise ValueError(f"{missing[0]} is missing")
+    return given

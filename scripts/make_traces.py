@@ -1,0 +1,80 @@
+"""Write the built-in traces: python scripts/make_traces.py [FOLDER]"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from harness.core.request import NS_PER_MS
+from harness.workloads.generate import Arrivals, stream
+from harness.workloads.lengths import parse_lengths
+from harness.workloads.making import make_trace
+from harness.workloads.trace import Arrival, Trace
+from harness.workloads.writing import write_trace
+
+# Four queries to each passage: about 7 ms a request, one by one, with MiniLM on one thread.
+MIX = parse_lengths("mixed:8-24=0.8,80-220=0.2")
+
+
+def article() -> Trace:
+    arrivals = Arrivals("burst", rate=20, burst_size=8, burst_spacing_ms=1)
+    repeats = [1, 32, 2, 16] * 16
+    times_ns = arrivals.times_ns(stream(0, "arrivals"))
+    requests = tuple(
+        Arrival(str(number), next(times_ns), " ".join(["Inspect the bearing temperature."] * times))
+        for number, times in enumerate(repeats, 1)
+    )
+    origin = {"arrivals": str(arrivals), "texts": "one sentence, 1, 32, 2 and 16 times in turn"}
+    return Trace("article", requests, origin)
+
+
+def sparse_long() -> Trace:
+    """Short requests come in volleys that leave the worker no pause for most of the trace.
+
+    The mean load is below capacity, so a fair policy keeps up. One that always prefers short
+    requests leaves the long ones until the stream thins out.
+    """
+    dense = Arrivals("constant", rate=330)
+    thin = Arrivals("constant", rate=110)
+    lengths = parse_lengths("mixed:8-24=1")
+    first = make_trace(dense, lengths, duration_s=3, seed=4).requests
+    second = make_trace(thin, lengths, duration_s=1, seed=5).requests
+    long = make_trace(Arrivals("constant", rate=3), parse_lengths("mixed:200-250=1"), requests=12)
+
+    def part(requests: tuple[Arrival, ...], name: str, delay_ms: int) -> list[Arrival]:
+        return [
+            replace(each, class_name=name, arrival_ns=each.arrival_ns + delay_ms * NS_PER_MS)
+            for each in requests
+        ]
+
+    parts = part(first, "short", 0) + part(second, "short", 3000) + part(long.requests, "long", 50)
+    parts.sort(key=lambda each: each.arrival_ns)
+    requests = tuple(replace(each, id=str(number)) for number, each in enumerate(parts, 1))
+    origin = {
+        "arrivals": f"short {dense} for 3 s, then {thin} for 1 s; long {long.origin['arrivals']}",
+        "lengths": f"short {lengths}; long {long.origin['lengths']}",
+    }
+    return Trace("sparse-long", requests, origin, utilisation=0.95)
+
+
+def traces() -> list[Trace]:
+    bursts = Arrivals("burst", rate=64, burst_size=32, burst_spacing_ms=0.5)
+    return [
+        article(),
+        make_trace(Arrivals("poisson", rate=25), MIX, requests=120, seed=1, name="low-load"),
+        make_trace(bursts, MIX, requests=256, seed=2, name="bursts"),
+        make_trace(
+            Arrivals("poisson", rate=130),
+            MIX,
+            requests=520,
+            seed=3,
+            utilisation=0.9,
+            name="near-capacity",
+        ),
+        sparse_long(),
+    ]
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent.parent / "traces"
+    for trace in traces():
+        write_trace(trace, folder / f"{trace.name}.jsonl")
