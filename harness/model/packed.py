@@ -21,10 +21,10 @@ from harness.core.errors import InputError, MachineError
 from harness.files.places import cache_folder
 from harness.model.download import ModelFiles, sha256_of
 from harness.model.manifest import Manifest
-from harness.model.pooling import Floats, pool
+from harness.model.pooling import Floats, finish, pool
 from harness.model.session import open_session, runtime_cause
 
-BUILDER_VERSION = 1
+BUILDER_VERSION = 2
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -80,6 +80,8 @@ class PackedEncoder:
             "groups": np.array(groups, np.int64),
         }
         states = self._run(feed)
+        if self._manifest.pooling == "cls":  # The graph has picked each text's first state.
+            return finish(states[np.argsort(order)], self._manifest)
         spans = sorted(zip(order, ends, lengths, strict=True))
         return pool((states[end - length : end] for _, end, length in spans), self._manifest)
 

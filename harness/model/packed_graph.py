@@ -1,151 +1,153 @@
-"""The packed graph, written with stock ONNX Runtime operators."""
+"""The packed graph: every dense layer is one product over all tokens, and only attention loops.
 
+Inputs: `ids` and `positions` for each token, and `groups`, a row of (texts, length) for each run
+of equally long texts. Output: `states`, a row for each token, or under CLS pooling for each text.
+
+States stay two-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm into
+SkipLayerNormalization: that kernel takes five times as long as the two apart.
+"""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from harness.files.atomic import atomic_writer, write_atomically
 from harness.model.manifest import Manifest
 from harness.model.packed import WEIGHTS_FILE
-from harness.model.packed_weights import Bert, Dense, Norm
+from harness.model.packed_int8 import Int8Products
+from harness.model.packed_weights import Bert, Layer, Norm
+from harness.model.packed_writer import GraphWriter
+from harness.model.pooling import Floats
 
-MS = "com.microsoft"
+_LOOP_INPUTS = (
+    helper.make_tensor_type_proto(TensorProto.INT64, []),
+    helper.make_tensor_type_proto(TensorProto.BOOL, []),
+    helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None)),
+)
 
 
-class Writer:
-    def __init__(self, weights: BinaryIO) -> None:
-        self.nodes: list[Any] = []
-        self.tensors: list[Any] = []
-        self.count = 0
-        self.weights = weights
+class FloatProducts:
+    """Rows times weights. The methods differ in what the rows are, which matters in int8."""
 
-    def name(self) -> str:
-        self.count += 1
-        return f"v{self.count}"
+    def __init__(self, op: GraphWriter) -> None:
+        self._op = op
 
-    def const(self, value: Any) -> str:
-        value = np.asarray(value)
-        if value.nbytes < 65536:
-            tensor = numpy_helper.from_array(value, self.name())
-        else:
-            self.weights.write(bytes(-self.weights.tell() % 65536))
-            tensor = TensorProto(
-                name=self.name(),
-                dims=value.shape,
-                data_location=TensorProto.EXTERNAL,
-                data_type=helper.np_dtype_to_tensor_dtype(value.dtype),
-            )
-            for key, entry in (
-                ("location", WEIGHTS_FILE),
-                ("offset", self.weights.tell()),
-                ("length", value.nbytes),
-            ):
-                tensor.external_data.add(key=key, value=str(entry))
-            self.weights.write(np.ascontiguousarray(value).data)
-        self.tensors.append(tensor)
-        return tensor.name
+    def of_rows(self, rows: str, weight: Floats) -> str:
+        return self._op("MatMul", rows, weight)
 
-    def op(self, kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        names = [self.name() for _ in range(outputs)]
-        given = [each if isinstance(each, str) else self.const(each) for each in inputs]
-        domain, _, kind = kind.rpartition(":")
-        self.nodes.append(
-            helper.make_node(kind, given, names, domain=MS if domain else "", **attributes)
-        )
-        return names[0] if outputs == 1 else names
+    def of_states(self, states: str, weights: list[Floats]) -> list[str]:
+        return [self.of_rows(states, weight) for weight in weights]
+
+    of_activations = of_rows
+
+
+Products = FloatProducts | Int8Products
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """Values that every layer's attention shares. Each of the first three has a row a group."""
+
+    starts: str
+    ends: str
+    shapes: str
+    count: str
+    is_one: str
+    first_shape: str
 
 
 def write_graph(bert: Bert, manifest: Manifest, path: Path) -> None:
-    info = helper.make_tensor_value_info
+    hidden = bert.words.shape[1]
     with atomic_writer(path.with_name(WEIGHTS_FILE)) as weights:
-        w = Writer(weights)
+        op = GraphWriter(weights, WEIGHTS_FILE)
 
-        def product(x: str, weight: Any) -> Any:
-            if not manifest.quantize:
-                return w.op("MatMul", x, weight)
-            columns = np.maximum(np.abs(weight).max(axis=0), 1e-12) / np.float32(63)
-            top = w.op("Max", w.op("ReduceMax", w.op("Abs", x), axes=[-1]), np.float32(1e-12))
-            q = w.op("QuantizeLinear", w.op("Div", x, top), np.float32(1 / 127), np.uint8(128))
-            y = w.op(
-                "ms:MatMulIntegerToFloat",
-                q,
-                np.rint(weight / columns).astype(np.int8),
-                np.float32(1 / 127),
-                columns,
-                np.uint8(128),
-            )
-            return w.op("Mul", y, top)
+        def choose_products(rows: str) -> Products:
+            return Int8Products(op, rows) if manifest.quantize else FloatProducts(op)
 
-        def norm(x: str, skip: str, n: Norm, *bias: Any) -> Any:
-            return w.op(
-                "ms:SkipLayerNormalization", x, skip, n.scale, n.bias, *bias, epsilon=n.epsilon
-            )
-
-        hidden = bert.words.shape[1]
-        sizes = w.op("ReduceProd", "groups", axes=[1], keepdims=0)
-        shapes = w.op(
-            "SplitToSequence", w.op("Pad", "groups", [0, 0, 0, 1], np.int64(-1)), keepdims=0
-        )
-        x = norm(
-            w.op("Gather", bert.words, "ids"),
-            w.op("Gather", bert.positions, "positions"),
-            bert.norm,
-        )
+        products = choose_products("ids")
+        groups = _groups(op, hidden)
+        words = op("Gather", bert.words, "ids")
+        states = _norm(op, words, op("Gather", bert.positions, "positions"), bert.norm)
         for layer in bert.layers:
-            parts: list[Dense] = [layer.query, layer.key, layer.value]
-            qkv = w.op(
-                "Add",
-                product(x, np.hstack([d.weight for d in parts])),
-                np.hstack([d.bias for d in parts]),
-            )
-            outer, w.nodes = w.nodes, []
-            a, s = w.name(), w.name()
-            q, k, v = w.op("Split", w.op("Reshape", a, s), axis=2, outputs=3)
-            o = w.op(
-                "Reshape",
-                w.op("ms:MultiHeadAttention", q, k, v, num_heads=layer.heads),
-                [-1, hidden],
-            )
-            body = helper.make_graph(
-                w.nodes,
-                "attention",
-                [info(a, 1, [None, 3 * hidden]), info(s, 7, [3])],
-                [info(o, 1, [None, hidden])],
-            )
-            w.nodes = outer
-            context = w.op(
-                "ConcatFromSequence",
-                w.op("SequenceMap", w.op("SplitToSequence", qkv, sizes), shapes, body=body),
-                axis=0,
-            )
-            x = norm(
-                product(context, layer.output.weight), x, layer.attention_norm, layer.output.bias
-            )
-            up = product(x, layer.up.weight)
-            if layer.activation == "relu":
-                up = w.op("Relu", w.op("Add", up, layer.up.bias))
-            else:
-                up = w.op(
-                    "ms:BiasGelu" if layer.activation == "gelu" else "ms:FastGelu",
-                    up,
-                    layer.up.bias,
-                )
-            x = norm(product(up, layer.down.weight), x, layer.final_norm, layer.down.bias)
-    w.nodes[-1].output[0] = "states"
-    graph = helper.make_graph(
-        w.nodes,
-        "packed",
-        [
-            info("ids", 6, ["tokens"]),
-            info("positions", 6, ["tokens"]),
-            info("groups", 7, ["groups", 2]),
-        ],
-        [info("states", 1, ["tokens", hidden])],
-        w.tensors,
+            context = _attention(op, products, states, layer, groups)
+            if manifest.pooling == "cls" and layer is bert.layers[-1]:
+                # From here on no token affects another, and only each text's first is wanted.
+                is_first = op("Equal", "positions", np.int32(0))
+                states, context = (op("Compress", x, is_first, axis=0) for x in (states, context))
+                products = choose_products(states)
+            states = _feed_forward(op, products, states, context, layer)
+        op("Identity", states, name="states")
+    value = helper.make_tensor_value_info
+    inputs = [
+        value("ids", TensorProto.INT32, ["tokens"]),
+        value("positions", TensorProto.INT32, ["tokens"]),
+        value("groups", TensorProto.INT64, ["groups", 2]),
+    ]
+    write_atomically(path, op.serialize(inputs, value("states", TensorProto.FLOAT, [None, hidden])))
+
+
+def _groups(op: GraphWriter, hidden: int) -> _Groups:
+    sizes = op("ReduceProd", "groups", [1])
+    ends = op("CumSum", sizes, 0)
+    shapes = op("Pad", "groups", [0, 0, 0, 1], hidden)
+    count = op("Size", sizes)
+    return _Groups(
+        op("Sub", ends, sizes), ends, shapes, count, op("Equal", count, 1), op("Gather", shapes, 0)
     )
-    model = helper.make_model(
-        graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid(MS, 1)]
-    )
-    write_atomically(path, model.SerializeToString())
+
+
+def _attention(
+    op: GraphWriter,
+    products: Products,
+    states: str,
+    layer: Layer,
+    groups: _Groups,
+) -> str:
+    """Without the keys' bias, which softmax cancels, and the values', which is added later."""
+    weights = [layer.query.weight, layer.key.weight, layer.value.weight]
+    query, key, value = products.of_states(states, weights)
+    whole = [op("Add", query, layer.query.bias), key, value]
+
+    def attend(parts: list[str], shape: str) -> str:
+        shaped = [op("Reshape", part, shape) for part in parts]
+        context = op("Attention", *shaped, q_num_heads=layer.heads, kv_num_heads=layer.heads)
+        return op("Flatten", context, axis=2)
+
+    def step(index: str, go_on: str, done: str) -> list[str]:
+        start, end, shape = (
+            op("Gather", table, index) for table in (groups.starts, groups.ends, groups.shapes)
+        )
+        context = attend([op("Slice", part, start, end) for part in whole], shape)
+        return [op("Identity", go_on), op("SequenceInsert", done, context)]
+
+    def each_group() -> list[str]:
+        body = op.subgraph(step, _LOOP_INPUTS)
+        contexts = op("Loop", groups.count, "", op("SequenceEmpty"), body=body)
+        return [op("ConcatFromSequence", contexts, axis=0)]
+
+    one_group = op.subgraph(lambda: [attend(whole, groups.first_shape)])
+    return op("If", groups.is_one, then_branch=one_group, else_branch=op.subgraph(each_group))
+
+
+def _feed_forward(
+    op: GraphWriter, products: Products, states: str, context: str, layer: Layer
+) -> str:
+    # Attention's weights sum to one, so the values' bias passes through it unchanged.
+    passed = (layer.value.bias[:, None] * layer.output.weight.astype(np.float64)).sum(axis=0)
+    bias = (layer.output.bias + passed).astype(np.float32)
+    attended = op("Add", products.of_rows(context, layer.output.weight), bias)
+    states = _norm(op, attended, states, layer.attention_norm)
+    inner = op("Add", products.of_rows(states, layer.up.weight), layer.up.bias)
+    if layer.activation == "relu":
+        inner = op("Relu", inner)
+    else:
+        inner = op("Gelu", inner, approximate="none" if layer.activation == "gelu" else "tanh")
+    outer = op("Add", products.of_activations(inner, layer.down.weight), layer.down.bias)
+    return _norm(op, outer, states, layer.final_norm)
+
+
+def _norm(op: GraphWriter, rows: str, skip: str, norm: Norm) -> str:
+    total = op("Add", rows, skip)
+    return op("LayerNormalization", total, norm.scale, norm.bias, epsilon=norm.epsilon)
