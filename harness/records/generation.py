@@ -136,7 +136,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     as_published: tuple[float, float]
     causal: tuple[float, float]
     matches: bool
-    """Whether `as_published` is within 3% of `published`, or within its rounding."""
+    """Within 3% or the rounding: both ends of a range, or one seed for a lone figure."""
 
 
 class GenerationResult(Struct, frozen=True, kw_only=True):

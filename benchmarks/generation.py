@@ -1,0 +1,63 @@
+"""Does the generation simulator take time linear in a trace's size?
+
+    python benchmarks/generation.py AzureLLMInferenceTrace_conv.csv
+
+Simulates a quarter, a half and all of the trace, then the trace played four times in a row, and
+prints the time for each request. Linear growth keeps that figure level. At its own rate the Azure
+sample overloads these servers, so the queue grows with the trace too.
+"""
+
+import argparse
+import time
+from dataclasses import replace
+
+from harness.generation.engine import Server
+from harness.generation.metrics import simulate
+from harness.generation.servers import plan_servers
+from harness.generation.traffic import Offer, plan_traffic
+from harness.records.generation import Settings
+from harness.report.text import make_console, number, say, table
+
+SIZES = (0.25, 0.5, 1, 4)
+REPEATS = 3
+
+
+def resized(offer: Offer, size: float) -> Offer:
+    lap_ns = offer.jobs[-1].arrival_ns
+    laps = [
+        replace(job, arrival_ns=job.arrival_ns + lap * lap_ns)
+        for lap in range(max(1, int(size)))
+        for job in offer.jobs
+    ]
+    return replace(offer, jobs=laps[: int(size * len(offer.jobs))])
+
+
+def microseconds_a_request(server: Server, offer: Offer) -> float:
+    best = float("inf")
+    for _ in range(REPEATS):
+        started = time.process_time()
+        simulate(server, offer)
+        best = min(best, time.process_time() - started)
+    return best * 1e6 / len(offer.jobs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time the generation simulator on a trace.")
+    parser.add_argument("trace", help="a trace with prompt and output lengths")
+    traffic = plan_traffic(parser.parse_args().trace)
+    offers = [resized(traffic.offers(traffic.rates[0])[0], size) for size in SIZES]
+    servers = {server.policy: server for server in plan_servers(Settings(), max_batches=[32])}
+    chunked = Settings(prompt_token_ms=0.05, max_num_batched_tokens=512)
+    cases = {**servers, "continuous, chunked prefill": Server("continuous", 32, chunked)}
+    lines = []
+    for name, server in cases.items():
+        times = [microseconds_a_request(server, offer) for offer in offers]
+        lines.append([name, *map(number, times), number(times[-1] / times[0], 2)])
+    console = make_console()
+    say(console, f"Microseconds of CPU a request, best of {REPEATS}, by number of requests")
+    sizes = [f"{len(offer.jobs):,}" for offer in offers]
+    console.print(table(["server", *sizes, "last / first"], lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Every server on every offer, and what the result keeps of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from harness.core.errors import InputError
+from harness.generation.engine import Server
+from harness.generation.metrics import seats, simulate
+from harness.generation.published import compare
+from harness.generation.search import highest_rate
+from harness.generation.servers import plan_servers
+from harness.generation.traffic import Traffic, plan_traffic
+from harness.records.generation import Comparison, GenerationResult, Row, Settings, Timeline
+from harness.workloads.generate import check_range
+
+TIMELINE_ATTEMPTS = 40
+
+
+def sweep(
+    servers: Sequence[Server],
+    traffic: Traffic,
+    ttft_limit_ms: float | None = None,
+    command: Sequence[str] = (),
+    progress: Callable[[float, float], None] = lambda done, total: None,
+) -> GenerationResult:
+    check_range("--ttft-limit-ms", ttft_limit_ms, 0.001, 1e9)
+    if ttft_limit_ms is not None and traffic.rates == (None,):
+        raise InputError(
+            "--ttft-limit-ms needs a rate to vary, but the trace's requests all come at once. "
+            "Use a longer part of the trace."
+        )
+    runs = len(traffic.rates) * len(traffic.seeds)
+    # A search takes about ten rates.
+    search_runs = 0 if ttft_limit_ms is None else 10 * len(traffic.seeds)
+    total = len(servers) * (runs + search_runs)
+
+    rows: list[Row] = []
+    timelines: dict[str, Timeline] = {}
+    for rate in traffic.rates:
+        offers = traffic.offers(rate)
+        for server in servers:
+            for offer in offers:
+                row, attempts = simulate(server, offer)
+                rows.append(row)
+                progress(len(rows), total)
+                # The last rate's first seed, so that both policies are drawn on the same requests.
+                if rate == traffic.rates[-1] and server.policy not in ("sequential", *timelines):
+                    timelines[server.policy] = Timeline(
+                        policy=server.policy,
+                        max_batch=server.max_batch,
+                        unit="ms",
+                        seats=seats(attempts[:TIMELINE_ATTEMPTS]),
+                        rate=rate,
+                        seed=offer.seed,
+                    )
+
+    highest_rates = []
+    if ttft_limit_ms is not None:
+        for searched, server in enumerate(servers):
+            tick = partial(progress, len(rows) + searched * search_runs, total)
+            highest_rates.append(highest_rate(server, traffic, ttft_limit_ms, tick))
+    return GenerationResult(
+        command=list(command),
+        settings=servers[0].settings,
+        workload=traffic.workload,
+        rows=rows,
+        highest_rates=highest_rates,
+        published=_beside_the_study(servers, traffic, rows),
+        timelines=list(timelines.values()),
+    )
+
+
+def _beside_the_study(
+    servers: Sequence[Server], traffic: Traffic, rows: list[Row]
+) -> list[Comparison]:
+    """Empty unless this sweep is the study's; then its other static batcher is run too."""
+    looks_ahead = servers[0].settings.as_published
+    settings = Settings(as_published=looks_ahead)
+    if traffic != plan_traffic() or not set(plan_servers(settings)) <= set(servers):
+        return []
+    flipped = msgspec.structs.replace(settings, as_published=not looks_ahead)
+    offers = [offer for rate in traffic.rates for offer in traffic.offers(rate)]
+    other = [row for row in rows if row.policy != "static"] + [
+        simulate(replace(server, settings=flipped), offer)[0]
+        for server in servers
+        if server.policy == "static"
+        for offer in offers
+    ]
+    return compare(rows, other) if looks_ahead else compare(other, rows)
