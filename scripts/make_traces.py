@@ -28,17 +28,17 @@ def article() -> Trace:
 
 
 def sparse_long() -> Trace:
-    """Short requests come in volleys that leave the worker no pause for most of the trace.
+    """For three seconds, the next short request arrives before the last one is done.
 
-    The mean load is below capacity, so a fair policy keeps up. One that always prefers short
-    requests leaves the long ones until the stream thins out.
+    A policy that always prefers short requests serves no long one in that time, however it
+    batches. The stream then thins out, so the mean load is below capacity and backlogs drain.
     """
-    dense = Arrivals("constant", rate=330)
-    thin = Arrivals("constant", rate=110)
-    lengths = parse_lengths("mixed:8-24=1")
+    dense = Arrivals("constant", rate=240)
+    thin = Arrivals("constant", rate=60)
+    lengths = parse_lengths("mixed:24-30=1")
     first = make_trace(dense, lengths, duration_s=3, seed=4).requests
-    second = make_trace(thin, lengths, duration_s=1, seed=5).requests
-    long = make_trace(Arrivals("constant", rate=3), parse_lengths("mixed:200-250=1"), requests=12)
+    second = make_trace(thin, lengths, duration_s=1.4, seed=5).requests
+    long = make_trace(Arrivals("constant", rate=2.5), parse_lengths("mixed:160-200=1"), requests=11)
 
     def part(requests: tuple[Arrival, ...], name: str, delay_ms: int) -> list[Arrival]:
         return [
@@ -50,7 +50,7 @@ def sparse_long() -> Trace:
     parts.sort(key=lambda each: each.arrival_ns)
     requests = tuple(replace(each, id=str(number)) for number, each in enumerate(parts, 1))
     origin = {
-        "arrivals": f"short {dense} for 3 s, then {thin} for 1 s; long {long.origin['arrivals']}",
+        "arrivals": f"short {dense} for 3 s, then {thin} for 1.4 s; long {long.origin['arrivals']}",
         "lengths": f"short {lengths}; long {long.origin['lengths']}",
     }
     return Trace("sparse-long", requests, origin, utilisation=0.95)

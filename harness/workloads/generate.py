@@ -71,7 +71,8 @@ class Lognormal:
         return min(max(length, self.least), self.most)
 
     def __str__(self) -> str:
-        return f"lognormal:median={self.median:g},sigma={self.sigma:g},min={self.least},max={self.most}"
+        bounds = f"min={self.least},max={self.most}"
+        return f"lognormal:median={self.median:g},sigma={self.sigma:g},{bounds}"
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,10 @@ from random import Random
 
 from harness.core.errors import InputError, suggest
 from harness.core.request import NS_PER_MS, NS_PER_S
-from harness.files.table import MAX_ROWS
 from harness.workloads.corpus import Corpus, read_corpus
 from harness.workloads.generate import Arrivals, Lengths, check_range, stream
 from harness.workloads.lengths import parse_shares
-from harness.workloads.trace import MAX_TIME_NS, Arrival, Trace
+from harness.workloads.trace import MAX_REQUESTS, MAX_TIME_NS, Arrival, Trace
 
 
 @dataclass(frozen=True)
@@ -103,13 +102,13 @@ def make_trace(
     name: str = "generated",
 ) -> Trace:
     """It ends after `requests` or at `duration_s`, whichever comes first."""
-    check_range("--requests", requests, 1, MAX_ROWS)
+    check_range("--requests", requests, 1, MAX_REQUESTS)
     check_range("--duration-s", duration_s, 1e-6, MAX_TIME_NS // NS_PER_S)
     check_range("--deadline-ms", deadline_ms, 0, 1e9)
     check_range("--utilisation", utilisation, 0.001, 100)
-    if requests is None and (duration_s is None or duration_s * arrivals.rate > MAX_ROWS):
+    if requests is None and (duration_s is None or duration_s * arrivals.rate > MAX_REQUESTS):
         raise InputError(
-            f"a trace holds at most {MAX_ROWS:,} requests. Give --requests, or lower "
+            f"a trace holds at most {MAX_REQUESTS:,} requests. Give --requests, or lower "
             "--duration-s or --rate."
         )
     end_ns = duration_s * NS_PER_S if duration_s else MAX_TIME_NS
@@ -123,7 +122,7 @@ def make_trace(
             deadline_ns=deadline_ns,
             output_tokens=output_lengths.draw(outputs) if output_lengths else None,
         )
-        for number, time_ns in enumerate(islice(times_ns, requests or MAX_ROWS), 1)
+        for number, time_ns in enumerate(islice(times_ns, requests or MAX_REQUESTS), 1)
     )
     if duration_s is None and len(bare) != requests:
         raise InputError("the trace would last over ten years. Raise --rate, or lower --requests.")

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 
+from harness.files.table import MAX_ROWS
+
 FORMAT = 1
+MAX_REQUESTS = MAX_ROWS
 MAX_TIME_NS = 10 * 366 * 86_400 * 10**9
 MAX_TOKENS = 100_000_000
 
