@@ -6,13 +6,13 @@ from pathlib import Path
 
 from harness.core.request import NS_PER_MS
 from harness.workloads.generate import Arrivals, stream
-from harness.workloads.lengths import parse_lengths
+from harness.workloads.lengths import DEFAULT_LENGTHS, parse_lengths
 from harness.workloads.making import make_trace
 from harness.workloads.trace import Arrival, Trace
 from harness.workloads.writing import write_trace
 
-# Four queries to each passage: about 7 ms a request, one by one, with MiniLM on one thread.
-MIX = parse_lengths("mixed:8-24=0.8,80-220=0.2")
+# About 7 ms a request, one by one, with MiniLM on one thread.
+MIX = parse_lengths(DEFAULT_LENGTHS)
 
 
 def article() -> Trace:

@@ -12,6 +12,8 @@ from harness.files.tabular import read_table
 from harness.workloads.generate import Bin, Histogram, Lengths, Lognormal, check_range
 from harness.workloads.trace import MAX_TOKENS
 
+DEFAULT_LENGTHS = "mixed:8-24=0.8,80-220=0.2"
+"""Four queries to each passage."""
 EXAMPLES = {
     "fixed": "fixed:32",
     "lognormal": "lognormal:median=40,sigma=0.8,max=256",

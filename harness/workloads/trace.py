@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
 
+from harness.core.request import NS_PER_S
 from harness.files.table import MAX_ROWS
 
 FORMAT = 1
@@ -54,6 +55,11 @@ class Trace:
     def duration_ns(self) -> int:
         """From the first arrival to the last."""
         return self.requests[-1].arrival_ns - self.requests[0].arrival_ns if self.requests else 0
+
+    @property
+    def rate(self) -> float | None:
+        """Requests a second: one over the mean gap. None if no time passes."""
+        return (len(self.requests) - 1) * NS_PER_S / self.duration_ns if self.duration_ns else None
 
     @cached_property
     def digest(self) -> str:

@@ -1,0 +1,92 @@
+"""Time and memory to load 1,000,000 requests against 100,000: python benchmarks/loading.py
+
+Each load runs in a fresh process. Memory is the peak RSS above that process's size before the load.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from datetime import datetime, timedelta
+from pathlib import Path
+
+from harness.workloads.reading import read_trace
+
+TARGET = 12
+START = datetime(2024, 5, 10)
+LAYOUTS = {
+    "jsonl": ("", lambda i, ms, n: f'{{"id":"q{i}","arrival_ms":{ms:.3f},"tokens":{n}}}\n'),
+    "csv": ("id,arrival_ms,tokens\n", lambda i, ms, n: f"q{i},{ms:.3f},{n}\n"),
+    "azure": (
+        "TIMESTAMP,ContextTokens,GeneratedTokens\r\n",
+        lambda i, ms, n: f"{START + timedelta(milliseconds=ms)},{n},{i % 500}\r\n",
+    ),
+}
+
+
+def write(path: Path, layout: str, requests: int) -> None:
+    header, line = LAYOUTS[layout]
+    rng, arrival_ms = random.Random(0), 0.0
+    with path.open("w") as file:
+        file.write(header)
+        for index in range(requests):
+            arrival_ms += rng.expovariate(0.1)
+            file.write(line(index, arrival_ms, rng.randint(4, 256)))
+
+
+def status_mb(field: str) -> float:
+    """From Linux's own count, since getrusage's peak is inherited from the parent."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def load(path: Path) -> None:
+    before_mb, started = status_mb("VmRSS"), time.perf_counter()
+    trace = read_trace(path)
+    seconds = time.perf_counter() - started
+    print(json.dumps([len(trace.requests), seconds, status_mb("VmHWM") - before_mb]))
+
+
+def measure(path: Path, requests: int) -> tuple[float, float]:
+    answer = subprocess.check_output([sys.executable, __file__, "--load", str(path)])
+    loaded, seconds, megabytes = json.loads(answer)
+    assert loaded == requests
+    return seconds, megabytes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layout", choices=LAYOUTS, action="append", help="all unless given")
+    parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
+    parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.load:
+        load(options.load)
+        return 0
+    print(f"{'layout':<7}{'100,000':>20}{'1,000,000':>20}{'time':>8}{'memory':>8}")
+    worst = 0.0
+    for layout in options.layout or LAYOUTS:
+        with tempfile.TemporaryDirectory() as folder:
+            paths = {size: Path(folder, str(size)) for size in (100_000, 1_000_000)}
+            for size, path in paths.items():
+                write(path, layout, size)
+            rounds = [
+                [figure for size, path in paths.items() for figure in measure(path, size)]
+                for _ in range(options.repeats)
+            ]
+        small_s, small_mb, large_s, large_mb = map(statistics.median, zip(*rounds, strict=True))
+        worst = max(worst, large_s / small_s, large_mb / small_mb)
+        print(
+            f"{layout:<7}{small_s:>10.2f} s{small_mb:>5.0f} MB{large_s:>10.2f} s{large_mb:>5.0f} MB"
+            f"{large_s / small_s:>7.1f}×{large_mb / small_mb:>7.1f}×"
+        )
+    print(f"Ten times the requests cost at most {worst:.1f} times as much; the target is {TARGET}.")
+    return int(worst > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

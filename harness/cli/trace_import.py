@@ -1,0 +1,110 @@
+"""`trace import`: a request log as a trace."""
+
+from typing import Annotated, Any, Literal
+
+import typer
+
+from harness.cli import trace_options as shared
+from harness.cli.output import Force, Json, output
+
+
+def _reading(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="Reading the log")
+
+
+def _pace(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Window and pace")
+
+
+def command(
+    file: Annotated[
+        str,
+        typer.Argument(
+            help="A log in JSON Lines, JSON, CSV, TSV or Parquet, or a built-in trace.",
+            show_default=False,
+        ),
+    ],
+    out: shared.Out,
+    time_column: Annotated[str | None, _reading("The column of arrival times.")] = None,
+    time_unit: Annotated[
+        Literal["s", "ms", "us", "ns"] | None, _reading("The unit of times that are numbers.")
+    ] = None,
+    length_column: Annotated[
+        str | None, _reading("The column of lengths in tokens; usage.tokens reaches into JSON.")
+    ] = None,
+    text_column: Annotated[str | None, _reading("The column of texts.")] = None,
+    class_column: Annotated[str | None, _reading("The column of classes.")] = None,
+    id_column: Annotated[str | None, _reading("The column of request IDs.")] = None,
+    output_column: Annotated[str | None, _reading("The column of generated tokens.")] = None,
+    renumber: Annotated[
+        bool, _reading("Drop the log's IDs for row numbers.", "--renumber")
+    ] = False,
+    decimal: Annotated[
+        Literal["point", "comma"] | None, _reading("The decimal mark, where 1,234 is ambiguous.")
+    ] = None,
+    date_order: Annotated[
+        Literal["day-first", "month-first"] | None, _reading("Where 01/02/2024 is ambiguous.")
+    ] = None,
+    start_s: Annotated[float | None, _pace("Skip this many seconds of the log.")] = None,
+    duration_s: Annotated[float | None, _pace("Keep this many seconds of the log.")] = None,
+    limit: Annotated[int | None, _pace("Keep at most this many requests, the earliest.")] = None,
+    rate: Annotated[float | None, _pace("Scale the times to this many requests a second.")] = None,
+    load: Annotated[float | None, _pace("Scale the times to run this many times as fast.")] = None,
+    lengths: Annotated[
+        str | None,
+        typer.Option(
+            help="keep (the default), clip:256, scale:0.1,max=256, or a distribution of "
+            "trace make, such as histogram:FILE.",
+            rich_help_panel=shared.CONTENTS,
+        ),
+    ] = None,
+    texts: shared.TextsPath = None,
+    texts_column: shared.TextsColumn = None,
+    mix: shared.Mix = None,
+    skip_overlong: shared.SkipOverlong = False,
+    strip_texts: Annotated[
+        bool,
+        typer.Option(
+            "--strip-texts",
+            help="Write each text's length instead of the text, so that the trace can be shared.",
+            rich_help_panel=shared.CONTENTS,
+        ),
+    ] = False,
+    seed: shared.Seed = 0,
+    manifest: shared.ManifestName = "minilm",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a request log to a trace: cut it, change its pace, map its lengths."""
+    from harness.files.atomic import refuse_to_overwrite
+    from harness.workloads.importing import Window, import_trace
+    from harness.workloads.layouts import Columns
+    from harness.workloads.lengths import parse_rule
+
+    refuse_to_overwrite(out, force)
+    columns = Columns(
+        time_column=time_column,
+        time_unit=time_unit,
+        length_column=length_column,
+        text_column=text_column,
+        id_column=id_column,
+        class_column=class_column,
+        output_column=output_column,
+        decimal={"point": ".", "comma": ",", None: None}[decimal],
+        date_order=date_order,
+        renumber=renumber,
+    )
+    with output(as_json) as printer:
+        ruler = shared.Ruler(manifest)
+        corpus = shared.chosen_texts(texts, texts_column, mix, skip_overlong, lengths, ruler)
+        trace = import_trace(
+            file,
+            columns,
+            Window(start_s, duration_s, limit),
+            contents=corpus or parse_rule(lengths or "keep"),
+            rate=rate,
+            load=load,
+            strip_with=ruler if strip_texts else None,
+            seed=seed,
+        )
+        shared.save(trace, out, ruler, printer)

@@ -1,0 +1,106 @@
+"""`trace make`: a seeded, synthetic workload."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+from harness.cli import trace_options as shared
+from harness.cli.output import Force, Json, output
+from harness.core.errors import InputError
+
+_TIMES = "Arrivals"
+
+
+def command(
+    out: shared.Out,
+    arrivals: Annotated[
+        Literal["poisson", "gamma", "constant", "burst"],
+        Option(help="The pattern of the arrival times.", rich_help_panel=_TIMES),
+    ] = "poisson",
+    rate: Annotated[
+        float, Option(help="Requests a second, on average.", rich_help_panel=_TIMES)
+    ] = 20,
+    requests: Annotated[
+        int | None,
+        Option(
+            help="End after this many; 500 if there is no --duration-s.", rich_help_panel=_TIMES
+        ),
+    ] = None,
+    duration_s: Annotated[
+        float | None, Option(help="End after this many seconds.", rich_help_panel=_TIMES)
+    ] = None,
+    cv: Annotated[
+        float | None,
+        Option(help="Gamma's burstiness: 2 unless given; Poisson's is 1.", rich_help_panel=_TIMES),
+    ] = None,
+    burst_size: Annotated[
+        int | None, Option(help="Requests in a burst: 8 unless given.", rich_help_panel=_TIMES)
+    ] = None,
+    burst_spacing_ms: Annotated[
+        float | None, Option(help="The gap within a burst: 1 unless given.", rich_help_panel=_TIMES)
+    ] = None,
+    utilisation: Annotated[
+        float | None,
+        Option(
+            help="Have each run scale the times so that the baseline is this busy, as in 0.9.",
+            rich_help_panel=_TIMES,
+        ),
+    ] = None,
+    lengths: Annotated[
+        str | None,
+        Option(
+            help="fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
+            "mixed:8-24=0.8,80-220=0.2 (the default).",
+            rich_help_panel=shared.CONTENTS,
+        ),
+    ] = None,
+    texts: shared.TextsPath = None,
+    texts_column: shared.TextsColumn = None,
+    mix: shared.Mix = None,
+    skip_overlong: shared.SkipOverlong = False,
+    output_lengths: Annotated[
+        str | None,
+        Option(
+            help="Tokens to generate, for generation simulate; written like --lengths.",
+            rich_help_panel=shared.CONTENTS,
+        ),
+    ] = None,
+    deadline_ms: Annotated[float | None, Option(help="Give each request this deadline.")] = None,
+    seed: shared.Seed = 0,
+    manifest: shared.ManifestName = "minilm",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Generate a trace from an arrival pattern, and lengths or real texts."""
+    from harness.files.atomic import refuse_to_overwrite
+    from harness.workloads.generate import Arrivals
+    from harness.workloads.lengths import DEFAULT_LENGTHS, parse_lengths
+    from harness.workloads.making import make_trace
+
+    if cv is not None and arrivals != "gamma":
+        raise InputError(f"--cv does not apply to {arrivals} arrivals. Add --arrivals gamma.")
+    if (burst_size, burst_spacing_ms) != (None, None) and arrivals != "burst":
+        raise InputError(f"{arrivals} arrivals have no bursts to size. Add --arrivals burst.")
+    refuse_to_overwrite(out, force)
+    with output(as_json) as printer:
+        ruler = shared.Ruler(manifest)
+        corpus = shared.chosen_texts(texts, texts_column, mix, skip_overlong, lengths, ruler)
+        trace = make_trace(
+            Arrivals(
+                arrivals,
+                rate,
+                Arrivals.cv if cv is None else cv,
+                Arrivals.burst_size if burst_size is None else burst_size,
+                Arrivals.burst_spacing_ms if burst_spacing_ms is None else burst_spacing_ms,
+            ),
+            corpus or parse_lengths(lengths or DEFAULT_LENGTHS),
+            requests=500 if requests is None and duration_s is None else requests,
+            duration_s=duration_s,
+            seed=seed,
+            output_lengths=(
+                parse_lengths(output_lengths, "--output-lengths") if output_lengths else None
+            ),
+            deadline_ms=deadline_ms,
+            utilisation=utilisation,
+        )
+        shared.save(trace, out, ruler, printer)
