@@ -21,7 +21,7 @@ def init(
         str | None, Option(help="The branch, tag or commit to pin.", show_default="main")
     ] = None,
     onnx_file: Annotated[
-        str | None, Option(help="The graph within the model, such as onnx/model_quantized.onnx.")
+        str | None, Option(help="The graph within the model, such as onnx/model.onnx.")
     ] = None,
     onnx_output: Annotated[str | None, Option(help="The graph's output to read.")] = None,
     settings_from: Annotated[
@@ -31,11 +31,12 @@ def init(
     prefix: Annotated[str | None, Option(help="Put before every text, as in 'query: '.")] = None,
     pooling: Annotated[
         Literal["mean", "cls", "last", "none"] | None,
-        Option(help="How token states become a vector; none if the graph pools."),
+        Option(metavar="MODE", help="mean, cls or last; none if the graph pools."),
     ] = None,
     normalize: Annotated[bool | None, Option(help="Scale vectors to unit length.")] = None,
     max_length: Annotated[
-        int | None, Option(min=1, help="The most tokens in a text, special ones included.")
+        int | None,
+        Option(min=1, metavar="N", help="The most tokens in a text, special ones included."),
     ] = None,
     force: Force = False,
     as_json: Json = False,

@@ -49,14 +49,9 @@ def hub_failure(error: Exception) -> str:
             "a private or gated model needs HF_TOKEN."
         )
     if type(error).__name__ == "OfflineModeIsEnabled":
-        return (
-            "HF_HUB_OFFLINE is set. Unset it for one run, or copy the cache from another machine."
-        )
+        return "HF_HUB_OFFLINE is set. Unset it for one run."
     cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-    return (
-        f"{cause}. Check the network and the free disk space, "
-        "or copy the cache from another machine."
-    )
+    return f"{cause}. Check the network and the free disk space."
 
 
 def _fetch_graph(pinned: PinnedFile) -> Path:
@@ -67,8 +62,8 @@ def _fetch_graph(pinned: PinnedFile) -> Path:
         parts[data.file] = (_checked(pinned, file, data.sha256), data.sha256)
     if not pinned.external_data or not any(path.is_symlink() for path, _ in parts.values()):
         return graph
-    # The hub's cache is made of symbolic links, which ONNX Runtime refuses for external data.
-    # The onnx package refuses hard links too, so these are copies.
+    # The hub's cache is made of symbolic links, which the onnx package and some versions of
+    # ONNX Runtime refuse for external data. onnx refuses hard links too, so these are copies.
     key = hashlib.sha256("".join(sha256 for _, sha256 in parts.values()).encode()).hexdigest()
     folder = cache_folder() / "models" / key[:32]
     for name, (source, sha256) in parts.items():
@@ -120,5 +115,5 @@ def _download(repository: str, revision: str, file: str) -> Path:
     except Exception as error:  # The client's network errors share no narrower base class.
         raise MachineError(
             f"cannot download {file} of {repository}, which is not in the cache "
-            f"({_hub_cache()}): {hub_failure(error)}"
+            f"({_hub_cache()}): {hub_failure(error)} Or copy the cache from another machine."
         ) from error

@@ -137,8 +137,9 @@ def pooling(settings: Source, graph_pools: bool) -> Setting:
         return Setting("none", "the graph pools")
     cause = f"has a {extra[0]} module" if extra else f"pools by {mode or 'no known mode'} ({file})"
     raise InputError(
-        f"{settings.name} {cause}, and only mean, cls and last pooling are built in. Export it "
-        "with --library-name sentence_transformers, which puts those steps in the graph."
+        f"{settings.name} {cause}, and only mean, cls and last pooling are built in. Put those "
+        "steps in the graph: install 'sentence-transformers<6' beside the exporter, and export "
+        "with --library-name sentence_transformers."
     )
 
 

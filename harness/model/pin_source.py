@@ -61,7 +61,7 @@ def open_source(model: str, revision: str | None = None) -> Source:
     repository = model.removeprefix("https://huggingface.co/").rstrip("/")
     if not is_repository_name(repository):
         raise InputError(
-            f"{model} is neither a folder nor a repository's name, such as intfloat/e5-small-v2."
+            f"{model!r} is neither a folder nor a repository's name, such as intfloat/e5-small-v2."
         )
     return _repository(repository, revision)
 

@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
+import onnx
 import pytest
 from msgspec.structs import replace
 
@@ -140,6 +141,7 @@ def test_external_data_loads_from_the_hubs_links(cached):
     row = np.array([2, 5, 3], np.int32)
     (vector,) = encoder_for(replace(cached, normalize=False)).encode([row], Layout.own())
     np.testing.assert_allclose(vector, expected_states(row).mean(axis=0), atol=1e-5)
+    assert onnx.load(fetch(cached).model).graph.initializer[0].raw_data
 
 
 def test_a_damaged_copy_of_external_data_is_made_again(cached):

@@ -172,6 +172,22 @@ def test_the_layout_or_the_manifest_chooses_the_packed_graph():
     assert graph_for(replace(MINILM, graph="packed"), OWN) == "packed"
 
 
+@pytest.mark.parametrize("graph", ["stock", "packed"])
+def test_telemetry_is_off_before_onnx_runtime_loads(graph, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
+    script = f"""
+import os, sys
+def watch(event, args):
+    if event == "import" and args[0] == "onnxruntime":
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"))
+        sys.exit()
+sys.addaudithook(watch)
+from harness.model.encoder import Encoder
+Encoder(None, None).load("{graph}")
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
+
+
 def test_a_worker_imports_only_what_the_model_needs(encoder):
     script = """
 import sys
