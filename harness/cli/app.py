@@ -1,5 +1,6 @@
 """The command tree, and the one place where errors become exit statuses."""
 
+import io
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -55,6 +56,8 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no block characters.
     try:
         build_app()(prog_name="batch-budget")
     except HarnessError as error:

@@ -60,22 +60,25 @@ def progress(title: str) -> Iterator[Callable[[float, float | None], None]]:
     interval_s = 0.1 if console.is_terminal else 5.0
     shown_at = time.monotonic()
     columns = (title, BarColumn(), TaskProgressColumn(), TimeRemainingColumn())
-    with Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as bar:
-        task = bar.add_task(title, total=None)
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+    task = bar.add_task(title, total=None)
 
-        def update(done: float, total: float | None) -> None:
-            nonlocal shown_at
-            if time.monotonic() - shown_at < interval_s:
-                return
-            shown_at = time.monotonic()
-            bar.update(task, completed=done, total=total, refresh=True)
-            if not console.is_terminal:
-                remark(f"{title}: {done / total:.0%}" if total else f"{title}: {done:,.0f}")
+    def update(done: float, total: float | None) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at < interval_s:
+            return
+        shown_at = time.monotonic()
+        bar.update(task, completed=done, total=total)
+        if console.is_terminal:
+            bar.start()  # Not before, so that remarks and downloads have the screen until now.
+            bar.refresh()
+        else:
+            left_s = bar.tasks[0].time_remaining
+            left = f", about {left_s:,.0f} s left" if left_s else ""
+            remark(f"{title}: {done / total:.0%}{left}" if total else f"{title}: {done:,.0f}")
 
+    try:
         yield update
+    finally:
+        if bar.live.is_started:
+            bar.stop()

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 # BLAS and the tokenizer would otherwise start threads outside the manifest's budget.
@@ -21,6 +22,7 @@ _ONE_THREAD = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 _STDERR = 2
+_GRACE_S = 2
 
 
 class Child:
@@ -39,6 +41,13 @@ class Child:
             )
         self.connection = Connection(ours.detach())
         self.pid = self._process.pid
+
+    def stop(self) -> None:
+        """Give it a moment to end its own children, then kill it."""
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_GRACE_S)
+        self.kill()
 
     def kill(self) -> None:
         self._process.kill()

@@ -35,7 +35,8 @@ def serve(connection: Connection) -> None:
             encoder.load(graph_for(setup.manifest, layout))
         resting_bytes = psutil.Process().memory_info().rss
         for rows, layout in setup.warmups:
-            encode(rows, layout)
+            if rows:
+                encode(rows, layout)
     except Exception as error:
         connection.send(error if isinstance(error, HarnessError) else RuntimeError(repr(error)))
         return

@@ -16,7 +16,7 @@ class WorkerSetup:
     files: ModelFiles
     threads: int
     warmups: list[Shape]
-    """Run before the worker counts as ready. They also say which graphs to load."""
+    """Run before the worker counts as ready. They say which graphs to load, even with no rows."""
     masked: bool = True
     """False, and `cut_at`, break the encoder on purpose for `verify --inject`."""
     cut_at: int | None = None

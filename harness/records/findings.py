@@ -36,8 +36,6 @@ class Retrieval(Struct, frozen=True):
 
 class Reproduction(Struct, frozen=True, kw_only=True):
     burst_gap_ms: float
-    full_batch_ms: float
-    """The measured time of an 8 × 256 batch, taken before the trials."""
     matched_load: bool
 
 

@@ -21,6 +21,9 @@ from harness.records.trial import Trial
 FORMAT = 1
 
 Kind = Literal["reproduce", "run", "review", "verify", "simulate", "capacity", "tune"]
+Role = Literal["load", "check", "virtual"]
+"""A load runs every round, and meets the limits and the objective. A check runs once. A virtual
+scenario runs on the virtual clock alone."""
 
 
 class Provenance(Struct, frozen=True, kw_only=True):
@@ -41,8 +44,7 @@ class Scenario(Struct, frozen=True, kw_only=True):
     """A trace at a load. The columns from `id` on have an entry for each request."""
 
     name: str
-    role: Literal["load", "check"] = "load"
-    """A load runs every round, and meets the limits and the objective. A check runs once."""
+    role: Role = "load"
     trace: str
     trace_digest: str
     inputs_digest: str

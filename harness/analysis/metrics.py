@@ -1,0 +1,155 @@
+"""A trial's figures.
+
+Percentiles and the error share count every offered request but two kinds that no policy can help:
+those that the caller cancelled, and those that the manifest refuses. Any other request that never
+completed is infinitely late, so overload cannot look fast.
+"""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from harness.analysis.percentiles import Spread, spread
+from harness.core.request import NS_PER_MS, NS_PER_S, REFUSED_BY_MANIFEST, Outcome
+from harness.records.plan import Plan
+from harness.records.result import Scenario
+from harness.records.trial import Trial
+
+
+@dataclass(frozen=True)
+class ClassMetrics:
+    completed: int
+    latency_ms: Spread
+    oldest_age_ms: float
+    """The longest that one of its requests waited, whether or not it ever ran."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """The field names are the keys of `--json`. None is what the trial could not see."""
+
+    offered: int
+    outcomes: dict[str, int]
+    reasons: dict[str, dict[str, int]]
+    not_counted: dict[str, int]
+    counted: int
+    errors: int
+    error_share: float
+    truncated: int
+    latency_ms: Spread
+    completed_only_latency_ms: Spread
+    queue_age_ms: Spread | None
+    classes: dict[str, ClassMetrics]
+    elapsed_ms: float
+    throughput_per_s: float
+    reordered: bool
+    peak_rss_mb: float | None
+    resting_rss_mb: float | None
+    graphs: list[str] | None = None
+    batches: int | None = None
+    used_positions: int | None = None
+    occupied_positions: int | None = None
+    padding_share: float | None = None
+    mean_batch_size: float | None = None
+    slot_occupancy: float | None = None
+    busy_ms: float | None = None
+    utilisation: float | None = None
+
+
+def is_counted(outcome: Outcome, reason: str | None) -> bool:
+    return outcome is not Outcome.CANCELLED and reason not in REFUSED_BY_MANIFEST
+
+
+def latencies_ms(scenario: Scenario, trial: Trial) -> list[float]:
+    """For each request: from its scheduled arrival to its vector, or infinity."""
+    return [
+        (end_ns - arrival_ns) / NS_PER_MS if outcome is Outcome.COMPLETED else math.inf
+        for arrival_ns, end_ns, outcome in zip(
+            scenario.arrival_ns, trial.end_ns, trial.outcome, strict=True
+        )
+    ]
+
+
+def left_queue_ns(trial: Trial) -> list[int]:
+    """For each request: when a worker took it, or else when it got its outcome."""
+    return [
+        end_ns if dispatch_ns is None else dispatch_ns
+        for dispatch_ns, end_ns in zip(trial.dispatch_ns, trial.end_ns, strict=True)
+    ]
+
+
+def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
+    latency = latencies_ms(scenario, trial)
+    waited = [
+        (left_ns - arrival_ns) / NS_PER_MS
+        for left_ns, arrival_ns in zip(left_queue_ns(trial), scenario.arrival_ns, strict=True)
+    ]
+    counted = [i for i, ok in enumerate(map(is_counted, trial.outcome, trial.reason)) if ok]
+    completed = [i for i in counted if latency[i] < math.inf]
+    by_class: dict[str, list[int]] = defaultdict(list)
+    for index in counted:
+        by_class[scenario.class_name[index]].append(index)
+    tally = Counter(trial.outcome)
+    reasons: dict[str, dict[str, int]] = {}
+    for (outcome, reason), count in Counter(zip(trial.outcome, trial.reason, strict=True)).items():
+        if reason is not None:
+            reasons.setdefault(outcome.value, {})[reason] = count
+
+    offered, cancelled = len(latency), tally[Outcome.CANCELLED]
+    errors = len(counted) - len(completed)
+    elapsed_ns = max(max(trial.end_ns) - scenario.arrival_ns[0], 1)
+    ages = (waited[i] if latency[i] < math.inf else math.inf for i in counted)
+    return Metrics(
+        offered=offered,
+        outcomes={outcome.value: tally[outcome] for outcome in Outcome},
+        reasons=reasons,
+        not_counted={"cancelled": cancelled, "refused": offered - len(counted) - cancelled},
+        counted=len(counted),
+        errors=errors,
+        error_share=errors / len(counted) if counted else 0.0,
+        truncated=scenario.truncated,
+        latency_ms=spread([latency[i] for i in counted]),
+        completed_only_latency_ms=spread([latency[i] for i in completed]),
+        queue_age_ms=None if trial.batches is None else spread(ages),
+        classes={
+            name: ClassMetrics(
+                completed=sum([latency[i] < math.inf for i in members]),
+                latency_ms=spread([latency[i] for i in members]),
+                oldest_age_ms=max([waited[i] for i in members]),
+            )
+            for name, members in by_class.items()
+        },
+        elapsed_ms=elapsed_ns / NS_PER_MS,
+        throughput_per_s=len(completed) * NS_PER_S / elapsed_ns,
+        reordered=any(a > b for a, b in pairwise([trial.end_ns[i] for i in completed])),
+        peak_rss_mb=trial.memory.peak_mb if trial.memory else None,
+        resting_rss_mb=trial.memory.resting_mb if trial.memory else None,
+        **_batch_figures(plan, scenario, trial, elapsed_ns),
+    )
+
+
+def _batch_figures(plan: Plan, scenario: Scenario, trial: Trial, elapsed_ns: int) -> dict[str, Any]:
+    if trial.batches is None:
+        return {}
+    used = occupied = members = busy_ns = 0
+    for batch in trial.batches:
+        tokens = sum([scenario.length[index] for index in batch.members])
+        used += tokens
+        occupied += tokens if batch.width is None else batch.width * len(batch.members)
+        members += len(batch.members)
+        busy_ns += batch.busy_ns
+    mean_size = members / len(trial.batches) if trial.batches else None
+    max_batch = plan.policies[trial.policy].max_batch
+    return {
+        "graphs": sorted({batch.graph for batch in trial.batches}),
+        "batches": len(trial.batches),
+        "used_positions": used,
+        "occupied_positions": occupied,
+        "padding_share": 1 - used / occupied if occupied else None,
+        "mean_batch_size": mean_size,
+        "slot_occupancy": mean_size / max_batch if mean_size and max_batch else None,
+        "busy_ms": busy_ns / NS_PER_MS,
+        "utilisation": busy_ns / (elapsed_ns * plan.conditions.workers),
+    }

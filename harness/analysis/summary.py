@@ -1,0 +1,116 @@
+"""All that can be said of a stored result. Every table, chart and document starts here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.analysis.advice import Advice, advise
+from harness.analysis.comparison import compare
+from harness.analysis.gates import Check, policy_checks, shared_checks
+from harness.analysis.objective import Objective
+from harness.analysis.percentiles import samples_needed
+from harness.analysis.runs import Run, by_load, runs_of, typical_run
+from harness.analysis.verdict import Contender, Verdict, decide
+from harness.records.result import Result
+
+_CLASSES_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Summary:
+    result: Result
+    contenders: list[Contender]
+    """In the plan's order: the baseline first."""
+    shared_checks: list[Check]
+    verdict: Verdict
+    warnings: list[str]
+    advice: list[Advice]
+
+    @property
+    def failed(self) -> bool:
+        """An equality check failed, or no policy passed the gates: exit status 1."""
+        if self.result.kind == "verify":
+            return any(contender.failures for contender in self.contenders)
+        unequal = any(t.equality and not t.equality.passed for t in self.result.trials)
+        return unequal or self.verdict.decision == "none_passes"
+
+
+def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
+    """`runs` saves assessing the trials again, where the caller already has."""
+    plan, objective = result.plan, Objective.parse(result.plan.objective)
+    runs = runs_of(result, result.trials) if runs is None else runs
+    own = [[run for run in runs if run.trial.policy == n] for n in range(len(plan.policies))]
+    timed = result.kind != "verify"
+    contenders = [
+        Contender(
+            info,
+            own[number],
+            policy_checks(result, number, own[number]),
+            compare(plan, objective, own[number], own[0]) if number else None,
+        )
+        for number, info in enumerate(plan.policies)
+    ]
+    shared = shared_checks(result, runs)
+    return Summary(
+        result,
+        contenders,
+        shared,
+        decide(result, contenders, shared),
+        _input_warnings(result, runs) + (_timing_warnings(result, runs) if timed else []),
+        [advice for contender in contenders if timed for advice in _advice(contender)],
+    )
+
+
+def _advice(contender: Contender) -> list[Advice]:
+    """Each mechanism once, from the load that comes last among those that show it."""
+    runs = [typical_run(runs) for runs in by_load(contender.runs)]
+    found = [advice for run in runs for advice in advise(contender.info, run)]
+    return list({advice.mechanism: advice for advice in found}.values())
+
+
+def _input_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
+    warnings = []
+    if not result.finished:
+        warnings.append("This result is unfinished. Repeat its command with --resume to finish it.")
+    first = next((run.metrics for run in runs if run.scenario.role == "load"), None)
+    if first is not None and first.not_counted["refused"] > first.offered / 2:
+        warnings.append(
+            f"The manifest refuses {first.not_counted['refused']:,} of {first.offered:,} requests. "
+            "Map their lengths with `trace import`, or let the manifest truncate."
+        )
+    return warnings
+
+
+def _timing_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
+    timed = [run for run in runs if run.scenario.role == "load"]
+    warnings = []
+    if invalid := [run for run in timed if not run.valid]:
+        # One line for each kind of reason: the figures in brackets differ from trial to trial.
+        kinds = {why.partition("(")[0]: why for run in invalid for why in run.invalid_because}
+        warnings.append(
+            f"{len(invalid)} of {len(timed)} trials are invalid, and left out of comparisons: "
+            f"{'. Also, '.join(kinds.values())}."
+        )
+    if timed and (few := _too_few(result, timed[0])):
+        more = f"; and {len(few) - _CLASSES_NAMED} more" if len(few) > _CLASSES_NAMED else ""
+        warnings.append(
+            "Too few requests in a run to confirm a percentile with 99% confidence: "
+            f"{'; '.join(few[:_CLASSES_NAMED])}{more}. Use a longer trace."
+        )
+    return warnings
+
+
+def _too_few(result: Result, run: Run) -> list[str]:
+    limits = result.plan.limits.classes if result.plan.limits else {}
+    wanted = [Objective.parse(result.plan.objective)]
+    for name in run.metrics.classes:
+        statistics = limits[name].given() if name in limits else ["p95"]
+        wanted += [Objective(statistic, name) for statistic in statistics]
+    few = []
+    for figure in dict.fromkeys(wanted):
+        if figure.is_latency and figure.figure != "max":
+            found = run.metrics.classes.get(figure.class_name or "")
+            have = found.latency_ms.n if found else run.metrics.counted
+            if have < (need := samples_needed(float(figure.figure[1:]))):
+                who = f"class {figure.class_name}" if figure.class_name else "the trace"
+                few.append(f"{who} has {have}, and {figure.figure} needs {need}")
+    return few

@@ -1,0 +1,59 @@
+from typing import Annotated, Literal
+
+import typer
+
+from harness.cli import flags
+
+
+@flags.grouped
+def command(
+    *,
+    trace: flags.OptionalTrace = None,
+    policies: flags.Policies = None,
+    manifests: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--manifest",
+            metavar="MANIFEST",
+            help=f"{flags.MANIFEST_HELP} With --retrieval, repeat it to price another contract.",
+            show_default="minilm",
+        ),
+    ] = None,
+    inject: Annotated[
+        Literal["swap", "stale", "nan", "drop", "truncate", "no-mask"] | None,
+        typer.Option(help="Break the pipeline in this way, and watch the check fail."),
+    ] = None,
+    retrieval: flags.RetrievalFile = None,
+    truncate_at: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="With --retrieval, price truncation at this length. Repeat it."),
+    ] = None,
+    workers: flags.Workers = 1,
+    threads: flags.Threads = None,
+    storing: flags.Storing,
+) -> None:
+    """Check that each request gets its own vector.
+
+    By default: distinct texts on both sides of every lane bound, under every built-in policy.
+    """
+    from harness.cli.planning import carry_out
+    from harness.experiments.bench import Bench
+    from harness.experiments.retrieval import read_task, truncating
+    from harness.experiments.verify import verify
+    from harness.experiments.workload import UNHURRIED_DRAIN_MS
+    from harness.model.manifest import load_manifest
+    from harness.records.plan import Conditions, Plan
+    from harness.workloads.reading import read_trace
+
+    contract, *others = map(load_manifest, manifests or ["minilm"])
+    task = read_task(retrieval, others + [truncating(contract, n) for n in truncate_at or ()])
+    workload = None if trace is None else read_trace(trace)
+    conditions = Conditions(
+        workers=workers,
+        threads=threads or contract.threads,
+        drain_ms=UNHURRIED_DRAIN_MS,
+        inject=inject,
+    )
+    bench = Bench(contract, conditions.threads)
+    plan = Plan(policies=(), conditions=conditions, repeats=1)
+    carry_out("verify", plan, storing, lambda study: verify(study, bench, policies, workload, task))

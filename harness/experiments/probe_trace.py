@@ -1,0 +1,47 @@
+"""The requests that `verify` sends by default: all distinct, and where batchers go wrong."""
+
+import random
+from collections.abc import Iterable
+from itertools import pairwise
+
+from harness.core.policy import Policy
+from harness.core.referee import Referee
+from harness.core.request import NS_PER_MS, Request, length_band
+from harness.workloads.trace import Arrival, Trace
+
+_USUAL_BOUNDS = (32, 128, 256)
+_MOST_BOUNDS = 16
+_TEXTS = {
+    "empty": "",
+    "pad-token": "a [PAD] b",
+    "accents": "Crème brûlée für señor Åke",
+    "other-scripts": "насос 水泵 مضخة 🔧",
+    "lone-surrogate": "broken \ud800 text",
+}
+
+
+def lane_bounds(policy: Policy, name: str, min_length: int, max_length: int) -> list[int]:
+    """The lengths after which the policy's lane changes."""
+    referee = Referee(policy, name, max_length)
+    lengths = range(min_length, max_length + 1)
+    lanes = [referee.lane(Request("probe", n, 0, length_band(n))) for n in lengths]
+    bounds = [
+        n for n, (lane, next_) in zip(lengths, pairwise(lanes), strict=False) if lane != next_
+    ]
+    return bounds[:: len(bounds) // _MOST_BOUNDS + 1]
+
+
+def probe_trace(min_length: int, max_length: int, bounds: Iterable[int] = ()) -> Trace:
+    """A batch of one, then eight of equal length, then a mix from both sides of each bound."""
+
+    def usable(lengths: Iterable[int]) -> list[int]:
+        return sorted({min(max(n, min_length + 1), max_length + 1) for n in lengths})
+
+    edges = [bound + side for bound in (*_USUAL_BOUNDS, *bounds, max_length) for side in (0, 1)]
+    alone, equal = (min(min_length + extra, max_length) for extra in (9, 18))
+    at_ns = 200 * NS_PER_MS
+    mix = [Arrival(f"length-{n}", at_ns, tokens=n) for n in usable([3, 7, 12, 82, 162, *edges])]
+    mix += [Arrival(name, at_ns, text) for name, text in _TEXTS.items()]
+    random.Random(0).shuffle(mix)
+    equals = [Arrival(f"equal-{n}", at_ns // 2, tokens=equal) for n in range(1, 9)]
+    return Trace("probes", (Arrival("alone", 0, tokens=alone), *equals, *mix))

@@ -1,0 +1,65 @@
+"""The machine and the software that a result came from. No host name, user name or folder."""
+
+import platform
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from harness.drivers.cpus import available_cpus
+from harness.model.manifest import Manifest
+from harness.records.result import Provenance
+
+_PACKAGES = (
+    "batch-budget",
+    "onnxruntime",
+    "tokenizers",
+    "numpy",
+    "onnx",
+    "huggingface_hub",
+    "psutil",
+)
+_FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
+
+
+def provenance(manifest: Manifest | None, cost_model: dict[str, Any] | None = None) -> Provenance:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    info = _cpu_info()
+    flags = (info.get("flags") or info.get("Features", "")).split()
+    return Provenance(
+        created=timestamp(),
+        manifest=manifest.as_dict() if manifest else None,
+        manifest_digest=manifest.digest if manifest else None,
+        versions=versions,
+        cpu=cpu_name(),
+        cpu_features=[feature for feature in _FEATURES if feature in flags],
+        cpus=available_cpus(),
+        system=f"{platform.system()} {platform.machine()}",
+        cost_model=cost_model,
+    )
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def cpu_name() -> str:
+    """With its family and model, since a virtual machine may call several generations alike."""
+    info = _cpu_info()
+    name = info.get("model name") or platform.processor() or platform.machine()
+    if "cpu family" in info:
+        return f"{name} (family {info['cpu family']}, model {info.get('model')})"
+    return f"{name} (part {info['CPU part']})" if "CPU part" in info else name
+
+
+def _cpu_info() -> dict[str, str]:
+    try:
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    pairs = (line.partition(":") for line in first.split("\n"))
+    return {key.strip(): value.strip() for key, _, value in pairs}

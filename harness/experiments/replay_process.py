@@ -1,0 +1,74 @@
+"""A trial's own process: the driver, the scheduler and a fresh copy of the policy."""
+
+import gc
+import os
+import signal
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from harness.core.errors import HarnessError, MachineError
+from harness.drivers.child import join_parent
+from harness.drivers.loop import play
+from harness.drivers.pool import ProcessWorkers
+from harness.experiments.injection import sabotage
+from harness.experiments.replay import Order
+from harness.experiments.spool import frame
+from harness.policies.spec import load_policy
+
+
+def run(parent: Connection) -> None:
+    order: Order = parent.recv()
+    script, conditions = order.script, order.conditions
+    policy = load_policy(order.spec, order.cost)
+    lateness_ns: list[int] = []
+    with (
+        os.fdopen(order.spool_fd, "wb", buffering=1 << 16) as spool,
+        ProcessWorkers(
+            order.setup,
+            conditions.workers,
+            conditions.batch_timeout_ms,
+            lambda request: order.rows[request.index],
+            lambda pid: parent.send(("worker", pid)),
+        ) as workers,
+    ):
+
+        def keep(index: int, vector: bytes) -> None:
+            spool.write(frame(index, vector))
+
+        deliver = sabotage(conditions.inject, keep, len(script.requests) - len(script.refusals))
+        resting_bytes = workers.resting_bytes * conditions.workers
+        gc.freeze()  # A full collection of a long trace would stall the driver.
+        parent.send(("ready",))
+        parent.recv()
+        workers.reset_clock()
+        trial = play(
+            script,
+            policy,
+            order.spec,
+            conditions,
+            workers,
+            deliver=deliver,
+            lateness_ns=lateness_ns,
+        )
+        spool.flush()
+        parent.send(("done", trial, lateness_ns, resting_bytes))
+        parent.recv()  # The parent reads the workers' CPU time, and then stops us.
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the workers are buried
+    parent = join_parent()
+    with suppress(EOFError, ConnectionError):
+        try:
+            run(parent)
+        except HarnessError as error:
+            parent.send(error)
+        except OSError as error:
+            parent.send(
+                MachineError(f"a trial failed: {error}. Check the temporary folder's space.")
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The published experiment, on the real model and on the virtual clock."""
+
+import time
+from statistics import median
+
+import numpy as np
+
+from harness.analysis.reproduction import BURST_GAP_MS, FULL_BATCH_MS, LOAD, POLICIES
+from harness.analysis.summary import Summary
+from harness.core.batch import Layout
+from harness.core.protocols import PositionCost
+from harness.core.request import NS_PER_MS
+from harness.drivers.virtual import exact_timing, play_virtual
+from harness.experiments.bench import Bench
+from harness.experiments.study import Study
+from harness.experiments.workload import Inputs, stage
+from harness.files.places import builtins
+from harness.model.manifest import load_manifest
+from harness.records.findings import Reproduction
+from harness.workloads.reading import read_trace
+from harness.workloads.trace import Arrival, Trace
+
+_BURST, _WIDTH = 8, 256
+_OVERLONG_REPEATS = 60
+_ARTICLE_SPEED = PositionCost(0, FULL_BATCH_MS * NS_PER_MS / (_BURST * _WIDTH))
+
+
+def reproduce(study: Study, match_load: bool) -> Summary:
+    bench = Bench(load_manifest(builtins("manifest")["minilm"]), study.plan.conditions.threads)
+    study = study.with_policies(bench, POLICIES)
+    trace, conditions = read_trace(builtins("trace")["article"]), study.plan.conditions
+    inputs = bench.admit(trace)
+    published = stage(inputs, conditions)
+    gap_ms = _full_batch_ms(bench, inputs) / LOAD if match_load else BURST_GAP_MS
+    # Only the gap between bursts changes: within one, requests stay a millisecond apart.
+    bursts = [
+        divmod(at_ns, round(BURST_GAP_MS * NS_PER_MS)) for at_ns in published.scenario.arrival_ns
+    ]
+    times = [round(burst * gap_ms * NS_PER_MS) + offset_ns for burst, offset_ns in bursts]
+    workloads = [
+        stage(inputs, conditions, arrival_ns=times),
+        stage(bench.admit(_overlong_among_others(trace)), conditions, role="check"),
+    ]
+    result = study.begin(bench, workloads)
+    result.reproduction = Reproduction(burst_gap_ms=gap_ms, matched_load=match_load)
+    # The virtual clock keeps the article's gap and speed, so that it is the same everywhere.
+    result.scenarios.append(stage(inputs, conditions, name="virtual", role="virtual").scenario)
+    for number, info in enumerate(study.plan.policies):
+        policy, timing = bench.policy(info.spec), exact_timing(_ARTICLE_SPEED)
+        trial = play_virtual(published.script, policy, info.spec, conditions, timing)
+        trial.scenario, trial.policy = len(workloads), number
+        result.virtual_trials.append(trial)
+    return study.finish(bench, workloads, result)
+
+
+def _full_batch_ms(bench: Bench, inputs: Inputs) -> float:
+    rows = [np.frombuffer(row, np.int32) for row in inputs.rows[:_BURST]]
+    times_ms = []
+    for _ in range(7):
+        started_s = time.perf_counter()
+        bench.reference.encoder.encode(rows, Layout.fixed(_WIDTH))
+        times_ms.append((time.perf_counter() - started_s) * 1000)
+    return median(times_ms[2:])  # The first calls load the model and grow its arena.
+
+
+def _overlong_among_others(article: Trace) -> Trace:
+    sentence = article.requests[0].text or ""
+    texts = {
+        "before": sentence,
+        "overlong": " ".join([sentence] * _OVERLONG_REPEATS),
+        "after": sentence,
+    }
+    return Trace("overlong", tuple(Arrival(name, 0, text) for name, text in texts.items()))

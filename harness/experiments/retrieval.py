@@ -1,0 +1,109 @@
+"""Embeds a retrieval set under each policy, and under each change of contract."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from harness.analysis.retrieval import Matrix, agreement, cosines, rank
+from harness.core.batch import Layout
+from harness.core.errors import InputError
+from harness.core.protocols import PositionCost
+from harness.core.request import NS_PER_S
+from harness.drivers.virtual import exact_timing, play_virtual
+from harness.experiments.bench import Bench
+from harness.experiments.rig import Observer
+from harness.experiments.workload import Inputs, stage, undisturbed
+from harness.model.manifest import Manifest
+from harness.records.findings import Retrieval, RetrievalScore
+from harness.records.plan import Conditions, PolicyInfo
+from harness.workloads.corpus import RetrievalSet, read_retrieval
+from harness.workloads.trace import Arrival, Trace
+
+_BURST = 32
+
+
+@dataclass(frozen=True)
+class RetrievalTask:
+    name: str
+    data: RetrievalSet
+    changes: Sequence[Manifest] = ()
+    """Other contracts, each to be priced under the baseline policy."""
+
+
+def read_task(path: Path | None, changes: Sequence[Manifest] = ()) -> RetrievalTask | None:
+    if path is None and changes:
+        raise InputError("a second --manifest, or --truncate-at, needs --retrieval FILE. Add it.")
+    return None if path is None else RetrievalTask(path.name, read_retrieval(path), changes)
+
+
+def truncating(manifest: Manifest, max_length: int) -> Manifest:
+    if max_length > manifest.max_length:
+        raise InputError(
+            f"--truncate-at {max_length} is above the manifest's {manifest.max_length}. Lower it."
+        )
+    name = f"{manifest.name}, truncated at {max_length}"
+    return replace(manifest, name=name, max_length=max_length, overlong="truncate")
+
+
+def score_retrieval(
+    task: RetrievalTask, bench: Bench, policies: Sequence[PolicyInfo], observer: Observer
+) -> Retrieval:
+    texts = [*task.data.questions, *task.data.passages]
+    # Shuffled, so that batches mix questions with passages; in bursts, so that no queue overflows.
+    order = random.Random(0).sample(range(len(texts)), len(texts))
+    arrivals = [Arrival(str(n), n // _BURST * 60 * NS_PER_S, texts[i]) for n, i in enumerate(order)]
+    trace = Trace(task.name, tuple(arrivals))
+    entries = [(bench, number) for number in range(len(policies))]
+    entries += [(Bench(manifest, manifest.threads), 0) for manifest in task.changes]
+    observer.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
+    split = len(task.data.questions)
+    scores: list[RetrievalScore] = []
+    for rig, policy in entries:
+        inputs = rig.admit(trace)
+        shuffled = _embed(
+            rig, inputs, policies[policy], lambda n: observer.advance(len(scores) + n, len(entries))
+        )
+        vectors = shuffled[np.argsort(order)]
+        ranking = rank(vectors[:split], vectors[split:], task.data.relevant)
+        if not scores:
+            baseline, baseline_ranking = vectors, ranking
+        similarity = cosines(vectors, baseline)
+        scores.append(
+            RetrievalScore(
+                policy=policy,
+                manifest=rig.manifest.name,
+                changes_contract=rig is not bench,
+                recall=ranking.recall,
+                mrr=ranking.mrr,
+                agreement=agreement(ranking, baseline_ranking),
+                min_cosine=float(similarity.min()) if len(similarity) else None,
+                mean_cosine=float(similarity.mean()) if len(similarity) else None,
+                refused=len(inputs.refusals),
+                truncated=inputs.truncated,
+            )
+        )
+    return Retrieval(task.name, split, len(task.data.passages), scores)
+
+
+def _embed(
+    bench: Bench, inputs: Inputs, policy: PolicyInfo, advance: Callable[[float], None]
+) -> Matrix:
+    """The policy's own batches, cut on the virtual clock and run on the real encoder."""
+    conditions = undisturbed(Conditions())
+    script = stage(inputs, conditions).script
+    timing = exact_timing(PositionCost())
+    trial = play_virtual(script, bench.policy(policy.spec), policy.spec, conditions, timing)
+    batches = trial.batches or []
+    vectors = np.zeros((len(inputs.rows), 1), np.float32)
+    for number, batch in enumerate(batches):
+        rows = [np.frombuffer(inputs.rows[index], np.int32) for index in batch.members]
+        found = bench.reference.encoder.encode(rows, Layout(batch.layout, batch.width))
+        if not number:
+            vectors = np.zeros((len(inputs.rows), found.shape[1]), np.float32)
+        vectors[batch.members] = np.nan_to_num(found, posinf=0, neginf=0)
+        advance(number / len(batches))
+    return vectors

@@ -1,0 +1,88 @@
+"""The experiment behind the four release gates."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from msgspec.structs import replace
+
+from harness.analysis.summary import Summary
+from harness.core.request import NS_PER_MS
+from harness.experiments.bench import Bench
+from harness.experiments.loads import capacity_per_s, offered_per_s
+from harness.experiments.retrieval import RetrievalTask, score_retrieval
+from harness.experiments.study import Study
+from harness.experiments.verify import probes
+from harness.experiments.workload import Workload, stage, undisturbed
+from harness.files.places import builtins
+from harness.workloads.reading import read_trace
+from harness.workloads.trace import Trace
+
+REQUIRED = ("longest", "fixed", "buckets")
+UTILISATION = {"low load": 0.3, "bursts": 0.6, "near capacity": 0.9}
+"""Shares of the baseline's measured capacity."""
+BURST_SIZE = 16
+SPARSE_UTILISATION = 1.25
+"""Of one-by-one capacity. Above 1, a short request is always waiting, whatever the policy: the
+condition under which serving short ones first starves the rest."""
+SPARSE_DRAIN_MS = 1000
+
+
+def reviewed_policies(specs: Sequence[str]) -> list[str]:
+    """The baseline, the article's three, and the user's others."""
+    baseline, *others = specs or ["single"]
+    return [baseline, *(name for name in REQUIRED if name not in specs), *others]
+
+
+def review(
+    study: Study, bench: Bench, specs: Sequence[str], trace: Trace, retrieval: RetrievalTask | None
+) -> Summary:
+    study = study.with_policies(bench, reviewed_policies(specs))
+    calm = undisturbed(study.plan.conditions)
+    workloads = [
+        *_loads(study, bench, trace),
+        stage(probes(bench, study.plan.policies), calm, role="check"),
+        _sparse_long(study, bench),
+    ]
+    result = study.begin(bench, workloads)
+    if retrieval is not None and result.retrieval is None:
+        result.retrieval = score_retrieval(retrieval, bench, study.plan.policies, study.observer)
+    return study.finish(bench, workloads, result)
+
+
+def _loads(study: Study, bench: Bench, trace: Trace) -> list[Workload]:
+    inputs, conditions, baseline = bench.admit(trace), study.plan.conditions, study.plan.policies[0]
+
+    @cache
+    def capacity() -> float:
+        found = capacity_per_s(bench, inputs, baseline, conditions)
+        study.observer.note(f"{baseline.label} clears {found:,.0f} requests a second here.")
+        return found
+
+    own = [arrival.arrival_ns for arrival in trace.requests]
+    even = [index * NS_PER_MS for index in range(len(own))]
+    size = min(BURST_SIZE, max(len(own) // 2, 1))
+    bursts = [even[index - index % size] for index in range(len(own))]
+    workloads = []
+    for name, utilisation in UTILISATION.items():
+        spaced = own if trace.duration_ns and name != "bursts" else even
+        load = study.stored_load(name) or utilisation * capacity() / offered_per_s(spaced)
+        times = bursts if name == "bursts" else spaced
+        workloads.append(
+            stage(
+                inputs, conditions, name=name, load=load, utilisation=utilisation, arrival_ns=times
+            )
+        )
+    return workloads
+
+
+def _sparse_long(study: Study, bench: Bench) -> Workload:
+    trace = read_trace(builtins("trace")["sparse-long"])
+    inputs, name = bench.admit(trace), "the sparse long class"
+    conditions = replace(undisturbed(study.plan.conditions), drain_ms=SPARSE_DRAIN_MS)
+    load = study.stored_load(name)
+    if load is None:
+        capacity = capacity_per_s(bench, inputs, bench.describe(["single"])[0], conditions)
+        load = SPARSE_UTILISATION * capacity / offered_per_s([r.arrival_ns for r in trace.requests])
+    return stage(
+        inputs, conditions, name=name, role="check", load=load, utilisation=SPARSE_UTILISATION
+    )

@@ -1,0 +1,114 @@
+"""Runs a plan's trials in seeded, interleaved rounds, and saves after each."""
+
+import random
+import time
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from harness.analysis.runs import runs_of
+from harness.analysis.summary import Summary, summarise
+from harness.experiments.rig import Observer, Rig
+from harness.experiments.workload import Workload
+from harness.records.result import Result
+from harness.records.store import write_record
+
+LEAST_AUTO_ROUNDS = 3
+
+Slot = tuple[int, int]
+"""A scenario and a policy."""
+
+
+def run_rounds(
+    result: Result, workloads: Sequence[Workload], rig: Rig, folder: Path | None, observer: Observer
+) -> Summary:
+    """Adds the trials that `result` lacks. With no folder, nothing is saved."""
+    plan = result.plan
+    seconds = {
+        (scenario, policy): rig.rehearse(workloads[scenario], plan.policies[policy])
+        for scenario, policy in slots(result, 0)
+    }
+    seconds |= {(trial.scenario, trial.policy): trial.wall_s for trial in result.trials}
+    done = {(trial.round, trial.scenario, trial.policy) for trial in result.trials}
+    runs = runs_of(result, result.trials)
+    measured = rig.basis == "measured"
+
+    def save() -> None:
+        if folder is not None:
+            write_record(folder, result)
+
+    def spent_s() -> float:
+        return sum(trial.wall_s for trial in result.trials)
+
+    def left_s() -> float:
+        if plan.repeats is None:
+            return max(plan.budget_s - spent_s(), 0)
+        wanted = [(n, *slot) for n in range(plan.repeats) for slot in slots(result, n)]
+        return sum(seconds[key[1:]] for key in wanted if key not in done)
+
+    def enough(rounds: int) -> bool:
+        if plan.repeats is not None:
+            return rounds >= plan.repeats
+        if any((rounds, *slot) in done for slot in slots(result, rounds)) or not rounds:
+            return False  # A resumed run finishes the round that it was in.
+        if sum(seconds[slot] for slot in slots(result, rounds)) > left_s():
+            return True
+        return (
+            rounds >= LEAST_AUTO_ROUNDS
+            and summarise(result, runs).verdict.decision != "inconclusive"
+        )
+
+    if measured:
+        observer.note(_announcement(result, left_s()))
+        save()
+    for round_ in count():
+        if enough(round_):
+            break
+        for scenario, policy in slots(result, round_):
+            if (round_, scenario, policy) in done:
+                continue
+            started_s, before_s, total_s = time.monotonic(), spent_s(), spent_s() + left_s()
+
+            def tick(start_s: float = started_s - before_s, total_s: float = total_s) -> None:
+                observer.advance(min(time.monotonic() - start_s, total_s), total_s)
+
+            seed = plan.seed * 1000 + round_
+            trial = rig.trial(workloads[scenario], plan.policies[policy], seed, tick)
+            trial.scenario, trial.policy, trial.round = scenario, policy, round_
+            trial.wall_s = seconds[scenario, policy] = time.monotonic() - started_s
+            result.trials.append(trial)
+            if measured:
+                save()
+            runs += runs_of(result, [trial])
+            done.add((round_, scenario, policy))
+            tick()
+    result.finished = True
+    save()
+    return summarise(result, runs)
+
+
+def slots(result: Result, round_: int) -> Iterator[Slot]:
+    """A round's trials. Checks run in the first round alone."""
+    for number, scenario in enumerate(result.scenarios):
+        if scenario.role == "load" or (scenario.role == "check" and round_ == 0):
+            # The manifest, not a policy, refuses the published experiment's overlong input.
+            alone = scenario.role == "check" and result.kind == "reproduce"
+            policies = [0] if alone else list(range(len(result.plan.policies)))
+            random.Random(f"{result.plan.seed} {round_} {number}").shuffle(policies)
+            yield from ((number, policy) for policy in policies)
+
+
+def duration_in_words(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def _announcement(result: Result, left_s: float) -> str:
+    repeats = result.plan.repeats
+    if repeats is None:
+        return f"Running rounds until the verdict is clear: {duration_in_words(left_s)} at most."
+    trials = sum(1 for n in range(repeats) for _ in slots(result, n)) - len(result.trials)
+    hint = " `simulate` predicts it in seconds." if left_s > 1800 else ""
+    plural = "" if trials == 1 else "s"
+    return f"{trials} trial{plural} to run: about {duration_in_words(left_s)}.{hint}"

@@ -1,0 +1,86 @@
+"""One command's experiment: its plan, its folder, and the result that it may be resuming."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import asdict, replace
+
+from harness.analysis.objective import Objective
+from harness.analysis.summary import Summary
+from harness.core.errors import InputError, suggest
+from harness.experiments.rig import Observer, Rig
+from harness.experiments.rounds import run_rounds
+from harness.experiments.workload import Workload
+from harness.records.plan import Plan
+from harness.records.result import Kind, Result
+
+
+@dataclass(frozen=True)
+class Study:
+    kind: Kind
+    command: list[str]
+    plan: Plan
+    folder: Path | None = None
+    observer: Observer = field(default_factory=Observer)
+    resumed: Result | None = None
+
+    def with_policies(self, rig: Rig, specs: Sequence[str]) -> "Study":
+        plan = replace(self.plan, policies=rig.describe(specs))
+        return Study(self.kind, self.command, plan, self.folder, self.observer, self.resumed)
+
+    def stored_load(self, scenario: str) -> float | None:
+        """A load that was set from a measurement must stay the same when a run is resumed."""
+        scenarios = self.resumed.scenarios if self.resumed else []
+        return next((found.load for found in scenarios if found.name == scenario), None)
+
+    def begin(self, rig: Rig, workloads: Sequence[Workload]) -> Result:
+        result = Result(
+            kind=self.kind,
+            basis=rig.basis,
+            command=self.command,
+            provenance=rig.provenance(),
+            plan=self.plan,
+            scenarios=[workload.scenario for workload in workloads],
+        )
+        _check_objective(result)
+        if self.resumed is None:
+            return result
+        if changed := _differences(self.resumed, result):
+            raise InputError(
+                f"--resume: {self.folder} was begun with other {', '.join(changed)}. "
+                "Repeat its command unchanged, or start afresh with another --out."
+            )
+        return self.resumed
+
+    def finish(self, rig: Rig, workloads: Sequence[Workload], result: Result) -> Summary:
+        return run_rounds(result, workloads, rig, self.folder, self.observer)
+
+    def conduct(self, rig: Rig, workloads: Sequence[Workload]) -> Summary:
+        return self.finish(rig, workloads, self.begin(rig, workloads))
+
+
+def _check_objective(result: Result) -> None:
+    objective = Objective.parse(result.plan.objective)
+    classes = dict.fromkeys(result.scenarios[0].class_name)
+    if objective.class_name is not None and objective.class_name not in classes:
+        raise InputError(
+            f"--objective {result.plan.objective}: the trace has no such class. "
+            f"{suggest(objective.class_name, classes)}"
+        )
+    if objective.figure == "peak-rss" and result.basis == "predicted":
+        raise InputError("--objective peak-rss cannot be predicted. Measure it with `run`.")
+
+
+def _differences(stored: Result, fresh: Result) -> list[str]:
+    def facts(result: Result) -> dict[str, object]:
+        return asdict(result.plan) | {
+            "command": result.kind,
+            "manifest": result.provenance.manifest,
+            "CPU": result.provenance.cpu,
+            "versions": result.provenance.versions,
+            "trace or load": result.scenarios,
+        }
+
+    before, now = facts(stored), facts(fresh)
+    return [name for name in before if before[name] != now[name]]

@@ -1,0 +1,103 @@
+"""The published figures beside ours, and the article's sketch for real batches."""
+
+import math
+from itertools import zip_longest
+
+from harness.analysis.reproduction import LARGEST_DIFFERENCE, POLICIES, Replication
+from harness.analysis.runs import Run, typical_run
+from harness.analysis.summary import Summary
+from harness.report.tables import Grid
+from harness.report.text import NOTHING, number, percent
+
+_NAMES = {
+    "completed": "completed, of 64",
+    "used_positions": "used positions",
+    "occupied_positions": "occupied positions",
+    "padding_share": "padding share",
+    "mean_batch_size": "mean batch",
+}
+_POSITIONS_A_MARK = 12
+_SKETCHED_REQUESTS = 8
+
+
+def exact_table(replication: Replication) -> Grid:
+    rows = []
+    for figure in replication.exact:
+        name = figure.name
+        cells = {
+            source: [
+                percent(value, 2)
+                if name == "padding_share"
+                else number(value, 2 * ("mean" in name))
+                for value in values
+            ]
+            for source, values in (
+                ("published", figure.published),
+                ("virtual clock", figure.virtual),
+                ("measured", figure.measured),
+            )
+        }
+        unpublished = POLICIES.index("longest")
+        cells["published"][unpublished] = f"({cells['published'][unpublished]})"
+        rows += [
+            [_NAMES[name], "published", *cells["published"], ""],
+            ["", "virtual clock", *cells["virtual clock"], "match" if figure.matches else "DIFFER"],
+            ["", "measured", *cells["measured"], ""],
+        ]
+    title = "Figures that must match on any machine (bracketed: not published, our arithmetic)"
+    return Grid(title, ("figure", "source", *POLICIES, ""), rows, left=2)
+
+
+def machine_table(summary: Summary, replication: Replication) -> Grid:
+    differences = [
+        max(run.trial.equality.max_abs_diff or 0 for run in contender.runs if run.trial.equality)
+        for contender in summary.contenders
+    ]
+    rows = [
+        [
+            "longest queue wait, ms",
+            "published",
+            *map(number, replication.published_longest_wait_ms),
+        ],
+        ["", "measured", *map(number, replication.longest_wait_ms)],
+        [
+            "largest difference",
+            "published",
+            *(NOTHING if d is None else f"{d:.2g}" for d in LARGEST_DIFFERENCE),
+        ],
+        ["", "measured", *(f"{difference:.2g}" for difference in differences)],
+    ]
+    return Grid("Figures that depend on the machine", ("figure", "source", *POLICIES), rows, left=2)
+
+
+def findings_table(replication: Replication) -> Grid:
+    rows = [
+        [finding.claim, "held" if finding.held else "did not hold", finding.evidence]
+        for finding in replication.findings
+    ]
+    return Grid("The article's findings", ("finding", "here", "evidence"), rows, left=3)
+
+
+def sketch_table(summary: Summary) -> Grid:
+    batching = summary.contenders[1:]
+    columns = [_sketch(typical_run(contender.timed_runs)) for contender in batching]
+    return Grid(
+        f"The first burst's batches (█ used, · padding; a mark is {_POSITIONS_A_MARK} positions)",
+        [contender.info.label for contender in batching],
+        list(zip_longest(*columns, fillvalue="")),
+        left=len(columns),
+    )
+
+
+def _sketch(run: Run) -> list[str]:
+    lines: list[str] = []
+    for batch in run.trial.batches or ():
+        if min(batch.members) < _SKETCHED_REQUESTS:
+            for index in batch.members:
+                length = run.scenario.length[index]
+                used, width = (
+                    math.ceil(n / _POSITIONS_A_MARK) for n in (length, batch.width or length)
+                )
+                lines.append("█" * used + "·" * (width - used))
+            lines.append("")
+    return lines[:-1]
