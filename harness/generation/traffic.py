@@ -90,7 +90,7 @@ def plan_traffic(
     for rate in rates:
         check_range("--rate", rate, 1e-6, 1e9)
     for seed in seeds:
-        check_range("--seed", seed, 0, 2**63 - 1)
+        check_range("--seed", seed, 0, 2**32 - 1)
     check_range("--requests", requests, 1, MAX_DRAWN if trace is None else 1e9)
     distinct_rates = tuple(dict.fromkeys(rates))
     if trace is None:

@@ -71,7 +71,10 @@ def _section(
 ) -> None:
     console.print()
     say(console, f"{title} (simulated)", "bold")
-    console.print(table(headers, lines))
+    grid = table(headers, lines)
+    # On a narrow terminal the headers give way, so that each run keeps to one line.
+    grid.columns[0].no_wrap = headers[0] == "policy"
+    console.print(grid)
 
 
 def _show_throughput(console: Console, groups: list[Seeds]) -> None:
@@ -97,7 +100,6 @@ def _show_latency(console: Console, groups: list[Seeds]) -> None:
         "TTFT p50": "ttft_ms.p50",
         "TTFT p95": "ttft_ms.p95",
         "TPOT p50": "tpot_ms.p50",
-        "TPOT p95": "tpot_ms.p95",
         "longest step": "longest_step_ms",
         "latency p50": "latency_ms.p50",
         "latency p95": "latency_ms.p95",
@@ -197,7 +199,8 @@ def _notes(result: GenerationResult, settings: Settings) -> Iterable[str]:
     elif result.published:
         yield (
             f"Static batches here are causal: each waits up to {settings.window_ms:g} ms for its "
-            "members. The study's batches look ahead and never pay that; --as-published does the same."
+            "members. The study's batches look ahead and never pay that; "
+            "--as-published does the same."
         )
     if result.published:
         matched = sum(each.matches for each in result.published)
