@@ -24,7 +24,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, finish, pool
 from harness.model.session import open_session, runtime_cause
 
-BUILDER_VERSION = 2
+BUILDER_VERSION = 3
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"

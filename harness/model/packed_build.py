@@ -104,7 +104,7 @@ def _check(manifest: Manifest, source: Path, graph: Path, rows: Rows) -> None:
     elif not (difference := np.abs(found - expected).max()) <= manifest.tolerance:
         raise UnknownArchitecture(
             f"its packed vectors differ from the stock graph's by {difference:.2g}, "
-            f"and its tolerance is {manifest.tolerance:g}"
+            f"and its tolerance is {manifest.tolerance:g} (if that is only rounding, raise it)"
         )
 
 

@@ -37,10 +37,10 @@ class FloatProducts:
     def of_rows(self, rows: str, weight: Floats) -> str:
         return self._op("MatMul", rows, weight)
 
-    def of_states(self, states: str, weights: list[Floats]) -> list[str]:
-        return [self.of_rows(states, weight) for weight in weights]
+    def of_normed(self, states: str, weight: Floats, norm: Norm) -> str:
+        return self.of_rows(states, weight)
 
-    of_activations = of_rows
+    of_states = of_activations = of_rows
 
 
 Products = FloatProducts | Int8Products
@@ -106,8 +106,8 @@ def _attention(
     groups: _Groups,
 ) -> str:
     """Without the keys' bias, which softmax cancels, and the values', which is added later."""
-    weights = [layer.query.weight, layer.key.weight, layer.value.weight]
-    query, key, value = products.of_states(states, weights)
+    denses = (layer.query, layer.key, layer.value)
+    query, key, value = (products.of_states(states, dense.weight) for dense in denses)
     whole = [op("Add", query, layer.query.bias), key, value]
 
     def attend(parts: list[str], shape: str) -> str:
@@ -139,7 +139,8 @@ def _feed_forward(
     bias = (layer.output.bias + passed).astype(np.float32)
     attended = op("Add", products.of_rows(context, layer.output.weight), bias)
     states = _norm(op, attended, states, layer.attention_norm)
-    inner = op("Add", products.of_rows(states, layer.up.weight), layer.up.bias)
+    inner = products.of_normed(states, layer.up.weight, layer.attention_norm)
+    inner = op("Add", inner, layer.up.bias)
     if layer.activation == "relu":
         inner = op("Relu", inner)
     else:

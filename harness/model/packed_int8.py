@@ -6,12 +6,13 @@ Integer sums are exact and no scale looks beyond its own row, so no row depends 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.model.packed_weights import Norm
 from harness.model.packed_writer import CONTRIB, GraphWriter
 from harness.model.pooling import Floats
 
 _TINY = np.float32(1e-12)
 _SIGNED_ZERO = 128
-_ACTIVATION_ZERO = 8
+_ACTIVATION_ZERO = 16
 """An activation is never below GELU's least value, so nearly all steps go to the positive side."""
 _LEAST_ACTIVATION = -0.171
 
@@ -25,40 +26,40 @@ class Int8Products:
             zero: op("Expand", np.uint8(zero), count) for zero in (_SIGNED_ZERO, _ACTIVATION_ZERO)
         }
 
-    def of_rows(self, rows: str, weight: Floats) -> str:
-        return self._signed(rows, [weight])[0]
+    def of_rows(self, rows: str, weight: Floats, gains: Floats | None = None) -> str:
+        """`gains` evens out the channels, and the weights undo it.
 
-    def of_states(self, states: str, weights: list[Floats]) -> list[str]:
-        """A few channels of a layer's input are huge, and its weights for them are tiny.
-
-        Scaling each channel by its weights' size keeps those from using up the token's range.
+        A few channels of BERT's states are huge, and would use up each token's whole range.
         """
-        sizes = np.sqrt(np.square(np.hstack(weights)).sum(axis=1)) + _TINY
-        evened = [weight / sizes[:, None] for weight in weights]
-        return self._signed(self._op("Mul", states, sizes), evened)
+        op = self._op
+        if gains is not None:
+            gains = np.maximum(gains, _TINY)
+            rows, weight = op("Mul", rows, gains), weight / gains[:, None]
+        step = op("Mul", op("ReduceMax", op("Abs", rows), [1]), np.float32(1 / 127))
+        return self._multiply(rows, op("Max", step, _TINY), _SIGNED_ZERO, weight)
+
+    def of_states(self, states: str, weight: Floats) -> str:
+        """A layer's input. Where a channel is huge, attention's weights for it are tiny."""
+        return self.of_rows(states, weight, np.sqrt(np.square(weight).sum(axis=1)))
+
+    def of_normed(self, states: str, weight: Floats, norm: Norm) -> str:
+        """The feed-forward block's input, whose huge channels come from the norm's own scale."""
+        sizes = np.abs(norm.scale)
+        return self.of_rows(states, weight, 1 / np.maximum(sizes, np.median(sizes) + _TINY))
 
     def of_activations(self, activations: str, weight: Floats) -> str:
         op = self._op
-        step = op(
-            "Mul", op("ReduceMax", activations, [1]), np.float32(1 / (255 - _ACTIVATION_ZERO))
-        )
+        largest = op("ReduceMax", activations, [1])
+        step = op("Mul", largest, np.float32(1 / (255 - _ACTIVATION_ZERO)))
         step = op("Max", step, np.float32(-_LEAST_ACTIVATION / _ACTIVATION_ZERO))
-        return self._multiply(activations, step, _ACTIVATION_ZERO, [weight])[0]
+        return self._multiply(activations, step, _ACTIVATION_ZERO, weight)
 
-    def _signed(self, rows: str, weights: list[Floats]) -> list[str]:
-        op = self._op
-        step = op("Mul", op("ReduceMax", op("Abs", rows), [1]), np.float32(1 / 127))
-        return self._multiply(rows, op("Max", step, _TINY), _SIGNED_ZERO, weights)
-
-    def _multiply(self, rows: str, step: str, zero: int, weights: list[Floats]) -> list[str]:
+    def _multiply(self, rows: str, step: str, zero: int, weight: Floats) -> str:
         op = self._op
         steps = op("QuantizeLinear", rows, op("Reshape", step, [-1]), self._zeros[zero], axis=0)
-        results = []
-        for weight in weights:
-            whole, scales = quantize_weight(weight)
-            operands = (steps, whole, np.float32(1), scales, np.uint8(zero))
-            results.append(op("Mul", op("MatMulIntegerToFloat", *operands, domain=CONTRIB), step))
-        return results
+        whole, scales = quantize_weight(weight)
+        operands = (steps, whole, np.float32(1), scales, np.uint8(zero))
+        return op("Mul", op("MatMulIntegerToFloat", *operands, domain=CONTRIB), step)
 
 
 def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
