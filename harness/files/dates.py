@@ -93,7 +93,9 @@ def _ordinals(
             first = next(iter(reading.values()))
             readings.append({day: ordinal - first for day, ordinal in reading.items()})
     if not readings:
-        raise table.bad_cell(max(failed_rows), key, f"not a date like those before it. {_REMEDY}")
+        raise table.bad_cell(
+            max(failed_rows), key, f"not a clear date, or not like the others. {_REMEDY}"
+        )
     for day, row in day_rows.items():
         if readings[0][day] != readings[-1][day]:
             raise table.bad_cell(
@@ -116,6 +118,8 @@ def _date(text: str, order: DateOrder) -> date:
         return date.fromisoformat(numbers[0])
     elif numbers and len(numbers[0]) == 4:
         year, month, day = numbers
+    elif re.search(r"\b\d\d-\d\d-\d\d(?!\d)", text):
+        raise ValueError("the year may come first or last")
     elif order == "day-first" or "." in text:
         day, month, year = numbers
     else:

@@ -125,12 +125,15 @@ def _rows_within(document: Any, table: Table) -> list[Any] | None:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     wanted = {name: cell for name, cell in document.items() if column_key(name) in table.wanted}
-    if any(not isinstance(cell, list | dict) for cell in wanted.values()):
-        return None
+    scalars = sum(not isinstance(cell, list | dict) for cell in wanted.values())
     lists = [cell for cell in document.values() if isinstance(cell, list)]
     of_objects = [cell for cell in lists if cell and isinstance(cell[0], dict)]
     if len(of_objects) == 1:
-        return of_objects[0]
+        # The object may itself be the only row, with a list in one of its cells.
+        inner = table.wanted.intersection(map(column_key, of_objects[0][0]))
+        return of_objects[0] if not scalars or len(inner) > scalars else None
+    if scalars:
+        return None
     if not wanted:
         return lists[0] if len(lists) == 1 else None
     rows: dict[str, dict[str, Any]] = {}

@@ -15,6 +15,7 @@ Number = int | float | Decimal
 _LARGEST = 10**20
 _EXACT_IN_A_FLOAT = 10**14
 _DIGITS = re.compile(r"[0-9]{1,20}")
+_UNGROUPED = {mark: re.compile(rf"(?=.{{1,15}}$)[0-9]+(?:\{mark}[0-9]*)?") for mark in ".,"}
 _NEVER_DECIMAL = re.compile(r"(?<=\d)[ '\u2019](?=\d{3}(?!\d))")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _SPELLINGS = {
@@ -31,9 +32,16 @@ def is_number(cell: object) -> bool:
 
 
 def read_numbers(
-    table: Table, key: str, decimal: str | None = None, *, whole: bool = False
+    table: Table,
+    key: str,
+    decimal: str | None = None,
+    *,
+    whole: bool = False,
+    required: bool = False,
 ) -> list[Any]:
     """A finite `Number` of zero or more for each row, or None where the cell is empty."""
+    if required:
+        table.require(key)
     cells = table.columns[key]
     filled = [cell for cell in cells if cell is not None]
     kinds = set(map(type, filled))
@@ -42,12 +50,14 @@ def read_numbers(
     if kinds <= {int, float} and all(0 <= cell < _LARGEST for cell in filled):
         return cells
     mark = decimal or _decimal_mark(table, key, filled, whole)
+    if kinds == {str} and all(map(_UNGROUPED[mark].fullmatch, filled)):
+        return [cell and float(cell.replace(",", ".")) for cell in cells]
     group, spelled = "." if mark == "," else ",", _SPELLINGS[mark].fullmatch
     numbers: list[Number | None] = []
     for row, cell in enumerate(cells):
         if isinstance(cell, str):
             if not (spelled(text := cell) or spelled(text := _tidy(cell))):
-                if text:
+                if text or required:
                     raise _not_a_number(table, row, key, text, mark)
                 cell = None
             else:
@@ -115,7 +125,11 @@ def _decimal_mark(table: Table, key: str, filled: list[Any], whole: bool) -> str
     seen = _tidy(doubtful[0])[-4]
     if seen == "." and table.separator in (",", None):
         return "."
-    if whole and any(not _tidy(cell).endswith("000") for cell in doubtful):
+    plain = [cell for cell in filled if isinstance(cell, str) and cell.isdigit()]
+    if any(len(cell) > 3 for cell in plain):
+        return seen
+    # A count is 12.000 for twelve only where all counts are written so.
+    if whole and (plain or any(not _tidy(cell).endswith("000") for cell in doubtful)):
         return "," if seen == "." else "."
     for cells in table.columns.values():
         if all(is_number(cell) for cell in cells if cell) and (mark := _evident_mark(cells)):

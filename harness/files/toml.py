@@ -77,6 +77,10 @@ def _parse(text: str, path: Path) -> dict[str, Any]:
 def _remedy(line: str, cause: str) -> str:
     if "overwrite" in cause or "twice" in cause:
         return "Give each key and each [table] once."
+    if "\xa0" in line:
+        return "Replace the no-break space, as web pages have them, with a plain one."
+    if line.startswith("```"):
+        return "Remove the code fence."
     if re.search(r"=\s*-?\d+,\d", line):
         return "Write numbers with a decimal point and no comma, as in 0.01 or 1500."
     if re.search(r"=\s*[\d.]+\s*[a-z%]", line):

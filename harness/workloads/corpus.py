@@ -40,7 +40,7 @@ class _Paragraph(msgspec.Struct):
 
 
 def read_texts(path: Path) -> list[str]:
-    """Every text that is not blank. Of a retrieval set, the questions and then the passages."""
+    """Every text that is not blank, trimmed. A retrieval set gives questions, then passages."""
     return [text for texts in read_corpus(path).values() for text in texts]
 
 
@@ -53,7 +53,7 @@ def read_corpus(path: Path, column: str | None = None) -> Corpus:
         table = read_table(path, wanted, ["text"], prose=True)
         retrieval = None if column else _labelled(table)
         corpus = _by_role(retrieval) if retrieval else _by_class(table, column)
-    kept = {name: [text for text in texts if text.strip()] for name, texts in corpus.items()}
+    kept = {name: list(filter(None, map(str.strip, texts))) for name, texts in corpus.items()}
     if not any(kept.values()):
         raise InputError(f"{path} holds no texts. Give a file with one text on each line.")
     return {name: texts for name, texts in kept.items() if texts}
@@ -143,7 +143,7 @@ def _folder(folder: Path) -> Corpus:
             f"{folder} holds neither BEIR's corpus.jsonl nor documents "
             f"({', '.join(_DOCUMENT_SUFFIXES)}). Give another folder, or a file of texts."
         )
-    return {None: [read_text(path).strip() for path in documents]}
+    return {None: [read_text(path) for path in documents]}
 
 
 def _beir_file(folder: Path, stem: str) -> Path | None:

@@ -23,6 +23,7 @@ _TIME_STEMS = (
     *("arrival", "arrivaltime", "arrivedat", "timestamp", "time", "ts", "datetime"),
     *("createdat", "receivedat", "starttime"),
 )
+_DELAY_STEMS = ("deadline", "cancel")
 _LENGTH_KEYS = (
     *("tokens", "contexttokens", "inputlength", "requesttokens", "prompttokens", "inputtokens"),
     *("numtokens", "ntokens", "tokencount", "numprefilltokens"),
@@ -91,16 +92,12 @@ class Layout:
 
 
 def unit_in_name(name: str) -> str | None:
-    """The unit that a column's name ends with, as in `sent_ms` or `Sent (ms)`, but not `items`."""
-    key = column_key(name)
+    """The unit that a column's name ends with, as in `sent_ms` or `Sent (ms)`."""
+    key, tail = column_key(name), name.lower().rstrip(")] ")
     for word, unit in _UNIT_OF_WORD.items():
-        known_stem = key.endswith(word) and key[: -len(word)] in (
-            *_TIME_STEMS,
-            "deadline",
-            "cancel",
-        )
-        last_words = (f"{mark}{word}" for mark in "_ ([-")
-        if known_stem or name.lower().rstrip(")] ").endswith(tuple(last_words)):
+        # A bare s makes a plural as often as a unit: `timestamps` says nothing.
+        joined = word != "s" and key in (stem + word for stem in (*_TIME_STEMS, *_DELAY_STEMS))
+        if joined or tail.endswith(tuple(mark + word for mark in "_ ([-/.")):
             return unit
     return None
 
@@ -118,14 +115,17 @@ def find_layout(table: Table, given: Columns) -> Layout:
         return found[0] if found else None
 
     time = column(given.time_column, "--time-column", _TIME_KEYS)
+    if time is None and "date" in table.columns:
+        time = "date"
     if time is None:
         raise InputError(
             f"{table.path} has no column of arrival times; its columns are: {table.listing()}. "
             "Call it arrival_ms, or name it: trace import --time-column NAME --time-unit UNIT."
         )
-    for bare in ("deadline", "cancel"):
-        if time == NATIVE_TIME and bare in table.names:
-            raise InputError(f"{table.path}: the column {bare} has no unit. Call it {bare}_ms.")
+    for stem in _DELAY_STEMS:
+        for name in filter(None, map(table.names.get, (stem, f"{stem}s"))):
+            if not unit_in_name(name) and (time == NATIVE_TIME or column_key(name) != stem):
+                raise InputError(f"{table.path}: the column {name} has no unit. Call it {stem}_ms.")
     public = next((name for name, (keys, _) in _PUBLIC.items() if keys <= set(table.columns)), None)
     public_unit = _PUBLIC[public][1] if public and time == "timestamp" else None
     # Whoever names one of these two wants that one, not a guess at the other.

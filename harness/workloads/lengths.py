@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import InputError, suggest
-from harness.files.numbers import read_numbers
+from harness.files.numbers import is_number, read_counts, read_numbers
 from harness.files.table import Table, shown
 from harness.files.tabular import read_table
 from harness.workloads.generate import Bin, Histogram, Lengths, Lognormal, check_range
@@ -116,23 +116,29 @@ def read_histogram(path: Path) -> Histogram:
             f"{path} is not a length histogram; its columns are: {table.listing()}. "
             "Give it tokens and count, or min_tokens, max_tokens and count."
         )
-    table.columns[weight] = read_numbers(table, weight, whole=weight in ("count", "requests"))
-    for key in filter(None, (length, upper, weight)):
-        table.require(key)
-    bins = [_bin(table, row, length, upper, weight) for row in range(len(table))]
-    if not (used := tuple(each for each in bins if each.weight)):
+    weights = read_numbers(table, weight, whole=weight in ("count", "requests"), required=True)
+    ends = [_lengths_as_text(table, key) for key in (length, upper) if key]
+    bins = []
+    for row, span in enumerate(map("-".join, zip(*ends, strict=True))):
+        try:
+            # Histograms often start at zero, where no request can lie.
+            bounds = _span(re.sub(r"^\s*0\s*(?=[-–])", str(_LEAST), span))
+        except ValueError as error:
+            remedy = "Give a length such as 32, or a range such as 33-64."
+            raise table.fault(row, f"{error}. {remedy}") from None
+        if weights[row]:
+            bins.append(Bin(*bounds, float(weights[row])))
+    if not bins:
         raise InputError(f"{path} counts no requests. Give some length a count above zero.")
-    return Histogram(used)
+    return Histogram(tuple(bins))
 
 
-def _bin(table: Table, row: int, length: str, upper: str | None, weight: str) -> Bin:
-    span = "-".join(str(table.columns[key][row]) for key in (length, upper) if key)
-    try:
-        # Histograms often start at zero, where no request can lie.
-        least, most = _span(re.sub(r"^\s*0(\.0)?\s*(?=[-–])", "2", span))
-    except ValueError as error:
-        raise table.fault(row, f"{error}. Give a length such as 32, or a range: 33-64.") from None
-    return Bin(least, most, float(table.columns[weight][row]))
+def _lengths_as_text(table: Table, key: str) -> list[str]:
+    table.require(key)
+    cells = table.columns[key]
+    return list(
+        map(str, read_counts(table, key, MAX_TOKENS) if all(map(is_number, cells)) else cells)
+    )
 
 
 def _number(text: str) -> float:
@@ -146,7 +152,7 @@ def _number(text: str) -> float:
 
 
 def _span(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*(\d{1,12})(?:\.0)?\s*(?:[-–]\s*(\d{1,12})(?:\.0)?\s*)?", text)
+    found = re.fullmatch(r"\s*(\d{1,12})\s*(?:[-–]\s*(\d{1,12})\s*)?", text)
     if not found:
         raise ValueError(f"{shown(text)} is not a length")
     return _bounds({"min": int(found[1]), "max": int(found[2] or found[1])})

@@ -129,8 +129,7 @@ def _arrivals_ns(table: Table, layout: Layout, given: Columns) -> tuple[list[int
         arrivals_ns = read_dates(table, key, given.date_order)
         keep_start = False
     else:
-        numbers = table.columns[key] = read_numbers(table, key, given.decimal)
-        table.require(key)
+        numbers = read_numbers(table, key, given.decimal, required=True)
         unit = layout.time_unit
         if unit is None or (layout.name and not given.time_unit):
             unit = _epoch_unit(numbers) or unit

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from harness.cli.trace import app
+from harness.core.errors import InputError
+from harness.workloads.reading import read_trace
+
+
+@pytest.fixture
+def trace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def invoke(line, *more):
+        done = CliRunner().invoke(app, [*line.split(), *map(str, more)], catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
+
+    return invoke
+
+
+def test_show_counts_the_articles_tokens(trace):
+    shown = json.loads(trace("show article --json"))
+    assert (shown["requests"], shown["duration_ms"], shown["total_tokens"]) == (64, 2807, 4208)
+    assert shown["classes"] == {"short": 32, "medium": 16, "long": 16}
+    assert sum(each["requests"] for each in shown["histogram"]) == 64
+
+
+def test_show_needs_no_model_for_lengths(cli, tmp_path):
+    (tmp_path / "t.csv").write_text("arrival_ms,tokens,class\n5,256,\x1b[31m\n1005,257,[b]\n")
+    empty = str(tmp_path / "cache")
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": empty, "BATCH_BUDGET_CACHE": empty}
+    ran = cli("trace", "show", "t.csv", "--json", env=env)
+    assert (ran.status, ran.json["duration_ms"], ran.json["overlong_share"]) == (0, 1000, 0.5)
+    assert r"\x1b[31m 1, [b] 1" in ran.err
+    assert ran.err.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
+
+
+def test_make_overwrites_only_when_forced(trace):
+    trace("make --requests 5 --out t.jsonl")
+    with pytest.raises(InputError, match="--force"):
+        trace("make --out t.jsonl")
+    trace("make --arrivals burst --burst-size 3 --rate 3 --requests 4 --out t.jsonl --force")
+    assert [each.arrival_ns // 10**6 for each in read_trace("t.jsonl").requests] == [0, 1, 2, 1000]
+
+
+@pytest.mark.parametrize(
+    "flags", ["--rate 0", "--rate nan", "--requests 0", "--cv 3", "--mix a=1", "--duration-s 1e8"]
+)
+def test_make_names_the_wrong_flag(trace, tmp_path, flags):
+    with pytest.raises(InputError, match=flags.split()[0]):
+        trace(f"make --out t.jsonl {flags}")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_histogram_and_bare_arrivals_make_a_trace(trace, tmp_path):
+    (tmp_path / "times.txt").write_text("1706745599\n1706745600.5\n")
+    (tmp_path / "h.csv").write_text("tokens,count\n16,9\n")
+    made = json.loads(trace("import times.txt --lengths histogram:h.csv --out t.jsonl --json"))
+    assert (made["duration_ms"], made["total_tokens"]) == (1500, 32)
+
+
+def test_a_stripped_trace_has_the_same_lengths_and_no_text(trace, tmp_path):
+    trace("import article --strip-texts --out t.jsonl")
+    assert "bearing" not in (tmp_path / "t.jsonl").read_text()
+    assert [each.tokens for each in read_trace("t.jsonl").requests] == [7, 162, 12, 82] * 16
+
+
+@pytest.mark.parametrize(
+    "log", ["AzureLLMInferenceTrace_conv.csv", "mooncake_conversation_2000.jsonl"]
+)
+def test_real_texts_go_on_real_arrivals(trace, shared, log):
+    line = "import --limit 101 --rate 50 --skip-overlong --out t.jsonl --json --texts"
+    made = json.loads(trace(line, shared("data/xquad.en.json"), shared(f"data/{log}")))
+    assert (made["with_text"], made["overlong"]) == (101, 0)
+    assert made["duration_ms"] == pytest.approx(2000)
+    assert set(made["classes"]) == {"question", "passage"}

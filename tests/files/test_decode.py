@@ -1,0 +1,87 @@
+import gzip
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.core.errors import InputError
+from harness.files import decode
+from harness.files.decode import iter_lines, read_text
+
+LINES = ["Grüße „Jürgen“ – 5 €", "", "last"]
+
+
+def lines_of(folder, data):
+    (folder / "f").write_bytes(data)
+    return list(iter_lines(folder / "f"))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, ending, pack):
+    assert lines_of(tmp_path, pack((ending.join(LINES) + ending).encode(encoding))) == LINES
+
+
+def test_utf16_without_a_bom_is_found_in_chinese_too(tmp_path):
+    assert lines_of(tmp_path, "泵在哪里检查轴承\n温度\n".encode("utf-16-le")) == [
+        "泵在哪里检查轴承",
+        "温度",
+    ]
+
+
+def test_only_line_endings_end_lines(tmp_path):
+    odd = "a\u2028b\u2029c\x85d\x0be\x0cf\rg"
+    assert lines_of(tmp_path, f"{odd}\nnext\n".encode()) == [odd, "next"]
+
+
+@given(st.lists(st.text("aü泵😀 ", max_size=9), max_size=9), st.integers(4, 9))
+def test_lines_do_not_depend_on_where_blocks_end(tmp_path_factory, lines, block_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decode, "_BLOCK_BYTES", block_bytes)
+        data = "".join(f"{line}\r\n" for line in lines).encode()
+        assert lines_of(tmp_path_factory.getbasetemp(), data) == lines
+
+
+def test_windows_1252_is_found_after_a_long_ascii_start(tmp_path):
+    assert lines_of(tmp_path, b"plain\n" * 100_000 + b"caf\xe9")[-1] == "café"
+
+
+def test_a_pipe_is_read():
+    reader, writer = os.pipe()
+    os.write(writer, gzip.compress("ä\nb".encode("utf-16")))
+    os.close(writer)
+    assert read_text(Path(f"/dev/fd/{reader}")) == "ä\nb"
+    os.close(reader)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("ü\n".encode() + b"caf\xe9\n", "line 2.*mixes encodings"),
+        (b"caf\xe9\n" + "ü\n".encode(), "mixes encodings"),
+        ("Где находится насос".encode("cp1251"), "Save it as UTF-8"),
+        (bytes(range(256)) * 4, "binary"),
+        (b"PK\x03\x04rest", "save the sheet as CSV"),
+        (gzip.compress(b"text" * 99)[:-9], "damaged gzip"),
+    ],
+)
+def test_what_cannot_be_read_safely_is_refused(tmp_path, data, message):
+    with pytest.raises(InputError, match=message):
+        lines_of(tmp_path, data)
+
+
+def test_an_oversized_line_is_refused_by_number(tmp_path):
+    with pytest.raises(InputError, match=r"line 2.*16,000,000"):
+        lines_of(tmp_path, b"a\n" + b"x" * (decode.MAX_LINE_CHARACTERS + 1))
+
+
+def test_a_missing_file_and_a_folder_are_named(tmp_path):
+    with pytest.raises(InputError, match="nothing does not exist"):
+        read_text(tmp_path / "nothing")
+    with pytest.raises(InputError, match="is a folder"):
+        read_text(tmp_path)

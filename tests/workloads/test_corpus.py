@@ -1,0 +1,77 @@
+import json
+
+import pytest
+
+from harness.core.errors import InputError
+from harness.workloads.corpus import RetrievalSet, read_corpus, read_retrieval, read_texts
+
+TEXTS = ["Where, Jürgen?", "[1] Here."]
+
+
+@pytest.fixture
+def beir(tmp_path):
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "corpus.jsonl").write_text(
+        '{"_id": "a", "title": "T", "text": "A"}\n{"_id": "b", "title": "", "text": "B"}\n'
+    )
+    (tmp_path / "queries.jsonl").write_text('{"_id": 1, "text": "P?"}\n{"_id": "2", "text": "Q?"}')
+    (tmp_path / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n2\tb\t1\n2\ta\t0\n")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("t.txt", "Where, Jürgen? \n\n[1] Here.\n"),
+        ("t", "Where, Jürgen?\n[1] Here."),
+        ("t.csv", 'id;Text\n1;Where, Jürgen?\n2;"[1] Here."\n'),
+        ("t.csv", "text\nWhere, Jürgen?\n[1] Here.\n"),
+        ("t.jsonl", "\n".join(json.dumps({"query": text}) for text in TEXTS)),
+        ("t.json", json.dumps(TEXTS)),
+    ],
+)
+def test_each_format_gives_the_same_texts(tmp_path, name, content):
+    (tmp_path / name).write_text(content, "cp1252")
+    assert read_texts(tmp_path / name) == TEXTS
+
+
+def test_each_document_of_a_folder_is_one_text(tmp_path):
+    for name in ("b.md", "a.txt", ".hidden.txt", "c.png"):
+        (tmp_path / name).write_text(f"{name}\nmore\n")
+    assert read_texts(tmp_path) == ["a.txt\nmore", "b.md\nmore"]
+
+
+def test_an_unclear_column_is_asked_for(tmp_path):
+    (tmp_path / "t.csv").write_text("query,body,class\nq,b,x\n")
+    with pytest.raises(InputError, match="--texts-column"):
+        read_corpus(tmp_path / "t.csv")
+    assert read_corpus(tmp_path / "t.csv", "Body") == {"x": ["b"]}
+
+
+def test_an_empty_corpus_is_refused(tmp_path):
+    (tmp_path / "t.txt").write_text("\n \n")
+    with pytest.raises(InputError, match="holds no texts"):
+        read_texts(tmp_path / "t.txt")
+
+
+def test_squad_labels_each_question_with_its_passage(tmp_path):
+    paragraphs = [{"context": "A", "qas": []}, {"context": "B", "qas": [{"question": "Q?"}]}]
+    (tmp_path / "s.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    expected = RetrievalSet(("Q?",), ("A", "B"), (frozenset({1}),))
+    assert read_retrieval(tmp_path / "s.json") == expected
+
+
+def test_xquad_has_its_published_size(shared):
+    found = read_retrieval(shared("data/xquad.de.json"))
+    assert (len(found.questions), len(found.passages)) == (1190, 240)
+
+
+def test_beir_keeps_the_questions_that_have_a_relevant_passage(beir):
+    assert read_retrieval(beir) == RetrievalSet(("Q?",), ("T A", "B"), (frozenset({1}),))
+    assert read_corpus(beir) == {"question": ["P?", "Q?"], "passage": ["T A", "B"]}
+
+
+def test_a_label_for_an_unknown_passage_names_its_line(beir):
+    (beir / "qrels/test.tsv").write_text("query-id\tcorpus-id\tscore\n2\tz\t1\n")
+    with pytest.raises(InputError, match=r"line 2.*corpus\.jsonl lacks"):
+        read_retrieval(beir)
