@@ -8,9 +8,9 @@ from harness.analysis.equality import Vector, Vectors, check_equality
 from harness.core.batch import Layout
 from harness.core.protocols import PositionCost
 from harness.core.request import NS_PER_S, Outcome
+from harness.drivers.costs import cached_cost_model
 from harness.drivers.virtual import exact_timing, play_virtual
 from harness.drivers.worker_setup import Shape, WorkerSetup
-from harness.experiments.costs import cached_cost_model
 from harness.experiments.local import LocalRig
 from harness.experiments.provenance import provenance
 from harness.experiments.reference import Reference

@@ -4,9 +4,9 @@ import platform
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
+from harness.drivers.costs import cpu_info, cpu_name
 from harness.drivers.cpus import available_cpus
 from harness.model.manifest import Manifest
 from harness.records.result import Provenance
@@ -28,7 +28,7 @@ def provenance(manifest: Manifest | None, cost_model: dict[str, Any] | None = No
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    info = _cpu_info()
+    info = cpu_info()
     flags = (info.get("flags") or info.get("Features", "")).split()
     return Provenance(
         created=timestamp(),
@@ -45,21 +45,3 @@ def provenance(manifest: Manifest | None, cost_model: dict[str, Any] | None = No
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-def cpu_name() -> str:
-    """With its family and model, since a virtual machine may call several generations alike."""
-    info = _cpu_info()
-    name = info.get("model name") or platform.processor() or platform.machine()
-    if "cpu family" in info:
-        return f"{name} (family {info['cpu family']}, model {info.get('model')})"
-    return f"{name} (part {info['CPU part']})" if "CPU part" in info else name
-
-
-def _cpu_info() -> dict[str, str]:
-    try:
-        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    except OSError:
-        return {}
-    pairs = (line.partition(":") for line in first.split("\n"))
-    return {key.strip(): value.strip() for key, _, value in pairs}
