@@ -3,9 +3,35 @@
 The names exported here are the whole public Python interface. Submodules are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from harness.core.batch import Batch, Layout
+from harness.core.errors import HarnessError
 from harness.core.policy import Policy
 from harness.core.request import Request
 from harness.core.waiting import Waiting
 
-__all__ = ["Batch", "Layout", "Policy", "Request", "Waiting"]
+__all__ = [
+    "BadInput",
+    "Batch",
+    "Batcher",
+    "HarnessError",
+    "Layout",
+    "NotServed",
+    "Policy",
+    "Request",
+    "Waiting",
+]
+
+if TYPE_CHECKING:
+    from harness.drivers.batcher import Batcher
+    from harness.drivers.live_call import BadInput, NotServed
+else:
+    # Loaded on first use: a policy's file, a worker and `--help` need none of them.
+    _LAZY = {"Batcher": "batcher", "BadInput": "live_call", "NotServed": "live_call"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"harness.drivers.{_LAZY[name]}"), name)

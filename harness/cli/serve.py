@@ -1,0 +1,79 @@
+"""`serve`: a policy behind an OpenAI-compatible route."""
+
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from harness.cli.flags import ManifestName, Serving, Threads, Workers, not_negative, positive
+from harness.cli.output import remark
+from harness.core.errors import missing_extra
+from harness.report.text import printable
+
+
+def _limit(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Limits", **options)
+
+
+def command(
+    policy: Annotated[
+        str,
+        typer.Option(
+            metavar="SPEC", help="NAME, FILE.py:CLASS or MODULE:CLASS, with optional :key=value,..."
+        ),
+    ] = "adaptive",
+    manifest: ManifestName = "minilm",
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    workers: Workers = 1,
+    threads: Threads = None,
+    record: Annotated[
+        Path | None, typer.Option(help="Write arrivals and lengths, without text, to this trace.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace what --record names.")] = False,
+    max_queue: Annotated[int, _limit("The most texts that may wait; then 429.", min=1)] = 1024,
+    max_inputs: Annotated[int, _limit("The most texts in one call.", min=1)] = 1024,
+    max_body_bytes: Annotated[int, _limit("The largest body.", min=1)] = 2_000_000,
+    deadline_ms: Annotated[
+        float | None, _limit("Answer 504 to a call that takes longer.", callback=positive)
+    ] = None,
+    drain_ms: Annotated[
+        float, _limit("How long open calls may take after SIGTERM.", callback=not_negative)
+    ] = Serving.drain_ms,
+    batch_timeout_ms: Annotated[
+        float, _limit("Replace a worker that holds one batch for longer.", callback=positive)
+    ] = Serving.batch_timeout_ms,
+) -> None:
+    """Serve a policy at /v1/embeddings, as OpenAI's clients expect it.
+
+    If BATCH_BUDGET_API_KEY is set, callers must send that key.
+    """
+    from harness.drivers.batcher import Batcher
+
+    try:
+        from harness.serving.recorder import check_destination
+        from harness.serving.routes import Door
+        from harness.serving.server import api_key, serve
+    except ModuleNotFoundError as error:
+        raise missing_extra("serve", "http") from error
+
+    if record is not None:
+        check_destination(record, force)
+    door = Door(min(max_inputs, max_queue), max_body_bytes, api_key())
+    batcher = Batcher(
+        policy,
+        manifest,
+        workers=workers,
+        threads=threads,
+        max_queue=max_queue,
+        deadline_ms=deadline_ms,
+        drain_ms=drain_ms,
+        batch_timeout_ms=batch_timeout_ms,
+    )
+
+    def announce(url: str) -> None:
+        print(printable(f"Serving {batcher.model} with policy {policy} at {url}"), flush=True)
+
+    if serve(batcher, door, host, port, record, announce, remark) == signal.SIGINT:
+        raise typer.Exit(130)
