@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.analysis.advice import Advice, advise
+from harness.analysis.capacity import capacity_verdict
 from harness.analysis.comparison import compare
 from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.objective import Objective
@@ -30,8 +31,12 @@ class Summary:
         """An equality check failed, or no policy passed the gates: exit status 1."""
         if self.result.kind == "verify":
             return any(contender.failures for contender in self.contenders)
-        unequal = any(t.equality and not t.equality.passed for t in self.result.trials)
-        return unequal or self.verdict.decision == "none_passes"
+        result = self.result
+        rows = result.capacity.policies if result.capacity else []
+        equal = [trial.equality.passed for trial in result.trials if trial.equality]
+        equal += [found.replayed.vectors_equal for found in result.predictions if found.replayed]
+        equal += [point.vectors_equal for row in rows for point in row.points]
+        return not all(equal) or self.verdict.decision == "none_passes"
 
 
 def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
@@ -54,7 +59,9 @@ def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
         result,
         contenders,
         shared,
-        decide(result, contenders, shared),
+        capacity_verdict(result, result.capacity)
+        if result.capacity
+        else decide(result, contenders, shared),
         _input_warnings(result, runs) + (_timing_warnings(result, runs) if timed else []),
         [advice for contender in contenders if timed for advice in _advice(contender)],
     )
@@ -70,7 +77,8 @@ def _advice(contender: Contender) -> list[Advice]:
 def _input_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
     warnings = []
     if not result.finished:
-        warnings.append("This result is unfinished. Repeat its command with --resume to finish it.")
+        remedy = " with --resume" if result.kind in ("run", "review") else ""
+        warnings.append(f"This result is unfinished. Repeat its command{remedy}.")
     first = next((run.metrics for run in runs if run.scenario.role == "load"), None)
     if first is not None and first.not_counted["refused"] > first.offered / 2:
         warnings.append(

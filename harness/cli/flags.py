@@ -69,6 +69,9 @@ CostModelFile = Annotated[
     Path | None,
     typer.Option("--cost-model", help="A file from `calibrate`.", show_default="this machine's"),
 ]
+ReplaySeconds = Annotated[
+    float, typer.Option(callback=positive, help="The longest that one real replay may last.")
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Finish the interrupted result in --out.")]
 
 

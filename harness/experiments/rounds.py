@@ -2,27 +2,30 @@
 
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from pathlib import Path
 
 from harness.analysis.runs import runs_of
 from harness.analysis.summary import Summary, summarise
 from harness.experiments.rig import Observer, Rig
 from harness.experiments.workload import Workload
 from harness.records.result import Result
-from harness.records.store import write_record
 
 LEAST_AUTO_ROUNDS = 3
+_MOST_AUTO_ROUNDS = 200
 
 Slot = tuple[int, int]
 """A scenario and a policy."""
 
 
 def run_rounds(
-    result: Result, workloads: Sequence[Workload], rig: Rig, folder: Path | None, observer: Observer
+    result: Result,
+    workloads: Sequence[Workload],
+    rig: Rig,
+    save: Callable[[Result], None],
+    observer: Observer,
 ) -> Summary:
-    """Adds the trials that `result` lacks. With no folder, nothing is saved."""
+    """Adds the trials that `result` lacks."""
     plan = result.plan
     seconds = {
         (scenario, policy): rig.rehearse(workloads[scenario], plan.policies[policy])
@@ -32,10 +35,6 @@ def run_rounds(
     done = {(trial.round, trial.scenario, trial.policy) for trial in result.trials}
     runs = runs_of(result, result.trials)
     measured = rig.basis == "measured"
-
-    def save() -> None:
-        if folder is not None:
-            write_record(folder, result)
 
     def spent_s() -> float:
         return sum(trial.wall_s for trial in result.trials)
@@ -51,7 +50,7 @@ def run_rounds(
             return rounds >= plan.repeats
         if any((rounds, *slot) in done for slot in slots(result, rounds)) or not rounds:
             return False  # A resumed run finishes the round that it was in.
-        if sum(seconds[slot] for slot in slots(result, rounds)) > left_s():
+        if rounds >= _MOST_AUTO_ROUNDS or sum(seconds[s] for s in slots(result, rounds)) > left_s():
             return True
         return (
             rounds >= LEAST_AUTO_ROUNDS
@@ -60,7 +59,7 @@ def run_rounds(
 
     if measured:
         observer.note(_announcement(result, left_s()))
-        save()
+        save(result)
     for round_ in count():
         if enough(round_):
             break
@@ -78,12 +77,12 @@ def run_rounds(
             trial.wall_s = seconds[scenario, policy] = time.monotonic() - started_s
             result.trials.append(trial)
             if measured:
-                save()
+                save(result)
             runs += runs_of(result, [trial])
             done.add((round_, scenario, policy))
             tick()
     result.finished = True
-    save()
+    save(result)
     return summarise(result, runs)
 
 

@@ -14,6 +14,7 @@ from harness.experiments.rounds import run_rounds
 from harness.experiments.workload import Workload
 from harness.records.plan import Plan
 from harness.records.result import Kind, Result
+from harness.records.store import write_record
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,11 @@ class Study:
         return self.resumed
 
     def finish(self, rig: Rig, workloads: Sequence[Workload], result: Result) -> Summary:
-        return run_rounds(result, workloads, rig, self.folder, self.observer)
+        return run_rounds(result, workloads, rig, self.save, self.observer)
+
+    def save(self, result: Result) -> None:
+        if self.folder is not None:
+            write_record(self.folder, result)
 
     def conduct(self, rig: Rig, workloads: Sequence[Workload]) -> Summary:
         return self.finish(rig, workloads, self.begin(rig, workloads))

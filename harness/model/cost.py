@@ -59,7 +59,7 @@ class CostModel(Struct, frozen=True, kw_only=True):
     packed: Curve | None
     """None for a model that cannot be packed."""
     noise: tuple[float, ...]
-    """Each call's time over its shape's mean, in the order in which the calls ran."""
+    """Each call's time over its shape's median, in the order in which the calls ran."""
     drift: float
     """How far the machine's speed wandered between passes over the grid, as a share."""
     handover_ns: float

@@ -43,7 +43,7 @@ def named_policies() -> dict[str, str]:
 
 def load_policy(spec: str, cost: Cost | None = None) -> Policy:
     """A policy that has a field named `cost` is handed `cost`, if there is one."""
-    target, settings = _split(spec)
+    target, settings = split_spec(spec)
     kind = policy_class(target)
     arguments = _arguments(spec, kind, settings)
     if cost is not None and takes_cost(kind):
@@ -109,9 +109,10 @@ def spell(value: object) -> str:
 
 
 def with_settings(spec: str, settings: dict[str, Any]) -> str:
-    """`spec`, with these parameters in place of any that it had."""
-    pairs = ",".join(f"{key}={spell(value)}" for key, value in settings.items())
-    return f"{_split(spec)[0]}:{pairs}" if pairs else _split(spec)[0]
+    """`spec`, with these parameters added."""
+    target, given = split_spec(spec)
+    pairs = ",".join(filter(None, [given, *(f"{k}={spell(v)}" for k, v in settings.items())]))
+    return f"{target}:{pairs}" if pairs else target
 
 
 def source_digest(policy: Policy) -> str | None:
@@ -122,7 +123,8 @@ def source_digest(policy: Policy) -> str | None:
         return None
 
 
-def _split(spec: str) -> tuple[str, str]:
+def split_spec(spec: str) -> tuple[str, str]:
+    """What names the class, and the `key=value,...` after it."""
     target, colon, settings = spec.strip().rpartition(":")
     return (target, settings) if colon and ("=" in settings or not settings) else (spec.strip(), "")
 

@@ -1,10 +1,17 @@
 """What a command finds besides its trials."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
 
 Basis = Literal["measured", "predicted"]
+Range = tuple[float | None, float | None]
+
+
+def finite(value: float | None) -> float | None:
+    """JSON has no infinity: a latency that lands on a request that never completed is None."""
+    return None if value == math.inf else value
 
 
 class RetrievalScore(Struct, frozen=True, kw_only=True):
@@ -50,6 +57,7 @@ class LoadPoint(Struct, frozen=True, kw_only=True):
     class_p95_ms: dict[str, float | None]
     error_share: float
     valid: bool = True
+    vectors_equal: bool = True
 
 
 class PolicyCapacity(Struct, frozen=True, kw_only=True):
@@ -61,7 +69,9 @@ class PolicyCapacity(Struct, frozen=True, kw_only=True):
     range_per_s: tuple[float, float] | None = None
     """Predicted: with costs off by the model's error. Measured: the last pass and first miss."""
     open_ended: bool = False
-    """The limits held at the highest load tried, so the trace is too short to find the edge."""
+    """The limits held up to the policy's saturated throughput, above which no load can last."""
+    predicted_rate_per_s: float | None = None
+    """Beside a measured rate."""
     workers_needed: int | None = None
     points: list[LoadPoint]
 
@@ -93,6 +103,17 @@ class Tuning(Struct, frozen=True, kw_only=True):
     """For each replayed spec that is a real server's preset, that server's own settings."""
 
 
+class Replayed(Struct, frozen=True, kw_only=True):
+    """The median of real replays, with their lowest and highest."""
+
+    p50_ms: float | None
+    p95_ms: float | None
+    p50_range_ms: Range
+    p95_range_ms: Range
+    valid_runs: int
+    vectors_equal: bool
+
+
 class Prediction(Struct, frozen=True, kw_only=True):
     """A policy's predicted latency: the median of the simulated runs, and its range."""
 
@@ -100,5 +121,6 @@ class Prediction(Struct, frozen=True, kw_only=True):
     utilisation: float
     p50_ms: float | None
     p95_ms: float | None
-    p95_range_ms: tuple[float | None, float | None]
+    p95_range_ms: Range
     """With every cost lower, and higher, by the cost model's error."""
+    replayed: Replayed | None = None

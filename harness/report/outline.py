@@ -1,8 +1,5 @@
 """What a report says, in order, whatever it is then printed on."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from harness.analysis.gates import describe_mismatch
 from harness.analysis.reproduction import replicate
 from harness.analysis.summary import Summary
@@ -10,18 +7,10 @@ from harness.analysis.verdict import rollback_criterion
 from harness.core.request import NS_PER_S
 from harness.records.result import Result, Scenario
 from harness.report import reproduction, tables
-from harness.report.tables import Grid
+from harness.report.blocks import Block, Sentence
+from harness.report.search import search_blocks
 
 _MISMATCHES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Sentence:
-    text: str
-    tone: Literal["plain", "heading", "warning", "failure"] = "plain"
-
-
-Block = Grid | Sentence
 
 
 def outline(summary: Summary) -> list[Block]:
@@ -34,11 +23,12 @@ def figures(summary: Summary) -> list[Block]:
     blocks: list[Block] = [Sentence(describe_setting(result))]
     if result.kind == "verify":
         blocks += [tables.equality_table(summary), *_hidden_swaps(summary)]
-    else:
+    elif result.trials:
         for number, scenario in enumerate(result.scenarios):
             if grids := tables.load_tables(summary, number):
                 blocks += [Sentence(describe_scenario(scenario), "heading"), *grids]
         blocks.append(tables.comparison_table(summary))
+    blocks += search_blocks(summary)
     if (retrieval := tables.retrieval_table(summary)) is not None:
         blocks.append(retrieval)
     if (replication := replicate(summary)) is not None:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from harness.analysis.reproduction import LARGEST_DIFFERENCE, POLICIES, Replication
 from harness.analysis.runs import Run, typical_run
 from harness.analysis.summary import Summary
-from harness.report.tables import Grid
+from harness.report.blocks import Grid
 from harness.report.text import NOTHING, number, percent
 
 _NAMES = {

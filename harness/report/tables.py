@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from harness.analysis.gates import GATES, Check
 from harness.analysis.metrics import Metrics
@@ -11,20 +10,12 @@ from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, by_load, trusted, typical
 from harness.analysis.summary import Summary
 from harness.core.request import Outcome
+from harness.report.blocks import Grid
 from harness.report.text import NOTHING, number, percent
 
 STATUS_WORDS = {"pass": "pass", "fail": "FAIL", "not_applicable": "not applicable"}
 _STATISTICS = ("p50", "p95", "p99", "max")
 _MOST_CLASSES = 8
-
-
-@dataclass(frozen=True)
-class Grid:
-    title: str
-    headers: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    left: int = 1
-    """How many columns hold words. The rest hold figures."""
 
 
 def milliseconds(value: float | None) -> str:

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
-from harness.report.outline import Block
-from harness.report.tables import Grid
+from harness.report.blocks import Block, Grid
 from harness.report.text import say, table
 
 _STYLES = {"plain": "", "heading": "bold underline", "warning": "yellow", "failure": "red"}

@@ -1,0 +1,178 @@
+"""Times the real encoder over a grid of shapes, through the same workers that a replay uses."""
+
+import random
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median, pstdev
+
+import msgspec
+
+from harness.core.batch import Job, Layout
+from harness.core.errors import MachineError
+from harness.core.request import NS_PER_MS, NS_PER_S, Request
+from harness.drivers.costs import cached_cost_model, cost_key, read_cost_model
+from harness.drivers.pool import ProcessWorkers
+from harness.drivers.worker_setup import WorkerSetup
+from harness.experiments.bench import Bench
+from harness.experiments.provenance import timestamp
+from harness.experiments.rig import Observer
+from harness.files.atomic import write_atomically
+from harness.model.cost import CostModel
+from harness.model.cost_fit import Widths, fit_curve
+from harness.model.manifest import Manifest
+
+SECONDS = 45.0
+_LEAST_PASSES = 2
+_SIZES = (1, 2, 4, 8, 16, 32)
+_MOST_POSITIONS = 2048
+_IDLE_MS = (0.5, 3, 15, 100)
+_NOISE_KEPT = 1000
+
+
+@dataclass(frozen=True)
+class Shape:
+    widths: Widths
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Timed:
+    shape: Shape
+    grid_pass: int
+    idle_ms: float
+    busy_ns: int
+    wall_ns: int
+
+
+def find_cost_model(
+    manifest: Manifest, threads: int, path: Path | None, observer: Observer
+) -> CostModel:
+    """The given file, or this machine's stored model, or else a new one."""
+    if path is not None:
+        return read_cost_model(path, manifest, threads)
+    if (model := cached_cost_model(manifest, threads)) is None:
+        observer.note(f"No cost model fits yet: calibrating once, for about {SECONDS:.0f} s.")
+        model = calibrate(manifest, threads, SECONDS, observer)
+        write_cost_model(model, model.key.path)
+    return model
+
+
+def write_cost_model(model: CostModel, path: Path) -> None:
+    write_atomically(path, msgspec.json.encode(model) + b"\n")
+
+
+def calibrate(manifest: Manifest, threads: int, seconds: float, observer: Observer) -> CostModel:
+    bench = Bench(manifest, threads)
+    low, high = bench.tokenizer.min_length, manifest.max_length
+    grids = [] if manifest.graph == "packed" else [_padded_grid(low, high)]
+    if manifest.graph == "packed" or bench.can_pack():
+        grids.append(_packed_grid(low, high))
+    # Which tokens they are does not change the time, so each row is the start of one long text.
+    text = bench.tokenizer.encode([bench.tokenizer.text_of_length(high, 0)])[0].ids
+    warmups = [([text.tobytes()], grid[0].layout) for grid in grids]
+    setup = WorkerSetup(manifest, bench.files, threads, warmups)
+    with ProcessWorkers(
+        setup, 1, 600_000, lambda request: text[: request.length].tobytes()
+    ) as pool:
+        timings = _time_passes(pool, grids, seconds, observer)
+    return _model(manifest, threads, timings)
+
+
+def _widths(low: int, high: int) -> list[int]:
+    usual = (4, 7, 10, 14, 20, 28, 40, 56, 80, 112, 160, 208, 256, 384, 512, 1024, 2048, 4096)
+    return sorted({min(max(width, low), high) for width in usual})
+
+
+def _padded_grid(low: int, high: int) -> list[Shape]:
+    widths = _widths(low, high)
+    return [
+        Shape((width,) * size, Layout.longest())
+        for row, size in enumerate(_SIZES)
+        for column, width in enumerate(reversed(widths))
+        if size == 1 or (size * width <= _MOST_POSITIONS and (row + column) % 2)
+    ]
+
+
+def _packed_grid(low: int, high: int) -> list[Shape]:
+    widths, draw = _widths(low, high), random.Random(0)
+    mixes = [
+        tuple(draw.choices(widths[: draw.randint(1, len(widths))], k=size))
+        for size in (2, 2, 3, 4, 6, 8, 16, 32)
+        for _ in range(5)
+    ]
+    shapes = [(width,) for width in widths] + [
+        mix for mix in mixes if sum(mix) <= _MOST_POSITIONS / 2
+    ]
+    return [Shape(shape, Layout.packed()) for shape in dict.fromkeys(shapes)]
+
+
+def _time_passes(
+    pool: ProcessWorkers, grids: list[list[Shape]], seconds: float, observer: Observer
+) -> list[Timed]:
+    """Whole passes in a random order, so that the machine's drift falls on every shape alike."""
+    draw, timings = random.Random(0), list[Timed]()
+    passes = 0
+    while passes < _LEAST_PASSES or pool.now_ns() * (1 + 0.5 / passes) < seconds * NS_PER_S:
+        for grid in grids:
+            small = [shape for shape in grid if len(shape.widths) == 1][:6]
+            calls = [(shape, 0.0) for shape in grid]
+            calls += [
+                (shape, idle_ms)
+                for idle_ms in _IDLE_MS
+                for shape in draw.sample(small, min(3, len(small)))
+            ]
+            draw.shuffle(calls)
+            _time(pool, grid[0], passes, 0)  # The other graph's weights are in the cache.
+            timings += [_time(pool, shape, passes, idle_ms) for shape, idle_ms in calls]
+            observer.advance(min(pool.now_ns() / NS_PER_S, seconds), seconds)
+        passes += 1
+    return timings
+
+
+def _time(pool: ProcessWorkers, shape: Shape, grid_pass: int, idle_ms: float) -> Timed:
+    job = Job(tuple(Request("", width, 0) for width in shape.widths), shape.layout)
+    due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
+    if idle_ms:
+        time.sleep(idle_ms / 1000)
+    if pool.free:
+        pool.start(job, pool.now_ns())
+        now_ns, ended = pool.wait(None)
+        if ended and ended[0].failure is None:
+            return Timed(shape, grid_pass, idle_ms, ended[0].busy_ns, now_ns - due_ns)
+    raise MachineError("the worker failed during calibration. Check the memory, and run it again.")
+
+
+def _model(manifest: Manifest, threads: int, timings: list[Timed]) -> CostModel:
+    warm = [timed for timed in timings if not timed.idle_ms]
+    samples: dict[Shape, list[int]] = defaultdict(list)
+    for timed in warm:
+        samples[timed.shape].append(timed.busy_ns)
+    usual_ns = {shape: median(times) for shape, times in samples.items()}
+    curves = {
+        kind: fit_curve({s.widths: ns for s, ns in usual_ns.items() if s.layout.kind == kind})
+        for kind in {shape.layout.kind for shape in usual_ns}
+    }
+    by_pass: dict[int, list[float]] = defaultdict(list)
+    for timed in warm:
+        by_pass[timed.grid_pass].append(timed.busy_ns / usual_ns[timed.shape])
+    # A hiccup that doubles a tiny call would, as a ratio, overstate the noise of a large one.
+    small_ns = sorted(usual_ns.values())[len(usual_ns) // 4]
+    noise = [t.busy_ns / usual_ns[t.shape] for t in warm if usual_ns[t.shape] >= small_ns]
+    handover_ns = median(timed.wall_ns - timed.busy_ns for timed in warm)
+    cold_ns = [
+        median(t.wall_ns - handover_ns - usual_ns[t.shape] for t in timings if t.idle_ms == idle_ms)
+        for idle_ms in _IDLE_MS
+    ]
+    return CostModel(
+        created=timestamp(),
+        key=cost_key(manifest, threads),
+        padded=curves.get("longest") or curves["packed"],
+        packed=curves.get("packed"),
+        noise=tuple(round(ratio, 3) for ratio in noise[:_NOISE_KEPT]),
+        drift=pstdev(map(fmean, by_pass.values())),
+        handover_ns=handover_ns,
+        idle_ns=tuple(idle_ms * NS_PER_MS for idle_ms in _IDLE_MS),
+        cold_ns=tuple(max(extra_ns, 0.0) for extra_ns in cold_ns),
+    )

@@ -1,0 +1,100 @@
+"""Simulates candidate policies, on every core. Run as a module, it is one such process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from harness.analysis.gates import limit_checks
+from harness.analysis.objective import Objective
+from harness.core.errors import HarnessError, MachineError
+from harness.drivers.child import Child, join_parent
+from harness.drivers.cpus import available_cpus
+from harness.experiments.simulate import Simulator
+from harness.experiments.workload import Workload
+from harness.model.cost import CostModel
+from harness.model.manifest import Manifest
+from harness.records.findings import Candidate, finite
+from harness.records.plan import Plan
+
+Proposal = tuple[str, str]
+"""A family, and a spec of it."""
+
+
+class Judge(Protocol):
+    def __call__(self, proposals: Sequence[Proposal]) -> list[Candidate]: ...
+
+
+@dataclass(frozen=True)
+class Brief:
+    manifest: Manifest
+    model: CostModel
+    plan: Plan
+    workload: Workload
+
+
+def predict(brief: Brief, family: str, spec: str) -> Candidate:
+    """Every candidate meets the same noise, so that chance does not pick the winner."""
+    rig = Simulator(brief.manifest, brief.model)
+    plan = replace(brief.plan, policies=rig.describe([spec]))
+    run = rig.run(plan, brief.workload, 0, plan.seed)
+    starved = run.starvation is not None and run.starvation.starved
+    return Candidate(
+        spec=spec,
+        family=family,
+        passed=not starved and all(c.status != "fail" for c in limit_checks(plan.limits, [run])),
+        objective=finite(Objective.parse(plan.objective).of(run.metrics)),
+        p95_ms=finite(run.metrics.latency_ms.p95),
+        busy_ms=run.metrics.busy_ms or 0.0,
+    )
+
+
+@contextmanager
+def judges(brief: Brief, most: int) -> Iterator[Judge]:
+    children: list[Child] = []
+
+    def judge(proposals: Sequence[Proposal]) -> list[Candidate]:
+        waiting, free = list(proposals), [child.connection for child in children]
+        busy: list[Connection] = []
+        found: dict[str, Candidate] = {}
+        while waiting or busy:
+            while waiting and free:
+                busy.append(free.pop())
+                busy[-1].send(waiting.pop())
+            ready = wait(busy)
+            for connection in [connection for connection in busy if connection in ready]:
+                answer = connection.recv()
+                if isinstance(answer, HarnessError):
+                    raise answer
+                found[answer.spec] = answer
+                busy.remove(connection)
+                free.append(connection)
+        return [found[spec] for _, spec in proposals]
+
+    try:
+        children += (Child(__name__) for _ in range(min(max(int(available_cpus()), 1), most)))
+        for child in children:
+            child.connection.send(brief)
+        yield judge
+    except (EOFError, ConnectionError):
+        raise MachineError("a search process ended unexpectedly. Check the free memory.") from None
+    finally:
+        for child in children:
+            child.kill()
+
+
+def _serve(parent: Connection) -> None:
+    brief: Brief = parent.recv()
+    while True:
+        try:
+            parent.send(predict(brief, *parent.recv()))
+        except HarnessError as error:
+            parent.send(error)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, ConnectionError):
+        _serve(join_parent())

@@ -1,0 +1,211 @@
+"""The highest load at which each policy holds the limits: predicted, or found by real replays."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from msgspec.structs import replace
+
+from harness.analysis.gates import limit_checks
+from harness.analysis.objective import Objective
+from harness.analysis.runs import Run, assess, typical
+from harness.analysis.summary import Summary, summarise
+from harness.core.errors import InputError
+from harness.core.request import NS_PER_S
+from harness.experiments.bench import Bench
+from harness.experiments.loads import capacity_per_s, offered_per_s
+from harness.experiments.simulate import Simulator
+from harness.experiments.study import Study
+from harness.experiments.windows import opening
+from harness.experiments.workload import Inputs, stage
+from harness.records.findings import Basis, Capacity, LoadPoint, PolicyCapacity, finite
+from harness.records.plan import Plan
+from harness.workloads.trace import Trace
+
+SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+"""Of a policy's saturated throughput. A short trace can hold its limits above that, by ending
+before the backlog tells, so the search goes no higher."""
+PREDICTED_PRECISION = 1.01
+MEASURED_PRECISION = 1.08
+_MEASURED_STEP = 1.16
+_MOST_STEPS = 6
+_MOST_CLASSES = 8
+
+Probe = Callable[[float], LoadPoint]
+
+
+@dataclass(frozen=True)
+class Search:
+    target_rate_per_s: float | None = None
+    measure: bool = False
+    replay_s: float = 20.0
+
+
+def find_capacity(
+    study: Study, rig: Simulator, specs: Sequence[str], trace: Trace, search: Search
+) -> Summary:
+    study = study.with_policies(rig, specs)
+    plan, inputs = study.plan, rig.admit(trace)
+    if not trace.duration_ns:
+        raise InputError(
+            f"trace {trace.name} arrives all at once, so it has no rate to scale. Use another."
+        )
+    result = study.begin(rig, [stage(inputs, plan.conditions)])
+    classes = set(result.scenarios[0].class_name)
+    if plan.limits is None or not classes & plan.limits.classes.keys():
+        raise InputError(
+            f"--slo sets no latency limit for any class of trace {trace.name}. "
+            f"Add one for: {', '.join(sorted(classes)[:_MOST_CLASSES])}."
+        )
+    bench = Bench(rig.manifest, plan.conditions.threads, rig.model) if search.measure else None
+    if bench is not None:
+        result.basis = "measured"
+        each_s = 4 * (plan.repeats or 1) * (search.replay_s + 2)
+        study.observer.note(f"Replaying about {each_s:.0f} s for each of {len(specs)} policies.")
+    found: list[PolicyCapacity] = []
+    result.capacity = Capacity(target_rate_per_s=search.target_rate_per_s, policies=found)
+    for policy in range(len(plan.policies)):
+        row = _predict(plan, rig, inputs, policy)
+        if bench is not None:
+            row = _measure(
+                plan,
+                bench,
+                trace,
+                row,
+                search.replay_s,
+                lambda: study.observer.advance(len(found), len(specs)),
+            )
+        if search.target_rate_per_s and row.rate_per_s:
+            replicas = math.ceil(search.target_rate_per_s / row.rate_per_s)
+            row = replace(row, workers_needed=replicas * plan.conditions.workers)
+        found.append(row)
+        result.finished = len(found) == len(plan.policies)
+        study.save(result)
+        study.observer.advance(len(found), len(specs))
+    return summarise(result)
+
+
+def _predict(plan: Plan, rig: Simulator, inputs: Inputs, policy: int) -> PolicyCapacity:
+    rate_per_s = offered_per_s([arrival.arrival_ns for arrival in inputs.trace.requests])
+    top = capacity_per_s(rig, inputs, plan.policies[policy], plan.conditions) / rate_per_s
+
+    def prober(scale: float) -> Probe:
+        def probe(load: float) -> LoadPoint:
+            workload = stage(inputs, plan.conditions, load=load)
+            seeds = range(plan.seed, plan.seed + (plan.repeats or 1))
+            runs = [rig.run(plan, workload, policy, seed, scale) for seed in seeds]
+            return _point(plan, runs, "predicted", rate_per_s)
+
+        return cache(probe)
+
+    probe = prober(1.0)
+    points = [probe(top * share) for share in SHARES]
+    load = _edge(probe, top, points)
+    error = 1 + rig.model.error
+    ends = [_edge(prober(scale), top / scale, []) or 0.0 for scale in (error, 1 / error)]
+    return PolicyCapacity(
+        policy=policy,
+        basis="predicted",
+        load=load,
+        rate_per_s=load and load * rate_per_s,
+        range_per_s=(min(load, *ends) * rate_per_s, max(load, *ends) * rate_per_s)
+        if load
+        else None,
+        open_ended=load == top,
+        points=sorted(
+            {point.load: point for point in points}.values(), key=lambda point: point.load
+        ),
+    )
+
+
+def _edge(probe: Probe, top: float, points: list[LoadPoint]) -> float | None:
+    """From the top down, as a policy that waits for company can miss a limit at low load too."""
+    failed: float | None = None
+    for load in (top * share for share in reversed(SHARES)):
+        if probe(load).passed:
+            return (
+                load
+                if failed is None
+                else _bisect(probe, load, failed, PREDICTED_PRECISION, points)[0]
+            )
+        failed = load
+    return None
+
+
+def _bisect(
+    probe: Probe, passed: float, failed: float, precision: float, points: list[LoadPoint]
+) -> tuple[float, float]:
+    while failed / passed > precision:
+        points.append(point := probe(math.sqrt(passed * failed)))
+        passed, failed = (point.load, failed) if point.passed else (passed, point.load)
+    return passed, failed
+
+
+def _measure(
+    plan: Plan,
+    bench: Bench,
+    trace: Trace,
+    predicted: PolicyCapacity,
+    replay_s: float,
+    tick: Callable[[], None],
+) -> PolicyCapacity:
+    """Steps from the predicted load until one replay passes and one fails, then narrows down."""
+    rate_per_s = offered_per_s([arrival.arrival_ns for arrival in trace.requests])
+    policy, top = predicted.policy, predicted.points[-1].load
+
+    def probe(load: float) -> LoadPoint:
+        workload = stage(
+            bench.admit(opening(trace, replay_s * NS_PER_S * load)), plan.conditions, load=load
+        )
+        runs = []
+        for seed in range(plan.repeats or 1):
+            trial = bench.trial(workload, plan.policies[policy], seed, tick)
+            trial.policy, trial.round = policy, seed
+            runs.append(assess(plan, workload.scenario, trial))
+        return _point(plan, runs, "measured", rate_per_s)
+
+    # Where no load is predicted to pass, one replay at a light load checks that.
+    points = [probe(predicted.load or 0.2 * top)]
+    rising, step = points[0].passed, _MEASURED_STEP
+    while points[-1].passed == rising and len(points) <= _MOST_STEPS and (predicted.load or rising):
+        if rising and points[-1].load >= top:
+            break
+        points.append(probe(min(points[-1].load * step, top) if rising else points[-1].load / step))
+        step = step if len(points) < 3 else step * _MEASURED_STEP
+    passed = max((point.load for point in points if point.passed), default=None)
+    failed = min((point.load for point in points if not point.passed), default=None)
+    if passed and failed:
+        passed, failed = _bisect(probe, passed, failed, MEASURED_PRECISION, points)
+    return PolicyCapacity(
+        policy=policy,
+        basis="measured",
+        load=passed,
+        rate_per_s=passed and passed * rate_per_s,
+        range_per_s=(passed * rate_per_s, (failed or passed) * rate_per_s) if passed else None,
+        open_ended=failed is None,
+        predicted_rate_per_s=predicted.rate_per_s,
+        points=sorted(predicted.points + points, key=lambda point: point.load),
+    )
+
+
+def _point(plan: Plan, runs: Sequence[Run], basis: Basis, rate_per_s: float) -> LoadPoint:
+    equal = all(run.trial.equality.passed for run in runs if run.trial.equality)
+    limited = plan.limits.classes if plan.limits else {}
+    load = runs[0].scenario.load
+    return LoadPoint(
+        basis=basis,
+        load=load,
+        rate_per_s=load * rate_per_s,
+        passed=equal and all(check.status != "fail" for check in limit_checks(plan.limits, runs)),
+        p50_ms=finite(typical(runs, Objective("p50").of)),
+        p95_ms=finite(typical(runs, Objective("p95").of)),
+        class_p95_ms={
+            name: finite(typical(runs, Objective("p95", name).of))
+            for name in limited
+            if name in runs[0].metrics.classes
+        },
+        error_share=typical(runs, lambda metrics: metrics.error_share) or 0.0,
+        valid=any(run.valid for run in runs),
+        vectors_equal=equal,
+    )

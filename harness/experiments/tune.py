@@ -1,0 +1,160 @@
+"""Searches settings on one part of a trace, and judges the best on another, for real."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import optuna
+from msgspec.structs import replace
+
+from harness.analysis.summary import Summary
+from harness.core.errors import InputError
+from harness.core.request import NS_PER_S
+from harness.experiments.bench import Bench
+from harness.experiments.candidates import Brief, Judge, Proposal, judges
+from harness.experiments.loads import at_own_load
+from harness.experiments.rig import Observer
+from harness.experiments.simulate import Simulator
+from harness.experiments.study import Study
+from harness.experiments.windows import busiest_stretch, densest_requests, part
+from harness.experiments.workload import stage
+from harness.policies.servers import Preset
+from harness.policies.spaces import DEFAULT_FAMILIES, PACKING, Space, optimal_bounds
+from harness.policies.spec import BUILT_IN, settings_of, split_spec, with_settings
+from harness.records.findings import Candidate, Tuning
+from harness.workloads.trace import Trace
+
+SEARCHED_REQUESTS = 20_000
+_LEAST_REQUESTS = 16
+_AT_ONCE = 8
+"""Candidates that are proposed together. It is not the core count, so a seed means one search."""
+_PENALTY = 100.0
+
+
+@dataclass(frozen=True)
+class Search:
+    baseline: str = "single"
+    families: Sequence[str] = ()
+    candidates: int = 200
+    finalists: int = 2
+    replay_s: float = 20.0
+
+
+def tune(study: Study, rig: Simulator, trace: Trace, load: float, search: Search) -> Summary:
+    if len(trace.requests) < _LEAST_REQUESTS:
+        raise InputError(
+            f"trace {trace.name} has {len(trace.requests)} requests, too few to search on one half "
+            f"and judge on the other. Give at least {_LEAST_REQUESTS}."
+        )
+    study = study.with_policies(rig, [search.baseline])
+    conditions, half = study.plan.conditions, len(trace.requests) // 2
+    whole = at_own_load(study, rig, trace, load)
+    study.begin(rig, [whole])  # A wrong objective is refused now, not after the search.
+    load = whole.scenario.load
+    first = densest_requests(part(trace, 0, half), SEARCHED_REQUESTS)
+    brief = Brief(
+        rig.manifest, rig.model, study.plan, stage(rig.admit(first), conditions, load=load)
+    )
+    with judges(brief, _AT_ONCE) as judge:
+        candidates = _search(rig, brief, search, judge, study.observer)
+    finalists = _finalists(candidates, search.finalists)
+    study.observer.note(
+        f"Simulated {len(candidates)} settings on {len(first.requests):,} requests of the first "
+        "half. The best now meet the baseline on the second half."
+    )
+
+    bench = Bench(rig.manifest, conditions.threads, rig.model)
+    study = study.with_policies(bench, [search.baseline, *finalists])
+    held_out = busiest_stretch(
+        part(trace, half, len(trace.requests)), search.replay_s * NS_PER_S * load
+    )
+    workload = stage(bench.admit(held_out), conditions, name=f"{trace.name}, held out", load=load)
+    result = study.begin(bench, [workload])
+    result.provenance = rig.provenance()
+    policies = {info.spec: rig.policy(info.spec) for info in study.plan.policies}
+    result.tuning = Tuning(
+        searched_requests=len(first.requests),
+        candidates=[
+            replace(c, on_front=_on_front(c, candidates), finalist=c.spec in finalists)
+            for c in candidates
+        ],
+        server_flags={spec: p.flags() for spec, p in policies.items() if isinstance(p, Preset)},
+    )
+    return study.finish(bench, [workload], result)
+
+
+def _families(rig: Simulator, search: Search) -> list[str]:
+    """By default, a real server's preset is tuned within itself, and anything else across all."""
+    own = split_spec(search.baseline)[0]
+    if search.families or isinstance(rig.policy(search.baseline), Preset):
+        return list(dict.fromkeys(search.families or [own]))
+    usable = [name for name in DEFAULT_FAMILIES if rig.model.packed or name not in PACKING]
+    return usable if own in BUILT_IN else [*usable, own]
+
+
+def _search(
+    rig: Simulator, brief: Brief, search: Search, judge: Judge, observer: Observer
+) -> list[Candidate]:
+    families = _families(rig, search)
+    defaults = {family: settings_of(rig.policy(family)) for family in families}
+    inputs = brief.workload.inputs
+    lengths = [n for index, n in enumerate(inputs.lengths) if index not in inputs.refusals]
+    bounds = cache(partial(optimal_bounds, lengths or [inputs.max_length]))
+
+    def propose(trial: optuna.Trial) -> Proposal:
+        family = str(trial.suggest_categorical("family", families))
+
+        def pick(name: str, options: Sequence[Any], start: Any = None) -> Any:
+            first = options.index(start)
+            span = (first, first) if trial.number < len(families) else (0, len(options) - 1)
+            return options[trial.suggest_int(f"{family}.{name}", *span)]
+
+        target, given = split_spec(family)
+        free = [name for name in defaults[family] if f",{name}=" not in f",{given}"]
+        return family, with_settings(family, Space(pick, bounds).settings(target, free))
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    sampler = optuna.samplers.TPESampler(
+        seed=brief.plan.seed, n_startup_trials=search.candidates // 4
+    )
+    optimiser = optuna.create_study(sampler=sampler)
+    for family in families:
+        optimiser.enqueue_trial({"family": family})
+    # Each family at its defaults comes first, and so wins a tie against a longer spec.
+    plain = {search.baseline: split_spec(search.baseline)[0]} | {name: name for name in families}
+    known = {c.spec: c for c in judge([(family, spec) for spec, family in plain.items()])}
+    for asked in range(0, search.candidates, _AT_ONCE):
+        trials = [optimiser.ask() for _ in range(min(_AT_ONCE, search.candidates - asked))]
+        proposals = [propose(trial) for trial in trials]
+        fresh = [proposal for proposal in dict.fromkeys(proposals) if proposal[1] not in known]
+        known |= {candidate.spec: candidate for candidate in judge(fresh)}
+        for trial, (_, spec) in zip(trials, proposals, strict=True):
+            optimiser.tell(trial, _loss(known[spec]))
+        observer.advance(asked, search.candidates)
+    return list(known.values())
+
+
+def _loss(candidate: Candidate) -> float:
+    if not candidate.objective:
+        return 2 * _PENALTY
+    return math.log(candidate.objective) + (0 if candidate.passed else _PENALTY)
+
+
+def _finalists(candidates: list[Candidate], count: int) -> list[str]:
+    """The best of each family first, so that one wrong prediction does not take every place."""
+    baseline, *others = candidates
+    figures = {(c.objective, c.p95_ms, c.busy_ms): c for c in reversed([baseline, *others])}
+    ranked = sorted((c for c in others if c in figures.values()), key=_loss)
+    leaders = list({candidate.family: candidate for candidate in reversed(ranked)}.values())
+    ranked.sort(key=lambda c: (not c.passed, c not in leaders or _loss(c) >= _loss(baseline)))
+    return [candidate.spec for candidate in ranked[:count]]
+
+
+def _on_front(candidate: Candidate, candidates: list[Candidate]) -> bool:
+    point = (candidate.p95_ms or math.inf, candidate.busy_ms)
+    rivals = [(c.p95_ms or math.inf, c.busy_ms) for c in candidates if c.passed]
+    return candidate.passed and not any(
+        rival != point and rival[0] <= point[0] and rival[1] <= point[1] for rival in rivals
+    )
