@@ -1,0 +1,214 @@
+"""What a chart is, and how policies look in every one.
+
+Figures are plain dictionaries in Plotly's schema. Titles, captions and legends are set in HTML,
+where they wrap. Any text that goes inside a figure goes through `literal`.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.report.text import printable
+
+Plotly = dict[str, Any]
+
+INK, MUTED, RULE, PADDING, FAILURE = "#1c2430", "#5d6878", "#e7eaee", "#cdd2d9", "#b3261e"
+# Okabe and Ito's colours for the colour-blind, with an olive for their yellow, which is too pale.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#333333", "#999933")
+_SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon", "star")
+_MARKUP = re.compile("[<>&%$]")
+
+
+@dataclass(frozen=True)
+class Look:
+    """A prediction is dashed, hatched or hollow. A measurement is solid."""
+
+    label: str
+    number: int
+    predicted: bool = False
+
+    @property
+    def colour(self) -> str:
+        return _COLOURS[self.number % len(_COLOURS)]
+
+    @property
+    def key(self) -> "Key":
+        return Key(self.label, "dashed" if self.predicted else "line", self.colour, self.number)
+
+    def line(self, **more: object) -> Plotly:
+        return {
+            "color": self.colour,
+            "width": 2,
+            "dash": "6px,3px" if self.predicted else "solid",
+            **more,
+        }
+
+    def marker(self, size: float = 9) -> Plotly:
+        symbol = _SYMBOLS[self.number % len(_SYMBOLS)] + "-open" * self.predicted
+        return {
+            "color": self.colour,
+            "symbol": symbol,
+            "size": size,
+            "line": {"width": 1.5 * self.predicted},
+        }
+
+    def fill(self) -> Plotly:
+        hatch = {
+            "shape": "/",
+            "size": 5,
+            "solidity": 0.55,
+            "fgcolor": self.colour,
+            "bgcolor": "white",
+        }
+        return {"color": self.colour, "line": {"width": 0}} | (
+            {"pattern": hatch} if self.predicted else {}
+        )
+
+
+@dataclass(frozen=True)
+class Key:
+    """An entry of a legend. With a `group`, a click hides the traces of that `legendgroup`."""
+
+    label: str
+    shape: str
+    colour: str = INK
+    group: int | None = None
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    traces: list[Plotly]
+    layout: Plotly
+    note: str = ""
+    colour: str | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str
+    title: str
+    caption: str
+    panels: list[Panel]
+    legend: Sequence[Key] = field(default_factory=tuple)
+    predicted: bool = False
+    span: tuple[float, float] | None = None
+    """For a timeline: all the time that is drawn. Its panels are stacked, and move together."""
+
+
+def shorten(text: str, most: int) -> str:
+    """Cut in the middle, since specs and URLs tend to differ at their ends."""
+    text = printable(text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def literal(text: str, most: int = 48) -> str:
+    """Plotly reads tags, links, templates and TeX in its labels. This leaves it none to read."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", shorten(text, most))
+
+
+def axis(title: str = "", **more: object) -> Plotly:
+    return {
+        "title": {"text": title, "standoff": 8},
+        "gridcolor": RULE,
+        "zeroline": False,
+        "automargin": True,
+        "exponentformat": "none",
+        "separatethousands": True,
+        **more,
+    }
+
+
+def log_axis(title: str, values: Sequence[float]) -> Plotly:
+    """Ticks at round values, written in full, and few enough for a phone."""
+    low, high = min(values, default=1), max(values, default=1)
+    if high < 4 * low:
+        return axis(title, type="log", tickformat=",.3~r", nticks=5)
+    steps = (1, 2, 5) if high < 60 * low else (1, 3) if high < 1000 * low else (1,)
+    ticks = [step * 10.0**power for power in range(-4, 10) for step in steps]
+    return axis(title, type="log", tickvals=ticks, tickformat=",~r", tickangle=0)
+
+
+def row_axis(looks: Sequence[Look]) -> Plotly:
+    """A row for each policy, the first on top. Rows are numbers, as shortened labels may be equal."""
+    return axis(
+        tickvals=list(range(len(looks))),
+        ticktext=[literal(look.label, 22) for look in looks],
+        range=[len(looks) - 0.5, -0.5],
+        ticklabelstandoff=6,
+        showgrid=False,
+        fixedrange=True,
+    )
+
+
+def frame(x: Plotly, y: Plotly, height: int = 250, **more: object) -> Plotly:
+    return {
+        "xaxis": {"showline": True, "linecolor": PADDING, **x},
+        "yaxis": y,
+        "height": height,
+        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "font": {"family": "Inter, system-ui, sans-serif", "size": 11.5, "color": MUTED},
+        "hoverlabel": {
+            "bgcolor": "white",
+            "bordercolor": PADDING,
+            "font": {"color": INK},
+            "align": "left",
+        },
+        "hovermode": "closest",
+        "barmode": "overlay",
+        "showlegend": False,
+        **more,
+    }
+
+
+def series(
+    look: Look, x: Sequence[object], y: Sequence[object], hover: str, **more: object
+) -> Plotly:
+    """One policy's line or points. `hover` is a template, shown under the policy's name."""
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "x": x,
+        "y": y,
+        "line": look.line(),
+        "marker": look.marker(),
+        "legendgroup": str(look.number),
+        "hovertemplate": f"<b>{literal(look.label)}</b><br>{hover}<extra></extra>",
+        **more,
+    }
+
+
+def whiskers(look: Look, value: float, low: float, high: float) -> Plotly:
+    return {"array": [high - value], "arrayminus": [value - low], "color": look.colour, "width": 5}
+
+
+def rule(along: str, value: float, colour: str = INK) -> Plotly:
+    """A dotted line across the plot, at `value` on the axis `along`."""
+    across = "y" if along == "x" else "x"
+    return {
+        "type": "line",
+        f"{along}0": value,
+        f"{along}1": value,
+        f"{across}ref": "paper",
+        f"{across}0": 0,
+        f"{across}1": 1,
+        "line": {"color": colour, "width": 1.2, "dash": "2px,3px"},
+    }
+
+
+@dataclass
+class Bars:
+    """Spans of time on numbered rows, gathered one at a time into one trace."""
+
+    marker: Plotly
+    spans: list[tuple[float, float, float, float, str]] = field(default_factory=list)
+
+    def add(self, start: float, end: float, row: float, thickness: float, hover: str = "") -> None:
+        self.spans.append((round(start, 3), round(end - start, 3), row, thickness, hover))
+
+    def trace(self, **more: object) -> Plotly:
+        base, x, y, width, hover = ([span[n] for span in self.spans] for n in range(5))
+        told = {"hovertext": hover, "hoverinfo": "text"} if any(hover) else {"hoverinfo": "skip"}
+        shape = {"type": "bar", "orientation": "h", "base": base, "x": x, "y": y, "width": width}
+        return {**shape, "marker": self.marker, **told, **more}

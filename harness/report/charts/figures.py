@@ -1,0 +1,158 @@
+"""The queue and memory over time, the use of positions and slots, and the policies' differences."""
+
+from collections.abc import Callable, Sequence
+
+from harness.analysis.metrics import Metrics
+from harness.analysis.objective import Objective
+from harness.analysis.queueing import queue_series
+from harness.analysis.runs import Run, typical
+from harness.analysis.summary import Summary
+from harness.analysis.verdict import describe_interval
+from harness.report.charts.chart import (
+    INK,
+    MUTED,
+    Chart,
+    Look,
+    Panel,
+    Plotly,
+    axis,
+    frame,
+    literal,
+    log_axis,
+    row_axis,
+    rule,
+    series,
+    whiskers,
+)
+from harness.report.text import percent
+
+_POINTS = 240
+_ROW_PX, _AXIS_PX = 30, 50
+
+
+def queue_chart(runs: Sequence[tuple[Look, Run]]) -> Chart:
+    depth, age, rss = [], [], []
+    for look, run in runs:
+        queue = queue_series(run.scenario, run.trial, _POINTS)
+        depth.append(_over_time(look, queue.time_ms, queue.depth, "%{y:,} waiting"))
+        age.append(_over_time(look, queue.time_ms, queue.oldest_age_ms, "%{y:,.1f} ms old"))
+        if (memory := run.trial.memory) is not None:
+            rss.append(_over_time(look, memory.time_ms, memory.rss_mb, "%{y:,.1f} MB"))
+    panels = [
+        Panel(title, traces, frame(axis("time, s"), axis(rangemode="tozero"), 220), unit)
+        for title, unit, traces in (
+            ("Queue depth", "requests", depth),
+            ("Oldest waiting age", "ms", age),
+            ("RSS", "MB", rss),
+        )
+        if traces
+    ]
+    caption = "Each point is the peak since the one before, so no spike is lost."
+    if any(run.trial.batches is None for _, run in runs):
+        caption += " Behind a URL, a request counts as waiting until its answer."
+    title = "Queue and memory over time" if rss else "The queue over time"
+    return Chart(
+        "queue", title, caption, panels, [look.key for look, _ in runs], runs[0][0].predicted
+    )
+
+
+def _over_time(
+    look: Look, times_ms: Sequence[float], values: Sequence[float], hover: str
+) -> Plotly:
+    seconds = [round(time_ms / 1000, 5) for time_ms in times_ms]
+    return series(look, seconds, values, hover + " at %{x:,.2f} s", line=look.line(width=1.4))
+
+
+def work_chart(policies: Sequence[tuple[Look, list[Run]]]) -> Chart:
+    panels = [
+        _shares(
+            "Padding share",
+            "of occupied positions; lower wastes less",
+            policies,
+            lambda m: m.padding_share,
+        ),
+        _shares(
+            "Slot occupancy", "mean batch over max_batch", policies, lambda m: m.slot_occupancy
+        ),
+    ]
+    caption = (
+        "Full batches can be mostly padding, and lean ones mostly empty: read the two together."
+    )
+    panels = [panel for panel in panels if panel.traces]
+    return Chart("work", "Padding and slots", caption, panels, predicted=policies[0][0].predicted)
+
+
+def _shares(
+    title: str,
+    note: str,
+    policies: Sequence[tuple[Look, list[Run]]],
+    figure: Callable[[Metrics], float | None],
+) -> Panel:
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "x": [share],
+            "y": [row],
+            "width": 0.62,
+            "marker": look.fill(),
+            "text": [percent(share)],
+            "textposition": "outside",
+            "textfont": {"color": INK},
+            "cliponaxis": False,
+            "hoverinfo": "text",
+            "hovertext": [f"{literal(look.label, 80)}: {percent(share)}"],
+        }
+        for row, (look, runs) in enumerate(policies)
+        if (share := typical(runs, figure)) is not None
+    ]
+    x = axis(range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], tickformat=".0%", fixedrange=True)
+    rows = row_axis([look for look, _ in policies])
+    return Panel(title, traces, frame(x, rows, _ROW_PX * len(policies) + _AXIS_PX), note)
+
+
+def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
+    plan = summary.result.plan
+    judged = [
+        (look, contender.comparison.interval)
+        for look, contender in zip(looks, summary.contenders, strict=True)
+        if contender.comparison and contender.comparison.interval
+    ]
+    traces, drawn = [], [1.0, 1 - plan.min_gain]
+    for row, (look, interval) in enumerate(judged):
+        point = series(
+            look,
+            [interval.ratio],
+            [row],
+            describe_interval(interval),
+            mode="markers+text",
+            text=[f"{interval.ratio:.2f}×"],
+            textposition="top center",
+            textfont={"color": INK},
+            cliponaxis=False,
+        )
+        drawn.append(interval.ratio)
+        if interval.bounded:
+            point["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
+            drawn += [interval.low, interval.high]
+        traces.append(point)
+    words = Objective.parse(plan.objective).words
+    layout = frame(
+        log_axis("← better · ratio to the baseline · worse →", drawn),
+        row_axis([look for look, _ in judged]),
+        (_ROW_PX + 14) * len(judged) + _AXIS_PX + 10,
+        shapes=[
+            rule("x", 1) | {"line": {"color": MUTED, "width": 1.2}},
+            rule("x", 1 - plan.min_gain),
+        ],
+    )
+    caption = (
+        f"Each policy's {words} over the baseline's, with its 95% interval. To win, the point must "
+        f"reach the dotted line (a gain of {plan.min_gain:.0%}) and the whole interval lie left of 1."
+    )
+    if not all(interval.bounded for _, interval in judged):
+        caption += " A point with no bar has too few rounds for an interval."
+    panels = [Panel("", traces, layout)] if traces else []
+    return Chart(
+        "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted
+    )

@@ -1,0 +1,80 @@
+"""Which charts a result gets."""
+
+from dataclasses import dataclass
+
+from harness.analysis.runs import typical_run
+from harness.analysis.summary import Summary
+from harness.records.generation import GenerationResult
+from harness.report.charts.chart import Chart, Look
+from harness.report.charts.figures import difference_chart, queue_chart, work_chart
+from harness.report.charts.generation import generation_charts
+from harness.report.charts.latency import latency_chart
+from harness.report.charts.search import capacity_chart, tuning_chart
+from harness.report.charts.timeline import timeline_chart
+from harness.report.outline import describe_scenario
+
+_REQUESTS_A_TIMELINE = 300
+_REQUESTS_A_PAGE = 6000
+"""Over all timelines. It keeps the page small, however long the trace and many the policies."""
+
+
+@dataclass(frozen=True)
+class Tab:
+    """One scenario's charts."""
+
+    name: str
+    description: str
+    charts: list[Chart]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    overall: list[Chart]
+    tabs: list[Tab]
+    colours: dict[str, str]
+    """By each policy's label."""
+
+
+def gallery(record: Summary | GenerationResult) -> Gallery:
+    if isinstance(record, GenerationResult):
+        charts = _drawn(generation_charts(record))
+        keys = [key for chart in charts for key in chart.legend if key.group is not None]
+        return Gallery(charts, [], {key.label: key.colour for key in keys})
+    result = record.result
+    predicted = result.basis == "predicted"
+    looks = [Look(info.label, n, predicted) for n, info in enumerate(result.plan.policies)]
+    overall = []
+    if result.capacity is not None:
+        overall.append(capacity_chart(result.capacity, result.plan.limits, looks))
+    if result.tuning is not None:
+        overall.append(tuning_chart(record, result.tuning, looks))
+    if result.kind != "verify":
+        overall.append(difference_chart(record, looks))
+    timelines = {(trial.scenario, trial.policy) for trial in result.trials}
+    window = min(_REQUESTS_A_TIMELINE, max(16, _REQUESTS_A_PAGE // max(len(timelines), 1)))
+    tabs = [_tab(record, n, looks, window) for n in sorted({scenario for scenario, _ in timelines})]
+    return Gallery(_drawn(overall), tabs, {look.label: look.colour for look in looks})
+
+
+def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
+    scenario = summary.result.scenarios[number]
+    policies = [
+        (look, runs)
+        for look, contender in zip(looks, summary.contenders, strict=True)
+        if (runs := [run for run in contender.runs if run.trial.scenario == number])
+    ]
+    typical = [(look, typical_run(runs)) for look, runs in policies]
+    charts = [timeline_chart(typical, window)]
+    if summary.result.kind != "verify":
+        limits = summary.result.plan.limits if scenario.role == "load" else None
+        charts += [latency_chart(policies, limits), queue_chart(typical), work_chart(policies)]
+    description = f"{describe_scenario(scenario)}."
+    if any(len(runs) > 1 for _, runs in policies):
+        description += " Of each policy's runs, the one with the median p95 is drawn."
+    if scenario.role == "check":
+        description += " This is a check, and no part of the comparison."
+    return Tab(scenario.name, description, _drawn(charts))
+
+
+def _drawn(charts: list[Chart]) -> list[Chart]:
+    return [chart for chart in charts if chart.panels]

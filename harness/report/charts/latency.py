@@ -1,0 +1,168 @@
+"""Each class's latency distribution, against its limits."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from harness.analysis.metrics import is_counted, latencies_ms
+from harness.analysis.objective import Objective
+from harness.analysis.runs import Run, trusted
+from harness.records.plan import Limits
+from harness.report.charts.chart import (
+    FAILURE,
+    INK,
+    Chart,
+    Key,
+    Look,
+    Panel,
+    Plotly,
+    axis,
+    frame,
+    log_axis,
+    rule,
+    series,
+    shorten,
+)
+
+_MOST_CLASSES = 8
+_POINTS = 100
+_SHORTEST_MS = 0.01
+"""A logarithmic axis has no zero."""
+_SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+
+
+def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | None) -> Chart:
+    limited = limits.classes if limits else {}
+    sizes = Counter(policies[0][1][0].scenario.class_name)
+    names = sorted(sizes, key=lambda name: (name not in limited, -sizes[name]))
+    shown: list[str | None] = [*names[:_MOST_CLASSES]]
+    if len(names) > 1:
+        shown.insert(0, None)
+
+    @cache
+    def counted(policy: int, place: int) -> dict[str | None, list[float]]:
+        return _counted_latencies(trusted(policies[policy][1])[place])
+
+    panels = []
+    for name in shown:
+        curves = [
+            (look, sorted(counted(policy, _median_run(runs, name)).get(name, ())))
+            for policy, (look, runs) in enumerate(policies)
+        ]
+        given = limited[name].given() if name in limited else {}
+        if curves := [(look, values) for look, values in curves if values]:
+            panels.append(_panel(name, curves, given))
+
+    caption = (
+        "The share of requests answered within each time: further left is better. A curve that "
+        "stops short of 100% has requests that never completed."
+    )
+    legend = [look.key for look, _ in policies]
+    if any(name in limited for name in shown):
+        caption += " A limit holds if the curve passes above its mark."
+        legend.append(Key("limit", "diamond"))
+    if len(names) > _MOST_CLASSES:
+        caption += f" {_MOST_CLASSES} of {len(names):,} classes are drawn."
+    return Chart("latency", "Latency by class", caption, panels, legend, policies[0][0].predicted)
+
+
+def _median_run(runs: Sequence[Run], name: str | None) -> int:
+    """The place, among the trusted runs, of the one whose p95 the tables give for this class."""
+    p95s = [Objective("p95", name).of(run.metrics) or 0 for run in trusted(runs)]
+    return sorted(range(len(p95s)), key=p95s.__getitem__)[len(p95s) // 2]
+
+
+def _counted_latencies(run: Run) -> dict[str | None, list[float]]:
+    """By class, and under None for all classes together."""
+    found: dict[str | None, list[float]] = {None: []}
+    counted = map(is_counted, run.trial.outcome, run.trial.reason)
+    latencies = latencies_ms(run.scenario, run.trial)
+    for name, latency, counts in zip(run.scenario.class_name, latencies, counted, strict=True):
+        if counts:
+            found[None].append(latency)
+            found.setdefault(name, []).append(latency)
+    return found
+
+
+def _panel(
+    name: str | None, curves: list[tuple[Look, list[float]]], limits: dict[str, float]
+) -> Panel:
+    steps = [(look, *_steps(values)) for look, values in curves]
+    drawn = [*limits.values(), *(time for _, times, _ in steps for time in times)] or [1.0]
+    edge = max(drawn) * 1.15
+    traces: list[Plotly] = []
+    for (look, times, shares), (_, values) in zip(steps, curves, strict=True):
+        x, y = [*times[:1], *times], [0.0, *shares]
+        if lost := values.count(math.inf):
+            edge *= (max(drawn) * 2 / min(drawn)) ** 0.03
+            done = 1 - lost / len(values)
+            x, y = [*(x or [min(drawn)]), edge], [*y, done]
+            traces.append(
+                series(
+                    look,
+                    [edge, edge],
+                    [done, 1],
+                    f"{lost:,} of {len(values):,} never completed",
+                    line=look.line(width=5, dash="solid"),
+                    mode="lines+markers",
+                    name="never",
+                    marker={
+                        "symbol": "x-thin",
+                        "size": [0, 8],
+                        "opacity": 1,
+                        "line": {"color": FAILURE, "width": 2},
+                    },
+                )
+            )
+        traces.append(
+            series(look, x, y, "%{y:.1%} within %{x:,.1f} ms", line=look.line(shape="hv"))
+        )
+    if limits:
+        traces.append(
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "name": "limits",
+                "hoverinfo": "text",
+                "x": list(limits.values()),
+                "y": [_SHARES[statistic] for statistic in limits],
+                "hovertext": [f"limit: {statistic} {ms:g} ms" for statistic, ms in limits.items()],
+                "marker": {
+                    "symbol": "diamond",
+                    "size": 10,
+                    "color": INK,
+                    "line": {"color": "white", "width": 1},
+                },
+            }
+        )
+    layout = frame(
+        log_axis("latency, ms", drawn),
+        axis(range=[0, 1.05], tickformat=".0%", dtick=0.25),
+        shapes=[rule("x", ms) for ms in limits.values()],
+    )
+    notes = [f"n = {max(len(values) for _, values in curves):,}"]
+    notes += [f"{statistic} limit {ms:g} ms" for statistic, ms in limits.items()]
+    if never := [
+        f"{shorten(look.label, 22)} {lost:,}"
+        for look, values in curves
+        if (lost := values.count(math.inf))
+    ]:
+        notes.append(f"never completed: {', '.join(never)}")
+    return Panel(
+        "All requests" if name is None else shorten(name, 80), traces, layout, " · ".join(notes)
+    )
+
+
+def _steps(ordered: list[float]) -> tuple[list[float], list[float]]:
+    """Exact points of the distribution: evenly spread, and ever closer towards the slowest."""
+    done = len(ordered) - ordered.count(math.inf)
+    if not done:
+        return [], []
+    even, tail = np.linspace(1, done, _POINTS), done + 1 - np.geomspace(1, done, _POINTS // 2)
+    limits = np.ceil(np.round(np.array(list(_SHARES.values())) * len(ordered), 9)).clip(max=done)
+    ranks = np.unique(np.concatenate([even, tail, limits]).round().astype(int)).tolist()
+    times = [round(max(ordered[rank - 1], _SHORTEST_MS), 3) for rank in ranks]
+    return times, [round(rank / len(ordered), 6) for rank in ranks]

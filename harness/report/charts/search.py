@@ -1,0 +1,221 @@
+"""What `capacity` and `tune` found: latency against load, and the Pareto front."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.analysis.runs import typical
+from harness.analysis.summary import Summary
+from harness.records.findings import Candidate, Capacity, LoadPoint, Tuning
+from harness.records.plan import Limits
+from harness.report.charts.chart import (
+    FAILURE,
+    INK,
+    MUTED,
+    PADDING,
+    Chart,
+    Key,
+    Look,
+    Panel,
+    Plotly,
+    axis,
+    frame,
+    literal,
+    log_axis,
+    rule,
+    series,
+    shorten,
+)
+
+_MOST_CLASSES = 8
+_BASES = (Key("predicted", "hollow"), Key("measured", "dot"))
+
+
+def capacity_chart(capacity: Capacity, limits: Limits | None, looks: Sequence[Look]) -> Chart:
+    points = [point for policy in capacity.policies for point in policy.points]
+    limited = limits.classes if limits else {}
+    names = [name for name in limited if any(name in point.class_p95_ms for point in points)]
+    panels = [
+        _load_panel(capacity, looks, name, None if name is None else limited[name].p95_ms)
+        for name in [None, *names[:_MOST_CLASSES]]
+    ]
+    bases = {point.basis for point in points}
+    legend = [replace(looks[policy.policy], predicted=False).key for policy in capacity.policies]
+    legend += [key for key in _BASES if key.label in bases]
+    caption = (
+        "p95 latency at each rate that was tried. A ring marks the highest rate that held every "
+        "limit, and a cross on the top edge a p95 that lands on a request that never completed."
+    )
+    if capacity.target_rate_per_s:
+        caption += f" The upright line is the target, {capacity.target_rate_per_s:,g} a second."
+    return Chart(
+        "capacity",
+        "Latency against load",
+        caption,
+        panels if points else [],
+        legend,
+        bases == {"predicted"},
+    )
+
+
+def _load_panel(
+    capacity: Capacity, looks: Sequence[Look], name: str | None, limit_ms: float | None
+) -> Panel:
+    def p95(point: LoadPoint) -> float | None:
+        return point.p95_ms if name is None else point.class_p95_ms.get(name)
+
+    every = [point for policy in capacity.policies for point in policy.points]
+    drawn = [value for value in (*map(p95, every), limit_ms) if value] or [1.0]
+    traces: list[Plotly] = []
+    for policy in capacity.policies:
+        for basis in ("predicted", "measured"):
+            look = replace(looks[policy.policy], predicted=basis == "predicted")
+            points = sorted(
+                (p for p in policy.points if p.basis == basis), key=lambda p: p.rate_per_s
+            )
+            if not points:
+                continue
+            rates = [point.rate_per_s for point in points]
+            notes = [
+                ("held the limits" if p.passed else "missed a limit")
+                + ", invalid trial" * (not p.valid)
+                for p in points
+            ]
+            hover = basis + ": p95 %{y:,.1f} ms at %{x:,.1f} a second<br>%{text}"
+            traces.append(
+                series(
+                    look,
+                    rates,
+                    list(map(p95, points)),
+                    hover,
+                    text=notes,
+                    mode="lines+markers",
+                    marker=look.marker(5 if look.predicted else 9),
+                    line=look.line(width=1.5),
+                )
+            )
+            if never := [point.rate_per_s for point in points if p95(point) is None]:
+                cross = {"symbol": "x-thin", "size": 7, "line": {"color": look.colour, "width": 2}}
+                traces.append(
+                    series(
+                        look,
+                        never,
+                        [max(drawn) * 1.5] * len(never),
+                        basis + ": never, at %{x:,.1f} a second",
+                        mode="markers",
+                        marker=cross,
+                    )
+                )
+            if edge := [p for p in points if basis == policy.basis and p.load == policy.load]:
+                ring = {
+                    "symbol": "circle-open",
+                    "size": 18,
+                    "color": look.colour,
+                    "line": {"width": 2},
+                }
+                traces.append(
+                    series(
+                        look,
+                        [edge[0].rate_per_s],
+                        [p95(edge[0])],
+                        basis + " capacity: %{x:,.1f} a second",
+                        mode="markers",
+                        marker=ring,
+                    )
+                )
+    shapes = [rule("y", limit_ms)] if limit_ms else []
+    rates = [point.rate_per_s for point in every if point.rate_per_s > 0]
+    if capacity.target_rate_per_s:
+        shapes.append(rule("x", capacity.target_rate_per_s, MUTED))
+        rates.append(capacity.target_rate_per_s)
+    layout = frame(
+        log_axis("requests a second", rates), log_axis("p95, ms", drawn), 300, shapes=shapes
+    )
+    note = f"p95 limit {limit_ms:g} ms" if limit_ms else ""
+    return Panel("All requests" if name is None else shorten(name, 80), traces, layout, note)
+
+
+def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Chart:
+    placed = [candidate for candidate in tuning.candidates if candidate.p95_ms]
+    front = sorted((c for c in placed if c.on_front), key=lambda c: c.busy_ms)
+    hollow = {"symbol": "circle-open", "size": 7, "line": {"width": 1.2}}
+    missed = {"symbol": "x-thin", "size": 5, "line": {"color": FAILURE, "width": 1}, "opacity": 0.5}
+    traces = [
+        _candidates([c for c in placed if not c.passed], missed),
+        _candidates(
+            [c for c in placed if c.passed and not c.on_front], hollow | {"color": PADDING}
+        ),
+        _candidates(front, hollow | {"color": INK})
+        | {
+            "mode": "lines+markers",
+            "name": "front",
+            "line": {"color": INK, "width": 1.2, "dash": "6px,3px", "shape": "hv"},
+        },
+    ]
+    by_spec = {candidate.spec: candidate for candidate in placed}
+    replayed, latencies, keys = [], [], []
+    for look, contender in zip(looks, summary.contenders, strict=True):
+        hover = ": p95 %{y:,.1f} ms, encoder %{x:,.0f} ms"
+        keys.append(look.key)
+        if (found := by_spec.get(contender.info.spec)) is not None:
+            guess = replace(look, predicted=True)
+            traces.append(
+                series(
+                    guess,
+                    [found.busy_ms],
+                    [found.p95_ms],
+                    "predicted" + hover,
+                    mode="markers",
+                    marker=guess.marker(13) | {"line": {"width": 2.5}},
+                )
+            )
+        if runs := contender.timed_runs:
+            p95, busy = (
+                typical(runs, lambda m: m.latency_ms.p95),
+                typical(runs, lambda m: m.busy_ms),
+            )
+            if p95 and p95 < float("inf"):
+                latencies.append(p95)
+                replayed.append(
+                    series(
+                        look,
+                        [busy],
+                        [p95],
+                        summary.result.basis + hover,
+                        mode="markers",
+                        marker=look.marker(13),
+                    )
+                )
+
+    def plane(values: list[float]) -> Plotly:
+        return frame(axis("encoder time, ms"), log_axis("p95, ms", values), 340)
+
+    note = f"predicted, on {tuning.searched_requests:,} requests"
+    panels = [Panel("The search", traces, plane([c.p95_ms or 1 for c in placed]), note)]
+    if replayed:
+        panels.append(
+            Panel("The finalists, replayed", replayed, plane(latencies), summary.result.basis)
+        )
+    caption = (
+        f"Each of the {len(tuning.candidates):,} settings tried, by latency and encoder time: lower "
+        "left is better. No setting that holds the limits beats one on the front in both."
+    )
+    if unplaced := len(tuning.candidates) - len(placed):
+        caption += f" Not drawn: {unplaced:,} whose p95 lands on a request that never completed."
+    keys += [
+        Key("Pareto front", "dashed"),
+        Key("held the limits", "hollow", PADDING),
+        Key("missed one", "cross", FAILURE),
+    ]
+    return Chart("tuning", "The Pareto front", caption, panels, keys, not replayed)
+
+
+def _candidates(candidates: Sequence[Candidate], marker: Plotly) -> Plotly:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": [round(candidate.busy_ms, 2) for candidate in candidates],
+        "y": [candidate.p95_ms for candidate in candidates],
+        "text": [literal(candidate.spec, 80) for candidate in candidates],
+        "hovertemplate": "<b>%{text}</b><br>predicted: p95 %{y:,.1f} ms, encoder %{x:,.0f} ms<extra></extra>",
+        "marker": marker,
+    }

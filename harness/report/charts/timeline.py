@@ -1,0 +1,282 @@
+"""The workers over time: each batch with its members and its padding, and each request's wait.
+
+A batch is a block with a row for each member. The block's length is the time that it took, and a
+row is filled for the share of the batch's width that the member's tokens use.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.analysis.runs import Run
+from harness.core.request import NS_PER_MS, Outcome
+from harness.records.result import Scenario
+from harness.records.trial import BatchRecord
+from harness.report.charts.chart import (
+    FAILURE,
+    INK,
+    MUTED,
+    PADDING,
+    Bars,
+    Chart,
+    Key,
+    Look,
+    Panel,
+    Plotly,
+    axis,
+    frame,
+    literal,
+)
+from harness.report.text import number, percent
+
+_REQUESTS_IN_VIEW = 16
+_ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 104, 14, 112, 30
+_BUSY_SPANS = 500
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A batch, or a request that was in none. It keeps its rows from `start_ns` to `end_ns`."""
+
+    members: list[int]
+    start_ns: int
+    end_ns: int
+    batch: BatchRecord | None
+
+
+def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Chart:
+    scenario = runs[0][1].scenario
+    size = len(scenario.id)
+    focus = _busiest(scenario)
+    first = max(0, min(focus.start - most_requests // 4, size - most_requests))
+    window = range(first, min(size, first + most_requests))
+    focus = range(focus.start, min(focus.stop, window.stop))
+    view, span = _extent_ms(runs, focus), _extent_ms(runs, window)
+    batched = any(run.trial.batches is not None for _, run in runs)
+
+    legend = [Key("until the answer", "block")]
+    caption = "A client sees no batches: each bar is a request, from its arrival to its answer."
+    if batched:
+        legend = [
+            Key("waiting", "wait", MUTED),
+            Key("tokens", "block"),
+            Key("padding", "block", PADDING),
+        ]
+        caption = (
+            "Each box is a batch, as long as it took, with a row for each member. "
+            "The line before a row is that request's wait."
+        )
+    if any(run.trial.outcome[i] is not Outcome.COMPLETED for _, run in runs for i in window):
+        legend.append(Key("not completed", "cross", FAILURE))
+    if len(window) < size:
+        caption += (
+            f" Only requests {window.start + 1:,} to {window.stop:,} of {size:,} are drawn, around "
+            "the densest arrivals; the Chrome trace has them all."
+        )
+    panels = [_panel(look, run, window, view, span, most_requests) for look, run in runs]
+    return Chart("timeline", "Timeline", caption, panels, legend, runs[0][0].predicted, span)
+
+
+def _busiest(scenario: Scenario) -> range:
+    """The first stretch whose arrivals are about as dense as any."""
+    arrival = np.array(scenario.arrival_ns)
+    count = min(_REQUESTS_IN_VIEW, len(arrival))
+    took = arrival[count - 1 :] - arrival[: len(arrival) - count + 1]
+    start = int(np.argmax(took <= 1.1 * took.min()))
+    return range(start, start + count)
+
+
+def _extent_ms(runs: Sequence[tuple[Look, Run]], requests: range) -> tuple[float, float]:
+    """Until the last of them completes: one that never does would squeeze all else flat."""
+    start_ns = runs[0][1].scenario.arrival_ns[requests.start]
+    ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for _, run in runs for i in requests]
+    completed = [end_ns for end_ns, outcome in ends if outcome is Outcome.COMPLETED]
+    end_ns = max(completed or [end_ns for end_ns, _ in ends])
+    margin_ns = max(end_ns - start_ns, NS_PER_MS) / 80
+    return (start_ns - margin_ns) / NS_PER_MS, (end_ns + margin_ns) / NS_PER_MS
+
+
+def _blocks(run: Run, window: range, most_requests: int) -> list[_Block]:
+    """The window's requests with their batches' other members, in the order in which they ran."""
+    trial, arrival_ns = run.trial, run.scenario.arrival_ns
+    blocks, seen, drawn = [], set(), 0
+    for index in window:
+        place = trial.batch[index]
+        if place is None or trial.batches is None:
+            blocks.append(_Block([index], arrival_ns[index], trial.end_ns[index], None))
+        elif place not in seen and drawn < 2 * most_requests:
+            seen.add(place)
+            batch = trial.batches[place]
+            members = sorted(batch.members)[: 2 * most_requests]
+            drawn += len(members)
+            blocks.append(_Block(members, arrival_ns[members[0]], _end_ns(run, batch), batch))
+    return sorted(blocks, key=lambda b: b.batch.dispatch_ns if b.batch else b.start_ns)
+
+
+def _end_ns(run: Run, batch: BatchRecord) -> int:
+    return max(run.trial.end_ns[i] for i in batch.members) if batch.end_ns is None else batch.end_ns
+
+
+def _top_rows(blocks: Sequence[_Block]) -> list[int]:
+    """For each block, the highest place where it covers no other."""
+    free_from_ns: list[int] = []
+    tops = []
+    for block in blocks:
+        top, size = 0, len(block.members)
+        for row, free_ns in enumerate(free_from_ns):
+            if row - top == size:
+                break
+            if free_ns > block.start_ns:
+                top = row + 1
+        free_from_ns[top : top + size] = [block.end_ns] * size
+        tops.append(top)
+    return tops
+
+
+def _panel(
+    look: Look,
+    run: Run,
+    window: range,
+    view: tuple[float, float],
+    span: tuple[float, float],
+    most: int,
+) -> Panel:
+    blocks = _blocks(run, window, most)
+    traces = _request_traces(look, run, blocks)
+    workers = 1 + max((batch.worker for batch in run.trial.batches or ()), default=-1)
+    strip_px = min(workers * _WORKER_PX, _MOST_WORKERS_PX)
+    strip = strip_px / (strip_px + _ROWS_PX)
+    layout = frame(
+        axis(range=view, ticksuffix=" ms", tickangle=0),
+        axis(
+            "requests",
+            domain=[0, 1 - strip - 0.04 * bool(workers)],
+            showticklabels=False,
+            showgrid=False,
+            fixedrange=True,
+            autorange="reversed",
+        ),
+        _ROWS_PX + strip_px + _AXIS_PX,
+        margin={"l": 62, "r": 8, "t": 2, "b": _AXIS_PX - 6},
+        dragmode="pan",
+    )
+    if workers:
+        named = range(0, workers, -(-workers * _WORKER_PX // strip_px))
+        layout["yaxis2"] = axis(
+            domain=[1 - strip, 1],
+            range=[workers - 0.5, -0.5],
+            showgrid=False,
+            fixedrange=True,
+            tickvals=list(named),
+            ticktext=[f"worker {n + 1}" for n in named],
+            automargin=False,
+        )
+        traces += _worker_traces(look, run, blocks, span)
+    metrics = run.metrics
+    figures = [f"p95 {number(metrics.latency_ms.p95)} ms".replace("inf ms", "never")]
+    if metrics.padding_share is not None:
+        figures += [
+            f"{percent(metrics.padding_share)} padding",
+            f"mean batch {number(metrics.mean_batch_size)}",
+        ]
+    if not run.valid:
+        figures.append("invalid trial")
+    return Panel(look.label, traces, layout, " · ".join(figures), look.colour)
+
+
+def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plotly]:
+    scenario, trial = run.scenario, run.trial
+    waits, tokens = Bars({"color": MUTED, "line": {"width": 0}}), Bars(look.fill())
+    padding = Bars({"color": PADDING, "line": {"width": 0}})
+    boxes = Bars({"color": "rgba(0,0,0,0)", "line": {"color": INK, "width": 0.7}})
+    targets = Bars({"color": "rgba(0,0,0,0)", "line": {"width": 0}})
+    lost: list[tuple[float, int]] = []
+    for block, top in zip(blocks, _top_rows(blocks), strict=True):
+        batch, end = block.batch, block.end_ns / NS_PER_MS
+        start = cursor = batch.dispatch_ns / NS_PER_MS if batch else end
+        total = sum(scenario.length[index] for index in block.members)
+        for row, index in enumerate(block.members, top):
+            arrival, length = scenario.arrival_ns[index] / NS_PER_MS, scenario.length[index]
+            targets.add(arrival, end, row, 1, _describe_request(run, index, batch))
+            if trial.outcome[index] is not Outcome.COMPLETED:
+                lost.append((trial.end_ns[index] / NS_PER_MS, row))
+            if trial.batches is None:
+                tokens.add(arrival, end, row, 0.7)
+                continue
+            waits.add(arrival, start, row, 0.14)
+            if batch and batch.width:
+                used_until = start + (end - start) * length / batch.width
+                tokens.add(start, used_until, row, 0.84)
+                padding.add(used_until, end, row, 0.84)
+            elif batch:  # Nothing is padded: the members run end to end.
+                share = (end - start) * length / max(total, 1)
+                tokens.add(cursor, cursor + share, row, 0.84)
+                cursor += share
+        if batch:
+            size = len(block.members)
+            boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
+    crosses = {
+        "type": "scatter",
+        "mode": "markers",
+        "hoverinfo": "skip",
+        "x": [time for time, _ in lost],
+        "y": [row for _, row in lost],
+        "marker": {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}},
+    }
+    drawn = {
+        "waits": waits,
+        "tokens": tokens,
+        "padding": padding,
+        "batches": boxes,
+        "rows": targets,
+    }
+    return [*(bars.trace(name=name) for name, bars in drawn.items()), crosses]
+
+
+def _worker_traces(
+    look: Look, run: Run, blocks: Sequence[_Block], span: tuple[float, float]
+) -> list[Plotly]:
+    """Batches outside the window show as pale spans, so that a busy worker never looks idle."""
+    batches = Bars(look.fill() | {"line": {"color": "white", "width": 0.7}})
+    for block in blocks:
+        if (batch := block.batch) is not None:
+            start, end = batch.dispatch_ns / NS_PER_MS, block.end_ns / NS_PER_MS
+            batches.add(start, end, batch.worker, 0.8, _describe_batch(run, batch, end - start))
+    drawn = {id(block.batch) for block in blocks}
+    busy: dict[int, list[list[float]]] = {}
+    for batch in run.trial.batches or ():
+        start, end = batch.dispatch_ns / NS_PER_MS, _end_ns(run, batch) / NS_PER_MS
+        if end > span[0] and start < span[1] and id(batch) not in drawn:
+            spans = busy.setdefault(batch.worker, [])
+            if spans and start - spans[-1][1] < (span[1] - span[0]) / _BUSY_SPANS:
+                spans[-1][1] = end
+            else:
+                spans.append([start, end])
+    others = Bars({"color": look.colour, "opacity": 0.3})
+    for worker, spans in busy.items():
+        for start, end in spans:
+            others.add(start, end, worker, 0.8, "Busy with requests that are not drawn")
+    return [others.trace(yaxis="y2"), batches.trace(yaxis="y2", name="workers")]
+
+
+def _describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
+    scenario, trial = run.scenario, run.trial
+    arrival_ns, length = scenario.arrival_ns[index], scenario.length[index]
+    size = f"{literal(scenario.class_name[index], 32)}, {length} tokens"
+    if batch and batch.width and batch.width > length:
+        size += f" padded to {batch.width}"
+    ending = (
+        f"{trial.outcome[index]} after {(trial.end_ns[index] - arrival_ns) / NS_PER_MS:,.1f} ms"
+    )
+    if reason := trial.reason[index]:
+        ending += f" ({literal(reason.replace('_', ' '))})"
+    waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""
+    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}"
+
+
+def _describe_batch(run: Run, batch: BatchRecord, took_ms: float) -> str:
+    used = sum(run.scenario.length[index] for index in batch.members)
+    shape = f"of {batch.width * len(batch.members):,} positions" if batch.width else "tokens"
+    failure = f"<br>{literal(batch.failure.replace('_', ' '))}" if batch.failure else ""
+    return f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"

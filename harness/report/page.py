@@ -1,0 +1,118 @@
+"""The words and tables of a report that is read from the top: in HTML, or in Markdown."""
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rich.console import Console
+from rich.table import Table
+
+from harness.analysis.gates import GATES
+from harness.analysis.summary import Summary
+from harness.records.generation import GenerationResult
+from harness.report.generation import show_generation
+from harness.report.outline import Block, Sentence, figures, gates, remarks
+from harness.report.provenance import provenance_table
+from harness.report.tables import STATUS_WORDS, Grid, gate_tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    title: str
+    subtitle: str
+    basis: str
+    verdict: str
+    mood: Literal["settled", "open", "failed"]
+    scoreboard: list[Block] = field(default_factory=list)
+    gates: list[Block] = field(default_factory=list)
+    remarks: list[Block] = field(default_factory=list)
+    figures: list[Block]
+    provenance: list[Block] = field(default_factory=list)
+    command: str
+
+
+def page(record: Summary | GenerationResult) -> Page:
+    if isinstance(record, GenerationResult):
+        return _generation_page(record)
+    result = record.result
+    traces = list(dict.fromkeys(s.trace for s in result.scenarios if s.role == "load"))
+    undecided = record.verdict.decision == "inconclusive" and result.kind != "capacity"
+    return Page(
+        title=f"{result.kind.capitalize()}: {', '.join(traces)}" if traces else result.kind,
+        subtitle=f"{result.provenance.cpu} · {result.provenance.created[:10]}",
+        basis=result.basis,
+        verdict=record.verdict.sentence,
+        mood="failed" if record.failed else "open" if undecided else "settled",
+        scoreboard=[_scoreboard(record)] if result.trials else [],
+        gates=gates(record) or [*(gate_tables(record) if result.trials else ())],
+        remarks=remarks(record),
+        figures=figures(record),
+        provenance=[provenance_table(result)],
+        command=shlex.join(_repeatable(result.command)),
+    )
+
+
+def _scoreboard(summary: Summary) -> Grid:
+    """A gate fails if any of its checks does, and passes if any passes and none fails."""
+    checks = [[*summary.shared_checks, *contender.checks] for contender in summary.contenders]
+    numbers = sorted({check.gate for own in checks for check in own})
+    rows = []
+    for contender, own in zip(summary.contenders, checks, strict=True):
+        statuses = [{check.status for check in own if check.gate == gate} for gate in numbers]
+        worst = [
+            next((s for s in ("fail", "pass") if s in found), "not_applicable")
+            for found in statuses
+        ]
+        rows.append([contender.info.label, *(STATUS_WORDS[status] for status in worst)])
+    headers = ["policy", *(f"{gate}. {GATES[gate].lower()}" for gate in numbers)]
+    return Grid("", headers, rows, left=len(headers))
+
+
+def _repeatable(command: list[str]) -> list[str]:
+    """Without the flags that would make the repeat refuse, resume or replace this very result."""
+    words, kept = iter(command), []
+    for word in words:
+        if word == "--out":
+            next(words, None)
+        elif word not in ("--force", "--resume") and not word.startswith("--out="):
+            kept.append(word)
+    return kept if kept[:1] == ["batch-budget"] else ["batch-budget", *kept]
+
+
+class _Transcript(Console):
+    """Takes down, as blocks, what is printed for a terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: list[Block] = []
+
+    def print(self, *objects: Any, **_: Any) -> None:
+        for each in objects:
+            if not isinstance(each, Table):
+                self.blocks.append(Sentence(str(each)))
+                continue
+            title = self.blocks.pop()
+            headers = [str(column.header) for column in each.columns]
+            rows = list(zip(*(map(str, column.cells) for column in each.columns), strict=True))
+            self.blocks.append(
+                Grid(title.text if isinstance(title, Sentence) else "", headers, rows)
+            )
+
+
+def _generation_page(result: GenerationResult) -> Page:
+    transcript = _Transcript()
+    show_generation(transcript, result)
+    heading, *body, answer = transcript.blocks
+    assert isinstance(heading, Sentence) and isinstance(answer, Sentence)
+    if result.steps:  # The terminal's drawing of the slots gives way to the chart.
+        rows = [[policy, f"{steps:,}"] for policy, steps in result.steps.items()]
+        body = [body[0], Grid("Steps (simulated)", ("policy", "steps"), rows)]
+    return Page(
+        title="Token generation",
+        subtitle=heading.text,
+        basis=result.basis,
+        verdict=answer.text,
+        mood="settled",
+        figures=body,
+        command=shlex.join(_repeatable(result.command)),
+    )
