@@ -48,7 +48,7 @@ def settings_of(contender, workload, threads):
             *{"questions": [8, 16, 64], "passages": [1, 2, 4], "mix": [1, 4, 8]}[workload],
         ]
     if contender == "floor":
-        return [None, 512, 1024, *["512 shared"] * (threads > 1)]
+        return [None, "MatMul 512", "Conv 256", "MatMul 1024" + " shared" * (threads > 1)]
     return [None, "padded"] if contender == "int8-stock" else [None]
 
 

@@ -66,40 +66,56 @@ def sentence_transformers(folder, threads, backend):
 
 
 def floor(folder, threads):
-    """The dense layers' products alone, with weights that ONNX Runtime has packed beforehand."""
+    """The dense layers' products alone, with weights that ONNX Runtime has packed beforehand.
+
+    A setting is an operator and the tokens in a batch. With "shared", the threads split each
+    product; otherwise each runs its own batches.
+    """
     import onnxruntime as ort
-    from onnx import TensorProto, helper, numpy_helper
 
     config = json.loads(Path(folder, "config.json").read_text())
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     layer = [(hidden, hidden)] * 4 + [(hidden, inner), (inner, hidden)]
+    sessions = {}
+    for op, count in {("MatMul", 1), ("Conv", 1), ("MatMul", threads)}:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = count
+        model = _chain(op, layer * config["num_hidden_layers"])
+        sessions[op, count] = ort.InferenceSession(model, options)
+    values = np.random.default_rng(0).standard_normal(4096 * hidden, np.float32)
+    pool = ThreadPoolExecutor(threads)
+
+    def embed(texts, setting, tokens):
+        op, size, *shared = (setting or "MatMul 256").split()
+        session = sessions[op, threads if shared else 1]
+        shape = (-1, hidden) if op == "MatMul" else (1, hidden, 1, -1)
+
+        def run(batch):
+            return len(session.run(None, {"x0": values[: len(batch) * hidden].reshape(shape)}))
+
+        count = threads * max(1, round(tokens / int(size) / threads))
+        return list((map if shared else pool.map)(run, np.array_split(np.arange(tokens), count)))
+
+    return embed, ["onnxruntime"]
+
+
+def _chain(op, shapes):
+    from onnx import TensorProto, helper, numpy_helper
+
     draw = np.random.default_rng(0).standard_normal
     nodes, weights = [], []
-    for at, shape in enumerate(layer * config["num_hidden_layers"]):
-        weights.append(numpy_helper.from_array(draw(shape, np.float32) / shape[0] ** 0.5, f"w{at}"))
-        nodes.append(helper.make_node("MatMul", [f"x{at}", f"w{at}"], [f"x{at + 1}"]))
+    for at, shape in enumerate(shapes):
+        weight = draw(shape, np.float32) / shape[0] ** 0.5
+        weight = weight if op == "MatMul" else weight.T[:, :, None, None]
+        weights.append(numpy_helper.from_array(weight, f"w{at}"))
+        nodes.append(helper.make_node(op, [f"x{at}", f"w{at}"], [f"x{at + 1}"]))
+    shape = [None, shapes[0][0]] if op == "MatMul" else [1, shapes[0][0], 1, None]
     first, last = (
-        helper.make_tensor_value_info(f"x{at}", TensorProto.FLOAT, [None, hidden])
-        for at in (0, len(nodes))
+        helper.make_tensor_value_info(f"x{at}", TensorProto.FLOAT, shape) for at in (0, len(nodes))
     )
     graph = helper.make_graph(nodes, "floor", [first], [last], weights)
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
-    sessions = {}
-    for count in {1, threads}:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = count
-        sessions[count] = ort.InferenceSession(model.SerializeToString(), options)
-    rows, pool = draw((4096, hidden), np.float32), ThreadPoolExecutor(threads)
-
-    def embed(texts, setting, tokens):
-        """A setting is the tokens in a batch. With "shared", the threads split each product."""
-        size, _, shared = str(setting or 256).partition(" ")
-        count = threads * max(1, round(tokens / int(size) / threads))
-        sizes = [len(part) for part in np.array_split(range(tokens), count)]
-        session, each = (sessions[threads], map) if shared else (sessions[1], pool.map)
-        return np.array(list(each(lambda size: len(session.run(None, {"x0": rows[:size]})), sizes)))
-
-    return embed, ["onnxruntime"]
+    return model.SerializeToString()
 
 
 def _batch_size(setting):

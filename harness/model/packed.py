@@ -6,6 +6,7 @@ beside a seal, which is written after the check against the stock graph and hold
 
 import hashlib
 import json
+import platform
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, finish, pool
 from harness.model.session import open_session, runtime_cause
 
-BUILDER_VERSION = 3
+BUILDER_VERSION = 4
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -116,11 +117,17 @@ def prepare_packed(manifest: Manifest, files: ModelFiles) -> Path:
         manifest.pooling,
         manifest.position_offset,
         manifest.quantize,
+        has_blocked_convolution(),
     )
     graph = cache_folder() / "packed" / key / GRAPH_FILE
     if not is_sealed(graph, manifest):
         _build_in_child(BuildOrder(manifest, str(files.model), str(graph)))
     return graph
+
+
+def has_blocked_convolution() -> bool:
+    """Elsewhere, ONNX Runtime may run a convolution with a slower, general kernel."""
+    return platform.machine() == "x86_64"
 
 
 def seal_of(graph: Path, manifest: Manifest) -> Path:

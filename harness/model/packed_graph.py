@@ -3,8 +3,8 @@
 Inputs: `ids` and `positions` for each token, and `groups`, a row of (texts, length) for each run
 of equally long texts. Output: `states`, a row for each token, or under CLS pooling for each text.
 
-States stay two-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm into
-SkipLayerNormalization: that kernel takes five times as long as the two apart.
+States are never three-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm
+into SkipLayerNormalization: that kernel takes five times as long as the two apart.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,10 @@ from onnx import TensorProto, helper
 
 from harness.files.atomic import atomic_writer, write_atomically
 from harness.model.manifest import Manifest
-from harness.model.packed import WEIGHTS_FILE
-from harness.model.packed_int8 import Int8Products
-from harness.model.packed_weights import Bert, Layer, Norm
+from harness.model.packed import WEIGHTS_FILE, has_blocked_convolution
+from harness.model.packed_int8 import Int8Layers
+from harness.model.packed_weights import Bert, Dense, Layer, Norm
 from harness.model.packed_writer import GraphWriter
-from harness.model.pooling import Floats
 
 _LOOP_INPUTS = (
     helper.make_tensor_type_proto(TensorProto.INT64, []),
@@ -28,22 +27,43 @@ _LOOP_INPUTS = (
 )
 
 
-class FloatProducts:
-    """Rows times weights. The methods differ in what the rows are, which matters in int8."""
+class FloatLayers:
+    """Dense layers as matrix products or, if `blocked`, as 1 × 1 convolutions over a row of pixels.
 
-    def __init__(self, op: GraphWriter) -> None:
-        self._op = op
+    ONNX Runtime's blocked convolution adds the bias in the same pass, and for a handful of tokens
+    it streams the weights a fifth faster than MatMul does.
+    """
 
-    def of_rows(self, rows: str, weight: Floats) -> str:
-        return self._op("MatMul", rows, weight)
+    def __init__(self, op: GraphWriter, hidden: int, blocked: bool) -> None:
+        self._op, self._hidden, self._blocked = op, hidden, blocked
 
-    def of_normed(self, states: str, weight: Floats, norm: Norm) -> str:
-        return self.of_rows(states, weight)
+    def project(self, states: str, denses: list[Dense]) -> list[str]:
+        entered = self._enter(states)
+        return [self._leave(self._dense(entered, dense)) for dense in denses]
 
-    of_states = of_activations = of_rows
+    def mix(self, context: str, output: Dense) -> str:
+        return self.project(context, [output])[0]
 
+    def feed_forward(self, states: str, layer: Layer) -> str:
+        inner = self._op.activate(self._dense(self._enter(states), layer.up), layer.activation)
+        return self._leave(self._dense(inner, layer.down))
 
-Products = FloatProducts | Int8Products
+    def _dense(self, values: str, dense: Dense) -> str:
+        if self._blocked:
+            return self._op("Conv", values, dense.weight.T[:, :, None, None], dense.bias)
+        return self._op("Gemm", values, dense.weight, dense.bias)
+
+    def _enter(self, rows: str) -> str:
+        if not self._blocked:
+            return rows
+        pixels = self._op("Reshape", rows, [1, 1, -1, self._hidden])
+        return self._op("Transpose", pixels, perm=[0, 3, 1, 2])
+
+    def _leave(self, values: str) -> str:
+        if not self._blocked:
+            return values
+        pixels = self._op("Transpose", values, perm=[0, 2, 3, 1])
+        return self._op("Reshape", pixels, [-1, self._hidden])
 
 
 @dataclass(frozen=True)
@@ -62,22 +82,21 @@ def write_graph(bert: Bert, manifest: Manifest, path: Path) -> None:
     hidden = bert.words.shape[1]
     with atomic_writer(path.with_name(WEIGHTS_FILE)) as weights:
         op = GraphWriter(weights, WEIGHTS_FILE)
-
-        def choose_products(rows: str) -> Products:
-            return Int8Products(op, rows) if manifest.quantize else FloatProducts(op)
-
-        products = choose_products("ids")
+        floats = FloatLayers(op, hidden, has_blocked_convolution())
+        dense = Int8Layers(op, "ids") if manifest.quantize else floats
         groups = _groups(op, hidden)
         words = op("Gather", bert.words, "ids")
         states = _norm(op, words, op("Gather", bert.positions, "positions"), bert.norm)
         for layer in bert.layers:
-            context = _attention(op, products, states, layer, groups)
+            projected = dense.project(states, [layer.query, layer.key, layer.value])
+            context = _attention(op, projected, layer.heads, groups)
             if manifest.pooling == "cls" and layer is bert.layers[-1]:
                 # From here on no token affects another, and only each text's first is wanted.
                 is_first = op("Equal", "positions", np.int32(0))
                 states, context = (op("Compress", x, is_first, axis=0) for x in (states, context))
-                products = choose_products(states)
-            states = _feed_forward(op, products, states, context, layer)
+                dense = Int8Layers(op, states) if manifest.quantize else floats
+            states = _norm(op, dense.mix(context, layer.output), states, layer.attention_norm)
+            states = _norm(op, dense.feed_forward(states, layer), states, layer.final_norm)
         op("Identity", states, name="states")
     value = helper.make_tensor_value_info
     inputs = [
@@ -98,21 +117,12 @@ def _groups(op: GraphWriter, hidden: int) -> _Groups:
     )
 
 
-def _attention(
-    op: GraphWriter,
-    products: Products,
-    states: str,
-    layer: Layer,
-    groups: _Groups,
-) -> str:
-    """Without the keys' bias, which softmax cancels, and the values', which is added later."""
-    denses = (layer.query, layer.key, layer.value)
-    query, key, value = (products.of_states(states, dense.weight) for dense in denses)
-    whole = [op("Add", query, layer.query.bias), key, value]
+def _attention(op: GraphWriter, whole: list[str], heads: int, groups: _Groups) -> str:
+    """`whole` holds all tokens' queries, keys and values. A lone group is not copied out of it."""
 
     def attend(parts: list[str], shape: str) -> str:
         shaped = [op("Reshape", part, shape) for part in parts]
-        context = op("Attention", *shaped, q_num_heads=layer.heads, kv_num_heads=layer.heads)
+        context = op("Attention", *shaped, q_num_heads=heads, kv_num_heads=heads)
         return op("Flatten", context, axis=2)
 
     def step(index: str, go_on: str, done: str) -> list[str]:
@@ -129,24 +139,6 @@ def _attention(
 
     one_group = op.subgraph(lambda: [attend(whole, groups.first_shape)])
     return op("If", groups.is_one, then_branch=one_group, else_branch=op.subgraph(each_group))
-
-
-def _feed_forward(
-    op: GraphWriter, products: Products, states: str, context: str, layer: Layer
-) -> str:
-    # Attention's weights sum to one, so the values' bias passes through it unchanged.
-    passed = (layer.value.bias[:, None] * layer.output.weight.astype(np.float64)).sum(axis=0)
-    bias = (layer.output.bias + passed).astype(np.float32)
-    attended = op("Add", products.of_rows(context, layer.output.weight), bias)
-    states = _norm(op, attended, states, layer.attention_norm)
-    inner = products.of_normed(states, layer.up.weight, layer.attention_norm)
-    inner = op("Add", inner, layer.up.bias)
-    if layer.activation == "relu":
-        inner = op("Relu", inner)
-    else:
-        inner = op("Gelu", inner, approximate="none" if layer.activation == "gelu" else "tanh")
-    outer = op("Add", products.of_activations(inner, layer.down.weight), layer.down.bias)
-    return _norm(op, outer, states, layer.final_norm)
 
 
 def _norm(op: GraphWriter, rows: str, skip: str, norm: Norm) -> str:

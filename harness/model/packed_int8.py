@@ -1,4 +1,4 @@
-"""Matrix products in int8, with a scale for each token and one for each column of weights.
+"""Dense layers in int8, with a scale for each token and one for each column of weights.
 
 Integer sums are exact and no scale looks beyond its own row, so no row depends on another.
 """
@@ -6,7 +6,7 @@ Integer sums are exact and no scale looks beyond its own row, so no row depends 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.model.packed_weights import Norm
+from harness.model.packed_weights import Dense, Layer
 from harness.model.packed_writer import CONTRIB, GraphWriter
 from harness.model.pooling import Floats
 
@@ -17,7 +17,7 @@ _ACTIVATION_ZERO = 16
 _LEAST_ACTIVATION = -0.171
 
 
-class Int8Products:
+class Int8Layers:
     def __init__(self, op: GraphWriter, rows: str) -> None:
         """For inputs with as many rows as the value `rows` has."""
         self._op = op
@@ -26,40 +26,45 @@ class Int8Products:
             zero: op("Expand", np.uint8(zero), count) for zero in (_SIGNED_ZERO, _ACTIVATION_ZERO)
         }
 
-    def of_rows(self, rows: str, weight: Floats, gains: Floats | None = None) -> str:
-        """`gains` evens out the channels, and the weights undo it.
+    def project(self, states: str, denses: list[Dense]) -> list[str]:
+        # Where a channel of a layer's input is huge, attention's weights for it are tiny.
+        sizes = [np.sqrt(np.square(dense.weight).sum(axis=1)) for dense in denses]
+        return [self._evened(states, *pair) for pair in zip(denses, sizes, strict=True)]
 
-        A few channels of BERT's states are huge, and would use up each token's whole range.
-        """
+    def mix(self, context: str, output: Dense) -> str:
+        return self._signed(context, output)
+
+    def feed_forward(self, states: str, layer: Layer) -> str:
         op = self._op
-        if gains is not None:
-            gains = np.maximum(gains, _TINY)
-            rows, weight = op("Mul", rows, gains), weight / gains[:, None]
-        step = op("Mul", op("ReduceMax", op("Abs", rows), [1]), np.float32(1 / 127))
-        return self._multiply(rows, op("Max", step, _TINY), _SIGNED_ZERO, weight)
-
-    def of_states(self, states: str, weight: Floats) -> str:
-        """A layer's input. Where a channel is huge, attention's weights for it are tiny."""
-        return self.of_rows(states, weight, np.sqrt(np.square(weight).sum(axis=1)))
-
-    def of_normed(self, states: str, weight: Floats, norm: Norm) -> str:
-        """The feed-forward block's input, whose huge channels come from the norm's own scale."""
-        sizes = np.abs(norm.scale)
-        return self.of_rows(states, weight, 1 / np.maximum(sizes, np.median(sizes) + _TINY))
-
-    def of_activations(self, activations: str, weight: Floats) -> str:
-        op = self._op
-        largest = op("ReduceMax", activations, [1])
-        step = op("Mul", largest, np.float32(1 / (255 - _ACTIVATION_ZERO)))
+        # Here the huge channels come from the scale of the norm before.
+        sizes = np.abs(layer.attention_norm.scale)
+        gains = 1 / np.maximum(sizes, np.median(sizes) + _TINY)
+        inner = op.activate(self._evened(states, layer.up, gains), layer.activation)
+        step = op("Mul", op("ReduceMax", inner, [1]), np.float32(1 / (255 - _ACTIVATION_ZERO)))
         step = op("Max", step, np.float32(-_LEAST_ACTIVATION / _ACTIVATION_ZERO))
-        return self._multiply(activations, step, _ACTIVATION_ZERO, weight)
+        return self._multiply(inner, step, _ACTIVATION_ZERO, layer.down)
 
-    def _multiply(self, rows: str, step: str, zero: int, weight: Floats) -> str:
+    def _evened(self, states: str, dense: Dense, gains: Floats) -> str:
+        """A few channels of BERT's states would use up each token's whole range.
+
+        So each channel is multiplied by its gain, and the weights undo that.
+        """
+        gains = np.maximum(gains, _TINY)
+        undone = Dense(dense.weight / gains[:, None], dense.bias)
+        return self._signed(self._op("Mul", states, gains), undone)
+
+    def _signed(self, rows: str, dense: Dense) -> str:
+        op = self._op
+        step = op("Mul", op("ReduceMax", op("Abs", rows), [1]), np.float32(1 / 127))
+        return self._multiply(rows, op("Max", step, _TINY), _SIGNED_ZERO, dense)
+
+    def _multiply(self, rows: str, step: str, zero: int, dense: Dense) -> str:
         op = self._op
         steps = op("QuantizeLinear", rows, op("Reshape", step, [-1]), self._zeros[zero], axis=0)
-        whole, scales = quantize_weight(weight)
+        whole, scales = quantize_weight(dense.weight)
         operands = (steps, whole, np.float32(1), scales, np.uint8(zero))
-        return op("Mul", op("MatMulIntegerToFloat", *operands, domain=CONTRIB), step)
+        product = op("MatMulIntegerToFloat", *operands, domain=CONTRIB)
+        return op("Add", op("Mul", product, step), dense.bias)
 
 
 def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:

@@ -7,6 +7,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
+from harness.model.packed_weights import Activation
+
 CONTRIB = "com.microsoft"
 _OPSET = 23
 _IR_VERSION = 11
@@ -30,6 +32,11 @@ class GraphWriter:
         name = name or next(self._names)
         self._nodes.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
+
+    def activate(self, values: str, activation: Activation) -> str:
+        if activation == "relu":
+            return self("Relu", values)
+        return self("Gelu", values, approximate="none" if activation == "gelu" else "tanh")
 
     def subgraph(
         self,
