@@ -17,7 +17,8 @@ Status = Literal["pass", "fail", "not_applicable"]
 GATES = {1: "Provenance", 2: "Coverage", 3: "Correctness", 4: "Limits"}
 RECALL_LOSS = 0.005
 """How far a policy's recall may fall below the baseline's: ties may break otherwise, no more."""
-_NUMERIC = ("different", "wrong_size", "not_finite", "zero")
+_NUMERIC = ("different", "wrong_size", "not_finite", "zero", "depends_on_its_batch",
+            "silently_truncated", "overlong_yet_answered")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ def _vectors(runs: Sequence[Run]) -> list[Check]:
     misplaced = [found for found in mismatches if found.problem not in _NUMERIC]
     wrong = [found for found in mismatches if found.problem in _NUMERIC]
     within = f"largest difference {largest:.2g}, tolerance {checked[0].tolerance:g}"
+    beyond = f"; {within}" if largest > checked[0].tolerance else ""
     return [
         _check(
             3,
@@ -143,7 +145,7 @@ def _vectors(runs: Sequence[Run]) -> list[Check]:
             3,
             "tolerance",
             not wrong,
-            f"{describe_mismatch(wrong[0])}; {within}" if wrong else within,
+            f"{describe_mismatch(wrong[0])}{beyond}" if wrong else within,
         ),
     ]
 

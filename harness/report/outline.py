@@ -23,6 +23,10 @@ def figures(summary: Summary) -> list[Block]:
     blocks: list[Block] = [Sentence(describe_setting(result))]
     if result.kind == "verify":
         blocks += [tables.equality_table(summary), *_hidden_swaps(summary)]
+        if any(trial.batches is None for trial in result.trials):  # What a server refused.
+            blocks.append(
+                tables.outcome_table([(c.info.label, c.runs) for c in summary.contenders])
+            )
     elif result.trials:
         for number, scenario in enumerate(result.scenarios):
             if grids := tables.load_tables(summary, number):
@@ -70,12 +74,14 @@ def describe_setting(result: Result) -> str:
         parts.append(
             f"{_count(conditions.workers, 'worker')} × {_count(conditions.threads, 'thread')}"
         )
+    else:
+        parts.append("as a client")
     if rounds > 1:
         parts.append(f"medians of {rounds} rounds")
     if conditions.inject:
         parts.append(f"with the fault {conditions.inject} injected")
     verb = "Measured on" if result.basis == "measured" else "Predicted for"
-    return f"{verb} {provenance.cpu}: {', '.join(parts) or 'as a client'}."
+    return f"{verb} {provenance.cpu}: {', '.join(parts)}."
 
 
 def describe_scenario(scenario: Scenario) -> str:

@@ -30,7 +30,7 @@ def load_tables(summary: Summary, scenario: int) -> list[Grid]:
         for runs in by_load(contender.runs)
         if runs[0].trial.scenario == scenario
     ]
-    grids = [_latency(groups), _classes(groups), _outcomes(groups), _work(groups)]
+    grids = [_latency(groups), _classes(groups), outcome_table(groups), _work(groups)]
     return [grid for grid in grids if grid.rows]
 
 
@@ -189,7 +189,7 @@ def _classes(groups: Groups) -> Grid:
     return Grid("Latency by class, ms", headers, rows if several else [], left=2)
 
 
-def _outcomes(groups: Groups) -> Grid:
+def outcome_table(groups: Groups) -> Grid:
     rows = []
     for label, runs in groups:
         tally: Counter[str] = Counter()
