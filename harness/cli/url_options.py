@@ -56,7 +56,9 @@ class Servers:
         bool, _option("The server may cut an overlong text short.", "--allow-truncation")
     ] = False
 
-    def target(self, context: typer.Context, manifest: str | None) -> "Target | None":
+    def target(
+        self, context: typer.Context, manifest: str | None = None, *others: str
+    ) -> "Target | None":
         """None without --url. A flag that would have no effect is an error."""
         given = [
             parameter.opts[0]
@@ -70,6 +72,8 @@ class Servers:
             return None
         if stray := next((flag for flag in given if flag in _NOT_FOR_SERVERS), None):
             raise InputError(f"{stray} does not go with --url. {_NOT_FOR_SERVERS[stray]}")
+        if others:
+            raise InputError("--url takes one --manifest. Verify each model's servers apart.")
         if (objective := context.params.get("objective")) in ("encoder-time", "peak-rss"):
             raise InputError(
                 f"--objective {objective} cannot be seen from a client. Choose a latency, as p95."

@@ -2,20 +2,23 @@ from typing import Annotated, Literal
 
 import typer
 
-from harness.cli import flags
+from harness.cli import flags, url_options
 
 
 @flags.grouped
 def command(
     *,
+    context: typer.Context,
     trace: flags.OptionalTrace = None,
     policies: flags.Policies = None,
+    servers: url_options.Servers,
     manifests: Annotated[
         list[str] | None,
         typer.Option(
             "--manifest",
             metavar="MANIFEST",
-            help=f"{flags.MANIFEST_HELP} With --retrieval, repeat it to price another contract.",
+            help=f"{url_options.MANIFEST_HELP} With --retrieval, repeat it to price another "
+            "contract.",
             show_default="minilm",
         ),
     ] = None,
@@ -35,6 +38,7 @@ def command(
     """Check that each request gets its own vector.
 
     By default: distinct texts on both sides of every lane bound, under every built-in policy.
+    A server gets them in single and multi-input calls at once.
     """
     from harness.cli.planning import carry_out
     from harness.experiments.bench import Bench
@@ -45,9 +49,15 @@ def command(
     from harness.records.plan import Conditions, Plan
     from harness.workloads.reading import read_trace
 
+    workload = None if trace is None else read_trace(trace)
+    if target := servers.target(context, *manifests or ()):
+        from harness.experiments.remote_verify import verify_servers
+
+        plan = Plan(policies=(), conditions=Conditions(drain_ms=UNHURRIED_DRAIN_MS), repeats=1)
+        carry_out("verify", plan, storing, lambda study: verify_servers(study, target, workload))
+        return
     contract, *others = map(load_manifest, manifests or ["minilm"])
     task = read_task(retrieval, others + [truncating(contract, n) for n in truncate_at or ()])
-    workload = None if trace is None else read_trace(trace)
     conditions = Conditions(
         workers=workers,
         threads=threads or contract.threads,

@@ -56,7 +56,7 @@ class Remote:
         named = target.manifest != NO_MANIFEST
         manifest = load_manifest(target.manifest or _GUESS) if named else None
         self._servers = _reach_all(target, manifest)
-        self.contract = manifest and Contract(_relaxed(manifest, target))
+        self.contract = Contract(_relaxed(manifest, target)) if manifest else None
         if self.contract and (stranger := self._stranger(self.contract)):
             unlike = f"{stranger} does not answer as manifest {self.contract.manifest.name} would"
             if target.manifest is None:
