@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from harness.cli import trace_import, trace_make
+from harness.cli.flags import TRACE_HELP
 from harness.cli.output import Json, output
 from harness.cli.trace_options import ManifestName, Ruler
 
@@ -15,13 +16,7 @@ app.command("import")(trace_import.command)
 
 @app.command()
 def show(
-    trace: Annotated[
-        str,
-        typer.Argument(
-            help="A file, or a built-in: article, low-load, bursts, near-capacity, sparse-long.",
-            show_default=False,
-        ),
-    ],
+    trace: Annotated[str, typer.Argument(help=TRACE_HELP, show_default=False)],
     manifest: ManifestName = "minilm",
     as_json: Json = False,
 ) -> None:

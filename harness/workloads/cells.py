@@ -16,8 +16,11 @@ def read_strings(table: Table, key: str) -> list[str | None]:
 
 def read_names(table: Table, key: str) -> list[str | None]:
     """IDs or classes, which a file may give as numbers."""
+    cells = table.columns[key]
+    if set(map(type, cells)) == {str} and all(map(str.isascii, cells)):
+        return [cell.strip() or None for cell in cells]
     names: list[str | None] = []
-    for row, cell in enumerate(table.columns[key]):
+    for row, cell in enumerate(cells):
         if type(cell) is int or (type(cell) is float and cell.is_integer()):
             cell = str(int(cell))
         elif cell is not None and not isinstance(cell, str):

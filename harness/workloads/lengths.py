@@ -122,12 +122,13 @@ def read_histogram(path: Path) -> Histogram:
     for row, span in enumerate(map("-".join, zip(*ends, strict=True))):
         try:
             # Histograms often start at zero, where no request can lie.
-            bounds = _span(re.sub(r"^\s*0\s*(?=[-–])", str(_LEAST), span))
+            moved, from_zero = re.subn(r"^\s*0\s*(?=[-–])", "1", span)
+            least, most = _span(moved)
         except ValueError as error:
             remedy = "Give a length such as 32, or a range such as 33-64."
             raise table.fault(row, f"{error}. {remedy}") from None
         if weights[row]:
-            bins.append(Bin(*bounds, float(weights[row])))
+            bins.append(Bin(min(_LEAST, most) if from_zero else least, most, float(weights[row])))
     if not bins:
         raise InputError(f"{path} counts no requests. Give some length a count above zero.")
     return Histogram(tuple(bins))
