@@ -32,8 +32,8 @@ def command(
         Path | None, typer.Option(help="Write arrivals and lengths, without text, to this trace.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace what --record names.")] = False,
-    max_queue: Annotated[int, _limit("The most texts that may wait; then 429.", min=1)] = 1024,
-    max_inputs: Annotated[int, _limit("The most texts in one call.", min=1)] = 1024,
+    max_queue: Annotated[int, _limit("Answer 429 while this many texts wait.", min=1)] = 256,
+    max_inputs: Annotated[int, _limit("The most texts in one call.", min=1)] = 2048,
     max_body_bytes: Annotated[int, _limit("The largest body.", min=1)] = 2_000_000,
     deadline_ms: Annotated[
         float | None, _limit("Answer 504 to a call that takes longer.", callback=positive)
@@ -60,7 +60,7 @@ def command(
 
     if record is not None:
         check_destination(record, force)
-    door = Door(min(max_inputs, max_queue), max_body_bytes, api_key())
+    door = Door(max_inputs, max_body_bytes, api_key())
     batcher = Batcher(
         policy,
         manifest,

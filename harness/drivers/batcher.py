@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Self
 
@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from harness.core.errors import InputError
 from harness.core.policy import Policy
-from harness.core.request import NS_PER_MS, OVERLONG, QUEUE_FULL, Outcome
+from harness.core.request import NS_PER_MS, NS_PER_S, OVERLONG, QUEUE_FULL, Outcome
 from harness.drivers.costs import cached_cost_model
 from harness.drivers.live import Live, Stats
 from harness.drivers.live_call import (
     BROKEN,
     CLOSED,
+    EXPIRED,
     NOT_FINITE,
     TOO_MANY_INPUTS,
     BadInput,
@@ -78,12 +79,11 @@ class Batcher:
         cost = cached_cost_model(self._manifest, self._conditions.threads)
         self._policy = live_policy(policy, cost)
         self._name = policy if isinstance(policy, str) else type(policy).__name__
-        self._most_texts = min(filter(None, (max_queue, self._policy.max_open)), default=None)
         self._starting = threading.Lock()
         self._closed = False
         self._live: Live | None = None
         self._tokenising = ThreadPoolExecutor(1, "batcher-tokenizer")
-        self._backlog: dict[object, int] = {}
+        self._backlog: dict[Future[list[Tokens]], int] = {}
 
     @property
     def model(self) -> str:
@@ -112,7 +112,7 @@ class Batcher:
         if characters <= INLINE_CHARACTERS:
             tokens = self._tokenizer.encode(listed)
         else:
-            tokens = await self._tokenise_aside(live, listed, characters)
+            tokens = await self._tokenise_aside(live, listed, characters, deadline_ns)
         call = self._offer(live, listed, tokens, deadline_ns, on_lengths)
         try:
             return _stack(await asyncio.wrap_future(call.answer))
@@ -154,6 +154,7 @@ class Batcher:
         if self._live is not None and os.getpid() == self._pid:
             self._live.drain(drain_ms)
             wait([self._live.stopped])
+            self._tokenising.shutdown(wait=False)
 
     async def aclose(self, drain_ms: float | None = None) -> None:
         await asyncio.to_thread(self.close, drain_ms)
@@ -196,11 +197,11 @@ class Batcher:
             raise NotServed(BROKEN, "the batcher started before a fork. Make one in each process.")
         live.check_open()
         listed = list(texts)
-        if self._most_texts is not None and len(listed) > self._most_texts:
+        if (most := self._policy.max_open) is not None and len(listed) > most:
             live.count(Outcome.REJECTED, len(listed))
             raise BadInput(
-                f"the call has {len(listed):,} texts, and the queue holds at most "
-                f"{self._most_texts:,}. Send fewer at a time.",
+                f"the call has {len(listed):,} texts, and the policy takes at most {most:,}. "
+                "Send fewer at a time.",
                 TOO_MANY_INPUTS,
             )
         allowed_ms = self._conditions.deadline_ms if deadline_ms is None else deadline_ms
@@ -209,18 +210,28 @@ class Batcher:
         _check_ms("deadline_ms", allowed_ms)
         return listed, live.now_ns() + round(allowed_ms * NS_PER_MS)
 
-    async def _tokenise_aside(self, live: Live, texts: list[str], characters: int) -> list[Tokens]:
-        if self._most_texts and sum(self._backlog.copy().values()) > BACKLOG_CHARACTERS:
+    async def _tokenise_aside(
+        self, live: Live, texts: list[str], characters: int, deadline_ns: int | None
+    ) -> list[Tokens]:
+        if self._conditions.max_queue and sum(self._backlog.copy().values()) > BACKLOG_CHARACTERS:
             live.count(Outcome.REJECTED, len(texts))
             raise NotServed(QUEUE_FULL)
-        self._backlog[ticket := object()] = characters
         try:
-            return await asyncio.wrap_future(self._tokenising.submit(self._tokenizer.encode, texts))
+            tokens = self._tokenising.submit(self._tokenizer.encode, texts)
+        except RuntimeError:  # It was shut down a moment ago.
+            raise NotServed(CLOSED) from None
+        self._backlog[tokens] = characters
+        left_s = None if deadline_ns is None else (deadline_ns - live.now_ns()) / NS_PER_S
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(tokens), left_s)
+        except TimeoutError:
+            live.count(Outcome.EXPIRED, len(texts))
+            raise NotServed(EXPIRED) from None
         except asyncio.CancelledError:
             live.count(Outcome.CANCELLED, len(texts))
             raise
         finally:
-            del self._backlog[ticket]
+            del self._backlog[tokens]
 
     def _offer(
         self,

@@ -60,7 +60,7 @@ class Live:
             policy, self._on_end, max_length=setup.manifest.max_length, name=name
         )
         # Shared with callers.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finaliser may call `drain` at any point.
         self._unanswered: set[Call] = set()
         self._arrivals: deque[Call] = deque()
         self._withdrawals: deque[Call] = deque()
@@ -104,8 +104,9 @@ class Live:
     def drain(self, drain_ms: float) -> None:
         """Take no more calls, and stop once none is open or the time is up. It does not wait."""
         until_ns = self.now_ns() + round(drain_ms * NS_PER_MS)
-        if self._drained_ns is None or until_ns < self._drained_ns:
-            self._drained_ns = until_ns
+        with self._lock:
+            if self._drained_ns is None or until_ns < self._drained_ns:
+                self._drained_ns = until_ns
         self._workers.wake()
 
     def stats(self) -> Stats:
@@ -142,15 +143,16 @@ class Live:
             scheduler.expire(now_ns - 1)  # A late wake-up must not let a result beat its deadline.
         for done in finished:
             self._finish(done, now_ns)
+        # Both are read first: each call that came before them is then among the arrivals.
+        drained_ns, withdrawals = self._drained_ns, len(self._withdrawals)
         for _ in range(len(self._arrivals)):
             self._admit(self._arrivals.popleft(), now_ns)
-        for _ in range(len(self._withdrawals)):
+        for _ in range(withdrawals):
             self._cancel(self._withdrawals.popleft(), now_ns)
         scheduler.expire(now_ns)
         for call in self._ended:
             if call.failure:  # Its other texts are of no use now.
                 self._cancel(call, now_ns)
-        drained_ns = self._drained_ns
         over = drained_ns is not None and (now_ns >= drained_ns or not self._places)
         if over:
             scheduler.abandon(now_ns)
@@ -161,10 +163,9 @@ class Live:
         return not over
 
     def _admit(self, call: Call, now_ns: int) -> None:
-        """All of a call's texts or none, so that no work goes to a call that is lost."""
-        size = len(call.rows)
-        if self._max_queue is not None and self._scheduler.queue_depth + size > self._max_queue:
-            self.count(Outcome.REJECTED, size)
+        """A call enters whole or not at all, and a large one has the chance of a small one."""
+        if self._max_queue is not None and self._scheduler.queue_depth >= self._max_queue:
+            self.count(Outcome.REJECTED, len(call.rows))
             call.failure = QUEUE_FULL
             self._ended.append(call)
             return
