@@ -12,10 +12,10 @@ from markupsafe import Markup
 from harness.analysis.summary import Summary
 from harness.files.atomic import write_atomically
 from harness.records.generation import GenerationResult
+from harness.report.blocks import Grid
 from harness.report.charts.chart import Panel
 from harness.report.charts.gallery import gallery
 from harness.report.page import page
-from harness.report.tables import Grid
 from harness.report.text import printable
 
 _SIGNATURE = b'<meta name="generator" content="batch-budget">'

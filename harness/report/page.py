@@ -8,12 +8,19 @@ from rich.console import Console
 from rich.table import Table
 
 from harness.analysis.gates import GATES
+from harness.analysis.objective import Objective
+from harness.analysis.provenance import facts
+from harness.analysis.runs import by_load, typical
 from harness.analysis.summary import Summary
 from harness.records.generation import GenerationResult
+from harness.records.result import Result
+from harness.report.blocks import Block, Grid, Sentence
 from harness.report.generation import show_generation
-from harness.report.outline import Block, Sentence, figures, gates, remarks
-from harness.report.provenance import provenance_table
-from harness.report.tables import STATUS_WORDS, Grid, gate_tables
+from harness.report.outline import figures, gates, remarks
+from harness.report.tables import STATUS_WORDS, gate_tables, milliseconds
+from harness.report.text import percent
+
+_LONGEST_FACT = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,9 +32,11 @@ class Page:
     mood: Literal["settled", "open", "failed"]
     scoreboard: list[Block] = field(default_factory=list)
     gates: list[Block] = field(default_factory=list)
-    remarks: list[Block] = field(default_factory=list)
+    warnings: list[Block] = field(default_factory=list)
+    advice: list[Block] = field(default_factory=list)
     figures: list[Block]
-    provenance: list[Block] = field(default_factory=list)
+    provenance: dict[str, list[tuple[str, str]]] = field(default_factory=dict)
+    """Names and values, by topic."""
     command: str
 
 
@@ -36,7 +45,11 @@ def page(record: Summary | GenerationResult) -> Page:
         return _generation_page(record)
     result = record.result
     traces = list(dict.fromkeys(s.trace for s in result.scenarios if s.role == "load"))
-    undecided = record.verdict.decision == "inconclusive" and result.kind != "capacity"
+    undecided = record.verdict.decision == "inconclusive" and result.kind != "verify"
+    said = remarks(record)
+    alarming: list[Block] = [
+        b for b in said if isinstance(b, Sentence) and b.tone in ("warning", "failure")
+    ]
     return Page(
         title=f"{result.kind.capitalize()}: {', '.join(traces)}" if traces else result.kind,
         subtitle=f"{result.provenance.cpu} · {result.provenance.created[:10]}",
@@ -45,9 +58,10 @@ def page(record: Summary | GenerationResult) -> Page:
         mood="failed" if record.failed else "open" if undecided else "settled",
         scoreboard=[_scoreboard(record)] if result.trials else [],
         gates=gates(record) or [*(gate_tables(record) if result.trials else ())],
-        remarks=remarks(record),
+        warnings=alarming,
+        advice=[block for block in said if block not in alarming],
         figures=figures(record),
-        provenance=[provenance_table(result)],
+        provenance=_provenance(result),
         command=shlex.join(_repeatable(result.command)),
     )
 
@@ -65,7 +79,24 @@ def _scoreboard(summary: Summary) -> Grid:
         ]
         rows.append([contender.info.label, *(STATUS_WORDS[status] for status in worst)])
     headers = ["policy", *(f"{gate}. {GATES[gate].lower()}" for gate in numbers)]
-    return Grid("", headers, rows, left=len(headers))
+    left = len(headers)
+    if summary.result.kind != "verify" and all(
+        len(by_load(c.runs)) == 1 for c in summary.contenders
+    ):
+        headers += ["p50, ms", "p95, ms", "padding"]
+        for row, contender in zip(rows, summary.contenders, strict=True):
+            runs = contender.timed_runs
+            row += [milliseconds(typical(runs, Objective(name).of)) for name in ("p50", "p95")]
+            row.append(percent(typical(runs, lambda metrics: metrics.padding_share)))
+    return Grid("", headers, rows, left)
+
+
+def _provenance(result: Result) -> dict[str, list[tuple[str, str]]]:
+    topics: dict[str, list[tuple[str, str]]] = {}
+    for (topic, name), value in facts(result).items():
+        cut = value[:_LONGEST_FACT] + "…" * (len(value) > _LONGEST_FACT)
+        topics.setdefault(topic, []).append((name, cut))
+    return topics
 
 
 def _repeatable(command: list[str]) -> list[str]:

@@ -3,7 +3,7 @@
 // `data-drawn` on the body says when every visible one is done.
 
 const CONFIG = { displayModeBar: false, showTips: false };
-const FEWEST_ROWS = 8;
+const [FEWEST_ROWS, MOST_WAITING_ROWS] = [8, 24];
 const touch = matchMedia("(pointer: coarse)").matches;
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 const drawn = (chart) => all(chart, ".plot").filter((plot) => plot.data);
@@ -16,11 +16,15 @@ function show(chart, range) {
 
 function viewOf(traces, [start, end]) {
   const view = { "xaxis.range": [start, end] };
-  const rows = traces.find((trace) => trace.name === "rows");
-  if (rows) {
-    const used = rows.y.filter((_, n) => rows.base[n] < end && rows.base[n] + rows.x[n] > start);
-    const top = used.length ? Math.min(...used) : 0;
-    view["yaxis.range"] = [Math.max(top + FEWEST_ROWS - 1, ...used) + 0.8, top - 0.7];
+  const [rows, running] = ["rows", "tokens"].map((name) => {
+    const bars = traces.find((trace) => trace.name === name);
+    return bars?.y.filter((_, n) => bars.base[n] < end && bars.base[n] + bars.x[n] > start);
+  });
+  if (rows?.length) {
+    // A long backlog is cut off below, so that it cannot squeeze the batches flat.
+    const top = Math.min(...(running.length ? running : rows));
+    const waiting = Math.min(Math.max(...rows), top + MOST_WAITING_ROWS + 1);
+    view["yaxis.range"] = [Math.max(top + FEWEST_ROWS - 1, waiting, ...running) + 0.8, top - 0.7];
   }
   return view;
 }

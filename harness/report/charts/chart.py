@@ -4,6 +4,7 @@ Figures are plain dictionaries in Plotly's schema. Titles, captions and legends 
 where they wrap. Any text that goes inside a figure goes through `literal`.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -110,7 +111,8 @@ def literal(text: str, most: int = 48) -> str:
 
 def axis(title: str = "", **more: object) -> Plotly:
     return {
-        "title": {"text": title, "standoff": 8},
+        "title": {"text": title, "standoff": 8, "font": {"size": 11.5}},
+        "ticklabelstandoff": 3,
         "gridcolor": RULE,
         "zeroline": False,
         "automargin": True,
@@ -122,16 +124,19 @@ def axis(title: str = "", **more: object) -> Plotly:
 
 def log_axis(title: str, values: Sequence[float]) -> Plotly:
     """Ticks at round values, written in full, and few enough for a phone."""
-    low, high = min(values, default=1), max(values, default=1)
+    positive = [value for value in values if 0 < value < math.inf] or [1]
+    low, high = min(positive), max(positive)
+    margin = max(0.05 * math.log10(high / low), 0.02)
+    ends = [math.log10(low) - margin, math.log10(high) + margin]
     if high < 4 * low:
-        return axis(title, type="log", tickformat=",.3~r", nticks=5)
+        return axis(title, type="log", range=ends, tickformat=",.3~r", nticks=5, tickangle=0)
     steps = (1, 2, 5) if high < 60 * low else (1, 3) if high < 1000 * low else (1,)
     ticks = [step * 10.0**power for power in range(-4, 10) for step in steps]
-    return axis(title, type="log", tickvals=ticks, tickformat=",~r", tickangle=0)
+    return axis(title, type="log", range=ends, tickvals=ticks, tickformat=",~r", tickangle=0)
 
 
 def row_axis(looks: Sequence[Look]) -> Plotly:
-    """A row for each policy, the first on top. Rows are numbers, as shortened labels may be equal."""
+    """A row for each policy, the first on top. Rows are numbered, as cut labels may be equal."""
     return axis(
         tickvals=list(range(len(looks))),
         ticktext=[literal(look.label, 22) for look in looks],

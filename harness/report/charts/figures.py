@@ -39,7 +39,12 @@ def queue_chart(runs: Sequence[tuple[Look, Run]]) -> Chart:
         if (memory := run.trial.memory) is not None:
             rss.append(_over_time(look, memory.time_ms, memory.rss_mb, "%{y:,.1f} MB"))
     panels = [
-        Panel(title, traces, frame(axis("time, s"), axis(rangemode="tozero"), 220), unit)
+        Panel(
+            title,
+            traces,
+            frame(axis("time, s", rangemode="tozero"), axis(rangemode="tozero"), 220),
+            unit,
+        )
         for title, unit, traces in (
             ("Queue depth", "requests", depth),
             ("Oldest waiting age", "ms", age),
@@ -108,7 +113,12 @@ def _shares(
     ]
     x = axis(range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], tickformat=".0%", fixedrange=True)
     rows = row_axis([look for look, _ in policies])
-    return Panel(title, traces, frame(x, rows, _ROW_PX * len(policies) + _AXIS_PX), note)
+    return Panel(
+        title,
+        traces,
+        frame(x, rows, _ROW_PX * (len(policies) + 1), margin={"l": 8, "r": 12, "t": 0, "b": 24}),
+        note,
+    )
 
 
 def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
@@ -147,8 +157,9 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
         ],
     )
     caption = (
-        f"Each policy's {words} over the baseline's, with its 95% interval. To win, the point must "
-        f"reach the dotted line (a gain of {plan.min_gain:.0%}) and the whole interval lie left of 1."
+        f"Each policy's {words} over the baseline's, with its 95% interval. To win, the point "
+        f"must reach the dotted line (a gain of {plan.min_gain:.0%}), and the whole interval "
+        "must lie left of 1."
     )
     if not all(interval.bounded for _, interval in judged):
         caption += " A point with no bar has too few rounds for an interval."

@@ -9,7 +9,7 @@ from harness.report.charts.chart import Chart, Look
 from harness.report.charts.figures import difference_chart, queue_chart, work_chart
 from harness.report.charts.generation import generation_charts
 from harness.report.charts.latency import latency_chart
-from harness.report.charts.search import capacity_chart, tuning_chart
+from harness.report.charts.search import capacity_chart, prediction_chart, tuning_chart
 from harness.report.charts.timeline import timeline_chart
 from harness.report.outline import describe_scenario
 
@@ -43,7 +43,7 @@ def gallery(record: Summary | GenerationResult) -> Gallery:
     result = record.result
     predicted = result.basis == "predicted"
     looks = [Look(info.label, n, predicted) for n, info in enumerate(result.plan.policies)]
-    overall = []
+    overall = [prediction_chart(result.predictions, looks)]
     if result.capacity is not None:
         overall.append(capacity_chart(result.capacity, result.plan.limits, looks))
     if result.tuning is not None:

@@ -115,7 +115,8 @@ def _slot_panel(timeline: Timeline, look: Look, span: tuple[float, float]) -> Pa
     for seat in seats:
         start, last, end = seat.start / scale, seat.last_token / scale, seat.end / scale
         waited = (seat.start - seat.arrival) / scale
-        hover = f"<b>Request {seat.request + 1}</b><br>waited {waited:,.4g} {unit}, ran {last - start:,.4g} {unit}"
+        hover = f"<b>Request {seat.request + 1}</b><br>waited {waited:,.4g} {unit}, "
+        hover += f"ran {last - start:,.4g} {unit}"
         generating.add(start, last, seat.slot + 1, 0.76, hover)
         if end > last:
             padding.add(last, end, seat.slot + 1, 0.76, f"Padding for {end - last:,.4g} {unit}")

@@ -38,7 +38,13 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
     limited = limits.classes if limits else {}
     sizes = Counter(policies[0][1][0].scenario.class_name)
     names = sorted(sizes, key=lambda name: (name not in limited, -sizes[name]))
-    shown: list[str | None] = [*names[:_MOST_CLASSES]]
+    scenario = policies[0][1][0].scenario
+    lengths: Counter[str] = Counter()
+    for each, length in zip(scenario.class_name, scenario.length, strict=True):
+        lengths[each] += length
+    shown: list[str | None] = [
+        *sorted(names[:_MOST_CLASSES], key=lambda name: lengths[name] / sizes[name])
+    ]
     if len(names) > 1:
         shown.insert(0, None)
 
@@ -92,12 +98,12 @@ def _panel(
 ) -> Panel:
     steps = [(look, *_steps(values)) for look, values in curves]
     drawn = [*limits.values(), *(time for _, times, _ in steps for time in times)] or [1.0]
-    edge = max(drawn) * 1.15
+    edge = max(drawn)
     traces: list[Plotly] = []
     for (look, times, shares), (_, values) in zip(steps, curves, strict=True):
         x, y = [*times[:1], *times], [0.0, *shares]
         if lost := values.count(math.inf):
-            edge *= (max(drawn) * 2 / min(drawn)) ** 0.03
+            edge *= (max(drawn) * 2 / min(drawn)) ** 0.04
             done = 1 - lost / len(values)
             x, y = [*(x or [min(drawn)]), edge], [*y, done]
             traces.append(
@@ -139,7 +145,7 @@ def _panel(
             }
         )
     layout = frame(
-        log_axis("latency, ms", drawn),
+        log_axis("latency, ms", [*drawn, edge]),
         axis(range=[0, 1.05], tickformat=".0%", dtick=0.25),
         shapes=[rule("x", ms) for ms in limits.values()],
     )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.analysis.runs import typical
 from harness.analysis.summary import Summary
-from harness.records.findings import Candidate, Capacity, LoadPoint, Tuning
+from harness.records.findings import Candidate, Capacity, LoadPoint, Prediction, Tuning
 from harness.records.plan import Limits
 from harness.report.charts.chart import (
     FAILURE,
@@ -24,9 +24,11 @@ from harness.report.charts.chart import (
     rule,
     series,
     shorten,
+    whiskers,
 )
 
 _MOST_CLASSES = 8
+_PLACE = ": p95 %{y:,.1f} ms, encoder %{x:,.0f} ms"
 _BASES = (Key("predicted", "hollow"), Key("measured", "dot"))
 
 
@@ -128,10 +130,39 @@ def _load_panel(
         shapes.append(rule("x", capacity.target_rate_per_s, MUTED))
         rates.append(capacity.target_rate_per_s)
     layout = frame(
-        log_axis("requests a second", rates), log_axis("p95, ms", drawn), 300, shapes=shapes
+        log_axis("requests a second", rates),
+        log_axis("p95, ms", [*drawn, max(drawn) * 1.5]),
+        300,
+        shapes=shapes,
     )
     note = f"p95 limit {limit_ms:g} ms" if limit_ms else ""
     return Panel("All requests" if name is None else shorten(name, 80), traces, layout, note)
+
+
+def prediction_chart(predictions: Sequence[Prediction], looks: Sequence[Look]) -> Chart:
+    traces, drawn = [], []
+    for row, found in enumerate(predictions):
+        points = {"predicted": (found.p95_ms, found.p95_range_ms)}
+        if found.replayed is not None:
+            points["measured"] = (found.replayed.p95_ms, found.replayed.p95_range_ms)
+        for place, (basis, (p95, (low, high))) in enumerate(points.items()):
+            if p95:
+                look = replace(looks[found.policy], predicted=basis == "predicted")
+                y = row + 0.36 * (place - (len(points) - 1) / 2)
+                bar = whiskers(look, p95, low or p95, high or p95)
+                traces.append(
+                    series(look, [p95], [y], basis + ": %{x:,.1f} ms", mode="markers", error_x=bar)
+                )
+                drawn += [low or p95, p95, high or p95]
+    rows = row_axis([looks[found.policy] for found in predictions])
+    layout = frame(log_axis("p95, ms", drawn), rows, 44 * len(predictions) + 60)
+    caption = (
+        "A prediction's bar spans costs that are lower, and higher, by the cost model's error."
+    )
+    if replayed := any(found.replayed for found in predictions):
+        caption += " A measurement's spans the real replays."
+    panels = [Panel("", traces, layout)] if traces else []
+    return Chart("predictions", "p95 latency", caption, panels, _BASES * replayed, not replayed)
 
 
 def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Chart:
@@ -154,7 +185,6 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
     by_spec = {candidate.spec: candidate for candidate in placed}
     replayed, latencies, keys = [], [], []
     for look, contender in zip(looks, summary.contenders, strict=True):
-        hover = ": p95 %{y:,.1f} ms, encoder %{x:,.0f} ms"
         keys.append(look.key)
         if (found := by_spec.get(contender.info.spec)) is not None:
             guess = replace(look, predicted=True)
@@ -163,7 +193,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
                     guess,
                     [found.busy_ms],
                     [found.p95_ms],
-                    "predicted" + hover,
+                    "predicted" + _PLACE,
                     mode="markers",
                     marker=guess.marker(13) | {"line": {"width": 2.5}},
                 )
@@ -180,7 +210,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
                         look,
                         [busy],
                         [p95],
-                        summary.result.basis + hover,
+                        summary.result.basis + _PLACE,
                         mode="markers",
                         marker=look.marker(13),
                     )
@@ -200,7 +230,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
         "left is better. No setting that holds the limits beats one on the front in both."
     )
     if unplaced := len(tuning.candidates) - len(placed):
-        caption += f" Not drawn: {unplaced:,} whose p95 lands on a request that never completed."
+        caption += f" {unplaced:,} have no finite p95, and are not drawn."
     keys += [
         Key("Pareto front", "dashed"),
         Key("held the limits", "hollow", PADDING),
@@ -216,6 +246,6 @@ def _candidates(candidates: Sequence[Candidate], marker: Plotly) -> Plotly:
         "x": [round(candidate.busy_ms, 2) for candidate in candidates],
         "y": [candidate.p95_ms for candidate in candidates],
         "text": [literal(candidate.spec, 80) for candidate in candidates],
-        "hovertemplate": "<b>%{text}</b><br>predicted: p95 %{y:,.1f} ms, encoder %{x:,.0f} ms<extra></extra>",
+        "hovertemplate": "<b>%{text}</b><br>predicted" + _PLACE + "<extra></extra>",
         "marker": marker,
     }

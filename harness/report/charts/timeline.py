@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from harness.analysis.runs import Run
+from harness.analysis.spans import batch_end_ns
 from harness.core.request import NS_PER_MS, Outcome
 from harness.records.result import Scenario
 from harness.records.trial import BatchRecord
@@ -31,7 +32,7 @@ from harness.report.charts.chart import (
 from harness.report.text import number, percent
 
 _REQUESTS_IN_VIEW = 16
-_ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 104, 14, 112, 30
+_ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
 _BUSY_SPANS = 500
 
 
@@ -52,7 +53,10 @@ def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Char
     first = max(0, min(focus.start - most_requests // 4, size - most_requests))
     window = range(first, min(size, first + most_requests))
     focus = range(focus.start, min(focus.stop, window.stop))
-    view, span = _extent_ms(runs, focus), _extent_ms(runs, window)
+    # At first a typical policy's batches fill the view, whatever the slowest one does.
+    views = sorted((_extent_ms([run], focus) for _, run in runs), key=lambda ends: ends[1])
+    view = views[len(views) // 2]
+    span = _extent_ms([run for _, run in runs], window)
     batched = any(run.trial.batches is not None for _, run in runs)
 
     legend = [Key("until the answer", "block")]
@@ -60,7 +64,7 @@ def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Char
     if batched:
         legend = [
             Key("waiting", "wait", MUTED),
-            Key("tokens", "block"),
+            Key("tokens, in the policy's colour", "block", runs[0][0].colour),
             Key("padding", "block", PADDING),
         ]
         caption = (
@@ -87,10 +91,10 @@ def _busiest(scenario: Scenario) -> range:
     return range(start, start + count)
 
 
-def _extent_ms(runs: Sequence[tuple[Look, Run]], requests: range) -> tuple[float, float]:
+def _extent_ms(runs: Sequence[Run], requests: range) -> tuple[float, float]:
     """Until the last of them completes: one that never does would squeeze all else flat."""
-    start_ns = runs[0][1].scenario.arrival_ns[requests.start]
-    ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for _, run in runs for i in requests]
+    start_ns = runs[0].scenario.arrival_ns[requests.start]
+    ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for run in runs for i in requests]
     completed = [end_ns for end_ns, outcome in ends if outcome is Outcome.COMPLETED]
     end_ns = max(completed or [end_ns for end_ns, _ in ends])
     margin_ns = max(end_ns - start_ns, NS_PER_MS) / 80
@@ -110,12 +114,10 @@ def _blocks(run: Run, window: range, most_requests: int) -> list[_Block]:
             batch = trial.batches[place]
             members = sorted(batch.members)[: 2 * most_requests]
             drawn += len(members)
-            blocks.append(_Block(members, arrival_ns[members[0]], _end_ns(run, batch), batch))
+            blocks.append(
+                _Block(members, arrival_ns[members[0]], batch_end_ns(trial, batch), batch)
+            )
     return sorted(blocks, key=lambda b: b.batch.dispatch_ns if b.batch else b.start_ns)
-
-
-def _end_ns(run: Run, batch: BatchRecord) -> int:
-    return max(run.trial.end_ns[i] for i in batch.members) if batch.end_ns is None else batch.end_ns
 
 
 def _top_rows(blocks: Sequence[_Block]) -> list[int]:
@@ -187,7 +189,8 @@ def _panel(
 
 def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plotly]:
     scenario, trial = run.scenario, run.trial
-    waits, tokens = Bars({"color": MUTED, "line": {"width": 0}}), Bars(look.fill())
+    waits: list[tuple[float | None, int]] = []
+    tokens = Bars(look.fill())
     padding = Bars({"color": PADDING, "line": {"width": 0}})
     boxes = Bars({"color": "rgba(0,0,0,0)", "line": {"color": INK, "width": 0.7}})
     targets = Bars({"color": "rgba(0,0,0,0)", "line": {"width": 0}})
@@ -204,7 +207,7 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
             if trial.batches is None:
                 tokens.add(arrival, end, row, 0.7)
                 continue
-            waits.add(arrival, start, row, 0.14)
+            waits += [(round(arrival, 3), row), (round(start, 3), row), (None, row)]
             if batch and batch.width:
                 used_until = start + (end - start) * length / batch.width
                 tokens.add(start, used_until, row, 0.84)
@@ -225,13 +228,21 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
         "marker": {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}},
     }
     drawn = {
-        "waits": waits,
         "tokens": tokens,
         "padding": padding,
         "batches": boxes,
         "rows": targets,
     }
-    return [*(bars.trace(name=name) for name, bars in drawn.items()), crosses]
+    lines = {
+        "type": "scatter",
+        "mode": "lines",
+        "name": "waits",
+        "hoverinfo": "skip",
+        "x": [time for time, _ in waits],
+        "y": [row for _, row in waits],
+        "line": {"color": MUTED, "width": 0.8},
+    }
+    return [lines, *(bars.trace(name=name) for name, bars in drawn.items()), crosses]
 
 
 def _worker_traces(
@@ -246,7 +257,7 @@ def _worker_traces(
     drawn = {id(block.batch) for block in blocks}
     busy: dict[int, list[list[float]]] = {}
     for batch in run.trial.batches or ():
-        start, end = batch.dispatch_ns / NS_PER_MS, _end_ns(run, batch) / NS_PER_MS
+        start, end = batch.dispatch_ns / NS_PER_MS, batch_end_ns(run.trial, batch) / NS_PER_MS
         if end > span[0] and start < span[1] and id(batch) not in drawn:
             spans = busy.setdefault(batch.worker, [])
             if spans and start - spans[-1][1] < (span[1] - span[0]) / _BUSY_SPANS:

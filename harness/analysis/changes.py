@@ -1,0 +1,282 @@
+"""What changed from one stored result, A, to another, B.
+
+The two were measured apart, so their runs are not paired, and an interval holds the noise within
+each result but not the machine's drift between them. A regression mirrors a challenger's win: the
+estimate is beyond the threshold, and the whole interval is on the worse side.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
+from typing import Literal
+
+from harness.analysis.comparison import EXTRA_LOSS
+from harness.analysis.objective import Objective
+from harness.analysis.provenance import facts
+from harness.analysis.runs import Run, by_load, runs_of, trusted, typical
+from harness.analysis.statistics import unpaired_interval
+from harness.core.errors import InputError
+from harness.records.findings import PolicyCapacity
+from harness.records.result import Result
+
+Standing = Literal["worse", "better", "same", "open"]
+_MOST_CLASSES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """The field names are the keys of `--json`."""
+
+    policy: str
+    scenario: str
+    figure: str
+    unit: Literal["ms", "MB", "share", "vectors", "a second"]
+    a: float | None
+    b: float | None
+    ratio: float | None = None
+    """B over A."""
+    interval: tuple[float, float] | None = None
+    standing: Standing = "open"
+    """`same` is shown to be within the threshold, and `open` could be either."""
+    judged: bool = True
+    """Whether it decides the exit status."""
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Difference:
+    topic: str
+    name: str
+    a: str | None
+    b: str | None
+
+
+@dataclass(frozen=True)
+class Changes:
+    threshold: float
+    differences: list[Difference]
+    changes: list[Change]
+    warnings: list[str]
+
+    def judged(self, standing: Standing) -> list[Change]:
+        return [change for change in self.changes if change.judged and change.standing == standing]
+
+
+def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence[str]) -> Changes:
+    """With no `objectives`, A's own is judged."""
+    judged = [Objective.parse(text) for text in objectives or [a.plan.objective]]
+    pairs = _pair(
+        [info.label for info in a.plan.policies], [info.label for info in b.plan.policies]
+    )
+    if not pairs:
+        held = [", ".join(info.label for info in result.plan.policies) for result in (a, b)]
+        raise InputError(
+            f"the results share no policy: A has {held[0]}, and B has {held[1]}. "
+            "To compare policies with each other, give them all to one `run`."
+        )
+    changes = []
+    for one, other in pairs:
+        label = " → ".join(
+            dict.fromkeys((a.plan.policies[one].label, b.plan.policies[other].label))
+        )
+        changes += _capacity(label, _capacity_of(a, one), _capacity_of(b, other), threshold)
+        before, after = (
+            runs_of(result, (trial for trial in result.trials if trial.policy == policy))
+            for result, policy in ((a, one), (b, other))
+        )
+        if "verify" not in (a.kind, b.kind):
+            loads = by_load(before), by_load(after)
+            for i, j in _pair(
+                *([runs[0].scenario.name for runs in side] for side in loads), by_place=True
+            ):
+                changes += _load_changes(label, loads[0][i], loads[1][j], judged, threshold)
+        changes += _vectors(label, before, after)
+    if not changes:
+        raise InputError(
+            f"the results hold no like runs to compare: A is from `{a.kind}`, and B from "
+            f"`{b.kind}`. Give two finished results of one command."
+        )
+    for objective in judged:
+        timed = objectives or any(change.unit == "ms" for change in changes)
+        if timed and not any(change.figure == _name(objective) for change in changes):
+            raise InputError(
+                f"the two results do not both hold {objective.words}. Give another --objective."
+            )
+    return Changes(threshold, _differences(a, b), changes, _warnings(a, b, pairs))
+
+
+def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list[tuple[int, int]]:
+    """By name. With no name in common, two lone entries are a pair, or `by_place` any equal lists."""
+    named = [(place, b.index(name)) for place, name in enumerate(a) if name in b]
+    alike = len(a) == len(b) and (by_place or len(a) == 1)
+    return named or [(place, place) for place in range(len(a) * alike)]
+
+
+def _name(objective: Objective) -> str:
+    return (
+        f"{objective.class_name}:{objective.figure}" if objective.class_name else objective.figure
+    )
+
+
+def _load_changes(
+    label: str, before: list[Run], after: list[Run], judged: list[Objective], threshold: float
+) -> Iterator[Change]:
+    scenario = " → ".join(dict.fromkeys(runs[0].scenario.name for runs in (before, after)))
+    classes = before[0].metrics.classes
+    largest = sorted(classes, key=lambda name: -classes[name].latency_ms.n)[:_MOST_CLASSES]
+    figures = [Objective("p50"), Objective("p95"), Objective("p99")]
+    figures += [Objective("p95", name) for name in sorted(largest) if len(classes) > 1]
+    figures += [Objective("encoder-time"), Objective("peak-rss")]
+    valid = all(any(run.valid for run in runs) for runs in (before, after))
+    for figure in dict.fromkeys([*figures, *judged]):
+        a, b = (
+            [value for run in trusted(runs) if (value := figure.of(run.metrics))]
+            for runs in (before, after)
+        )
+        if a and b:
+            change = Change(
+                policy=label,
+                scenario=scenario,
+                figure=_name(figure),
+                unit="MB" if figure.figure == "peak-rss" else "ms",
+                a=_centre(a),
+                b=_centre(b),
+                judged=figure in judged,
+            )
+            yield _weigh(change, a, b, threshold) if valid else _doubt(change)
+    lost_a, lost_b = (typical(runs, lambda m: m.error_share) or 0 for runs in (before, after))
+    if lost_a or lost_b:
+        change = Change(
+            policy=label,
+            scenario=scenario,
+            figure="not completed",
+            unit="share",
+            a=lost_a,
+            b=lost_b,
+        )
+        yield (
+            replace(change, standing=_by_margin(lost_b - lost_a, EXTRA_LOSS))
+            if valid
+            else _doubt(change)
+        )
+
+
+def _centre(values: list[float]) -> float:
+    """The geometric mean, on which the interval is centred; infinite if the median run is."""
+    finite = [value for value in values if value < math.inf]
+    return geometric_mean(finite) if 2 * len(finite) > len(values) else math.inf
+
+
+def _doubt(change: Change) -> Change:
+    return replace(change, note="one result has no valid trial")
+
+
+def _weigh(change: Change, a: list[float], b: list[float], threshold: float) -> Change:
+    if math.inf in a + b:
+        standing = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
+        note = "it lands on a request that never completed"
+        return replace(change, standing="open" if standing == "same" else standing, note=note)
+    found = unpaired_interval(b, a)
+    if not found.bounded:
+        return replace(change, ratio=found.ratio, note="too few valid rounds for an interval")
+    standing = _standing(found.ratio, found.low, found.high, threshold)
+    return replace(change, ratio=found.ratio, interval=(found.low, found.high), standing=standing)
+
+
+def _standing(ratio: float, low: float, high: float, threshold: float) -> Standing:
+    """Of a ratio for which higher is worse."""
+    if ratio > 1 + threshold and low > 1:
+        return "worse"
+    if ratio < 1 - threshold and high < 1:
+        return "better"
+    return "same" if high <= 1 + threshold else "open"
+
+
+def _by_margin(rise: float, margin: float) -> Standing:
+    return "worse" if rise > margin else "better" if rise < -margin else "same"
+
+
+def _vectors(label: str, before: list[Run], after: list[Run]) -> list[Change]:
+    a, b = (
+        [run.trial.equality.failed for run in runs if run.trial.equality]
+        for runs in (before, after)
+    )
+    if not b or not (a or any(b)):
+        return []
+    return [
+        Change(
+            policy=label,
+            scenario="",
+            figure="wrong vectors",
+            unit="vectors",
+            a=sum(a) if a else None,
+            b=sum(b),
+            standing="worse" if any(b) else "better" if any(a) else "same",
+        )
+    ]
+
+
+def _capacity_of(result: Result, policy: int) -> PolicyCapacity | None:
+    found = result.capacity.policies if result.capacity else []
+    return next((each for each in found if each.policy == policy), None)
+
+
+def _capacity(
+    label: str, a: PolicyCapacity | None, b: PolicyCapacity | None, threshold: float
+) -> list[Change]:
+    """Its interval spans the two results' ranges. Here lower is worse."""
+    if a is None or b is None:
+        return []
+    rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
+    change = Change(
+        policy=label, scenario="", figure="capacity", unit="a second", a=rate_a, b=rate_b
+    )
+    if not rate_a or not rate_b:
+        return [
+            replace(change, standing=_by_margin(rate_a - rate_b, 0), note="no rate held the limits")
+        ]
+    (low_a, high_a), (low_b, high_b) = (
+        a.range_per_s or (rate_a, rate_a),
+        b.range_per_s or (rate_b, rate_b),
+    )
+    ratio, low, high = rate_b / rate_a, low_b / high_a, high_b / low_a if low_a else math.inf
+    standing = _standing(2 - ratio, 2 - high, 2 - low, threshold)
+    return [replace(change, ratio=ratio, interval=(low, high), standing=standing)]
+
+
+def _differences(a: Result, b: Result) -> list[Difference]:
+    before, after = facts(a), facts(b)
+    # A policy that only one result has is named in a warning, and not setting by setting.
+    lone = {topic for topic, _ in before} ^ {topic for topic, _ in after}
+    return [
+        Difference(*key, before.get(key), after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key)
+        and key != ("result", "created")
+        and not (key[0] in lone and key[0].startswith("policy "))
+    ]
+
+
+def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]]) -> list[str]:
+    def differ(read: Callable[[Result], object]) -> bool:
+        return read(a) != read(b)
+
+    warnings = []
+    for side, (name, result) in enumerate((("A", a), ("B", b))):
+        paired = {pair[side] for pair in pairs}
+        if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
+            warnings.append(f"Only {name} has {', '.join(lone)}, so that is not compared.")
+        if not result.finished:
+            warnings.append(f"{name} is unfinished.")
+    if differ(lambda result: result.basis):
+        warnings.append(
+            f"A is {a.basis} and B is {b.basis}: a change may be the prediction's error."
+        )
+    elif a.basis == "predicted":
+        warnings.append("Both results are predicted, not measured.")
+    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
+        warnings.append("The trace or its load differs: a change may come from the traffic.")
+    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
+        warnings.append("The CPU differs: a change may come from the machine.")
+    return warnings

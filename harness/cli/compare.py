@@ -1,0 +1,57 @@
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from harness.cli.output import Json, output
+
+
+def _share(text: str) -> float:
+    try:
+        share = float(text.removesuffix("%"))
+    except ValueError:
+        share = math.nan
+    # A bare 5 most likely means 5%, and as a share it would let every regression through.
+    if not 0 <= share <= (1e6 if text.endswith("%") else 1):
+        raise typer.BadParameter(f"{text} is not a share from 0 to 1. Write 0.05, or 5%.")
+    return share / 100 if text.endswith("%") else share
+
+
+def command(
+    a: Annotated[Path, typer.Argument(metavar="A", help="The earlier result: its folder or file.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="The result to judge against it.")],
+    threshold: Annotated[
+        str,
+        typer.Option(
+            callback=_share, metavar="SHARE", help="How much worse B may be: 0.05, or 5%."
+        ),
+    ] = "0.05",
+    objective: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="What to judge: p95, p50, p99, max, CLASS:p95, encoder-time or peak-rss. Repeat it.",
+            show_default="A's own",
+        ),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Set two stored results side by side, and exit 1 on a regression."""
+    from harness.analysis.changes import compare_results
+    from harness.records.reading import read_result
+    from harness.report.changes import changes_document, conclusion, outline_changes
+    from harness.report.terminal import show
+    from harness.report.text import say
+
+    before, after = read_result(a), read_result(b)
+    found = compare_results(before, after, float(threshold), objective or ())
+    decision, sentence = conclusion(found)
+    with output(as_json) as out:
+        for name, path, result in (("A", a, before), ("B", b, after)):
+            say(out.console, f"{name}: {path} ({result.kind}, {result.provenance.created})")
+        out.console.print()
+        show(out.console, outline_changes(found))
+        out.console.print()
+        say(out.console, sentence, "bold red" if decision == "regression" else "bold")
+        out.document(lambda: changes_document(found) | {"a": str(a), "b": str(b)})
+    raise typer.Exit(1 if decision == "regression" else 0)

@@ -1,0 +1,47 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from harness.cli.output import Force, Json, output, remark
+
+
+def command(
+    result: Annotated[
+        Path, typer.Argument(metavar="RESULT", help="A result's folder, or its result.json.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Its suffix picks the format: .html, .md, .csv, or .json for a Chrome trace.",
+            show_default="report.html, beside the result",
+        ),
+    ] = None,
+    format_: Annotated[
+        Literal["html", "markdown", "csv", "chrome-trace"] | None,
+        typer.Option("--format", help="The format, whatever the suffix."),
+    ] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Show a stored result, and write it as a page, Markdown, CSV or a Chrome trace."""
+    from harness.analysis.summary import summarise
+    from harness.cli.planning import present
+    from harness.records.generation import GenerationResult
+    from harness.records.reading import read_record
+    from harness.report.export import choose_target, export
+    from harness.report.generation import show_generation
+
+    record = read_record(result)
+    path, chosen = choose_target(result, out, format_, force)
+    with output(as_json) as shown:
+        if isinstance(record, GenerationResult):
+            export(record, path, chosen)
+            remark(f"Report: {path}")
+            show_generation(shown.console, record)
+            shown.document(lambda: record)
+        else:
+            summary = summarise(record)
+            export(summary, path, chosen)
+            present(shown, summary, {"result": result, "report": path})

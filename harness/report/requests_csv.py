@@ -1,0 +1,70 @@
+"""Every request of every trial as a row of CSV."""
+
+import csv
+import io
+import unicodedata
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from harness.analysis.metrics import is_counted
+from harness.analysis.runs import Run
+from harness.analysis.summary import Summary
+from harness.core.request import NS_PER_MS, Outcome
+from harness.report.text import printable
+
+COLUMNS = (
+    *("basis", "policy", "scenario", "round", "valid", "id", "class", "tokens"),
+    *("outcome", "reason", "counted", "arrival_ms", "dispatch_ms", "end_ms"),
+    *("queue_age_ms", "latency_ms", "worker", "batch", "batch_size", "occupied_positions"),
+)
+
+
+def write_requests(summary: Summary, file: BinaryIO) -> None:
+    text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(COLUMNS)
+    for contender in summary.contenders:
+        for run in contender.runs:
+            names = map(_inert, (contender.info.label, run.scenario.name))
+            trial = (summary.result.basis, *names, run.trial.round, int(run.valid))
+            writer.writerows(trial + request for request in _requests(run))
+    text.detach()
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet takes a cell that starts like a formula for one, unless an apostrophe leads."""
+    text = printable(text)
+    risky = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@", "'"))
+    return f"'{text}" if risky else text
+
+
+def _requests(run: Run) -> Iterator[tuple[object, ...]]:
+    scenario, trial = run.scenario, run.trial
+    for index, (arrival_ns, length) in enumerate(
+        zip(scenario.arrival_ns, scenario.length, strict=True)
+    ):
+        outcome, reason = trial.outcome[index], trial.reason[index]
+        dispatch_ns, end_ns, place = (
+            trial.dispatch_ns[index],
+            trial.end_ns[index],
+            trial.batch[index],
+        )
+        batch = trial.batches[place] if trial.batches and place is not None else None
+        yield (
+            _inert(scenario.id[index]),
+            _inert(scenario.class_name[index]),
+            length,
+            outcome.value,
+            reason and _inert(reason),
+            int(is_counted(outcome, reason)),
+            arrival_ns / NS_PER_MS,
+            None if dispatch_ns is None else dispatch_ns / NS_PER_MS,
+            end_ns / NS_PER_MS,
+            None if dispatch_ns is None else (dispatch_ns - arrival_ns) / NS_PER_MS,
+            (end_ns - arrival_ns) / NS_PER_MS if outcome is Outcome.COMPLETED else None,
+            *(
+                (batch.worker, place, len(batch.members), batch.width or length)
+                if batch
+                else (None,) * 4
+            ),
+        )
