@@ -4,6 +4,7 @@ Its graph is derived from the pinned model's weights and cached. A cached graph 
 beside a seal, which is written after the check against the stock graph and holds the files' digest.
 """
 
+import ctypes
 import hashlib
 import json
 import platform
@@ -25,7 +26,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, finish, pool
 from harness.model.session import open_session, runtime_cause
 
-BUILDER_VERSION = 4
+BUILDER_VERSION = 5
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -67,6 +68,7 @@ class PackedEncoder:
         self._manifest = manifest
         self._session = open_session(graph or prepare_packed(manifest, files), manifest, threads)
         self._positions = np.arange(manifest.max_length, dtype=np.int32)
+        release_freed_memory()
 
     def encode(self, rows: Rows) -> Floats:
         """A float32 vector for each row, pooled and normalised as the manifest says."""
@@ -128,6 +130,12 @@ def prepare_packed(manifest: Manifest, files: ModelFiles) -> Path:
 def has_blocked_convolution() -> bool:
     """Elsewhere, ONNX Runtime may run a convolution with a slower, general kernel."""
     return platform.machine() == "x86_64"
+
+
+def release_freed_memory() -> None:
+    """Loading rearranges each weight, and glibc would keep the holes: a third of the model."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def seal_of(graph: Path, manifest: Manifest) -> Path:

@@ -19,6 +19,7 @@ from harness.model.packed import (
     Rows,
     digest_of,
     is_sealed,
+    release_freed_memory,
     seal_of,
 )
 from harness.model.packed_graph import write_graph
@@ -57,6 +58,7 @@ def build(manifest: Manifest, source: Path, graph: Path) -> None:
             abandoned.unlink()
         try:
             vocabulary = _derive(manifest, source, graph)
+            release_freed_memory()
             _check(manifest, source, graph, _probes(manifest, vocabulary))
             write_atomically(seal_of(graph, manifest), digest_of(graph))
         finally:
@@ -88,6 +90,7 @@ def _probes(manifest: Manifest, vocabulary: int) -> Rows:
 
 def _check(manifest: Manifest, source: Path, graph: Path, rows: Rows) -> None:
     expected = _stock_vectors(manifest, source, rows)
+    release_freed_memory()
     files = ModelFiles(source, Path(manifest.tokenizer.file))
     found = PackedEncoder(manifest, files, 1, graph=graph).encode(rows)
     if found.shape != expected.shape:

@@ -102,7 +102,9 @@ def write_graph(bert: Bert, manifest: Manifest, path: Path) -> None:
     inputs = [
         value("ids", TensorProto.INT32, ["tokens"]),
         value("positions", TensorProto.INT32, ["tokens"]),
-        value("groups", TensorProto.INT64, ["groups", 2]),
+        # An input without a shape turns off ONNX Runtime's memory patterns. It would keep one for
+        # each count of tokens and groups, which costs memory and saves no time.
+        value("groups", TensorProto.INT64, None),
     ]
     write_atomically(path, op.serialize(inputs, value("states", TensorProto.FLOAT, [None, hidden])))
 
