@@ -21,6 +21,7 @@ from harness.report.charts.chart import (
     frame,
     literal,
     log_axis,
+    row_axis,
     rule,
     series,
     shorten,
@@ -226,7 +227,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
             Panel("The finalists, replayed", replayed, plane(latencies), summary.result.basis)
         )
     caption = (
-        f"Each of the {len(tuning.candidates):,} settings tried, by latency and encoder time: lower "
+        f"The {len(tuning.candidates):,} settings tried, by latency and encoder time: lower "
         "left is better. No setting that holds the limits beats one on the front in both."
     )
     if unplaced := len(tuning.candidates) - len(placed):
