@@ -13,6 +13,7 @@ import sys
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,7 +27,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, finish, pool
 from harness.model.session import open_session, runtime_cause
 
-BUILDER_VERSION = 5
+BUILDER_VERSION = 6
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 WEIGHTS_FILE = "weights.bin"
@@ -80,7 +81,7 @@ class PackedEncoder:
         feed = {
             "ids": np.concatenate([rows[index] for index in order], dtype=np.int32),
             "positions": np.concatenate([self._positions[:length] for length in lengths]),
-            "groups": np.array(groups, np.int64),
+            "groups": list(np.array(groups, np.int64)),
         }
         states = self._run(feed)
         if self._manifest.pooling == "cls":  # The graph has picked each text's first state.
@@ -88,7 +89,7 @@ class PackedEncoder:
         spans = sorted(zip(order, ends, lengths, strict=True))
         return pool((states[end - length : end] for _, end, length in spans), self._manifest)
 
-    def _run(self, feed: dict[str, NDArray[np.integer]]) -> Floats:
+    def _run(self, feed: dict[str, Any]) -> Floats:
         try:
             states: Floats = self._session.run(["states"], feed)[0]
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.

@@ -1,6 +1,6 @@
 """The packed graph: every dense layer is one product over all tokens, and only attention loops.
 
-Inputs: `ids` and `positions` for each token, and `groups`, a row of (texts, length) for each run
+Inputs: `ids` and `positions` for each token, and `groups`, a pair (texts, length) for each run
 of equally long texts. Output: `states`, a row for each token, or under CLS pooling for each text.
 
 States are never three-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm
@@ -102,17 +102,18 @@ def write_graph(bert: Bert, manifest: Manifest, path: Path) -> None:
     inputs = [
         value("ids", TensorProto.INT32, ["tokens"]),
         value("positions", TensorProto.INT32, ["tokens"]),
-        # An input without a shape turns off ONNX Runtime's memory patterns. It would keep one for
-        # each count of tokens and groups, which costs memory and saves no time.
-        value("groups", TensorProto.INT64, None),
+        # An input that is no tensor turns off ONNX Runtime's memory patterns. It would keep one
+        # for each count of tokens and groups, which costs memory and saves no time.
+        helper.make_tensor_sequence_value_info("groups", TensorProto.INT64, [2]),
     ]
     write_atomically(path, op.serialize(inputs, value("states", TensorProto.FLOAT, [None, hidden])))
 
 
 def _groups(op: GraphWriter, hidden: int) -> _Groups:
-    sizes = op("ReduceProd", "groups", [1])
+    groups = op("ConcatFromSequence", "groups", axis=0, new_axis=1)
+    sizes = op("ReduceProd", groups, [1])
     ends = op("CumSum", sizes, 0)
-    shapes = op("Pad", "groups", [0, 0, 0, 1], hidden)
+    shapes = op("Pad", groups, [0, 0, 0, 1], hidden)
     count = op("Size", sizes)
     return _Groups(
         op("Sub", ends, sizes), ends, shapes, count, op("Equal", count, 1), op("Gather", shapes, 0)
