@@ -6,7 +6,7 @@ from harness.records.result import Result
 
 
 def capacity_verdict(result: Result, capacity: Capacity) -> Verdict:
-    """A challenger wins by the minimum gain, with its whole range above the baseline's."""
+    """A challenger wins by the minimum gain, and across its range."""
     policies, prefix = (
         result.plan.policies,
         "Predicted, not measured. " * (result.basis == "predicted"),
@@ -30,7 +30,10 @@ def capacity_verdict(result: Result, capacity: Capacity) -> Verdict:
         return Verdict("adopt", winner.spec, prefix + sentence)
     ratio = best.rate_per_s / base.rate_per_s
     against = f"{holds}, {ratio:.2f} times {name}'s"
-    if ratio >= 1 + result.plan.min_gain and best.range_per_s[0] >= base.range_per_s[1]:
+    (low, high), (base_low, base_high) = best.range_per_s, base.range_per_s
+    # An error in cost moves both predictions the same way, so like ends are compared.
+    apart = low >= base_high if result.basis == "measured" else low > base_low and high > base_high
+    if ratio >= 1 + result.plan.min_gain and apart:
         return Verdict("adopt", winner.spec, f"{prefix}Adopt {winner.label}: it {against}.")
     sentence = f"Inconclusive: {winner.label} {against}, which is too close to tell apart."
     return Verdict("inconclusive", policies[0].spec, prefix + sentence)

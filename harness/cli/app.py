@@ -42,12 +42,7 @@ def build_app() -> typer.Typer:
     )
     for panel, names in PANELS.items():
         for name in names:
-            try:
-                module = import_module(f"harness.cli.{name}")
-            except ModuleNotFoundError as error:
-                if error.name != f"harness.cli.{name}":
-                    raise
-                continue
+            module = import_module(f"harness.cli.{name}")
             if hasattr(module, "app"):
                 app.add_typer(module.app, name=name, rich_help_panel=panel, no_args_is_help=True)
             else:

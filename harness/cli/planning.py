@@ -23,12 +23,14 @@ from harness.records.reading import read_result
 from harness.records.result import Kind, Result
 from harness.records.store import FILE_NAME, new_folder
 from harness.report.document import document
+from harness.report.html import write_report
 from harness.report.outline import outline
 from harness.report.terminal import show
 from harness.report.text import say
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Trace
 
+_WITH_A_REPORT = ("reproduce", "run", "review", "capacity", "tune")
 _MOST_REPEATS = 1000
 _FAULT = re.compile(r"(raise|die|stall)@(\d{1,12}(?:\.\d+)?)(?:\+(\d{1,9}(?:\.\d+)?))?")
 
@@ -88,7 +90,11 @@ def carry_out(
             if kind in ("run", "review") and (folder / FILE_NAME).exists():
                 remark(f"Interrupted. Finish it with: batch-budget {kind} --resume --out {folder}")
             raise
-        present(out, summary, {"result": folder})
+        paths = {"result": folder}
+        if kind in _WITH_A_REPORT:
+            paths["report"] = folder / "report.html"
+            write_report(summary, paths["report"])
+        present(out, summary, paths)
     raise typer.Exit(1 if summary.failed else 0)
 
 

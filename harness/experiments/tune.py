@@ -22,7 +22,7 @@ from harness.experiments.windows import busiest_stretch, densest_requests, part
 from harness.experiments.workload import stage
 from harness.policies.servers import Preset
 from harness.policies.spaces import DEFAULT_FAMILIES, PACKING, Space, optimal_bounds
-from harness.policies.spec import BUILT_IN, settings_of, split_spec, with_settings
+from harness.policies.spec import BUILT_IN, settings_of, spell, split_spec, with_settings
 from harness.records.findings import Candidate, Tuning
 from harness.workloads.trace import Trace
 
@@ -113,7 +113,11 @@ def _search(
 
         target, given = split_spec(family)
         free = [name for name in defaults[family] if f",{name}=" not in f",{given}"]
-        return family, with_settings(family, Space(pick, bounds).settings(target, free))
+        chosen = Space(pick, bounds).settings(target, free)
+        changed = {
+            key: value for key, value in chosen.items() if spell(value) != defaults[family][key]
+        }
+        return family, with_settings(family, changed)
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(

@@ -52,5 +52,4 @@ def _features(widths: Widths, knots: Sequence[int]) -> list[float]:
     positions = sum(widths)
     spans = pairwise([*knots, max(positions, knots[-1])])
     dense = [min(max(positions - low, 0), high - low) for low, high in spans]
-    # The first span is left to the call's charge, which hardly any shape could tell it from.
-    return [1, len(widths), sum(width * width for width in widths), 0, *dense[1:]]
+    return [1, len(widths), sum(width * width for width in widths), *dense]

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from harness.core.batch import Batch, Layout
 from harness.core.policy import Decision, Policy, require_count
@@ -63,7 +64,7 @@ class Adaptive(Packed):
     def choose(self, waiting: Waiting) -> list[Request]:
         if len(waiting) == 1:
             return [waiting.oldest()]
-        call_ns = self.cost.packed_ns(())
+        call_ns = self._call_ns
         in_turn = heapq.merge(*waiting.lanes().values(), key=self._turn_ns)
         members = [next(in_turn)]
         tokens = members[0].length
@@ -77,6 +78,11 @@ class Adaptive(Packed):
                 break
             members.append(request)
         return members
+
+    @cached_property
+    def _call_ns(self) -> float:
+        """What two short requests save by sharing a call."""
+        return 2 * self.cost.packed_ns((16,)) - self.cost.packed_ns((16, 16))
 
     def _turn_ns(self, request: Request) -> float:
         return request.arrival_ns + self.patience * self.cost.packed_ns((request.length,))

@@ -44,10 +44,9 @@ class Space:
                 "max_tokens": lambda: pick("max_tokens", _BUDGETS, 512),
                 "patience": lambda: pick("patience", (0, 0.5, 1, 2, 3, 5, 8, 12), 3),
             },
+            # Its ONNX back end overrides --max-batch-requests, so that is not searched.
             "tei": {
-                # Its ONNX back end runs 8 at most.
-                "max_batch_requests": lambda: pick("max_batch_requests", _SIZES[:6], 8),
-                "max_batch_tokens": lambda: pick("max_batch_tokens", (*_BUDGETS[5:], 16384), 16384),
+                "max_batch_tokens": lambda: pick("max_batch_tokens", (*_BUDGETS[5:], 16384), 16384)
             },
             "infinity": {"batch_size": lambda: pick("batch_size", _SIZES, 32)},
             "triton": {

@@ -37,7 +37,7 @@ def _predictions(result: Result) -> list[Block]:
             "warning",
         )
         for p in result.predictions
-        if p.utilisation >= NEAR_SATURATION
+        if p.utilisation >= NEAR_SATURATION and p.p95_range_ms[0] is not None
     ]
     if errors := [row for p in result.predictions for row in _errors(labels[p.policy], p)]:
         headers = (
@@ -177,4 +177,5 @@ def _ms(value: float | None) -> str:
 
 
 def _span(ends: Range) -> str:
-    return f"{_ms(ends[0])}–{_ms(ends[1])}"
+    low, high = map(_ms, ends)
+    return low if ends[0] is None else f"{low}–{high}"

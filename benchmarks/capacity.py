@@ -1,0 +1,53 @@
+"""The measured capacity of every built-in policy and preset, on XQuAD's 80/20 mix.
+
+python benchmarks/capacity.py xquad.en.json [--out results/capacity]
+
+Arrivals are Poisson. The p95 limits are twice (questions) and four times (passages) the time of
+one 256-token request on the stock graph, measured first.
+"""
+
+import argparse
+from pathlib import Path
+
+from common import MANIFEST, full_request_ms, study, xquad_mix
+
+from harness.experiments.bench import Bench
+from harness.experiments.calibrate import find_cost_model
+from harness.experiments.capacity import Search, find_capacity
+from harness.experiments.rig import Observer
+from harness.experiments.simulate import Simulator
+from harness.policies.spec import BUILT_IN
+from harness.records.plan import ClassLimits, Limits
+from harness.report.outline import outline
+from harness.report.terminal import show
+from harness.report.text import make_console
+from harness.workloads.generate import Arrivals
+from harness.workloads.making import make_trace
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("xquad")
+    parser.add_argument("--policy", action="append", help="by default, all")
+    parser.add_argument("--replay-s", type=float, default=12)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--predict-only", action="store_true")
+    parser.add_argument("--out", type=Path)
+    options = parser.parse_args()
+
+    rig = Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer()))
+    unit_ms = full_request_ms(Bench(MANIFEST, 1))
+    classes = {
+        "question": ClassLimits(p95_ms=2 * unit_ms),
+        "passage": ClassLimits(p95_ms=4 * unit_ms),
+    }
+    mix = xquad_mix(options.xquad, rig.tokenizer)
+    trace = make_trace(Arrivals("poisson", 100), mix, requests=3000, name="XQuAD, 80/20")
+    summary = find_capacity(
+        study("capacity", options.out, limits=Limits(classes=classes), repeats=options.repeats),
+        rig,
+        options.policy or list(BUILT_IN),
+        trace,
+        Search(measure=not options.predict_only, replay_s=options.replay_s),
+    )
+    show(make_console(), outline(summary))
+    print(f"\nOne 256-token request took {unit_ms:.1f} ms.\n{summary.verdict.sentence}")

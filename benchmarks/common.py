@@ -1,0 +1,54 @@
+"""What the benchmarks of replays and predictions share."""
+
+import time
+from pathlib import Path
+from statistics import median
+
+import msgspec
+
+from harness.core.batch import Layout
+from harness.experiments.provenance import provenance
+from harness.experiments.study import Study
+from harness.files.atomic import write_atomically
+from harness.model.manifest import load_manifest
+from harness.records.plan import Plan
+from harness.report.text import make_console, table
+from harness.workloads.making import load_texts
+
+MANIFEST = load_manifest("minilm")
+
+
+def study(kind="run", folder=None, **plan):
+    return Study(kind, ["benchmark"], Plan(policies=(), **plan), folder)
+
+
+def xquad_mix(path, tokenizer):
+    """Four questions to each passage, of those that fit the model."""
+    return load_texts(
+        Path(path),
+        "question=0.8,passage=0.2",
+        lambda text: tokenizer.count(text) <= MANIFEST.max_length,
+    )
+
+
+def full_request_ms(bench):
+    """One 256-token request on the stock graph: the unit of the capacity comparison's limits."""
+    (tokens,) = bench.tokenizer.encode([bench.tokenizer.text_of_length(256, 0)])
+    times_ms = []
+    for _ in range(45):
+        started = time.perf_counter()
+        bench.reference.encoder.encode([tokens.ids], Layout.own())
+        times_ms.append((time.perf_counter() - started) * 1000)
+    return median(times_ms[5:])
+
+
+def publish(out, **tables):
+    """Prints each list of rows as a table, and with `out` stores them all."""
+    console = make_console()
+    for title, rows in tables.items():
+        cells = [[f"{v:.4g}" if isinstance(v, float) else str(v) for v in r.values()] for r in rows]
+        console.print(f"\n{title}")
+        console.print(table([key.replace("_", " ") for key in rows[0]], cells))
+    if out is not None:
+        stored = {"provenance": provenance(MANIFEST), **tables}
+        write_atomically(Path(out), msgspec.json.format(msgspec.json.encode(stored), indent=1))

@@ -1,0 +1,73 @@
+"""How much faster than real time the simulator runs, and how it scales with a trace.
+
+python benchmarks/simulation.py [--out results/simulation.json]
+
+Each case runs in a fresh process. Its time covers staging the trace, the simulation and its
+figures; its memory is the growth of the process's peak RSS over those and the trace itself.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import time
+
+from common import MANIFEST, publish
+
+from harness.core.request import NS_PER_S
+from harness.experiments.calibrate import find_cost_model
+from harness.experiments.loads import capacity_per_s
+from harness.experiments.rig import Observer
+from harness.experiments.simulate import Simulator
+from harness.experiments.workload import stage
+from harness.records.plan import Conditions, Plan
+from harness.workloads.generate import Arrivals
+from harness.workloads.lengths import parse_lengths
+from harness.workloads.making import make_trace
+
+LIKE_XQUAD = parse_lengths("mixed:8-22=0.8,70-225=0.2")
+
+
+def case(model, spec, requests, utilisation):
+    rig = Simulator(MANIFEST, model)
+    sample = rig.admit(make_trace(Arrivals("poisson", 1), LIKE_XQUAD, requests=1000))
+    rate = utilisation * capacity_per_s(rig, sample, rig.describe(["single"])[0], Conditions())
+    # With a drain this long, an overloaded run works off its whole backlog.
+    plan = Plan(policies=rig.describe([spec]), conditions=Conditions(drain_ms=1e9))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    inputs = rig.admit(make_trace(Arrivals("poisson", rate), LIKE_XQUAD, requests=requests))
+    started = time.perf_counter()
+    run = rig.run(plan, stage(inputs, plan.conditions), 0, 0)
+    seconds = time.perf_counter() - started
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return seconds, grown, run.scenario.duration_ns / NS_PER_S
+
+
+def fresh(*arguments):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(case, arguments)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out")
+    options = parser.parse_args()
+    model = find_cost_model(MANIFEST, 1, None, Observer())
+    speed, scale = [], []
+    for spec in ("single", "longest", "buckets", "adaptive"):
+        seconds, _, replay_s = fresh(model, spec, 100_000, 0.7)
+        speed.append(
+            {"policy": spec, "us_a_request": seconds * 10, "times_as_fast": replay_s / seconds}
+        )
+    for spec in ("buckets", "adaptive"):
+        for utilisation in (0.7, 3.0):
+            small, large = (fresh(model, spec, size, utilisation) for size in (100_000, 1_000_000))
+            scale.append(
+                {
+                    "policy": spec,
+                    "load": utilisation,
+                    "seconds_for_a_million": large[0],
+                    "time_ratio": large[0] / small[0],
+                    "memory_ratio": large[1] / small[1],
+                }
+            )
+    publish(options.out, speed=speed, scale=scale)
