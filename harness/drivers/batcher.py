@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from harness.core.errors import InputError
 from harness.core.policy import Policy
-from harness.core.request import NS_PER_MS, NS_PER_S, OVERLONG, QUEUE_FULL, Outcome
+from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.drivers.costs import cached_cost_model
 from harness.drivers.live import Live, Stats
 from harness.drivers.live_call import (
@@ -28,6 +28,7 @@ from harness.drivers.live_call import (
     NotServed,
 )
 from harness.drivers.live_setup import live_policy, worker_setup
+from harness.drivers.live_texts import tokenise
 from harness.model.manifest import load_manifest
 from harness.model.tokenizer import Tokenizer, Tokens
 from harness.records.plan import Conditions
@@ -110,7 +111,7 @@ class Batcher:
         listed, deadline_ns = self._receive(live, texts, deadline_ms)
         characters = sum(len(text) + 8 for text in listed if isinstance(text, str))
         if characters <= INLINE_CHARACTERS:
-            tokens = self._tokenizer.encode(listed)
+            tokens = self._tokenise(live, listed)
         else:
             tokens = await self._tokenise_aside(live, listed, characters, deadline_ns)
         call = self._offer(live, listed, tokens, deadline_ns, on_lengths)
@@ -130,7 +131,7 @@ class Batcher:
         """`embed`, for callers that have a thread of their own."""
         live = self._live or self._started()
         listed, deadline_ns = self._receive(live, texts, deadline_ms)
-        call = self._offer(live, listed, self._tokenizer.encode(listed), deadline_ns, on_lengths)
+        call = self._offer(live, listed, self._tokenise(live, listed), deadline_ns, on_lengths)
         try:
             return _stack(call.answer.result())
         finally:
@@ -210,6 +211,13 @@ class Batcher:
         _check_ms("deadline_ms", allowed_ms)
         return listed, live.now_ns() + round(allowed_ms * NS_PER_MS)
 
+    def _tokenise(self, live: Live, texts: list[str]) -> list[Tokens]:
+        try:
+            return tokenise(self._tokenizer, self._manifest, texts)
+        except BadInput:
+            live.count(Outcome.REJECTED, len(texts))
+            raise
+
     async def _tokenise_aside(
         self, live: Live, texts: list[str], characters: int, deadline_ns: int | None
     ) -> list[Tokens]:
@@ -217,13 +225,16 @@ class Batcher:
             live.count(Outcome.REJECTED, len(texts))
             raise NotServed(QUEUE_FULL)
         try:
-            tokens = self._tokenising.submit(self._tokenizer.encode, texts)
+            tokens = self._tokenising.submit(tokenise, self._tokenizer, self._manifest, texts)
         except RuntimeError:  # It was shut down a moment ago.
             raise NotServed(CLOSED) from None
         self._backlog[tokens] = characters
         left_s = None if deadline_ns is None else (deadline_ns - live.now_ns()) / NS_PER_S
         try:
             return await asyncio.wait_for(asyncio.wrap_future(tokens), left_s)
+        except BadInput:
+            live.count(Outcome.REJECTED, len(texts))
+            raise
         except TimeoutError:
             live.count(Outcome.EXPIRED, len(texts))
             raise NotServed(EXPIRED) from None
@@ -241,10 +252,6 @@ class Batcher:
         deadline_ns: int | None,
         on_lengths: OnLengths | None,
     ) -> Call:
-        for index, each in enumerate(tokens):
-            if each.refusal is not None:
-                live.count(Outcome.REJECTED, len(texts))
-                raise BadInput(f"input {index} {self._cause(each)}", each.refusal, index)
         if on_lengths is not None:
             on_lengths([each.length for each in tokens])
         call = Call([each.ids.tobytes() for each in tokens], list(map(len, texts)), deadline_ns)
@@ -253,17 +260,6 @@ class Batcher:
         else:
             call.succeed()
         return call
-
-    def _cause(self, refused: Tokens) -> str:
-        if refused.refusal == OVERLONG:
-            return (
-                f"is too long (overlong): it has {refused.length:,} tokens, and {self.model} takes "
-                f"at most {self._manifest.max_length:,}. Split it."
-            )
-        return (
-            "is not text: it is no string, holds a lone surrogate, or has no tokens. "
-            "Give valid Unicode."
-        )
 
 
 def _check_ms(name: str, value: float) -> None:

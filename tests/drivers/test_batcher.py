@@ -14,6 +14,7 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from harness import BadInput, Batcher, HarnessError, NotServed, Policy
 from harness.core.protocols import PositionCost
@@ -22,6 +23,7 @@ from harness.drivers import pool, watchdog
 from harness.drivers.child import Child
 from harness.drivers.live_call import Call
 from harness.drivers.live_setup import live_policy
+from harness.drivers.live_texts import tokenise
 from harness.experiments.reference import Reference
 from harness.model.manifest import load_manifest
 from harness.model.tokenizer import Tokenizer
@@ -160,6 +162,20 @@ def test_a_bad_text_fails_its_own_call_and_no_other(adaptive, check, bad, reason
     first, error, last = asyncio.run(together())
     check(TEXTS[:6], np.concatenate([first, last]))
     assert isinstance(error, BadInput) and (error.reason, error.index) == (reason, 1)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_huge_text_is_judged_by_a_part_of_it_with_the_same_result(side):
+    rejecting = replace(load_manifest("minilm"), truncation_side=side)
+    truncating = replace(rejecting, overlong="truncate")
+    huge, sparse = " ".join(f"valve{n}s" for n in range(5000)), "a" + " " * 50_000 + "b"
+    tokenizer = Tokenizer(truncating)
+    found, whole = tokenise(tokenizer, truncating, [huge, sparse]), tokenizer.encode([huge, sparse])
+    assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in whole]
+    with pytest.raises(BadInput, match="not text"):
+        tokenise(tokenizer, truncating, [huge + "\ud800" + huge])
+    with pytest.raises(BadInput, match=r"it has over [\d,]+ tokens"):
+        tokenise(Tokenizer(rejecting), rejecting, [huge])
 
 
 def test_no_texts_give_no_rows_and_one_string_is_refused(adaptive):
