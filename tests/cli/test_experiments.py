@@ -1,0 +1,143 @@
+"""`reproduce`, `review` and the predicting commands, each once through on the real model."""
+
+import json
+import re
+
+import msgspec
+import pytest
+
+from tests.conftest import ROOT
+from tests.support import SHORT_FIRST, cost_model, write_rows
+
+
+@pytest.fixture
+def inputs(tmp_path):
+    (tmp_path / "cost.json").write_bytes(msgspec.json.encode(cost_model()))
+    (tmp_path / "slo.toml").write_text("[classes.short]\np95_ms = 20000\n")
+    rows = [{"arrival_ms": 100 * (n // 8), "tokens": (6, 9, 12, 70)[n % 4]} for n in range(16)]
+    write_rows(tmp_path / "t.jsonl", rows)
+    return ("--trace", "t.jsonl", "--json")
+
+
+def test_reproduce_computes_the_published_figures(cli):
+    ran = cli("reproduce", "--repeats", "1", "--json")
+    found = ran.json["reproduction"]
+    exact = {figure["name"]: figure for figure in found["exact"]}
+    assert ran.status == 0
+    assert exact["occupied_positions"]["virtual"] == [4208, 16384, 10368, 4288]
+    assert exact["mean_batch_size"]["virtual"] == pytest.approx([1, 8, 8, 8 / 3])
+    assert exact["completed"]["measured"] == [64] * 4
+    assert exact["occupied_positions"]["measured"][:2] == [4208, 16384]
+    assert all(figure["matches"] for figure in exact.values())
+    assert (
+        "the 302-token input was rejected and joined 0 batches" in found["findings"][-1]["evidence"]
+    )
+    assert "█████·····" in ran.err
+    assert "against the article's 1.73" in ran.err
+
+
+def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs):
+    ran = cli(
+        "review",
+        *inputs,
+        "--slo",
+        "slo.toml",
+        "--repeats",
+        1,
+        "--policy",
+        "single",
+        "--policy",
+        SHORT_FIRST,
+    )
+    policies = {policy["policy"]: policy for policy in ran.json["policies"]}
+    assert list(policies) == ["single", "longest", "fixed", "buckets", SHORT_FIRST]
+    assert [run["scenario"] for run in policies["fixed"]["runs"]] == [
+        "low load",
+        "bursts",
+        "near capacity",
+    ]
+    assert [gate["status"] for gate in ran.json["gates"]] == ["pass", "pass"]
+    assert [policy["passed"] for policy in policies.values()] == [True] * 4 + [False]
+    (failed,) = (gate for gate in policies[SHORT_FIRST]["gates"] if gate["status"] == "fail")
+    assert re.match(r"class long starved .* oldest age was [\d,]+ ms", failed["evidence"])
+    assert ran.json["rollback"].startswith("Roll back to single (max_batch=1")
+    assert ran.status == 0
+
+
+def test_simulate_predicts_nothing_that_it_cannot_know_and_validates_for_real(cli, inputs):
+    ran = cli(
+        "simulate",
+        *inputs,
+        "--cost-model",
+        "cost.json",
+        "--policy",
+        "buckets",
+        "--repeats",
+        1,
+        "--validate",
+    )
+    run = ran.json["policies"][0]["runs"][0]
+    assert (ran.status, ran.json["basis"], run["used_positions"]) == (0, "predicted", 388)
+    assert (run["equality"], run["peak_rss_mb"]) == (None, None)
+    assert ran.json["predictions"][0]["replayed"]["p95_ms"] > 0
+    assert "The prediction against real replays" in ran.err
+
+
+def test_calibrate_stores_a_model_that_simulate_then_finds(cli, inputs, tmp_path):
+    text = (ROOT / "manifests/minilm.toml").read_text()
+    (tmp_path / "m.toml").write_text(re.sub(r"max_length = \d+", "max_length = 14", text))
+    env = {"BATCH_BUDGET_CACHE": str(tmp_path / "cache")}
+    model = cli("calibrate", "--manifest", "m.toml", "--seconds", 0.1, "--json", env=env).json
+    assert all(
+        model[name]["dense_ns"][-1] > 0 and model[name]["median_error"] > 0
+        for name in ("padded", "packed")
+    )
+    ran = cli("simulate", *inputs, "--manifest", "m.toml", env=env)
+    assert ran.json["provenance"]["cost_model"] == model
+
+
+def test_capacity_can_be_measured(cli, inputs):
+    ran = cli(
+        "capacity",
+        *inputs,
+        "--cost-model",
+        "cost.json",
+        "--slo",
+        "slo.toml",
+        "--policy",
+        "single",
+        "--measure",
+        "--repeats",
+        1,
+    )
+    (row,) = ran.json["capacity"]["policies"]
+    assert (ran.status, ran.json["basis"], row["basis"]) == (0, "measured", "measured")
+    assert [point["passed"] for point in row["points"] if point["basis"] == "measured"] == [True]
+
+
+def test_tune_searches_one_half_and_replays_the_other(cli, inputs, tmp_path):
+    quick = ("--cost-model", "cost.json", "--candidates", 24, "--finalists", 1, "--repeats", 1)
+    ran = cli("tune", *inputs, *quick, "--policy", "longest", "--out", "out")
+    baseline, *others = ran.json["tuning"]["candidates"]
+    (finalist,) = (candidate for candidate in others if candidate["finalist"])
+    assert finalist["objective"] == min(c["objective"] for c in others) < baseline["objective"]
+    assert any(candidate["on_front"] for candidate in others)
+    assert [policy["policy"] for policy in ran.json["policies"]] == ["longest", finalist["spec"]]
+    stored = json.loads((tmp_path / "out/result.json").read_text())
+    assert stored["scenarios"][0]["id"] == [str(n) for n in range(9, 17)]
+    assert "To paste: --policy" in ran.err
+
+
+def test_tuning_a_preset_stays_within_it_and_prints_the_servers_flags(cli, inputs):
+    quick = ("--cost-model", "cost.json", "--candidates", 8, "--finalists", 1, "--repeats", 1)
+    ran = cli("tune", *inputs, *quick, "--policy", "infinity")
+    assert {candidate["family"] for candidate in ran.json["tuning"]["candidates"]} == {"infinity"}
+    assert "For the real server: infinity_emb v2 --batch-size" in ran.err
+
+
+def test_policies_lists_each_with_its_parameters(cli):
+    listed = {
+        entry["name"]: entry["parameters"] for entry in cli("policies", "--json").json["policies"]
+    }
+    assert listed["buckets"] == {"max_batch": "8", "max_wait_ms": "15", "bounds": "32/128/256"}
+    assert "max_batch_tokens" in listed["tei"]

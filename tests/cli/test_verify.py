@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from tests.support import write_rows
+
+
+def equalities(ran):
+    return {p["policy"]: p["runs"][0]["equality"] for p in ran.json["policies"]}
+
+
+def test_minilm_passes_under_every_policy_on_both_sides_of_each_bound(cli, tmp_path):
+    ran = cli("verify", "--json", "--out", "out")
+    assert (ran.status, len(equalities(ran))) == (0, 7)
+    assert all(
+        e["passed"] and e["compared"] > 25 and not e["hidden_swaps"]
+        for e in equalities(ran).values()
+    )
+    stored = json.loads((tmp_path / "out/result.json").read_text())
+    assert {2, 5, 32, 33, 128, 129, 256, 257} <= set(stored["scenarios"][0]["length"])
+    assert ran.json["policies"][0]["runs"][0]["reasons"] == {
+        "rejected": {"overlong": 1, "not_text": 1}
+    }
+
+
+@pytest.mark.parametrize(
+    ("fault", "policy", "problem"),
+    [
+        ("swap", "single", "misplaced"),
+        ("stale", "buckets", "misplaced"),
+        ("nan", "buckets", "not_finite"),
+        ("drop", "buckets", "missing"),
+        ("truncate", "packed", "different"),
+        ("no-mask", "buckets", "different"),
+    ],
+)
+def test_each_injected_fault_is_caught(cli, fault, policy, problem):
+    ran = cli("verify", "--policy", policy, "--inject", fault, "--json")
+    found = equalities(ran)[policy]
+    assert ran.status == 1
+    assert found["mismatches"][0]["problem"] == problem
+    assert 0 < found["failed"] < found["compared"]
+    assert found["mismatches"][0]["id"] in ran.err
+
+
+def test_a_fault_that_would_change_nothing_is_refused(cli):
+    ran = cli("verify", "--policy", "single", "--inject", "no-mask")
+    assert (ran.status, "no batch is padded" in ran.err) == (2, True)
+
+
+def test_stock_int8_depends_on_its_neighbours_and_stable_int8_does_not(cli):
+    both = ("verify", "--json", "--policy", "single", "--policy", "longest", "--manifest")
+    stock, stable = cli(*both, "minilm-int8"), cli(*both, "minilm-int8-stable")
+    assert (stock.status, stable.status) == (1, 0)
+    assert [found["passed"] for found in equalities(stock).values()] == [True, False]
+    assert stable.json["policies"][1]["runs"][0]["padding_share"] == 0
+    assert stable.json["policies"][1]["runs"][0]["graphs"] == ["packed"]
+
+
+def test_equal_texts_are_said_to_hide_swaps(cli, tmp_path):
+    write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "text": text} for text in "aaab"])
+    assert (
+        "hide 3 of the 6 possible swaps"
+        in cli("verify", "--trace", "t.jsonl", "--policy", "longest").out
+    )
+
+
+def test_retrieval_prices_a_change_of_contract(cli, tmp_path):
+    filler = "This note was filed with the other notes of that week. "
+    facts = {
+        "Which animal purrs?": "Cats purr when they are content.",
+        "What erupts lava?": "A volcano erupts molten lava.",
+        "What is bread baked from?": "Bakers make bread from flour and yeast.",
+    }
+    paragraphs = [
+        {"context": filler + fact, "qas": [{"id": str(n), "question": question}]}
+        for n, (question, fact) in enumerate(facts.items())
+    ]
+    (tmp_path / "set.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
+    ran = cli(
+        "verify", "--retrieval", "set.json", "--policy", "longest", "--truncate-at", 12, "--json"
+    )
+    whole, cut = ran.json["retrieval"]["scores"]
+    assert (ran.status, whole["recall"]["1"], whole["mrr"]) == (0, 1, 1)
+    assert (cut["changes_contract"], cut["truncated"], cut["recall"]["1"]) == (True, 3, 1 / 3)

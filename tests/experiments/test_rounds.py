@@ -1,0 +1,96 @@
+"""Rounds, saving and resuming, on a rig whose trials are virtual."""
+
+import random
+
+import pytest
+
+from harness.core.errors import InputError
+from harness.experiments.loads import compare_on
+from harness.experiments.simulate import Simulator
+from harness.experiments.study import Study
+from harness.model.manifest import load_manifest
+from harness.records.plan import Plan
+from harness.records.reading import read_result
+from harness.workloads.reading import read_trace
+from tests.support import cost_model
+
+
+class Rig(Simulator):
+    basis = "measured"
+
+    def __init__(self, stop_after=None, noise=0.0):
+        super().__init__(load_manifest("minilm"), cost_model())
+        self.ran, self.stop_after, self.noise = [], stop_after, noise
+
+    def trial(self, workload, policy, seed, tick):
+        if len(self.ran) == self.stop_after:
+            raise KeyboardInterrupt
+        self.ran.append(policy.label)
+        scale = 1 + self.noise * random.Random(len(self.ran)).random()
+        return super().trial(workload, policy, seed, tick, scale)
+
+
+def run(
+    rig, specs=("single", "fixed", "buckets"), folder=None, resumed=None, trace="article", **plan
+):
+    study = Study("run", ["batch-budget"], Plan(policies=(), **plan), folder, resumed=resumed)
+    return compare_on(study, rig, specs, read_trace(trace), 1.0)
+
+
+def order(**plan):
+    run(rig := Rig(), **plan)
+    return rig.ran
+
+
+def test_each_round_runs_every_policy_in_a_seeded_order():
+    rounds = [tuple(order()[start : start + 3]) for start in range(0, 15, 3)]
+    assert {frozenset(each) for each in rounds} == {frozenset({"single", "fixed", "buckets"})}
+    assert len(set(rounds)) > 1
+    assert order() == order() != order(seed=1)
+
+
+def test_an_interrupted_run_keeps_its_trials_and_resumes_with_the_rest(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(first := Rig(stop_after=4), folder=tmp_path)
+    stored = read_result(tmp_path)
+    assert (len(stored.trials), stored.finished) == (4, False)
+    run(second := Rig(), folder=tmp_path, resumed=stored)
+    assert first.ran + second.ran == order()
+    assert read_result(tmp_path).finished
+
+
+def test_resuming_something_else_is_refused(tmp_path):
+    stored = run(Rig(), repeats=1).result
+    with pytest.raises(InputError, match="other policies"):
+        run(Rig(), ["single"], tmp_path, stored, repeats=1)
+    with pytest.raises(InputError, match="other trace or load"):
+        run(Rig(), folder=tmp_path, resumed=stored, trace="bursts", repeats=1)
+
+
+def test_auto_stops_once_the_verdict_is_clear_and_takes_longer_in_noise():
+    def rounds(specs, noise):
+        summary = run(Rig(noise=noise), specs, repeats=None)
+        assert summary.verdict.decision != "inconclusive"
+        return len(summary.result.trials) // 2
+
+    assert rounds(["single", "fixed"], 0) <= 5 < rounds(["single", "single"], 0.3)
+
+
+def test_auto_stops_when_its_budget_is_spent():
+    summary = run(Rig(noise=0.3), ["single", "single"], repeats=None, budget_s=1e-9)
+    assert (len(summary.result.trials), summary.verdict.decision) == (2, "inconclusive")
+
+
+def test_near_capacity_is_set_from_the_baselines_own_capacity():
+    for baseline in ("single", "single:max_wait_ms=0"), ("packed",):
+        summary = run(Rig(), baseline, trace="near-capacity", repeats=1)
+        assert 0.8 < summary.contenders[0].runs[0].metrics.utilisation <= 1
+    slow, fast = (
+        run(Rig(), [name], trace="near-capacity", repeats=1) for name in ("fixed", "single")
+    )
+    assert slow.result.scenarios[0].load < fast.result.scenarios[0].load / 2
+
+
+def test_an_objective_for_a_class_that_is_not_there_is_refused():
+    with pytest.raises(InputError, match="no such class. Did you mean short"):
+        run(Rig(), objective="shrot:p95")
