@@ -37,9 +37,14 @@ def test_a_users_policy_runs_and_the_result_holds_no_text_or_token(cli, tmp_path
     assert (ran.json["format"], ran.json["basis"]) == (1, "measured")
     assert [policy["policy"] for policy in ran.json["policies"]] == ["single", spec]
     run = first_run(ran, 1)
-    assert run["outcomes"] == dict(
-        completed=3, rejected=0, cancelled=0, expired=0, failed=0, unfinished=0
-    )
+    assert run["outcomes"] == {
+        "completed": 3,
+        "rejected": 0,
+        "cancelled": 0,
+        "expired": 0,
+        "failed": 0,
+        "unfinished": 0,
+    }
     assert (run["equality"]["passed"], run["equality"]["compared"]) == (True, 3)
     assert run["peak_rss_mb"] >= run["resting_rss_mb"] - 5 > 50
     assert run["latency_ms"]["max"] > run["queue_age_ms"]["max"] > 0
@@ -65,9 +70,14 @@ def test_each_request_gets_its_own_outcome(cli, tmp_path):
     ran = cli(*ONCE, "--policy", "single")
     run = first_run(ran)
     assert ran.status == 0
-    assert run["outcomes"] == dict(
-        completed=1, rejected=2, cancelled=1, expired=1, failed=0, unfinished=0
-    )
+    assert run["outcomes"] == {
+        "completed": 1,
+        "rejected": 2,
+        "cancelled": 1,
+        "expired": 1,
+        "failed": 0,
+        "unfinished": 0,
+    }
     assert run["reasons"]["rejected"] == {"overlong": 1, "not_text": 1}
     assert (run["latency_ms"]["n"], run["latency_ms"]["max"], run["equality"]["compared"]) == (
         2,

@@ -92,5 +92,5 @@ def test_near_capacity_is_set_from_the_baselines_own_capacity():
 
 
 def test_an_objective_for_a_class_that_is_not_there_is_refused():
-    with pytest.raises(InputError, match="no such class. Did you mean short"):
+    with pytest.raises(InputError, match=r"no such class\. Did you mean short"):
         run(Rig(), objective="shrot:p95")
