@@ -139,15 +139,10 @@ def _wrong_results(exchange: Exchange) -> list[Mismatch]:
 
 
 def _overlong_answers(exchange: Exchange, contract: Contract, tolerance: float) -> list[Mismatch]:
-    workload = exchange.workload
-    return [
-        Mismatch(
-            workload.scenario.id[index],
-            TRUNCATED if _was_cut(exchange, index, contract, tolerance) else OVERLONG_ACCEPTED,
-        )
-        for index in exchange.completed
-        if workload.inputs.refusals.get(index) == OVERLONG
-    ]
+    ids, refusals = exchange.workload.scenario.id, exchange.workload.inputs.refusals
+    overlong = [index for index in exchange.completed if refusals.get(index) == OVERLONG]
+    cut = {i for i in overlong[:_MOST_DIAGNOSED] if _was_cut(exchange, i, contract, tolerance)}
+    return [Mismatch(ids[i], TRUNCATED if i in cut else OVERLONG_ACCEPTED) for i in overlong]
 
 
 def _was_cut(exchange: Exchange, index: int, contract: Contract, tolerance: float) -> bool:

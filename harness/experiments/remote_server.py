@@ -6,7 +6,6 @@ import numpy as np
 
 from harness.analysis.equality import Vector
 from harness.core.errors import InputError, MachineError
-from harness.core.request import Outcome
 from harness.drivers.http_client import (
     CONNECTION_LOST,
     NO_CONNECTION,
@@ -53,7 +52,6 @@ class Server:
         self.route, self.timeout_ms = route, timeout_ms
         self.greeting = self.ask(GREETING)
         self._vectors = Spool()
-        self._asked: set[str] = set()
 
     @property
     def greeting_vector(self) -> Vector | None:
@@ -72,11 +70,9 @@ class Server:
         def take(text: str, answer: Answer) -> None:
             if answer.vector is not None:
                 self._vectors.put(text, answer.vector)
-            if answer.outcome is Outcome.COMPLETED:
-                self._asked.add(text)
             tick()
 
-        if new := [text for text in dict.fromkeys(texts) if text not in self._asked]:
+        if new := [text for text in dict.fromkeys(texts) if self.alone(text) is None]:
             ask_in_turn(self.route, new, self.timeout_ms / 1000, take)
 
     def alone(self, text: str) -> Vector | None:

@@ -65,6 +65,8 @@ class Inspection(Remote):
         faults = [*_failures(exchange), *_refused_for_others(exchange, tick)]
         if self._probes is not None:
             faults += _blind_to_endings(exchange, self.tolerance)
+        if self.contract is None:
+            faults += _without_reference(exchange)
         if not (equality.compared or equality.failed or faults):
             faults = _refused_everything(exchange)
         return with_faults(equality, faults)
@@ -177,12 +179,20 @@ def _blind_to_endings(exchange: Exchange, tolerance: float) -> Iterator[Mismatch
                 yield Mismatch(whole, TRUNCATED)
 
 
+def _without_reference(exchange: Exchange) -> list[Mismatch]:
+    """A vector that could not be compared has not passed."""
+    return [
+        Mismatch(exchange.workload.scenario.id[index], "no_answer_alone")
+        for index in exchange.completed
+        if index not in exchange.workload.inputs.refusals
+        and exchange.server.alone(exchange.texts[index]) is None
+    ]
+
+
 def _refused_everything(exchange: Exchange) -> list[Mismatch]:
-    """A server that gave no vector to check has not passed."""
     trial, workload = exchange.trial, exchange.workload
     return [
-        Mismatch(workload.scenario.id[index], f"no_vector_({trial.reason[index] or 'when_alone'})")
+        Mismatch(workload.scenario.id[index], trial.reason[index] or "")
         for index, outcome in enumerate(trial.outcome)
-        if outcome in (Outcome.REJECTED, Outcome.COMPLETED)
-        and index not in workload.inputs.refusals
+        if outcome is Outcome.REJECTED and index not in workload.inputs.refusals
     ]

@@ -141,3 +141,13 @@ def test_a_named_manifest_is_never_dropped_for_another_model(verify, tmp_path):
     ran = verify(Mock(model=Hashed()), "--manifest", "minilm", "--trace", "t.jsonl")
     assert (ran.status, problems(ran)) == (1, {"wrong_size"})
     assert "--manifest none" in ran.err
+
+
+def test_a_vector_that_the_server_will_not_give_again_alone_has_not_passed(verify, tmp_path):
+    async def only_in_company(_mock, _request, texts):
+        return web.Response(status=500) if texts == ["b"] else None
+
+    rows = [{"arrival_ms": 0, "text": text} for text in ("first", "b", "c")]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    ran = verify(Mock(respond=only_in_company), "--manifest", "none", "--trace", "t.jsonl")
+    assert (ran.status, problems(ran)) == (1, {"no_answer_alone"})
