@@ -1,0 +1,49 @@
+"""Draw the README's picture from a stored result: the timeline of its report.
+
+    python scripts/make_picture.py RESULT [--out docs/img/timeline.png]
+
+It needs playwright, and Chromium on PATH.
+"""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from playwright.sync_api import ViewportSize, sync_playwright
+
+from harness.analysis.summary import summarise
+from harness.core.errors import HarnessError
+from harness.records.reading import read_result
+from harness.report.html import write_report
+
+SCREEN = ViewportSize(width=1000, height=1200)
+STILL = ".moves, .tabs { display: none !important } body { background: white }"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("result", type=Path)
+    parser.add_argument("--out", type=Path, default=Path("docs/img/timeline.png"))
+    arguments = parser.parse_args()
+    chromium = shutil.which("chromium") or sys.exit("Install Chromium, and put it on PATH.")
+    try:
+        result = read_result(arguments.result)
+    except HarnessError as error:
+        sys.exit(str(error))
+    if not result.trials:
+        sys.exit(f"{arguments.result} has no trials. Give a result of `reproduce` or `run`.")
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as driver:
+        report = Path(folder, "report.html")
+        write_report(summarise(result), report)
+        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        page = browser.new_page(viewport=SCREEN, device_scale_factor=2, offline=True)
+        page.goto(report.as_uri())
+        page.wait_for_selector("body[data-drawn]")
+        page.locator(".timeline").first.screenshot(path=arguments.out, style=STILL)
+    print(f"Wrote {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()
