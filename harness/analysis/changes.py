@@ -107,7 +107,7 @@ def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence
 
 
 def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list[tuple[int, int]]:
-    """By name. With no name in common, two lone entries are a pair, or `by_place` any equal lists."""
+    """By name. Failing that, two lone entries pair up; with `by_place`, lists of one length."""
     named = [(place, b.index(name)) for place, name in enumerate(a) if name in b]
     alike = len(a) == len(b) and (by_place or len(a) == 1)
     return named or [(place, place) for place in range(len(a) * alike)]

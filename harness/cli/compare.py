@@ -30,7 +30,7 @@ def command(
     objective: Annotated[
         list[str] | None,
         typer.Option(
-            help="What to judge: p95, p50, p99, max, CLASS:p95, encoder-time or peak-rss. Repeat it.",
+            help="p95, p50, p99, max, CLASS:p95, encoder-time or peak-rss. Repeat it.",
             show_default="A's own",
         ),
     ] = None,

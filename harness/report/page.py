@@ -77,7 +77,10 @@ def _scoreboard(summary: Summary) -> Grid:
             next((s for s in ("fail", "pass") if s in found), "not_applicable")
             for found in statuses
         ]
-        rows.append([contender.info.label, *(STATUS_WORDS[status] for status in worst)])
+        words = {gate: STATUS_WORDS[status] for gate, status in zip(numbers, worst, strict=True)}
+        if words.get(3) == "pass" and not any(run.trial.equality for run in contender.runs):
+            words[3] = "vectors not checked"
+        rows.append([contender.info.label, *words.values()])
     headers = ["policy", *(f"{gate}. {GATES[gate].lower()}" for gate in numbers)]
     left = len(headers)
     if summary.result.kind != "verify" and all(

@@ -3,7 +3,7 @@
 // `data-drawn` on the body says when every visible one is done.
 
 const CONFIG = { displayModeBar: false, showTips: false };
-const [FEWEST_ROWS, MOST_WAITING_ROWS] = [8, 24];
+const [FEWEST_ROWS, MOST_WAITING_ROWS] = [8, 14];
 const touch = matchMedia("(pointer: coarse)").matches;
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 const drawn = (chart) => all(chart, ".plot").filter((plot) => plot.data);

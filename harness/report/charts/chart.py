@@ -4,6 +4,7 @@ Figures are plain dictionaries in Plotly's schema. Titles, captions and legends 
 where they wrap. Any text that goes inside a figure goes through `literal`.
 """
 
+import html
 import math
 import re
 from collections.abc import Sequence
@@ -115,7 +116,6 @@ def axis(title: str = "", **more: object) -> Plotly:
         "ticklabelstandoff": 3,
         "gridcolor": RULE,
         "zeroline": False,
-        "automargin": True,
         "exponentformat": "none",
         "separatethousands": True,
         **more,
@@ -148,11 +148,14 @@ def row_axis(looks: Sequence[Look]) -> Plotly:
 
 
 def frame(x: Plotly, y: Plotly, height: int = 250, **more: object) -> Plotly:
+    """Margins are set here: Plotly's own fitting redraws each plot, and sometimes never settles."""
+    widest = max((len(html.unescape(label)) for label in y.get("ticktext", ())), default=6)
+    left = round(6.6 * widest) + (32 if y["title"]["text"] else 14)
     return {
         "xaxis": {"showline": True, "linecolor": PADDING, **x},
         "yaxis": y,
         "height": height,
-        "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "margin": {"l": left, "r": 12, "t": 8, "b": 44 if x["title"]["text"] else 24},
         "font": {"family": "Inter, system-ui, sans-serif", "size": 11.5, "color": MUTED},
         "hoverlabel": {
             "bgcolor": "white",
@@ -186,6 +189,19 @@ def series(
 
 def whiskers(look: Look, value: float, low: float, high: float) -> Plotly:
     return {"array": [high - value], "arrayminus": [value - low], "color": look.colour, "width": 5}
+
+
+def row_note(row: int, text: str) -> Plotly:
+    """At the right end of a row, above its marks."""
+    place = {
+        "xref": "paper",
+        "x": 1,
+        "y": row,
+        "xanchor": "right",
+        "yanchor": "bottom",
+        "yshift": 5,
+    }
+    return {"text": text, "showarrow": False, "font": {"color": INK}, "bgcolor": "white", **place}
 
 
 def rule(along: str, value: float, colour: str = INK) -> Plotly:

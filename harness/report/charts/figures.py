@@ -20,6 +20,7 @@ from harness.report.charts.chart import (
     literal,
     log_axis,
     row_axis,
+    row_note,
     rule,
     series,
     whiskers,
@@ -116,7 +117,7 @@ def _shares(
     return Panel(
         title,
         traces,
-        frame(x, rows, _ROW_PX * (len(policies) + 1), margin={"l": 8, "r": 12, "t": 0, "b": 24}),
+        frame(x, rows, _ROW_PX * (len(policies) + 1)),
         note,
     )
 
@@ -128,29 +129,28 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
         for look, contender in zip(looks, summary.contenders, strict=True)
         if contender.comparison and contender.comparison.interval
     ]
-    traces, drawn = [], [1.0, 1 - plan.min_gain]
+    traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
     for row, (look, interval) in enumerate(judged):
         point = series(
             look,
             [interval.ratio],
             [row],
             describe_interval(interval),
-            mode="markers+text",
-            text=[f"{interval.ratio:.2f}×"],
-            textposition="top center",
-            textfont={"color": INK},
-            cliponaxis=False,
+            mode="markers",
         )
         drawn.append(interval.ratio)
         if interval.bounded:
             point["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
             drawn += [interval.low, interval.high]
         traces.append(point)
+        bounds = f" ({interval.low:.2f}–{interval.high:.2f})" if interval.bounded else ""
+        notes.append(row_note(row, f"<b>{interval.ratio:.2f}×</b>{bounds}"))
     words = Objective.parse(plan.objective).words
     layout = frame(
         log_axis("← better · ratio to the baseline · worse →", drawn),
         row_axis([look for look, _ in judged]),
-        (_ROW_PX + 14) * len(judged) + _AXIS_PX + 10,
+        (_ROW_PX + 18) * len(judged) + _AXIS_PX + 10,
+        annotations=notes,
         shapes=[
             rule("x", 1) | {"line": {"color": MUTED, "width": 1.2}},
             rule("x", 1 - plan.min_gain),
@@ -163,6 +163,9 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     )
     if not all(interval.bounded for _, interval in judged):
         caption += " A point with no bar has too few rounds for an interval."
+    for look, contender in zip(looks, summary.contenders, strict=True):
+        if contender.comparison and contender.comparison.note:
+            caption += f" For {look.label}, {contender.comparison.note}."
     panels = [Panel("", traces, layout)] if traces else []
     return Chart(
         "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted

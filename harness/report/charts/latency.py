@@ -64,7 +64,7 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
 
     caption = (
         "The share of requests answered within each time: further left is better. A curve that "
-        "stops short of 100% has requests that never completed."
+        "stops short of 100% has requests that never completed: the pale bar."
     )
     legend = [look.key for look, _ in policies]
     if any(name in limited for name in shown):
@@ -112,7 +112,8 @@ def _panel(
                     [edge, edge],
                     [done, 1],
                     f"{lost:,} of {len(values):,} never completed",
-                    line=look.line(width=5, dash="solid"),
+                    line=look.line(width=9, dash="solid"),
+                    opacity=0.4,
                     mode="lines+markers",
                     name="never",
                     marker={

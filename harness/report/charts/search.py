@@ -11,7 +11,6 @@ from harness.report.charts.chart import (
     FAILURE,
     INK,
     MUTED,
-    PADDING,
     Chart,
     Key,
     Look,
@@ -22,6 +21,7 @@ from harness.report.charts.chart import (
     literal,
     log_axis,
     row_axis,
+    row_note,
     rule,
     series,
     shorten,
@@ -29,6 +29,7 @@ from harness.report.charts.chart import (
 )
 
 _MOST_CLASSES = 8
+_ZOOMED = " Double-click to see points that lie far out."
 _PLACE = ": p95 %{y:,.1f} ms, encoder %{x:,.0f} ms"
 _BASES = (Key("predicted", "hollow"), Key("measured", "dot"))
 
@@ -48,8 +49,7 @@ def capacity_chart(capacity: Capacity, limits: Limits | None, looks: Sequence[Lo
         "p95 latency at each rate that was tried. A ring marks the highest rate that held every "
         "limit, and a cross on the top edge a p95 that lands on a request that never completed."
     )
-    if capacity.target_rate_per_s:
-        caption += f" The upright line is the target, {capacity.target_rate_per_s:,g} a second."
+    caption += _ZOOMED
     return Chart(
         "capacity",
         "Latency against load",
@@ -67,7 +67,9 @@ def _load_panel(
         return point.p95_ms if name is None else point.class_p95_ms.get(name)
 
     every = [point for policy in capacity.policies for point in policy.points]
-    drawn = [value for value in (*map(p95, every), limit_ms) if value] or [1.0]
+    held = [point for point in every if point.passed]
+    drawn = [value for value in (*map(p95, held or every), limit_ms) if value] or [1.0]
+    top_ms = 4 * max(drawn)
     traces: list[Plotly] = []
     for policy in capacity.policies:
         for basis in ("predicted", "measured"):
@@ -102,7 +104,7 @@ def _load_panel(
                     series(
                         look,
                         never,
-                        [max(drawn) * 1.5] * len(never),
+                        [top_ms] * len(never),
                         basis + ": never, at %{x:,.1f} a second",
                         mode="markers",
                         marker=cross,
@@ -126,13 +128,11 @@ def _load_panel(
                     )
                 )
     shapes = [rule("y", limit_ms)] if limit_ms else []
-    rates = [point.rate_per_s for point in every if point.rate_per_s > 0]
-    if capacity.target_rate_per_s:
-        shapes.append(rule("x", capacity.target_rate_per_s, MUTED))
-        rates.append(capacity.target_rate_per_s)
+    fastest = max(point.rate_per_s for point in held or every) if every else 1
+    rate_axis = axis("requests a second", range=[0, 1.5 * fastest])
     layout = frame(
-        log_axis("requests a second", rates),
-        log_axis("p95, ms", [*drawn, max(drawn) * 1.5]),
+        rate_axis,
+        log_axis("p95, ms", [*drawn, top_ms]),
         300,
         shapes=shapes,
     )
@@ -156,7 +156,14 @@ def prediction_chart(predictions: Sequence[Prediction], looks: Sequence[Look]) -
                 )
                 drawn += [low or p95, p95, high or p95]
     rows = row_axis([looks[found.policy] for found in predictions])
-    layout = frame(log_axis("p95, ms", drawn), rows, 44 * len(predictions) + 60)
+    layout = frame(
+        log_axis("p95, ms", drawn),
+        rows,
+        44 * len(predictions) + 60,
+        annotations=[
+            row_note(row, "never") for row, p in enumerate(predictions) if p.p95_ms is None
+        ],
+    )
     caption = (
         "A prediction's bar spans costs that are lower, and higher, by the cost model's error."
     )
@@ -173,9 +180,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
     missed = {"symbol": "x-thin", "size": 5, "line": {"color": FAILURE, "width": 1}, "opacity": 0.5}
     traces = [
         _candidates([c for c in placed if not c.passed], missed),
-        _candidates(
-            [c for c in placed if c.passed and not c.on_front], hollow | {"color": PADDING}
-        ),
+        _candidates([c for c in placed if c.passed and not c.on_front], hollow | {"color": MUTED}),
         _candidates(front, hollow | {"color": INK})
         | {
             "mode": "lines+markers",
@@ -217,24 +222,28 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
                     )
                 )
 
-    def plane(values: list[float]) -> Plotly:
-        return frame(axis("encoder time, ms"), log_axis("p95, ms", values), 340)
+    near = [c for c in placed if c.passed or c.finalist or c is placed[0]]
+    times, p95s = [c.busy_ms for c in near] or [1], [c.p95_ms or 1 for c in near] or [1]
+    searched = frame(
+        axis("encoder time, ms", range=[0.93 * min(times), 1.07 * max(times)]),
+        log_axis("p95, ms", [*p95s, 1.4 * max(p95s)]),
+        340,
+    )
 
     note = f"predicted, on {tuning.searched_requests:,} requests"
-    panels = [Panel("The search", traces, plane([c.p95_ms or 1 for c in placed]), note)]
+    panels = [Panel("The search", traces, searched, note)]
     if replayed:
-        panels.append(
-            Panel("The finalists, replayed", replayed, plane(latencies), summary.result.basis)
-        )
+        layout = frame(axis("encoder time, ms"), log_axis("p95, ms", latencies), 340)
+        panels.append(Panel("The finalists, replayed", replayed, layout, summary.result.basis))
     caption = (
         f"The {len(tuning.candidates):,} settings tried, by latency and encoder time: lower "
-        "left is better. No setting that holds the limits beats one on the front in both."
+        "left is better. No setting that holds the limits beats one on the front in both." + _ZOOMED
     )
     if unplaced := len(tuning.candidates) - len(placed):
         caption += f" {unplaced:,} have no finite p95, and are not drawn."
     keys += [
         Key("Pareto front", "dashed"),
-        Key("held the limits", "hollow", PADDING),
+        Key("held the limits", "hollow", MUTED),
         Key("missed one", "cross", FAILURE),
     ]
     return Chart("tuning", "The Pareto front", caption, panels, keys, not replayed)

@@ -69,7 +69,7 @@ def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Char
         ]
         caption = (
             "Each box is a batch, as long as it took, with a row for each member. "
-            "The line before a row is that request's wait."
+            "The dotted line before a row is that request's wait."
         )
     if any(run.trial.outcome[i] is not Outcome.COMPLETED for _, run in runs for i in window):
         legend.append(Key("not completed", "cross", FAILURE))
@@ -172,7 +172,6 @@ def _panel(
             fixedrange=True,
             tickvals=list(named),
             ticktext=[f"worker {n + 1}" for n in named],
-            automargin=False,
         )
         traces += _worker_traces(look, run, blocks, span)
     metrics = run.metrics
@@ -240,7 +239,7 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
         "hoverinfo": "skip",
         "x": [time for time, _ in waits],
         "y": [row for _, row in waits],
-        "line": {"color": MUTED, "width": 0.8},
+        "line": {"color": MUTED, "width": 1, "dash": "1.5px,2px"},
     }
     return [lines, *(bars.trace(name=name) for name, bars in drawn.items()), crosses]
 
