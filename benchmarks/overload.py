@@ -25,8 +25,7 @@ import aiohttp
 import numpy as np
 import psutil
 
-from harness.drivers.costs import cpu_name
-from harness.drivers.cpus import available_cpus
+from harness.drivers.cpus import available_cpus, cpu_name
 from harness.experiments.reference import Reference
 from harness.model.manifest import load_manifest
 from harness.model.tokenizer import Tokenizer

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from harness.core.batch import Batch, Layout
 from harness.core.errors import HarnessError
-from harness.core.policy import Policy
+from harness.core.policy import Decision, Policy
+from harness.core.protocols import Cost, PositionCost
 from harness.core.request import Request
 from harness.core.waiting import Waiting
 
@@ -16,10 +17,13 @@ __all__ = [
     "BadInput",
     "Batch",
     "Batcher",
+    "Cost",
+    "Decision",
     "HarnessError",
     "Layout",
     "NotServed",
     "Policy",
+    "PositionCost",
     "Request",
     "Waiting",
 ]

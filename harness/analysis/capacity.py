@@ -1,39 +1,53 @@
 """The verdict of a capacity search, which keeps its points and none of its trials."""
 
-from harness.analysis.verdict import Verdict
-from harness.records.findings import Capacity
+from harness.core.words import counted
+from harness.records.findings import Capacity, Decision, Verdict
 from harness.records.result import Result
 
 
 def capacity_verdict(result: Result, capacity: Capacity) -> Verdict:
-    """A challenger wins by the minimum gain, and across its range."""
-    policies, prefix = (
-        result.plan.policies,
-        "Predicted, not measured. " * (result.basis == "predicted"),
+    decision, policy, sentence = _decide(result, capacity)
+    if result.basis == "predicted":
+        sentence = f"Predicted, not measured. {sentence}"
+    if not all(point.valid for row in capacity.policies for point in row.points):
+        sentence += " Some replays were invalid: run it again on a quiet machine."
+        decision, policy = (decision, None) if policy is None else ("inconclusive", 0)
+    return Verdict(
+        decision, None if policy is None else result.plan.policies[policy].spec, sentence
     )
-    best = max(capacity.policies, key=lambda row: row.rate_per_s or 0, default=None)
-    if best is None or best.rate_per_s is None or best.range_per_s is None:
-        return Verdict(
-            "none_passes", None, f"{prefix}No policy holds the limits at any load tried."
-        )
-    base, name = capacity.policies[0], policies[0].label
+
+
+def _decide(result: Result, capacity: Capacity) -> tuple[Decision, int | None, str]:
+    """A challenger wins by the minimum gain, beyond what the search could have got wrong."""
+    if not result.finished:
+        return "inconclusive", 0, "Inconclusive: not every policy has run yet."
+    best = max(capacity.policies, key=lambda row: row.rate_per_s or 0)
+    if best.rate_per_s is None or best.range_per_s is None:
+        return "none_passes", None, "No policy holds the limits at any load tried."
+    base = capacity.policies[0]
+    name, winner = (result.plan.policies[row.policy].label for row in (base, best))
     holds = f"holds the limits up to {best.rate_per_s:,.1f} requests a second"
     if best.workers_needed:
-        workers = f"{best.workers_needed} worker{'s' * (best.workers_needed > 1)}"
+        workers = counted(best.workers_needed, "worker")
         holds += f" (so {capacity.target_rate_per_s:g} a second needs {workers})"
     if best is base:
-        others = ", and no challenger holds more" if len(policies) > 1 else ""
-        return Verdict("keep", policies[0].spec, f"{prefix}Keep {name}: it {holds}{others}.")
-    winner = policies[best.policy]
+        others = ", and no challenger holds more" if len(capacity.policies) > 1 else ""
+        return "keep", 0, f"Keep {name}: it {holds}{others}."
     if base.rate_per_s is None or base.range_per_s is None:
-        sentence = f"Adopt {winner.label}: it {holds}, and {name} at no load."
-        return Verdict("adopt", winner.spec, prefix + sentence)
-    ratio = best.rate_per_s / base.rate_per_s
+        return "adopt", best.policy, f"Adopt {winner}: it {holds}, and {name} at no load."
+
+    ratio, wanted = best.rate_per_s / base.rate_per_s, 1 + result.plan.min_gain
+    if result.basis == "measured":
+        least, most = (
+            best.range_per_s[0] / base.range_per_s[1],
+            best.range_per_s[1] / base.range_per_s[0],
+        )
+    else:  # The machine's drift moves both alike. The fit's error need not.
+        slack = 1 + result.provenance.fit_error
+        least, most = ratio / slack, ratio * slack
     against = f"{holds}, {ratio:.2f} times {name}'s"
-    (low, high), (base_low, base_high) = best.range_per_s, base.range_per_s
-    # An error in cost moves both predictions the same way, so like ends are compared.
-    apart = low >= base_high if result.basis == "measured" else low > base_low and high > base_high
-    if ratio >= 1 + result.plan.min_gain and apart:
-        return Verdict("adopt", winner.spec, f"{prefix}Adopt {winner.label}: it {against}.")
-    sentence = f"Inconclusive: {winner.label} {against}, which is too close to tell apart."
-    return Verdict("inconclusive", policies[0].spec, prefix + sentence)
+    if ratio >= wanted and least >= 1:
+        return "adopt", best.policy, f"Adopt {winner}: it {against}."
+    if most < wanted:
+        return "keep", 0, f"Keep {name}: {winner} {against}, which is too small a gain."
+    return "inconclusive", 0, f"Inconclusive: {winner} {against}, which is too close to tell apart."

@@ -1,79 +1,122 @@
-"""A challenger against the baseline, on the objective, pair by pair."""
+"""A challenger against the baseline, pair by pair: on the objective, and on a missed limit."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean
 
+from harness.analysis.metrics import Metrics
 from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, by_load, typical
-from harness.analysis.statistics import Interval, Standing, paired_interval, standing
+from harness.analysis.statistics import ALPHA, Interval, Standing, paired_interval, standing
 from harness.records.plan import Plan
 
 EXTRA_LOSS = 0.01
 """With no error budget, how much more of the traffic than the baseline a winner may drop."""
+BEYOND_NOISE = 1.5
+"""A ratio that, seen in every pair, needs no interval."""
+
+Figure = Callable[[Metrics], float | None]
+Pair = tuple[Run, Run]
+"""The challenger's and the baseline's runs of one load in one round, both valid."""
 
 
 @dataclass(frozen=True)
 class Comparison:
     standing: Standing
     interval: Interval | None
-    """The challenger's objective over the baseline's. None with no valid pair."""
+    """The challenger's objective over the baseline's. None with no valid, finite pair."""
     note: str | None = None
-    """Why the interval alone does not settle the standing."""
+    """Why the interval does not settle the standing."""
 
 
 def compare(
-    plan: Plan, objective: Objective, challenger: Sequence[Run], baseline: Sequence[Run]
+    plan: Plan, challenger: Sequence[Run], baseline: Sequence[Run], model_error: float = 0.0
 ) -> Comparison:
-    """With several loads, a round's ratio is the geometric mean of theirs."""
-    ours, theirs = _valid_by_round(challenger), _valid_by_round(baseline)
-    loads = {runs[0].trial.scenario for runs in by_load(baseline)}
-    rounds = [r for r in ours if r in theirs and ours[r].keys() == theirs[r].keys() == loads]
-    log_ratios = []
-    flattered = False
-    for round_ in rounds:
-        pairs = [(ours[round_][load], theirs[round_][load]) for load in loads]
-        ratios = [ratio for pair in pairs if (ratio := _log_ratio(objective, *pair)) is not None]
-        if ratios:
-            log_ratios.append(fmean(ratios))
-        flattered |= any(objective.of(run.metrics) == math.inf for run, _ in pairs)
+    """With several loads, a round's ratio is the geometric mean of theirs.
 
-    interval = None
-    if log_ratios:
-        interval = paired_interval(log_ratios, len(plan.policies) - 1, anytime=plan.repeats is None)
-    for mine, base in zip(by_load(challenger), by_load(baseline), strict=False):
-        if typical(mine, objective.of) == math.inf != typical(base, objective.of):
-            note = f"its {objective.words} lands on a request that never completed"
-            return Comparison("loses", interval, note)
-        lost = [typical(runs, lambda metrics: metrics.error_share) or 0 for runs in (mine, base)]
+    `model_error` widens a prediction's interval, which more repeats could otherwise shrink at will.
+    """
+    objective = Objective.parse(plan.objective)
+    rounds = [
+        pairs for pairs in _pairs(challenger, baseline) if len(pairs) == len(by_load(baseline))
+    ]
+    if not rounds:
+        return Comparison("open", None, "no round is valid for both")
+    logs = [
+        [r for pair in pairs if (r := _log_ratio(objective.of, pair)) is not None]
+        for pairs in rounds
+    ]
+    finite = [fmean(ratios) for ratios in logs if ratios and all(map(math.isfinite, ratios))]
+    interval = _interval(plan, finite) if finite else None
+    if interval is not None:
+        slack = 1 + model_error
+        interval = replace(interval, low=interval.low / slack, high=interval.high * slack)
+
+    never = f"{objective.words} lands on a request that never completed"
+    for ours, theirs in zip(by_load(challenger), by_load(baseline), strict=False):
+        if typical(ours, objective.of) == math.inf != typical(theirs, objective.of):
+            return Comparison("loses", interval, f"its {never}")
+        lost = [typical(runs, lambda metrics: metrics.error_share) or 0 for runs in (ours, theirs)]
         if plan.limits is None and lost[0] > lost[1] + EXTRA_LOSS:
             note = f"it left {lost[0]:.0%} of requests undone, against {lost[1]:.0%}"
             return Comparison("loses", interval, note)
+    if any(math.inf in map(abs, ratios) for ratios in logs):
+        # Between equals, only the baseline is unbounded in one round of four at most.
+        always = all(-math.inf in ratios and math.inf not in ratios for ratios in logs)
+        if always and 0.25 ** len(logs) <= ALPHA / (len(plan.policies) - 1):
+            return Comparison("wins", None, f"in every round the baseline's {never}")
+        return Comparison("open", interval, f"in some runs the {never}")
     if interval is None:
-        cause = (
-            f"neither has a finite {objective.words}" if rounds else "no round is valid for both"
-        )
-        return Comparison("open", None, cause)
-    found = standing(interval, plan.min_gain)
-    if found == "wins" and flattered:
-        return Comparison("open", interval, f"in some runs its {objective.words} is unbounded")
-    return Comparison(found, interval)
+        return Comparison("open", None, f"neither has a finite {objective.words}")
+    return Comparison(standing(interval, plan.min_gain), interval)
 
 
-def _valid_by_round(runs: Sequence[Run]) -> dict[int, dict[int, Run]]:
-    rounds: dict[int, dict[int, Run]] = {}
-    for run in runs:
-        if run.valid and run.scenario.role == "load":
-            rounds.setdefault(run.trial.round, {})[run.trial.scenario] = run
-    return rounds
+def clearly_holds_more(plan: Plan, challenger: Sequence[Run], baseline: Sequence[Run]) -> bool:
+    """Whether the challenger is really better on a limit that the baseline misses.
+
+    Where a limit sits at their common value, one of two equal policies misses it by chance.
+    """
+    if plan.limits is None:
+        return False
+    limits: list[tuple[Figure, float]] = [(lambda m: m.error_share, plan.limits.error_budget)]
+    limits += [
+        (Objective(statistic, name).of, limit_ms)
+        for name, wanted in plan.limits.classes.items()
+        for statistic, limit_ms in wanted.given().items()
+    ]
+    for runs in by_load(baseline):
+        pairs = [pair for (pair,) in _pairs(challenger, runs)]
+        for figure, limit in limits:
+            logs = [_log_ratio(figure, pair) or 0.0 for pair in pairs]
+            if logs and max(figure(run.metrics) or 0 for _, run in pairs) > limit:
+                gross = -math.log(BEYOND_NOISE)
+                bounded = [min(max(ratio, 5 * gross), -5 * gross) for ratio in logs]
+                if max(logs) <= gross or _interval(plan, bounded).high < 1:
+                    return True
+    return False
 
 
-def _log_ratio(objective: Objective, ours: Run, theirs: Run) -> float | None:
-    mine, base = objective.of(ours.metrics), objective.of(theirs.metrics)
-    if not mine or not base or mine == base == math.inf:
+def _interval(plan: Plan, log_ratios: Sequence[float]) -> Interval:
+    return paired_interval(log_ratios, len(plan.policies) - 1, anytime=plan.repeats is None)
+
+
+def _pairs(challenger: Sequence[Run], baseline: Sequence[Run]) -> list[list[Pair]]:
+    """By round."""
+    theirs = {(run.trial.round, run.trial.scenario): run for run in baseline if run.valid}
+    rounds: dict[int, list[Pair]] = {}
+    for run in challenger:
+        other = theirs.get((run.trial.round, run.trial.scenario))
+        if other is not None and run.valid and run.scenario.role == "load":
+            rounds.setdefault(run.trial.round, []).append((run, other))
+    return list(rounds.values())
+
+
+def _log_ratio(figure: Figure, pair: Pair) -> float | None:
+    """Infinite where one side alone is zero or unbounded; None where there is no ratio."""
+    ours, theirs = (figure(run.metrics) for run in pair)
+    if ours is None or theirs is None or (ours == theirs and ours in (0, math.inf)):
         return None
-    # An infinite latency enters the mean as the length of its whole run.
-    if objective.is_latency:
-        mine, base = min(mine, ours.metrics.elapsed_ms), min(base, theirs.metrics.elapsed_ms)
-    return math.log(mine / base)
+    if ours == 0 or theirs == math.inf:
+        return -math.inf
+    return math.inf if theirs == 0 else math.log(ours / theirs)

@@ -8,6 +8,7 @@ from typing import Literal
 from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, by_load, trusted, typical
 from harness.core.request import OVERLONG, Outcome
+from harness.core.words import counted
 from harness.records.plan import Limits, PolicyInfo
 from harness.records.result import Result
 from harness.records.trial import Mismatch
@@ -15,6 +16,8 @@ from harness.records.trial import Mismatch
 Status = Literal["pass", "fail", "not_applicable"]
 
 GATES = {1: "Provenance", 2: "Coverage", 3: "Correctness", 4: "Limits"}
+PROBES = "probes"
+"""The name of the trace that `verify` sends by default."""
 RECALL_LOSS = 0.005
 """How far a policy's recall may fall below the baseline's: ties may break otherwise, no more."""
 _NUMERIC = ("different", "wrong_size", "not_finite", "zero", "depends_on_its_batch",
@@ -42,6 +45,10 @@ def shared_checks(result: Result, runs: Sequence[Run]) -> list[Check]:
 def policy_checks(result: Result, policy: int, runs: Sequence[Run]) -> list[Check]:
     """Gates 3 and 4, from one policy's runs."""
     checks = [*_vectors(runs), _overlong(result, runs), _retrieval(result, policy)]
+    if result.kind in ("verify", "review"):
+        checks.append(
+            _answered([r for r in runs if result.kind == "verify" or r.scenario.name == PROBES])
+        )
     if result.kind != "verify":
         checks += [_starvation(runs), *limit_checks(result.plan.limits, runs)]
     return checks
@@ -58,6 +65,11 @@ def limit_checks(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
         for statistic, limit_ms in wanted.given().items()
     ]
     return [*checks, _error_budget(loads, limits.error_budget)]
+
+
+def holds_up(limits: Limits | None, runs: Sequence[Run]) -> bool:
+    """The gates that timing decides, for a search: no class starves, and the limits hold."""
+    return all(check.status != "fail" for check in (_starvation(runs), *limit_checks(limits, runs)))
 
 
 def describe_settings(policy: PolicyInfo) -> str:
@@ -150,6 +162,18 @@ def _vectors(runs: Sequence[Run]) -> list[Check]:
     ]
 
 
+def _answered(runs: Sequence[Run]) -> Check:
+    """Only completed requests have vectors to compare, so the others must not slip by."""
+    tallies = [run.metrics.outcomes for run in runs]
+    if not tallies:
+        return _check(3, "answered", None, "the probes have not run")
+    if lost := sum(tally[Outcome.FAILED] + tally[Outcome.UNFINISHED] for tally in tallies):
+        return _check(3, "answered", False, f"{counted(lost, 'request')} failed or never finished")
+    if not any(tally[Outcome.COMPLETED] for tally in tallies):
+        return _check(3, "answered", False, "no request got a vector, so nothing was verified")
+    return _check(3, "answered", True, "no request failed or was left unfinished")
+
+
 def _overlong(result: Result, runs: Sequence[Run]) -> Check:
     limit = (result.provenance.manifest or {}).get("max_length", math.inf)
     refused = truncated = 0
@@ -227,20 +251,20 @@ def _latency_limit(loads: list[list[Run]], figure: Objective, limit_ms: float) -
 
 def _error_budget(loads: list[list[Run]], budget: float) -> Check:
     tallies = [
-        (sum(run.metrics.errors for run in runs), counted, runs)
+        (sum(run.metrics.errors for run in runs), total, runs)
         for runs in map(trusted, loads)
-        if (counted := sum(run.metrics.counted for run in runs))
+        if (total := sum(run.metrics.counted for run in runs))
     ]
     if not tallies:
         return _check(4, "error budget", None, "no request was counted")
-    errors, counted, runs = max(tallies, key=lambda tally: tally[0] / tally[1])
+    errors, total, runs = max(tallies, key=lambda tally: tally[0] / tally[1])
     where = _where(loads, runs) if errors else ""
     return _check(
         4,
         "error budget",
-        errors / counted <= budget,
-        f"{errors:,} of {counted:,} counted requests did not complete{where} "
-        f"({errors / counted:.2%}, budget {budget:.2%})",
+        errors / total <= budget,
+        f"{errors:,} of {total:,} counted requests did not complete{where} "
+        f"({errors / total:.2%}, budget {budget:.2%})",
     )
 
 

@@ -99,7 +99,9 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
 
     offered, cancelled = len(latency), tally[Outcome.CANCELLED]
     errors = len(counted) - len(completed)
-    elapsed_ns = max(max(trial.end_ns) - scenario.arrival_ns[0], 1)
+    # A batch whose members were all cancelled runs on after the last outcome.
+    ends_ns = [max(trial.end_ns), *(batch.end_ns or 0 for batch in trial.batches or ())]
+    elapsed_ns = max(max(ends_ns) - scenario.arrival_ns[0], 1)
     ages = (waited[i] if latency[i] < math.inf else math.inf for i in counted)
     return Metrics(
         offered=offered,

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from harness.analysis.metrics import Metrics
+from harness.analysis.percentiles import STATISTICS
 from harness.core.errors import InputError
 
-_STATISTICS = ("p50", "p95", "p99", "max")
 _COSTS = {"encoder-time": ("busy_ms", "encoder time"), "peak-rss": ("peak_rss_mb", "peak RSS")}
 
 
@@ -17,16 +17,16 @@ class Objective:
     @staticmethod
     def parse(text: str) -> "Objective":
         class_name, colon, figure = text.rpartition(":")
-        if figure in _STATISTICS or (figure in _COSTS and not colon):
+        if figure in STATISTICS or (figure in _COSTS and not colon):
             return Objective(figure, class_name or None)
         raise InputError(
-            f"--objective {text} is unknown. Choose from: {', '.join((*_STATISTICS, *_COSTS))}, "
+            f"--objective {text} is unknown. Choose from: {', '.join((*STATISTICS, *_COSTS))}, "
             "or a class's latency, as in short:p95."
         )
 
     @property
     def is_latency(self) -> bool:
-        return self.figure in _STATISTICS
+        return self.figure in STATISTICS
 
     @property
     def words(self) -> str:

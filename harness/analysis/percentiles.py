@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+STATISTICS = ("p50", "p95", "p99", "max")
+
 
 @dataclass(frozen=True)
 class Spread:

@@ -40,7 +40,8 @@ class ExactFigure:
 @dataclass(frozen=True)
 class Finding:
     claim: str
-    held: bool
+    held: bool | None
+    """None where the runs cannot tell."""
     evidence: str
 
 
@@ -140,7 +141,8 @@ def _findings(
         ),
         Finding(
             "Buckets do not beat single's p95",
-            p95[-1] >= p95[0] or (comparison is not None and comparison.standing != "wins"),
+            p95[-1] >= p95[0]
+            or {"wins": False, "loses": True}.get(comparison.standing if comparison else ""),
             f"{p95[-1]:,.1f} against {p95[0]:,.1f} ms{ratio}",
         ),
         Finding(

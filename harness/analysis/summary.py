@@ -10,7 +10,9 @@ from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.objective import Objective
 from harness.analysis.percentiles import samples_needed
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
-from harness.analysis.verdict import Contender, Verdict, decide
+from harness.analysis.verdict import Contender, decide
+from harness.core.errors import suggest
+from harness.records.findings import Verdict
 from harness.records.result import Result
 
 _CLASSES_NAMED = 4
@@ -41,30 +43,35 @@ class Summary:
 
 def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
     """`runs` saves assessing the trials again, where the caller already has."""
-    plan, objective = result.plan, Objective.parse(result.plan.objective)
+    plan = result.plan
     runs = runs_of(result, result.trials) if runs is None else runs
     own = [[run for run in runs if run.trial.policy == n] for n in range(len(plan.policies))]
-    timed = result.kind != "verify"
+    timed = result.kind not in ("verify", "capacity")
+    model_error = result.provenance.fit_error if result.basis == "predicted" else 0.0
     contenders = [
         Contender(
             info,
             own[number],
             policy_checks(result, number, own[number]),
-            compare(plan, objective, own[number], own[0]) if number else None,
+            compare(plan, own[number], own[0], model_error) if number and timed else None,
         )
         for number, info in enumerate(plan.policies)
     ]
     shared = shared_checks(result, runs)
-    return Summary(
-        result,
-        contenders,
-        shared,
-        capacity_verdict(result, result.capacity)
-        if result.capacity
-        else decide(result, contenders, shared),
-        _input_warnings(result, runs) + (_timing_warnings(result, runs) if timed else []),
-        [advice for contender in contenders if timed for advice in _advice(contender)],
-    )
+    if result.capacity is not None:
+        verdict = capacity_verdict(result, result.capacity)
+    else:
+        verdict = decide(result, contenders, shared)
+    warnings = _input_warnings(result, runs) + (_timing_warnings(result, runs) if timed else [])
+    if (given := result.verdict) and (given.decision, given.policy) != (
+        verdict.decision,
+        verdict.policy,
+    ):
+        warnings.append(
+            f"The release that stored this result judged it otherwise: {given.sentence}"
+        )
+    advice = [advice for contender in contenders if timed for advice in _advice(contender)]
+    return Summary(result, contenders, shared, verdict, warnings, advice)
 
 
 def _advice(contender: Contender) -> list[Advice]:
@@ -77,8 +84,20 @@ def _advice(contender: Contender) -> list[Advice]:
 def _input_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
     warnings = []
     if not result.finished:
-        remedy = " with --resume" if result.kind in ("run", "review") else ""
+        remedy = " with --resume" if result.command[1:2] in (["run"], ["review"]) else ""
         warnings.append(f"This result is unfinished. Repeat its command{remedy}.")
+    classes = dict.fromkeys(result.scenarios[0].class_name if result.scenarios else ())
+    for name in result.plan.limits.classes if result.plan.limits else ():
+        if name not in classes:
+            known = suggest(name, list(classes)[: 2 * _CLASSES_NAMED])
+            warnings.append(
+                f"The limits of class {name} gate nothing: the trace has no such class. {known}"
+            )
+    model = result.provenance.cost_model or {}
+    if model.get("disturbed") and result.kind in ("simulate", "capacity", "tune"):
+        warnings.append(
+            "The cost model was made on a busy machine. Run `calibrate` on a quiet one."
+        )
     first = next((run.metrics for run in runs if run.scenario.role == "load"), None)
     if first is not None and first.not_counted["refused"] > first.offered / 2:
         warnings.append(

@@ -32,7 +32,13 @@ def invalid_because(health: Health | None, conditions: Conditions, metrics: Metr
             f"the driver ran late (p95 {health.lateness_p95_ms:.1f} ms); leave it a free CPU, "
             "make the policy's decisions cheaper, or lower --load"
         )
-    spare = max(LEAST_BUSY_CPUS, health.cpus - wanted - HARNESS_CPUS)
+    return reasons + disturbances(health, wanted)
+
+
+def disturbances(health: Health, wanted: int) -> list[str]:
+    """What else held the machine, for a job that needed `wanted` CPUs."""
+    reasons = []
+    spare = max(LEAST_BUSY_CPUS, (health.allowed_cpus or health.cpus) - wanted - HARNESS_CPUS)
     if health.other_cpus is not None and health.other_cpus > spare:
         reasons.append(
             f"the machine was busy (other programs used {health.other_cpus:.1f} CPUs); "

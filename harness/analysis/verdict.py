@@ -3,17 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from harness.analysis.comparison import Comparison
+from harness.analysis.comparison import Comparison, clearly_holds_more
 from harness.analysis.gates import Check, describe_settings
 from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.statistics import Interval
+from harness.core.words import counted
+from harness.records.findings import Decision, Verdict
 from harness.records.plan import PolicyInfo
 from harness.records.result import Result
-
-Decision = Literal["adopt", "keep", "inconclusive", "none_passes"]
 
 
 @dataclass(frozen=True)
@@ -35,18 +34,24 @@ class Contender:
         return [run for runs in by_load(self.runs) for run in runs]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    decision: Decision
-    policy: str | None
-    """What to run now: the winner, or else the baseline. None if no policy passes."""
-    sentence: str
+Finding = tuple[Decision, Contender | None, str]
 
 
 def decide(result: Result, contenders: Sequence[Contender], shared: Sequence[Check]) -> Verdict:
-    decision, chosen, sentence = _decide(result, contenders, shared)
-    if result.kind == "verify":
-        sentence = _verification(contenders)
+    if not all(contender.timed_runs for contender in contenders):
+        found: Finding = (
+            "inconclusive",
+            contenders[0],
+            "Inconclusive: not every policy has run yet.",
+        )
+    elif result.kind == "verify":
+        found = _verification(contenders)
+    else:
+        found = _by_gates(result, contenders, shared) or _by_objective(result, contenders)
+    decision, chosen, sentence = found
+    if chosen is not None and result.plan.limits is None and result.kind != "verify":
+        lost = typical(chosen.timed_runs, lambda metrics: metrics.error_share)
+        sentence += f" Under it, {lost:.1%} of requests did not complete." if lost else ""
     if result.basis == "predicted":
         sentence = f"Predicted, not measured. {sentence}"
     return Verdict(decision, chosen.info.spec if chosen else None, sentence)
@@ -67,60 +72,76 @@ def rollback_criterion(result: Result) -> str:
 
 def describe_interval(interval: Interval) -> str:
     if not interval.bounded:
-        rounds = "one round" if interval.pairs == 1 else f"{interval.pairs} rounds"
+        rounds = counted(interval.pairs, "round")
         return f"ratio {interval.ratio:.2f} from {rounds}, too few for an interval"
     return f"ratio {interval.ratio:.2f}, 95% interval {interval.low:.2f}–{interval.high:.2f}"
 
 
-def _decide(
+def _by_gates(
     result: Result, contenders: Sequence[Contender], shared: Sequence[Check]
-) -> tuple[Decision, Contender | None, str]:
+) -> Finding | None:
+    """None where the baseline passes, and so the objective decides."""
+    baseline, *challengers = contenders
+    if broken := [check for check in shared if check.status == "fail"]:
+        return "none_passes", None, f"No policy passes gate {broken[0].gate}: {broken[0].evidence}."
+    if not baseline.failures:
+        if any(run.metrics.outcomes["completed"] for c in contenders for run in c.timed_runs):
+            return None
+        return (
+            "inconclusive",
+            baseline,
+            f"Inconclusive: no request completed, so stay with {baseline.info.label}.",
+        )
+    objective = Objective.parse(result.plan.objective)
+    passing = sorted((c for c in challengers if not c.failures), key=lambda c: _score(c, objective))
+    if not passing:
+        nearest = min(contenders, key=lambda contender: len(contender.failures))
+        doubt = " Its trials were invalid." if _fails_on_invalid_timings(nearest) else ""
+        return "none_passes", None, f"No policy passes the gates: {_fails(nearest)}.{doubt}"
+    incorrect = any(check.gate != 4 for check in baseline.failures)
+    for best in passing:
+        if incorrect or clearly_holds_more(result.plan, best.runs, baseline.runs):
+            return (
+                "adopt",
+                best,
+                f"Adopt {best.info.label}: it passes the gates, and {_fails(baseline)}.",
+            )
+    return (
+        "inconclusive",
+        baseline,
+        f"Inconclusive: {passing[0].info.label} passes the gates and {_fails(baseline)}, but the "
+        "valid runs do not tell the two apart; more --repeats may.",
+    )
+
+
+def _by_objective(result: Result, contenders: Sequence[Contender]) -> Finding:
     objective = Objective.parse(result.plan.objective)
     baseline, *challengers = contenders
     name = baseline.info.label
-    if not all(contender.timed_runs for contender in contenders):
-        return "inconclusive", baseline, "Inconclusive: not every policy has run yet."
-    if not any(run.metrics.counted for run in baseline.timed_runs):
-        return "inconclusive", baseline, "Inconclusive: every request was refused or cancelled."
-    if broken := [check for check in shared if check.status == "fail"]:
-        return "none_passes", None, f"No policy passes gate {broken[0].gate}: {broken[0].evidence}."
-
-    passing = [challenger for challenger in challengers if not challenger.failures]
-    if baseline.failures and not passing:
-        nearest = min(contenders, key=lambda contender: len(contender.failures))
-        doubt = "" if _has_valid_runs(nearest) else " No trial of it was valid."
-        return "none_passes", None, f"No policy passes the gates: {_fails(nearest)}.{doubt}"
-    if baseline.failures:
-        best = min(passing, key=lambda contender: _score(contender, objective))
-        by_timing = all(check.gate == 4 for check in baseline.failures)
-        if by_timing and not _has_valid_runs(baseline):
-            doubt = f"{_fails(baseline)}, but none of its trials was valid"
-            return "inconclusive", baseline, f"Inconclusive: {doubt}; run again."
-        reason = f"it passes the gates, and {_fails(baseline)}"
-        return "adopt", best, f"Adopt {best.info.label}: {reason}."
-
-    judged = [(c.comparison, c) for c in passing if c.comparison is not None]
-    if winners := [(v.interval, c) for v, c in judged if v.standing == "wins" and v.interval]:
-        interval, best = min(winners, key=lambda pair: pair[0].ratio)
-        return (
-            "adopt",
-            best,
-            f"Adopt {best.info.label}: its {objective.words} is {1 - interval.ratio:.0%} lower "
-            f"than {name}'s ({describe_interval(interval)}).",
-        )
+    judged = [(c.comparison, c) for c in challengers if c.comparison and not c.failures]
     judged.sort(key=lambda pair: _score(pair[1], objective))
+    for comparison, best in judged:
+        if comparison.standing == "wins":
+            reason = comparison.note
+            if (interval := comparison.interval) is not None:
+                gain = f"its {objective.words} is {1 - interval.ratio:.0%} lower than {name}'s"
+                reason = f"{gain} ({describe_interval(interval)})"
+            return "adopt", best, f"Adopt {best.info.label}: {reason}."
     for comparison, challenger in judged:
         if comparison.standing == "open":
             evidence = comparison.note or (
                 comparison.interval and describe_interval(comparison.interval)
             )
-            remedy = "more --repeats may" if comparison.interval else "another run may"
             return (
                 "inconclusive",
                 baseline,
                 f"Inconclusive: {challenger.info.label} may or may not beat {name} on "
-                f"{objective.words} ({evidence}); stay with {name}, though {remedy} settle it.",
+                f"{objective.words} ({evidence}); stay with {name}, though "
+                "more --repeats may settle it.",
             )
+    for challenger in filter(_fails_on_invalid_timings, challengers):
+        doubt = f"{_fails(challenger)}, but its trials were invalid"
+        return "inconclusive", baseline, f"Inconclusive: {doubt}; stay with {name}, and run again."
     if judged:
         return "keep", baseline, f"Keep {name}: {_loses(*judged[0], baseline, result)}."
     if challengers:
@@ -150,8 +171,9 @@ def _fails(contender: Contender) -> str:
     return f"{contender.info.label} fails gate {first.gate} ({first.evidence})"
 
 
-def _has_valid_runs(contender: Contender) -> bool:
-    return any(run.valid for run in contender.timed_runs)
+def _fails_on_invalid_timings(contender: Contender) -> bool:
+    timing_alone = {check.gate for check in contender.failures} == {4}
+    return timing_alone and not all(any(r.valid for r in runs) for runs in by_load(contender.runs))
 
 
 def _score(contender: Contender, objective: Objective) -> float:
@@ -159,15 +181,18 @@ def _score(contender: Contender, objective: Objective) -> float:
     return math.prod(value for value in values if value)
 
 
-def _verification(contenders: Sequence[Contender]) -> str:
+def _verification(contenders: Sequence[Contender]) -> Finding:
+    passing = [contender for contender in contenders if not contender.failures]
     if failing := [contender for contender in contenders if contender.failures]:
         names = ", ".join(contender.info.label for contender in failing)
-        return f"Verification failed for {names}: {failing[0].failures[0].evidence}."
-    checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
-    if not any(equality.compared for equality in checked):
-        return "Nothing was verified: no request got a vector."
-    return (
-        f"Each request got its own vector under {', '.join(c.info.label for c in contenders)}: "
-        f"{sum(equality.compared for equality in checked):,} compared, largest difference "
-        f"{max(equality.max_abs_diff or 0 for equality in checked):.2g}."
-    )
+        sentence = f"Verification failed for {names}: {failing[0].failures[0].evidence}."
+    else:
+        checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
+        sentence = (
+            f"Each request got its own vector under {', '.join(c.info.label for c in passing)}: "
+            f"{sum(equality.compared for equality in checked):,} compared, largest difference "
+            f"{max((equality.max_abs_diff or 0 for equality in checked), default=0):.2g}."
+        )
+    if not passing:
+        return "none_passes", None, sentence
+    return "keep" if passing[0] is contenders[0] else "adopt", passing[0], sentence

@@ -10,7 +10,7 @@ from harness.cli.output import Force, Json, output, progress, remark
 def command(
     manifest: flags.ManifestName = "minilm",
     threads: flags.Threads = None,
-    seconds: Annotated[
+    duration_s: Annotated[
         float, typer.Option(callback=flags.positive, help="About how long to time shapes.")
     ] = 45,
     out: Annotated[
@@ -35,7 +35,7 @@ def command(
     with output(as_json) as shown:
         with progress("Calibrating") as advance:
             model = calibrate(
-                contract, threads or contract.threads, seconds, Observer(remark, advance)
+                contract, threads or contract.threads, duration_s, Observer(remark, advance)
             )
         paths = [model.key.path, *([out] if out else [])]
         for path in paths:

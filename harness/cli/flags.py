@@ -134,6 +134,16 @@ class Storing:
     as_json: Json = False
 
 
+def given(context: typer.Context) -> list[str]:
+    """The flags that were typed."""
+    return [
+        parameter.opts[0]
+        for parameter in context.command.params
+        if (source := context.get_parameter_source(parameter.name or ""))
+        and source.name == "COMMANDLINE"
+    ]
+
+
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Lets a command take a dataclass of flags: typer sees each field as a flag of its own."""
     own = inspect.signature(command).parameters

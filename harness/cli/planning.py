@@ -10,7 +10,7 @@ import typer
 
 from harness.analysis.objective import Objective
 from harness.analysis.summary import Summary
-from harness.cli.flags import TRACE_HELP, Judging, Serving, Storing
+from harness.cli.flags import TRACE_HELP, Judging, Serving, Storing, given
 from harness.cli.output import Output, output, progress, remark
 from harness.core.errors import InputError
 from harness.experiments.rig import Observer
@@ -121,6 +121,10 @@ def trace_or_resume(
         return read_trace(trace)
     if not resume:
         raise InputError(f"--trace is missing. {TRACE_HELP}")
+    if stray := sorted(set(given(context)) - {"--resume", "--out", "--json"}):
+        raise InputError(
+            f"{stray[0]} cannot change a result that has begun. Leave it out, or start a new run."
+        )
     words = [word for word in _stored_result(storing).command[1:] if word != "--json"]
     if words[:1] != [context.info_name] or not any(word.startswith("--trace") for word in words):
         raise InputError(f"{storing.out} holds no `{context.info_name}` result. Check --out.")

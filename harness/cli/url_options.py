@@ -60,12 +60,7 @@ class Servers:
         self, context: typer.Context, manifest: str | None = None, *others: str
     ) -> "Target | None":
         """None without --url. A flag that would have no effect is an error."""
-        given = [
-            parameter.opts[0]
-            for parameter in context.command.params
-            if (source := context.get_parameter_source(parameter.name or ""))
-            and source.name == "COMMANDLINE"
-        ]
+        given = flags.given(context)
         if not self.urls:
             if stray := next((flag for flag in given if flag in _FOR_SERVERS), None):
                 raise InputError(f"{stray} is for a server. Add --url, or leave it out.")

@@ -5,14 +5,15 @@ import numbers
 import reprlib
 import traceback
 from collections.abc import Hashable
-from typing import cast
+from typing import cast, get_args
 
-from harness.core.batch import Batch, Job, Layout
+from harness.core.batch import Batch, Job, Layout, LayoutKind
 from harness.core.errors import PolicyError
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_S, Request
 from harness.core.waiting import Waiting
 
+_KINDS = get_args(LayoutKind)
 FOR_EVER_NS = 24 * 3600 * NS_PER_S
 MAX_POSTPONEMENTS = 100_000
 """A policy that only ever names a later time, with nothing arriving, is waiting for ever too."""
@@ -126,9 +127,6 @@ class Referee:
 
     def _fault(self, message: str) -> PolicyError:
         return PolicyError(f"policy {self.name}: {message}")
-
-
-_KINDS = ("own", "longest", "fixed", "packed")
 
 
 def describe_exception(error: BaseException) -> str:

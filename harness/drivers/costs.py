@@ -1,6 +1,5 @@
 """Finding the cost model that fits a manifest on this machine."""
 
-import platform
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from harness.core.errors import InputError
+from harness.drivers.cpus import cpu_name
 from harness.files.versioned import read_versioned
 from harness.model.cost import FORMAT, KNOTS, CostKey, CostModel
 from harness.model.manifest import Manifest
@@ -50,21 +50,3 @@ def cached_cost_model(manifest: Manifest, threads: int) -> CostModel | None:
     with suppress(InputError):
         return read_cost_model(cost_key(manifest, threads).path, manifest, threads)
     return None
-
-
-def cpu_name() -> str:
-    """With its family and model, since a virtual machine may call several generations alike."""
-    info = cpu_info()
-    name = info.get("model name") or platform.processor() or platform.machine()
-    if "cpu family" in info:
-        return f"{name} (family {info['cpu family']}, model {info.get('model')})"
-    return f"{name} (part {info['CPU part']})" if "CPU part" in info else name
-
-
-def cpu_info() -> dict[str, str]:
-    try:
-        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
-    except OSError:
-        return {}
-    pairs = (line.partition(":") for line in first.split("\n"))
-    return {key.strip(): value.strip() for key, _, value in pairs}

@@ -1,6 +1,7 @@
-"""The CPUs that this process may really use. `os.cpu_count()` ignores affinity and quotas."""
+"""The CPUs that this process may really use: `os.cpu_count()` ignores affinity and quotas."""
 
 import os
+import platform
 from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -34,6 +35,24 @@ def throttled_s() -> float:
         seconds.append(int(stat.get("throttled_usec", 0)) / 1e6)
         seconds.append(int(stat.get("throttled_time", 0)) / 1e9)
     return max(seconds)
+
+
+def cpu_name() -> str:
+    """With its family and model, since a virtual machine may call several generations alike."""
+    info = cpu_info()
+    name = info.get("model name") or platform.processor() or platform.machine()
+    if "cpu family" in info:
+        return f"{name} (family {info['cpu family']}, model {info.get('model')})"
+    return f"{name} (part {info['CPU part']})" if "CPU part" in info else name
+
+
+def cpu_info() -> dict[str, str]:
+    try:
+        first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    except OSError:
+        return {}
+    pairs = (line.partition(":") for line in first.split("\n"))
+    return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 def _groups() -> list[Path]:

@@ -227,8 +227,7 @@ class Live:
         while not wait([self.stopped], watchdog.PATIENCE_S).done:
             frame = sys._current_frames().get(self._driver.ident or 0)
             place = f"{frame.f_code.co_filename}, line {frame.f_lineno}" if frame else ""
-            while frame is not None and frame.f_code.co_filename != referee.__file__:
-                frame = frame.f_back
+            frame = watchdog.policy_call(frame)
             if frame is not None and frame is last_call:
                 self._stop(
                     PolicyError(

@@ -17,7 +17,7 @@ from harness.model.download import fetch
 from harness.model.manifest import Manifest
 from harness.model.packed import prepare_packed
 from harness.model.tokenizer import Tokenizer
-from harness.policies.spec import load_policy
+from harness.policies.spec import load_policy, takes_cost
 from harness.records.plan import Conditions
 
 _REHEARSED_LENGTHS = (16, 256, 8, 64, 32, 128)
@@ -32,7 +32,7 @@ def live_policy(policy: str | Policy, cost: Cost | None) -> Policy:
         raise InputError(
             f'policy is {policy!r}. Give a spec such as "adaptive", or an instance of a Policy.'
         )
-    for field in dataclasses.fields(policy):
+    for field in dataclasses.fields(policy) if takes_cost(type(policy)) else ():
         if cost and field.name == "cost" and getattr(policy, field.name) is field.default:
             handed: dict[str, Any] = {field.name: cost}
             return dataclasses.replace(policy, **handed)

@@ -11,6 +11,13 @@ from harness.core import referee
 PATIENCE_S = 5.0
 
 
+def policy_call(frame: FrameType | None) -> FrameType | None:
+    """The frame from which the policy was called, if `frame` is inside such a call."""
+    while frame is not None and frame.f_code.co_filename != referee.__file__:
+        frame = frame.f_back
+    return frame
+
+
 @contextmanager
 def policy_watchdog() -> Iterator[None]:
     """Looks at the stack on a timer, so that a decision itself pays nothing. Main thread only."""
@@ -21,8 +28,7 @@ def policy_watchdog() -> Iterator[None]:
 
     def look(_signal: int, frame: FrameType | None) -> None:
         nonlocal last_call
-        while frame is not None and frame.f_code.co_filename != referee.__file__:
-            frame = frame.f_back
+        frame = policy_call(frame)
         if frame is not None and frame is last_call:
             raise TimeoutError(f"no answer in {PATIENCE_S:g} s")
         last_call = frame

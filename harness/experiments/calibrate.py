@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import fmean, median, pstdev
 
 import msgspec
+import psutil
 
+from harness.analysis.validity import disturbances
 from harness.core.batch import Job, Layout
 from harness.core.errors import MachineError
 from harness.core.request import NS_PER_MS, NS_PER_S, Request
@@ -16,6 +18,7 @@ from harness.drivers.costs import cached_cost_model, cost_key, read_cost_model
 from harness.drivers.pool import ProcessWorkers
 from harness.drivers.worker_setup import WorkerSetup
 from harness.experiments.bench import Bench
+from harness.experiments.probes import MachineProbe
 from harness.experiments.provenance import timestamp
 from harness.experiments.rig import Observer
 from harness.files.atomic import write_atomically
@@ -76,8 +79,12 @@ def calibrate(manifest: Manifest, threads: int, seconds: float, observer: Observ
     with ProcessWorkers(
         setup, 1, 600_000, lambda request: text[: request.length].tobytes()
     ) as pool:
+        machine = MachineProbe(psutil.Process())
         timings = _time_passes(pool, grids, seconds, observer)
-    return _model(manifest, threads, timings)
+        reasons = disturbances(machine.health(()), threads)
+    for reason in reasons:
+        observer.note(f"Warning: this cost model is in doubt, as {reason}.")
+    return msgspec.structs.replace(_model(manifest, threads, timings), disturbed=bool(reasons))
 
 
 def _widths(low: int, high: int) -> list[int]:

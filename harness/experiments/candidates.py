@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from harness.analysis.gates import limit_checks
+from harness.analysis.gates import holds_up
 from harness.analysis.objective import Objective
 from harness.core.errors import HarnessError, MachineError
 from harness.drivers.child import Child, join_parent
@@ -41,11 +41,10 @@ def predict(brief: Brief, family: str, spec: str) -> Candidate:
     rig = Simulator(brief.manifest, brief.model)
     plan = replace(brief.plan, policies=rig.describe([spec]))
     run = rig.run(plan, brief.workload, 0, plan.seed)
-    starved = run.starvation is not None and run.starvation.starved
     return Candidate(
         spec=spec,
         family=family,
-        passed=not starved and all(c.status != "fail" for c in limit_checks(plan.limits, [run])),
+        passed=holds_up(plan.limits, [run]),
         objective=finite(Objective.parse(plan.objective).of(run.metrics)),
         p95_ms=finite(run.metrics.latency_ms.p95),
         busy_ms=run.metrics.busy_ms or 0.0,

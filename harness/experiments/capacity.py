@@ -7,20 +7,20 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from harness.analysis.gates import limit_checks
+from harness.analysis.gates import holds_up
 from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, assess, typical
 from harness.analysis.summary import Summary, summarise
 from harness.core.errors import InputError
-from harness.core.request import NS_PER_S
 from harness.experiments.bench import Bench
 from harness.experiments.loads import capacity_per_s, offered_per_s
 from harness.experiments.simulate import Simulator
 from harness.experiments.study import Study
-from harness.experiments.windows import opening
+from harness.experiments.windows import part
 from harness.experiments.workload import Inputs, stage
 from harness.records.findings import Basis, Capacity, LoadPoint, PolicyCapacity, finite
 from harness.records.plan import Plan
+from harness.records.result import Scenario
 from harness.workloads.trace import Trace
 
 SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -31,6 +31,7 @@ MEASURED_PRECISION = 1.08
 _MEASURED_STEP = 1.16
 _MOST_STEPS = 6
 _MOST_CLASSES = 8
+_SAMPLED = 5000
 
 Probe = Callable[[float], LoadPoint]
 
@@ -53,7 +54,7 @@ def find_capacity(
         )
     result = study.begin(rig, [stage(inputs, plan.conditions)])
     classes = set(result.scenarios[0].class_name)
-    if plan.limits is None or not classes & plan.limits.classes.keys():
+    if not _limited(plan, result.scenarios[0]):
         raise InputError(
             f"--slo sets no latency limit for any class of trace {trace.name}. "
             f"Add one for: {', '.join(sorted(classes)[:_MOST_CLASSES])}."
@@ -81,9 +82,11 @@ def find_capacity(
             row = replace(row, workers_needed=replicas * plan.conditions.workers)
         found.append(row)
         result.finished = len(found) == len(plan.policies)
+        summary = summarise(result)
+        result.verdict = summary.verdict if result.finished else None
         study.save(result)
         study.observer.advance(len(found), len(specs))
-    return summarise(result)
+    return summary
 
 
 def _predict(plan: Plan, rig: Simulator, inputs: Inputs, policy: int) -> PolicyCapacity:
@@ -95,7 +98,7 @@ def _predict(plan: Plan, rig: Simulator, inputs: Inputs, policy: int) -> PolicyC
             workload = stage(inputs, plan.conditions, load=load)
             seeds = range(plan.seed, plan.seed + (plan.repeats or 1))
             runs = [rig.run(plan, workload, policy, seed, scale) for seed in seeds]
-            return _point(plan, runs, "predicted", rate_per_s)
+            return _point(plan, runs, "predicted", load, rate_per_s)
 
         return cache(probe)
 
@@ -152,52 +155,82 @@ def _measure(
 ) -> PolicyCapacity:
     """Steps from the predicted load until one replay passes and one fails, then narrows down."""
     rate_per_s = offered_per_s([arrival.arrival_ns for arrival in trace.requests])
-    policy, top = predicted.policy, predicted.points[-1].load
+    policy = plan.policies[predicted.policy]
 
     def probe(load: float) -> LoadPoint:
-        workload = stage(
-            bench.admit(opening(trace, replay_s * NS_PER_S * load)), plan.conditions, load=load
+        # The opening's own rate may be far from the trace's, so it is scaled by that.
+        window = part(
+            trace, 0, min(max(round(load * rate_per_s * replay_s), 2), len(trace.requests))
         )
-        runs = []
-        for seed in range(plan.repeats or 1):
-            trial = bench.trial(workload, plan.policies[policy], seed, tick)
-            trial.policy, trial.round = policy, seed
+        own_per_s = offered_per_s([arrival.arrival_ns for arrival in window.requests])
+        workload = stage(bench.admit(window), plan.conditions, load=load * rate_per_s / own_per_s)
+        if not window.duration_ns or not _limited(plan, workload.scenario):
+            raise InputError(
+                f"--replay-s {replay_s:g} covers too little of trace {trace.name} to test the "
+                "limits. Raise it."
+            )
+        runs: list[Run] = []
+        repeats = plan.repeats or 1
+        while sum(run.valid for run in runs) < repeats and len(runs) <= repeats:  # One retry.
+            trial = bench.trial(workload, policy, len(runs), tick)
+            trial.policy, trial.round = predicted.policy, len(runs)
             runs.append(assess(plan, workload.scenario, trial))
-        return _point(plan, runs, "measured", rate_per_s)
+        return _point(plan, runs, "measured", load, rate_per_s)
 
+    top = (
+        capacity_per_s(
+            bench,
+            bench.admit(part(trace, 0, min(len(trace.requests), _SAMPLED))),
+            policy,
+            plan.conditions,
+        )
+        / rate_per_s
+    )
     # Where no load is predicted to pass, one replay at a light load checks that.
-    points = [probe(predicted.load or 0.2 * top)]
-    rising, step = points[0].passed, _MEASURED_STEP
-    while points[-1].passed == rising and len(points) <= _MOST_STEPS and (predicted.load or rising):
-        if rising and points[-1].load >= top:
-            break
-        points.append(probe(min(points[-1].load * step, top) if rising else points[-1].load / step))
-        step = step if len(points) < 3 else step * _MEASURED_STEP
+    points = [probe(min(predicted.load or 0.2 * top, top))]
+    step = _MEASURED_STEP
+    while all(point.passed for point in points) and points[-1].load < top:
+        points.append(probe(min(points[-1].load * step, top)))
+        step *= _MEASURED_STEP if len(points) > 2 else 1
+    while (
+        predicted.load and not any(point.passed for point in points) and len(points) <= _MOST_STEPS
+    ):
+        points.append(probe(points[-1].load / step))
+        step *= _MEASURED_STEP if len(points) > 2 else 1
     passed = max((point.load for point in points if point.passed), default=None)
     failed = min((point.load for point in points if not point.passed), default=None)
     if passed and failed:
         passed, failed = _bisect(probe, passed, failed, MEASURED_PRECISION, points)
     return PolicyCapacity(
-        policy=policy,
+        policy=predicted.policy,
         basis="measured",
         load=passed,
         rate_per_s=passed and passed * rate_per_s,
-        range_per_s=(passed * rate_per_s, (failed or passed) * rate_per_s) if passed else None,
+        range_per_s=(passed * rate_per_s, (failed or passed * MEASURED_PRECISION) * rate_per_s)
+        if passed
+        else None,
         open_ended=failed is None,
         predicted_rate_per_s=predicted.rate_per_s,
         points=sorted(predicted.points + points, key=lambda point: point.load),
     )
 
 
-def _point(plan: Plan, runs: Sequence[Run], basis: Basis, rate_per_s: float) -> LoadPoint:
+def _limited(plan: Plan, scenario: Scenario) -> bool:
+    return plan.limits is not None and not plan.limits.classes.keys().isdisjoint(
+        scenario.class_name
+    )
+
+
+def _point(
+    plan: Plan, runs: Sequence[Run], basis: Basis, load: float, rate_per_s: float
+) -> LoadPoint:
     equal = all(run.trial.equality.passed for run in runs if run.trial.equality)
     limited = plan.limits.classes if plan.limits else {}
-    load = runs[0].scenario.load
     return LoadPoint(
         basis=basis,
         load=load,
         rate_per_s=load * rate_per_s,
-        passed=equal and all(check.status != "fail" for check in limit_checks(plan.limits, runs)),
+        passed=equal and holds_up(plan.limits, runs),
         p50_ms=finite(typical(runs, Objective("p50").of)),
         p95_ms=finite(typical(runs, Objective("p95").of)),
         class_p95_ms={

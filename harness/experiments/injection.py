@@ -5,7 +5,7 @@
 
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from harness.records.plan import Injection
 
@@ -14,23 +14,27 @@ _EVERY = 8
 """Most deliveries are left alone, so that the check must point at the right ones."""
 
 
-def sabotage(fault: Injection | None, deliver: Deliver, total: int) -> Deliver:
+def sabotage(fault: Injection | None, deliver: Deliver, rows: Sequence[bytes]) -> Deliver:
     """`deliver` with the fault in it. A later delivery for a request replaces an earlier one."""
-    count = 0
+    spared = _EVERY
     previous: tuple[int, bytes] | None = None
 
     def broken(index: int, vector: bytes) -> None:
-        nonlocal count, previous
-        count += 1
-        struck = count % _EVERY == min(2, total)
-        if struck and previous is not None and fault in ("swap", "stale"):
-            deliver(index, previous[1])
-            if fault == "swap":
-                deliver(previous[0], vector)
-        elif struck and fault == "nan":
-            deliver(index, struct.pack("=f", math.nan) + vector[4:])
-        elif not (struck and fault == "drop"):
+        nonlocal spared, previous
+        spared += 1
+        before, previous = previous, (index, vector)
+        if spared < _EVERY:
             deliver(index, vector)
-        previous = (index, vector)
+        elif fault in ("nan", "drop"):
+            spared = 0
+            if fault == "nan":
+                deliver(index, struct.pack("=f", math.nan) + vector[4:])
+        elif before is None or rows[before[0]] == rows[index]:
+            deliver(index, vector)  # Between equal texts it would change nothing: strike the next.
+        else:
+            spared = 0
+            deliver(index, before[1])
+            if fault == "swap":
+                deliver(before[0], vector)
 
-    return deliver if fault is None else broken
+    return broken if fault in ("swap", "stale", "nan", "drop") else deliver

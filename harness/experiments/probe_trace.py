@@ -4,9 +4,11 @@ import random
 from collections.abc import Iterable
 from itertools import pairwise
 
+from harness.analysis.gates import PROBES
 from harness.core.policy import Policy
 from harness.core.referee import Referee
 from harness.core.request import NS_PER_MS, Request, length_band
+from harness.drivers.watchdog import policy_watchdog
 from harness.workloads.trace import Arrival, Trace
 
 _USUAL_BOUNDS = (32, 128, 256)
@@ -24,7 +26,8 @@ def lane_bounds(policy: Policy, name: str, min_length: int, max_length: int) -> 
     """The lengths after which the policy's lane changes."""
     referee = Referee(policy, name, max_length)
     lengths = range(min_length, max_length + 1)
-    lanes = [referee.lane(Request("probe", n, 0, length_band(n))) for n in lengths]
+    with policy_watchdog():
+        lanes = [referee.lane(Request("probe", n, 0, length_band(n))) for n in lengths]
     bounds = [
         n for n, (lane, next_) in zip(lengths, pairwise(lanes), strict=False) if lane != next_
     ]
@@ -44,4 +47,4 @@ def probe_trace(min_length: int, max_length: int, bounds: Iterable[int] = ()) ->
     mix += [Arrival(name, at_ns, text) for name, text in _TEXTS.items()]
     random.Random(0).shuffle(mix)
     equals = [Arrival(f"equal-{n}", at_ns // 2, tokens=equal) for n in range(1, 9)]
-    return Trace("probes", (Arrival("alone", 0, tokens=alone), *equals, *mix))
+    return Trace(PROBES, (Arrival("alone", 0, tokens=alone), *equals, *mix))

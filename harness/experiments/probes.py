@@ -74,6 +74,7 @@ class MachineProbe:
             lateness_p95_ms=late.p95 or 0.0,
             lateness_max_ms=late.max or 0.0,
             cpus=available_cpus(),
+            allowed_cpus=cpus,
             other_cpus=others if telling and self._ours else None,
             stolen_share=stolen_s / (window_s * cpus) if telling else 0.0,
             throttled_share=held_s / window_s,
@@ -85,9 +86,9 @@ class MachineProbe:
         allowed = [every[cpu] for cpu in allowed_cpus() if cpu < len(every)]
         idle_s = sum(times.idle + getattr(times, "iowait", 0) for times in allowed)
         stolen_s = sum(getattr(times, "steal", 0) for times in allowed)
-        ours_s = time.process_time()
+        ours_s = 0.0
         if self._ours is not None:
             with suppress(psutil.Error):
-                for process in (self._ours, *self._ours.children()):
+                for process in {psutil.Process(), self._ours, *self._ours.children()}:
                     ours_s += sum(process.cpu_times()[:4])  # with the workers that it has buried
         return idle_s, stolen_s, throttled_s(), ours_s

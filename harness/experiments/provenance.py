@@ -1,4 +1,4 @@
-"""The machine and the software that a result came from. No host name, user name or folder."""
+"""The machine and the software that a result came from."""
 
 import platform
 from contextlib import suppress
@@ -6,8 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from harness.drivers.costs import cpu_info, cpu_name
-from harness.drivers.cpus import available_cpus
+from harness.drivers.cpus import available_cpus, cpu_info, cpu_name
 from harness.model.manifest import Manifest
 from harness.records.result import Provenance
 

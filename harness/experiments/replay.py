@@ -15,7 +15,7 @@ from harness.drivers.loop import Script
 from harness.drivers.worker_setup import WorkerSetup
 from harness.experiments.probes import MachineProbe, MemoryProbe
 from harness.experiments.spool import Spool
-from harness.records.plan import Conditions
+from harness.records.plan import Conditions, PolicyInfo
 from harness.records.trial import Trial
 
 SAMPLE_S = 0.001
@@ -26,7 +26,7 @@ _TICK_S = 0.5
 class Order:
     """All that the trial's process is told."""
 
-    spec: str
+    policy: PolicyInfo
     cost: Cost | None
     script: Script
     rows: list[bytes]
@@ -43,7 +43,7 @@ def replay(order: Order, spool: Spool, tick: Callable[[], None]) -> Trial:
         trial = _watch(child, tick)
     except (EOFError, ConnectionError):
         raise MachineError(
-            f"the process of a trial of {order.spec} ended unexpectedly. If the system killed it "
+            f"a trial of {order.policy.spec} ended unexpectedly. If the system killed it "
             "for memory, shorten the trace. The trials before it are stored."
         ) from None
     finally:

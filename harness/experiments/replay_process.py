@@ -7,20 +7,23 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from harness.core.errors import HarnessError, MachineError
+from harness.core.errors import HarnessError, InputError, MachineError
 from harness.drivers.child import join_parent
 from harness.drivers.loop import play
 from harness.drivers.pool import ProcessWorkers
 from harness.experiments.injection import sabotage
 from harness.experiments.replay import Order
 from harness.experiments.spool import frame
-from harness.policies.spec import load_policy
+from harness.policies.spec import load_policy, source_digest
 
 
 def run(parent: Connection) -> None:
     order: Order = parent.recv()
     script, conditions = order.script, order.conditions
-    policy = load_policy(order.spec, order.cost)
+    spec = order.policy.spec
+    policy = load_policy(spec, order.cost)
+    if source_digest(policy) != order.policy.source_sha256:
+        raise InputError(f"policy {spec}: its file changed during the run. Start the run again.")
     lateness_ns: list[int] = []
     with (
         os.fdopen(order.spool_fd, "wb", buffering=1 << 16) as spool,
@@ -36,7 +39,7 @@ def run(parent: Connection) -> None:
         def keep(index: int, vector: bytes) -> None:
             spool.write(frame(index, vector))
 
-        deliver = sabotage(conditions.inject, keep, len(script.requests) - len(script.refusals))
+        deliver = sabotage(conditions.inject, keep, order.rows)
         resting_bytes = workers.resting_bytes * conditions.workers
         gc.freeze()  # A full collection of a long trace would stall the driver.
         parent.send(("ready",))
@@ -45,7 +48,7 @@ def run(parent: Connection) -> None:
         trial = play(
             script,
             policy,
-            order.spec,
+            spec,
             conditions,
             workers,
             deliver=deliver,

@@ -7,6 +7,7 @@ from itertools import count
 
 from harness.analysis.runs import runs_of
 from harness.analysis.summary import Summary, summarise
+from harness.core.words import counted
 from harness.experiments.rig import Observer, Rig
 from harness.experiments.workload import Workload
 from harness.records.result import Result
@@ -82,8 +83,10 @@ def run_rounds(
             done.add((round_, scenario, policy))
             tick()
     result.finished = True
+    summary = summarise(result, runs)
+    result.verdict = summary.verdict
     save(result)
-    return summarise(result, runs)
+    return summary
 
 
 def slots(result: Result, round_: int) -> Iterator[Slot]:
@@ -109,5 +112,4 @@ def _announcement(result: Result, left_s: float) -> str:
         return f"Running rounds until the verdict is clear: {duration_in_words(left_s)} at most."
     trials = sum(1 for n in range(repeats) for _ in slots(result, n)) - len(result.trials)
     hint = " `simulate` predicts it in seconds." if left_s > 1800 else ""
-    plural = "" if trials == 1 else "s"
-    return f"{trials} trial{plural} to run: about {duration_in_words(left_s)}.{hint}"
+    return f"{counted(trials, 'trial')} to run: about {duration_in_words(left_s)}.{hint}"

@@ -15,7 +15,6 @@ from harness.experiments.bench import Bench
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.loads import at_own_load
 from harness.experiments.local import LocalRig
-from harness.experiments.provenance import provenance
 from harness.experiments.rig import Tick
 from harness.experiments.study import Study
 from harness.experiments.workload import Inputs, Workload, admit, stage
@@ -24,7 +23,6 @@ from harness.model.manifest import Manifest
 from harness.policies.spec import load_policy
 from harness.records.findings import Basis, Prediction, Replayed, finite
 from harness.records.plan import Plan, PolicyInfo
-from harness.records.result import Provenance
 from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 
@@ -37,10 +35,6 @@ class Simulator(LocalRig):
     def __init__(self, manifest: Manifest, model: CostModel) -> None:
         super().__init__(manifest, model)
         self.model = model
-
-    def provenance(self) -> Provenance:
-        stored = msgspec.json.decode(msgspec.json.encode(self.model))
-        return provenance(self.manifest, stored)
 
     def admit(self, trace: Trace) -> Inputs:
         return admit(trace, self.manifest, self.tokenizer, make_texts=False)
@@ -76,7 +70,6 @@ def simulate(
     study = study.with_policies(rig, specs)
     workload = at_own_load(study, rig, trace, load)
     summary = dataclasses.replace(study, folder=None).conduct(rig, [workload])
-    real = _replay(study, rig, trace, workload) if validate else None
     for number, contender in enumerate(summary.contenders):
         runs = contender.runs
         p95_ms = [run.metrics.latency_ms.p95 or 0.0 for run in runs]
@@ -90,10 +83,16 @@ def simulate(
                 p50_ms=finite(typical(runs, _P50)),
                 p95_ms=finite(typical(runs, _P95)),
                 p95_range_ms=(finite(min(p95_ms)), finite(max(p95_ms))),
-                replayed=_replayed(real.contenders[number].runs) if real else None,
             )
         )
     study.save(summary.result)
+    if validate:
+        real = _replay(study, rig, trace, workload).contenders
+        summary.result.predictions = [
+            msgspec.structs.replace(found, replayed=_replayed(real[found.policy].runs))
+            for found in summary.result.predictions
+        ]
+        study.save(summary.result)
     return summary
 
 

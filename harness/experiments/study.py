@@ -1,5 +1,6 @@
 """One command's experiment: its plan, its folder, and the result that it may be resuming."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,7 @@ from msgspec.structs import asdict, replace
 from harness.analysis.objective import Objective
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError, suggest
+from harness.experiments.local import LocalRig
 from harness.experiments.rig import Observer, Rig
 from harness.experiments.rounds import run_rounds
 from harness.experiments.workload import Workload
@@ -27,8 +29,9 @@ class Study:
     resumed: Result | None = None
 
     def with_policies(self, rig: Rig, specs: Sequence[str]) -> "Study":
-        plan = replace(self.plan, policies=rig.describe(specs))
-        return Study(self.kind, self.command, plan, self.folder, self.observer, self.resumed)
+        if self.resumed is not None and isinstance(rig, LocalRig):
+            rig.resume(self.resumed.provenance)
+        return dataclasses.replace(self, plan=replace(self.plan, policies=rig.describe(specs)))
 
     def stored_load(self, scenario: str) -> float | None:
         """A load that was set from a measurement must stay the same when a run is resumed."""

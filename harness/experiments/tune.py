@@ -72,12 +72,12 @@ def tune(study: Study, rig: Simulator, trace: Trace, load: float, search: Search
     )
     workload = stage(bench.admit(held_out), conditions, name=f"{trace.name}, held out", load=load)
     result = study.begin(bench, [workload])
-    result.provenance = rig.provenance()
     policies = {info.spec: rig.policy(info.spec) for info in study.plan.policies}
+    front = _front(candidates)
     result.tuning = Tuning(
         searched_requests=len(first.requests),
         candidates=[
-            replace(c, on_front=_on_front(c, candidates), finalist=c.spec in finalists)
+            replace(c, on_front=c.passed and _place(c) in front, finalist=c.spec in finalists)
             for c in candidates
         ],
         server_flags={spec: p.flags() for spec, p in policies.items() if isinstance(p, Preset)},
@@ -88,8 +88,13 @@ def tune(study: Study, rig: Simulator, trace: Trace, load: float, search: Search
 def _families(rig: Simulator, search: Search) -> list[str]:
     """By default, a real server's preset is tuned within itself, and anything else across all."""
     own = split_spec(search.baseline)[0]
-    if search.families or isinstance(rig.policy(search.baseline), Preset):
-        return list(dict.fromkeys(search.families or [own]))
+    if search.families:
+        return list(dict.fromkeys(search.families))
+    if isinstance(baseline := rig.policy(search.baseline), Preset):
+        settings, usual = settings_of(baseline), settings_of(rig.policy(own))
+        searched = Space(lambda name, options, start=None: start, lambda _: ()).settings(own, usual)
+        kept = {k: v for k, v in settings.items() if k not in searched and v != usual[k]}
+        return [with_settings(own, kept)]
     usable = [name for name in DEFAULT_FAMILIES if rig.model.packed or name not in PACKING]
     return usable if own in BUILT_IN else [*usable, own]
 
@@ -117,7 +122,11 @@ def _search(
         changed = {
             key: value for key, value in chosen.items() if spell(value) != defaults[family][key]
         }
-        return family, with_settings(family, changed)
+        try:
+            rig.policy(spec := with_settings(family, changed))
+        except InputError:  # The draw is at odds with a parameter that the user fixed.
+            spec = family
+        return family, spec
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sampler = optuna.samplers.TPESampler(
@@ -148,17 +157,27 @@ def _loss(candidate: Candidate) -> float:
 
 def _finalists(candidates: list[Candidate], count: int) -> list[str]:
     """The best of each family first, so that one wrong prediction does not take every place."""
-    baseline, *others = candidates
-    figures = {(c.objective, c.p95_ms, c.busy_ms): c for c in reversed([baseline, *others])}
-    ranked = sorted((c for c in others if c in figures.values()), key=_loss)
-    leaders = list({candidate.family: candidate for candidate in reversed(ranked)}.values())
-    ranked.sort(key=lambda c: (not c.passed, c not in leaders or _loss(c) >= _loss(baseline)))
-    return [candidate.spec for candidate in ranked[:count]]
+    # Of settings that behave alike, the first tried stands for all; the baseline is the very first.
+    distinct: dict[tuple[float | None, ...], Candidate] = {}
+    for candidate in candidates:
+        distinct.setdefault((candidate.objective, *_place(candidate)), candidate)
+    baseline, *others = distinct.values()
+    ranked = sorted(others, key=_loss)
+    leaders: dict[str, str] = {}
+    for candidate in ranked:
+        if candidate.passed and _loss(candidate) < _loss(baseline):
+            leaders.setdefault(candidate.family, candidate.spec)
+    return list(dict.fromkeys([*leaders.values(), *(c.spec for c in ranked)]))[:count]
 
 
-def _on_front(candidate: Candidate, candidates: list[Candidate]) -> bool:
-    point = (candidate.p95_ms or math.inf, candidate.busy_ms)
-    rivals = [(c.p95_ms or math.inf, c.busy_ms) for c in candidates if c.passed]
-    return candidate.passed and not any(
-        rival != point and rival[0] <= point[0] and rival[1] <= point[1] for rival in rivals
-    )
+def _place(candidate: Candidate) -> tuple[float, float]:
+    return candidate.p95_ms or math.inf, candidate.busy_ms
+
+
+def _front(candidates: list[Candidate]) -> set[tuple[float, float]]:
+    front, least_ms = set(), math.inf
+    for p95_ms, busy_ms in sorted(_place(c) for c in candidates if c.passed):
+        if busy_ms < least_ms:
+            front.add((p95_ms, busy_ms))
+            least_ms = busy_ms
+    return front

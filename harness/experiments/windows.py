@@ -14,11 +14,6 @@ def part(trace: Trace, start: int, stop: int) -> Trace:
     return replace(trace, requests=trace.requests[start:stop], origin=trace.origin | {"part": told})
 
 
-def opening(trace: Trace, duration_ns: float) -> Trace:
-    times = [arrival.arrival_ns for arrival in trace.requests]
-    return part(trace, 0, bisect_right(times, times[0] + duration_ns))
-
-
 def busiest_stretch(trace: Trace, duration_ns: float) -> Trace:
     times = [arrival.arrival_ns for arrival in trace.requests]
     spans = ((start, bisect_right(times, at + duration_ns)) for start, at in enumerate(times))

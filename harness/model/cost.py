@@ -62,6 +62,8 @@ class CostModel(Struct, frozen=True, kw_only=True):
     """Each call's time over its shape's median, in the order in which the calls ran."""
     drift: float
     """How far the machine's speed wandered between passes over the grid, as a share."""
+    disturbed: bool = False
+    """Other programs, the host or a quota took CPU time while it was made."""
     handover_ns: float
     """What the harness adds to a batch: the way to the worker and back."""
     idle_ns: tuple[float, ...]

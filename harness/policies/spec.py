@@ -42,7 +42,7 @@ def named_policies() -> dict[str, str]:
 
 
 def load_policy(spec: str, cost: Cost | None = None) -> Policy:
-    """A policy that has a field named `cost` is handed `cost`, if there is one."""
+    """A policy that has a field `cost: Cost` is handed `cost`, if there is one."""
     target, settings = split_spec(spec)
     kind = policy_class(target)
     arguments = _arguments(spec, kind, settings)
@@ -87,12 +87,17 @@ def policy_class(target: str) -> type[Policy]:
 
 
 def takes_cost(kind: type[Policy]) -> bool:
-    return any(field.name == "cost" for field in dataclasses.fields(kind))
+    return any(map(_is_cost, dataclasses.fields(kind)))
+
+
+def _is_cost(field: dataclasses.Field[Any]) -> bool:
+    """A user's `cost: float` is a parameter like any other."""
+    return field.name == "cost" and field.type in (Cost, "Cost", "harness.Cost")
 
 
 def parameters(kind: type[Policy]) -> dict[str, dataclasses.Field[Any]]:
     """What a spec may set."""
-    return {f.name: f for f in dataclasses.fields(kind) if f.init and f.name != "cost"}
+    return {f.name: f for f in dataclasses.fields(kind) if f.init and not _is_cost(f)}
 
 
 def settings_of(policy: Policy) -> dict[str, str]:

@@ -6,12 +6,20 @@ from typing import Literal
 from msgspec import Struct
 
 Basis = Literal["measured", "predicted"]
+Decision = Literal["adopt", "keep", "inconclusive", "none_passes"]
 Range = tuple[float | None, float | None]
 
 
 def finite(value: float | None) -> float | None:
     """JSON has no infinity: a latency that lands on a request that never completed is None."""
     return None if value == math.inf else value
+
+
+class Verdict(Struct, frozen=True):
+    decision: Decision
+    policy: str | None
+    """The spec to run now: the winner's, or else the baseline's. None if no policy passes."""
+    sentence: str
 
 
 class RetrievalScore(Struct, frozen=True, kw_only=True):

@@ -14,6 +14,7 @@ from harness.records.findings import (
     Reproduction,
     Retrieval,
     Tuning,
+    Verdict,
 )
 from harness.records.plan import Plan
 from harness.records.trial import Trial
@@ -37,7 +38,13 @@ class Provenance(Struct, frozen=True, kw_only=True):
     cpus: float
     system: str
     cost_model: dict[str, Any] | None = None
-    """What a prediction rests on."""
+    """What a prediction rests on, and what a policy that takes a cost was handed."""
+
+    @property
+    def fit_error(self) -> float:
+        """The cost model's median error on shapes that it did not fit, as a share."""
+        curves = [(self.cost_model or {}).get(name) or {} for name in ("padded", "packed")]
+        return max(float(curve.get("median_error", 0)) for curve in curves)
 
 
 class Scenario(Struct, frozen=True, kw_only=True):
@@ -81,3 +88,5 @@ class Result(Struct, kw_only=True):
     predictions: list[Prediction] = []
     capacity: Capacity | None = None
     tuning: Tuning | None = None
+    verdict: Verdict | None = None
+    """As it was given. Reports work it out afresh, and say so if a later release's rules differ."""

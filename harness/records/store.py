@@ -1,7 +1,7 @@
 """A result is a folder that holds `result.json`."""
 
+import secrets
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -16,9 +16,8 @@ DEFAULT_PARENT = Path("runs")
 def new_folder(out: Path | None, kind: str, force: bool) -> Path:
     """Where a new result goes. Nothing is made until the first write."""
     if out is None:
-        stem = f"{datetime.now():%Y%m%d-%H%M%S}-{kind}"
-        names = (stem if attempt == 1 else f"{stem}-{attempt}" for attempt in count(1))
-        return next(DEFAULT_PARENT / name for name in names if not (DEFAULT_PARENT / name).exists())
+        # The random part keeps apart two runs that start in the same second.
+        return DEFAULT_PARENT / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(2)}"
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder for the result.")
     if (out / FILE_NAME).exists() and not force:

@@ -71,6 +71,8 @@ class Health(Struct, frozen=True, kw_only=True):
     lateness_max_ms: float
     cpus: float
     """Really available: affinity and quota considered."""
+    allowed_cpus: int | None = None
+    """By affinity alone: the CPUs over which other programs' use is summed."""
     other_cpus: float | None = None
     """Mean use by other programs. None where it cannot be told from the subject's own."""
     stolen_share: float = 0.0

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import msgspec
+
 from harness.analysis.queueing import queue_series
 from harness.analysis.reproduction import replicate
 from harness.analysis.runs import Run
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import Contender, rollback_criterion
+from harness.analysis.verdict import rollback_criterion
+from harness.records.plan import Plan
 
 FORMAT = 1
 _QUEUE_POINTS = 50
@@ -27,12 +30,16 @@ def document(summary: Summary) -> dict[str, Any]:
         "kind": result.kind,
         "basis": result.basis,
         "finished": result.finished,
-        "policies": [_policy(contender) for contender in summary.contenders],
+        "policies": [_policy(summary, number) for number in range(len(summary.contenders))],
         "verdict": summary.verdict,
         "gates": summary.shared_checks,
         "warnings": summary.warnings,
         "advice": summary.advice,
-        **{key: value for key, value in optional.items() if value is not None},
+        **{
+            key: _with_specs(msgspec.to_builtins(value), result.plan)
+            for key, value in optional.items()
+            if value is not None
+        },
         "scenarios": [
             {
                 key: getattr(scenario, key)
@@ -54,11 +61,23 @@ def document(summary: Summary) -> dict[str, Any]:
     }
 
 
-def _policy(contender: Contender) -> dict[str, Any]:
+def _with_specs(value: Any, plan: Plan) -> Any:
+    """A record names a policy by its place in the plan. Here, `policy` is always the spec."""
+    if isinstance(value, dict):
+        return {
+            key: plan.policies[item].spec if key == "policy" else _with_specs(item, plan)
+            for key, item in value.items()
+        }
+    return [_with_specs(item, plan) for item in value] if isinstance(value, list) else value
+
+
+def _policy(summary: Summary, number: int) -> dict[str, Any]:
+    contender, capacity = summary.contenders[number], summary.result.capacity
+    holds = capacity is None or any(row.load for row in capacity.policies if row.policy == number)
     return {
         "policy": contender.info.spec,
         "label": contender.info.label,
-        "passed": not contender.failures,
+        "passed": holds and not contender.failures,
         "gates": contender.checks,
         "comparison": contender.comparison,
         "runs": [_run(run) for run in contender.timed_runs],

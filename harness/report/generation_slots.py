@@ -8,6 +8,7 @@ from string import ascii_letters
 from rich.console import Console
 from rich.text import Text
 
+from harness.core.words import counted
 from harness.records.generation import GenerationResult, Seat, Timeline
 from harness.report.text import say, table
 
@@ -34,7 +35,7 @@ def show_steps(console: Console, result: GenerationResult) -> None:
             slots[seat.slot].append(seat)
         shown = [slots[slot] for slot in sorted(slots)[:_MAX_SLOTS]]
         console.print()
-        say(console, f"{timeline.policy}: {_count(steps)}", "bold")
+        say(console, f"{timeline.policy}: {counted(steps, 'step')}", "bold")
         for slot, seats in enumerate(shown, 1):
             strip = Text(f"slot {slot:<3}")
             for step in range(0, steps, per_column):
@@ -48,7 +49,7 @@ def show_steps(console: Console, result: GenerationResult) -> None:
     sequential, static, continuous = (result.steps[each.policy] for each in result.timelines)
     say(
         console,
-        f"Simulated: {_count(sequential)} one by one, {static:,} in static batches and "
+        f"Simulated: {counted(sequential, 'step')} one by one, {static:,} in static batches and "
         f"{continuous:,} in continuous batching.",
         "bold",
     )
@@ -89,7 +90,3 @@ def _mark(seats: list[Seat], step: int) -> tuple[str, str]:
 def _name(request: int) -> str:
     lap, letter = divmod(request, len(ascii_letters))
     return ascii_letters[letter] + (str(lap + 1) if lap else "")
-
-
-def _count(steps: int) -> str:
-    return f"{steps:,} step{'s' * (steps != 1)}"

@@ -5,6 +5,7 @@ from harness.analysis.reproduction import replicate
 from harness.analysis.summary import Summary
 from harness.analysis.verdict import rollback_criterion
 from harness.core.request import NS_PER_S
+from harness.core.words import counted
 from harness.records.result import Result, Scenario
 from harness.report import reproduction, tables
 from harness.report.blocks import Block, Sentence
@@ -23,10 +24,11 @@ def figures(summary: Summary) -> list[Block]:
     blocks: list[Block] = [Sentence(describe_setting(result))]
     if result.kind == "verify":
         blocks += [tables.equality_table(summary), *_hidden_swaps(summary)]
-        if any(trial.batches is None for trial in result.trials):  # What a server refused.
-            blocks.append(
-                tables.outcome_table([(c.info.label, c.runs) for c in summary.contenders])
-            )
+        groups = [(contender.info.label, contender.runs) for contender in summary.contenders]
+        if any(
+            run.trial.batches is None or run.metrics.errors for _, runs in groups for run in runs
+        ):
+            blocks.append(tables.outcome_table(groups))
     elif result.trials:
         for number, scenario in enumerate(result.scenarios):
             if grids := tables.load_tables(summary, number):
@@ -72,7 +74,7 @@ def describe_setting(result: Result) -> str:
     parts = [f"manifest {provenance.manifest['name']}"] if provenance.manifest else []
     if all(trial.batches is not None for trial in result.trials):
         parts.append(
-            f"{_count(conditions.workers, 'worker')} × {_count(conditions.threads, 'thread')}"
+            f"{counted(conditions.workers, 'worker')} × {counted(conditions.threads, 'thread')}"
         )
     else:
         parts.append("as a client")
@@ -85,16 +87,12 @@ def describe_setting(result: Result) -> str:
 
 
 def describe_scenario(scenario: Scenario) -> str:
-    size = f"{_count(len(scenario.id), 'request')} in {scenario.duration_ns / NS_PER_S:,.1f} s"
+    size = f"{counted(len(scenario.id), 'request')} in {scenario.duration_ns / NS_PER_S:,.1f} s"
     if scenario.utilisation is not None:
         return f"{scenario.name}: {size}, at {scenario.utilisation:.0%} of the baseline's capacity"
     return f"{scenario.name}: {size}" + (
         f", at load {scenario.load:g}" if scenario.load != 1 else ""
     )
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _mismatches(summary: Summary) -> list[Sentence]:
@@ -125,7 +123,7 @@ def _hidden_swaps(summary: Summary) -> list[Sentence]:
     )
     refused = runs[0].metrics.not_counted["refused"]
     apart = (
-        f" The manifest refused {_count(refused, 'request')}, overlong or not text."
+        f" The manifest refused {counted(refused, 'request')}, overlong or not text."
         if refused
         else ""
     )

@@ -16,6 +16,7 @@ _NAMES = {
     "padding_share": "padding share",
     "mean_batch_size": "mean batch",
 }
+_HELD = {True: "held", False: "did not hold", None: "cannot tell"}
 _POSITIONS_A_MARK = 12
 _SKETCHED_REQUESTS = 8
 
@@ -72,8 +73,7 @@ def machine_table(summary: Summary, replication: Replication) -> Grid:
 
 def findings_table(replication: Replication) -> Grid:
     rows = [
-        [finding.claim, "held" if finding.held else "did not hold", finding.evidence]
-        for finding in replication.findings
+        [finding.claim, _HELD[finding.held], finding.evidence] for finding in replication.findings
     ]
     return Grid("The article's findings", ("finding", "here", "evidence"), rows, left=3)
 

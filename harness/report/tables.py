@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from harness.analysis.gates import GATES, Check
 from harness.analysis.metrics import Metrics
 from harness.analysis.objective import Objective
+from harness.analysis.percentiles import STATISTICS
 from harness.analysis.runs import Run, by_load, trusted, typical
 from harness.analysis.summary import Summary
 from harness.core.request import Outcome
@@ -14,7 +15,6 @@ from harness.report.blocks import Grid
 from harness.report.text import NOTHING, number, percent
 
 STATUS_WORDS = {"pass": "pass", "fail": "FAIL", "not_applicable": "not applicable"}
-_STATISTICS = ("p50", "p95", "p99", "max")
 _MOST_CLASSES = 8
 
 
@@ -151,7 +151,7 @@ def _latency(groups: Groups) -> Grid:
         [
             label,
             number(typical(runs, lambda m: m.counted), 0),
-            *(milliseconds(typical(runs, Objective(statistic).of)) for statistic in _STATISTICS),
+            *(milliseconds(typical(runs, Objective(statistic).of)) for statistic in STATISTICS),
             *(milliseconds(typical(runs, queue_age(statistic))) for statistic in ("p50", "max")),
             number(typical(runs, lambda m: m.throughput_per_s)),
             "changed" if any(run.metrics.reordered for run in runs) else "kept",
@@ -161,7 +161,7 @@ def _latency(groups: Groups) -> Grid:
     headers = (
         "policy",
         "n",
-        *_STATISTICS,
+        *STATISTICS,
         "queue age p50",
         "queue age max",
         "done a second",

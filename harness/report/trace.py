@@ -5,6 +5,7 @@ from typing import Any
 
 from rich.console import Console
 
+from harness.core.words import counted
 from harness.report.text import number, percent, say, table
 
 _BAR_WIDTH = 32
@@ -80,7 +81,7 @@ def conclude(console: Console, opening: str, summary: Mapping[str, Any]) -> None
     pace = f", {_rate(summary['rate'])} a second" if summary["rate"] else ""
     say(
         console,
-        f"{opening} {count:,} request{'s' * (count != 1)} over {_duration(summary['duration_ms'])}"
+        f"{opening} {counted(count, 'request')} over {_duration(summary['duration_ms'])}"
         f"{pace}, with {summary['total_tokens']:,} tokens in all.",
         "bold",
     )

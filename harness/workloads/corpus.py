@@ -39,11 +39,6 @@ class _Paragraph(msgspec.Struct):
     qas: list[_Question] = []
 
 
-def read_texts(path: Path) -> list[str]:
-    """Every text that is not blank, trimmed. A retrieval set gives questions, then passages."""
-    return [text for texts in read_corpus(path).values() for text in texts]
-
-
 def read_corpus(path: Path, column: str | None = None) -> Corpus:
     path = Path(path)
     if path.is_dir():

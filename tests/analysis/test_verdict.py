@@ -1,11 +1,14 @@
+import math
+import random
+
 import pytest
 from msgspec.structs import replace
 
 from harness.analysis.objective import Objective
 from harness.analysis.summary import summarise
 from harness.core.errors import InputError
-from harness.records.findings import Retrieval, RetrievalScore
-from harness.records.plan import ClassLimits, Limits
+from harness.records.findings import Retrieval, RetrievalScore, Verdict
+from harness.records.plan import ClassLimits, Fault, Limits
 from harness.records.trial import Equality, Health, Mismatch
 from tests.support import ARTICLE, SHORT_FIRST, result, script
 
@@ -190,3 +193,66 @@ def test_a_thin_class_is_told_how_many_it_needs():
 def test_advice_names_the_one_thing_to_change(spec, arrivals, change):
     advice = summarise(result([spec], arrivals)).advice
     assert [found.change[: len(change or "")] for found in advice] == ([change] if change else [])
+
+
+def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
+    draw, arrivals = random.Random(0), [(0, 20)]
+
+    def decision():
+        speeds = [[math.exp(draw.gauss(0, 0.1 / math.sqrt(2))) for _ in range(5)] for _ in TWINS]
+        return summarise(result(TWINS, arrivals, speeds, limits=limits(short=3))).verdict.decision
+
+    decisions = [decision() for _ in range(100)]
+    assert "inconclusive" in decisions
+    assert decisions.count("adopt") <= 5
+
+
+def test_a_gross_miss_needs_no_second_round():
+    stored = result(["fixed", "single"], ARTICLE, [[1], [1]], limits=limits(short=100))
+    assert summarise(stored).verdict.decision == "adopt"
+
+
+def test_a_baseline_cannot_win_by_dropping_its_traffic():
+    verdict = summarise(result(["tei:max_concurrent_requests=8", "single"], [(0, 20)] * 64)).verdict
+    assert (verdict.decision, verdict.policy) == ("adopt", "single")
+    assert "never completed" in verdict.sentence
+
+
+@pytest.mark.parametrize("specs", [["fixed", "single"], ["single", "fixed"]])
+def test_invalid_timings_decide_no_gate(specs):
+    stored = result(specs, ARTICLE, limits=limits(short=100))
+    for trial in stored.trials:
+        trial.health = replace(CALM, other_cpus=trial.policy)
+    assert summarise(stored).verdict.decision == "inconclusive"
+
+
+def test_other_work_on_a_large_host_spoils_no_trial_under_a_small_quota():
+    stored = result(["single"], ARTICLE)
+    stored.trials[0].health = replace(CALM, allowed_cpus=64, other_cpus=10)
+    assert summarise(stored).contenders[0].runs[0].valid
+
+
+def test_a_mistyped_class_is_warned_of():
+    warnings = summarise(result(["single"], ARTICLE, limits=limits(shrot=1))).warnings
+    assert (
+        "class shrot gate nothing: the trace has no such class. Did you mean short" in warnings[0]
+    )
+
+
+def test_lost_requests_are_in_the_sentence_even_without_limits():
+    verdict = summarise(result(["fixed"], ARTICLE, conditions={"deadline_ms": 1})).verdict
+    assert verdict.decision == "inconclusive"
+    assert "100.0% of requests did not complete" in verdict.sentence
+
+
+def test_verification_fails_when_a_request_gets_no_vector():
+    stored = result(["longest"], ARTICLE, [[1]], "verify", {"faults": (Fault("raise", 0),)})
+    summary = summarise(stored)
+    assert summary.failed
+    assert "8 requests failed or never finished" in summary.verdict.sentence
+
+
+def test_a_stored_verdict_that_todays_rules_overturn_is_shown():
+    stored = result(["single"], ARTICLE)
+    stored.verdict = Verdict("none_passes", None, "No policy passed.")
+    assert summarise(stored).warnings[-1].endswith("judged it otherwise: No policy passed.")

@@ -87,7 +87,7 @@ def test_calibrate_stores_a_model_that_simulate_then_finds(cli, inputs, tmp_path
     text = (ROOT / "manifests/minilm.toml").read_text()
     (tmp_path / "m.toml").write_text(re.sub(r"max_length = \d+", "max_length = 14", text))
     env = {"BATCH_BUDGET_CACHE": str(tmp_path / "cache")}
-    model = cli("calibrate", "--manifest", "m.toml", "--seconds", 0.1, "--json", env=env).json
+    model = cli("calibrate", "--manifest", "m.toml", "--duration-s", 0.1, "--json", env=env).json
     assert all(
         model[name]["dense_ns"][-1] > 0 and model[name]["median_error"] > 0
         for name in ("padded", "packed")

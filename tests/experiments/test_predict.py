@@ -12,7 +12,7 @@ from harness.drivers.costs import read_cost_model
 from harness.experiments.capacity import Search, find_capacity
 from harness.experiments.simulate import Simulator, simulate
 from harness.experiments.study import Study
-from harness.experiments.windows import busiest_stretch, densest_requests, opening
+from harness.experiments.windows import busiest_stretch, densest_requests
 from harness.model.cost_fit import fit_curve, predict_ns
 from harness.model.manifest import load_manifest
 from harness.records.plan import ClassLimits, Limits, Plan
@@ -121,4 +121,3 @@ def test_windows_find_the_busy_part_and_record_the_cut():
     for window in (busiest_stretch(trace, 10), densest_requests(trace, 3)):
         assert [request.arrival_ns for request in window.requests] == [100, 101, 102]
         assert window.origin == {"part": "requests 3 to 5"}
-    assert len(opening(trace, 60).requests) == 2

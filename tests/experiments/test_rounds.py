@@ -94,3 +94,11 @@ def test_near_capacity_is_set_from_the_baselines_own_capacity():
 def test_an_objective_for_a_class_that_is_not_there_is_refused():
     with pytest.raises(InputError, match=r"no such class\. Did you mean short"):
         run(Rig(), objective="shrot:p95")
+
+
+def test_a_resumed_policy_keeps_the_cost_model_that_it_began_with(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(Rig(stop_after=1), ["adaptive"], tmp_path)
+    (later := Rig()).cost = None
+    assert run(later, ["adaptive"], tmp_path, read_result(tmp_path)).result.finished
+    assert later.cost == cost_model()

@@ -4,7 +4,7 @@ from harness.core.errors import HarnessError
 from harness.policies.catalogue import catalogue
 from harness.policies.spec import BUILT_IN, load_policy, settings_of, with_settings
 from tests.conftest import ROOT
-from tests.support import members, play
+from tests.support import COST, members, play
 
 MINE = f"{ROOT}/examples/powers_of_two.py:PowersOfTwo"
 
@@ -78,3 +78,13 @@ def test_a_file_that_cannot_be_loaded_names_its_line(tmp_path, source, message):
     (tmp_path / "mine.py").write_text(source)
     with pytest.raises(HarnessError, match=message):
         load_policy(f"{tmp_path}/mine.py:Mine")
+
+
+def test_only_a_field_annotated_as_a_cost_is_handed_one(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from harness import Cost, Policy, PositionCost\n"
+        "class Own(Policy):\n    cost: float = 2.0\n"
+        "class Handed(Policy):\n    cost: Cost = PositionCost()\n"
+    )
+    assert load_policy(f"{tmp_path}/mine.py:Own:cost=3", COST).cost == 3
+    assert load_policy(f"{tmp_path}/mine.py:Handed", COST).cost is COST

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from harness.core.errors import InputError
-from harness.workloads.corpus import RetrievalSet, read_corpus, read_retrieval, read_texts
+from harness.workloads.corpus import RetrievalSet, read_corpus, read_retrieval
 
 TEXTS = ["Where, Jürgen?", "[1] Here."]
 
@@ -33,6 +33,10 @@ def beir(tmp_path):
 def test_each_format_gives_the_same_texts(tmp_path, name, content):
     (tmp_path / name).write_text(content, "cp1252")
     assert read_texts(tmp_path / name) == TEXTS
+
+
+def read_texts(path):
+    return [text for texts in read_corpus(path).values() for text in texts]
 
 
 def test_each_document_of_a_folder_is_one_text(tmp_path):
