@@ -266,7 +266,7 @@ def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]]) -> list[str]:
     for side, (name, result) in enumerate((("A", a), ("B", b))):
         paired = {pair[side] for pair in pairs}
         if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
-            warnings.append(f"Only {name} has {', '.join(lone)}, so that is not compared.")
+            warnings.append(f"Only {name} has {', '.join(lone)}: not compared.")
         if not result.finished:
             warnings.append(f"{name} is unfinished.")
     if differ(lambda result: result.basis):
