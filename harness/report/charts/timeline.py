@@ -157,7 +157,7 @@ def _panel(
             showticklabels=False,
             showgrid=False,
             fixedrange=True,
-            autorange="reversed",
+            range=[_REQUESTS_IN_VIEW, -1],  # The page fits it to the rows in view.
         ),
         _ROWS_PX + strip_px + _AXIS_PX,
         margin={"l": 62, "r": 8, "t": 2, "b": _AXIS_PX - 6},
