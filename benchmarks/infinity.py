@@ -284,8 +284,8 @@ def main():
         write_atomically(options.out, msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     show(result)
     rates = [rate for found in result["servers"].values() for rate in found["measured"]["rates"]]
-    ours_wrong, _, theirs_wrong = (check["exit_status"] for check in result["verify"])
-    return int(ours_wrong or theirs_wrong or any(rate["wrong_vectors"] for rate in rates))
+    ours_wrong, _, theirs_wrong = (check["equality"]["failed"] for check in result["verify"])
+    return int(any([ours_wrong, theirs_wrong, *(rate["wrong_vectors"] for rate in rates)]))
 
 
 if __name__ == "__main__":

@@ -139,7 +139,7 @@ def _mixed_calls(workload: Workload) -> Iterator[list[int]]:
 
 
 def _failures(exchange: Exchange) -> Iterator[Mismatch]:
-    """To what is not text, any reply will do, as long as there is one."""
+    """An error for what is not text costs no vector. The gate on failed requests counts it."""
     trial, workload = exchange.trial, exchange.workload
     for index, (outcome, reason) in enumerate(zip(trial.outcome, trial.reason, strict=True)):
         excused = workload.inputs.refusals.get(index) == NOT_TEXT and reason not in SILENCES
