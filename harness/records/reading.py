@@ -53,6 +53,7 @@ def _fits(result: Result, trial: Trial) -> bool:
     return (
         trial.policy in range(len(result.plan.policies))
         and all(len(column) == size for column in columns)
+        and all(batch is None or 0 <= batch < len(trial.batches or ()) for batch in trial.batch)
         and all(
             b.members and 0 <= min(b.members) <= max(b.members) < size for b in trial.batches or ()
         )

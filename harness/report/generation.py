@@ -1,4 +1,4 @@
-"""A token-generation result in the terminal."""
+"""What a token-generation result says."""
 
 import math
 from collections import defaultdict
@@ -16,40 +16,57 @@ from harness.records.generation import (
     Settings,
     Workload,
 )
-from harness.report.generation_slots import show_steps
-from harness.report.text import NOTHING, number, percent, say, table
+from harness.report.blocks import Block, Grid, Sentence
+from harness.report.generation_slots import (
+    STEPS_HEADING,
+    describe_outputs,
+    show_steps,
+    steps_answer,
+)
+from harness.report.terminal import show
+from harness.report.text import NOTHING, number, percent, say
 
 Seeds = list[Row]
 """The runs of one server at one rate."""
 
 
 def show_generation(console: Console, result: GenerationResult) -> None:
-    if result.settings is None or result.workload is None:
+    if result.steps:
         show_steps(console, result)
         return
+    heading, body, answer = generation_outline(result)
+    show(console, [Sentence(heading, "heading"), *body])
+    say(console, answer, "bold")
+
+
+def generation_outline(result: GenerationResult) -> tuple[str, list[Block], str]:
+    """The heading, the tables and notes, and the answer."""
+    if result.settings is None or result.workload is None:
+        rows = [[policy, f"{steps:,}"] for policy, steps in result.steps.items()]
+        steps = _section("Steps", ("policy", "steps"), rows)
+        return STEPS_HEADING, [Sentence(describe_outputs(result)), steps], steps_answer(result)
     by_rate: dict[float | None, dict[str, Seeds]] = defaultdict(lambda: defaultdict(list))
     for row in result.rows:
         by_rate[row.rate][_name(row)].append(row)
     groups = [seeds for servers in by_rate.values() for seeds in servers.values()]
 
-    say(console, "Simulated token generation: no model was run", "bold")
-    say(console, _describe(result.settings, result.workload, groups[0]), "dim")
-    _show_throughput(console, groups)
-    _show_latency(console, groups)
+    body: list[Block] = [
+        Sentence(_describe(result.settings, result.workload, groups[0])),
+        _throughput(groups),
+        _latency(groups),
+    ]
     if result.settings.long_above is not None:
-        _show_classes(console, groups, result.settings.long_above)
+        body.append(_classes(groups, result.settings.long_above))
     if result.settings.timeout_ms is not None or any(_lost(row) for row in result.rows):
-        _show_outcomes(console, groups)
+        body.append(_outcomes(groups))
     if result.published:
-        _show_published(console, result.published)
+        body.append(_published(result.published))
     if result.highest_rates:
-        _show_highest_rates(console, result.highest_rates)
-    console.print()
-    for note in _notes(result, result.settings):
-        say(console, note)
+        body.append(_highest_rates(result.highest_rates))
+    body += map(Sentence, _notes(result, result.settings))
     busiest = by_rate[max(by_rate, key=lambda rate: rate or 0)]
     answer = _rate_answer(result.highest_rates) if result.highest_rates else _answer(busiest)
-    say(console, f"Simulated: {answer}", "bold")
+    return "Simulated token generation: no model was run", body, f"Simulated: {answer}"
 
 
 def _describe(settings: Settings, workload: Workload, seeds: Seeds) -> str:
@@ -66,18 +83,11 @@ def _describe(settings: Settings, workload: Workload, seeds: Seeds) -> str:
     return text + (f" Each figure is the median of {len(seeds)} seeds." if len(seeds) > 1 else "")
 
 
-def _section(
-    console: Console, title: str, headers: Sequence[str], lines: Iterable[Sequence[str]]
-) -> None:
-    console.print()
-    say(console, f"{title} (simulated)", "bold")
-    grid = table(headers, lines)
-    # On a narrow terminal the headers give way, so that each run keeps to one line.
-    grid.columns[0].no_wrap = headers[0] == "policy"
-    console.print(grid)
+def _section(title: str, headers: Sequence[str], lines: Iterable[Sequence[str]]) -> Grid:
+    return Grid(f"{title} (simulated)", headers, list(lines))
 
 
-def _show_throughput(console: Console, groups: list[Seeds]) -> None:
+def _throughput(groups: list[Seeds]) -> Grid:
     headers = ["useful tok/s", "compute tok/s", "padding", "idle"]
     headers += ["capacity tok/s", "capacity req/s"]
     lines = (
@@ -92,10 +102,10 @@ def _show_throughput(console: Console, groups: list[Seeds]) -> None:
         ]
         for seeds in groups
     )
-    _section(console, "Throughput", ["policy", "req/s", *headers], lines)
+    return _section("Throughput", ["policy", "req/s", *headers], lines)
 
 
-def _show_latency(console: Console, groups: list[Seeds]) -> None:
+def _latency(groups: list[Seeds]) -> Grid:
     columns = {
         "TTFT p50": "ttft_ms.p50",
         "TTFT p95": "ttft_ms.p95",
@@ -109,18 +119,17 @@ def _show_latency(console: Console, groups: list[Seeds]) -> None:
         for seeds in groups
     )
     title = "Time to first token, time per output token and end-to-end latency"
-    _section(console, title, ["policy", "req/s", *columns], lines)
+    return _section(title, ["policy", "req/s", *columns], lines)
 
 
-def _show_classes(console: Console, groups: list[Seeds], long_above: int) -> None:
+def _classes(groups: list[Seeds], long_above: int) -> Grid:
     def p95(seeds: Seeds, name: str, measure: str) -> str:
         parts = [row.classes[name] for row in seeds if row.classes[name].ttft_ms.n]
         return _time(_middle(parts, f"{measure}.p95")) if parts else NOTHING
 
     measures = {"TTFT": "ttft_ms", "latency": "latency_ms"}
     columns = [(name, word) for name in ("short", "long") for word in measures]
-    _section(
-        console,
+    return _section(
         f"p95 for outputs up to {long_above:,} tokens, and above",
         ["policy", "req/s", *map(" ".join, columns)],
         (
@@ -130,10 +139,9 @@ def _show_classes(console: Console, groups: list[Seeds], long_above: int) -> Non
     )
 
 
-def _show_outcomes(console: Console, groups: list[Seeds]) -> None:
+def _outcomes(groups: list[Seeds]) -> Grid:
     outcomes = ["completed", "expired", "rejected"]
-    _section(
-        console,
+    return _section(
         "Outcomes of all offered requests",
         ["policy", "req/s", "offered", *outcomes, "attempts", "abandoned tokens"],
         (
@@ -149,7 +157,7 @@ def _show_outcomes(console: Console, groups: list[Seeds]) -> None:
     )
 
 
-def _show_published(console: Console, comparisons: list[Comparison]) -> None:
+def _published(comparisons: list[Comparison]) -> Grid:
     def span(ends: tuple[float, float], digits: int | None) -> str:
         words = (f"{end:,g}" if digits is None else number(end, digits) for end in ends)
         return "–".join(dict.fromkeys(words))
@@ -165,13 +173,12 @@ def _show_published(console: Console, comparisons: list[Comparison]) -> None:
         ]
 
     headers = ["figure", "published", "look-ahead", "match", "causal"]
-    _section(console, "Beside the published study, over seeds", headers, map(line, comparisons))
+    return _section("Beside the published study, over seeds", headers, map(line, comparisons))
 
 
-def _show_highest_rates(console: Console, found: list[HighestRate]) -> None:
+def _highest_rates(found: list[HighestRate]) -> Grid:
     bounds = {"ttft": "the limit", "capacity": "capacity"}
-    _section(
-        console,
+    return _section(
         f"Highest rate with TTFT p95 within {_time(found[0].ttft_limit_ms)} for every seed",
         ["policy", "req/s", "TTFT p95", "bound by"],
         (

@@ -12,6 +12,7 @@ from harness.core.words import counted
 from harness.records.generation import GenerationResult, Seat, Timeline
 from harness.report.text import say, table
 
+STEPS_HEADING = "Simulated steps of token generation"
 PADDING, EMPTY = "-", "."
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")
 _MAX_COLUMNS = 100
@@ -19,11 +20,22 @@ _MAX_SLOTS = 16
 _MAX_LINES = 40
 
 
-def show_steps(console: Console, result: GenerationResult) -> None:
-    say(console, "Simulated steps of token generation", "bold")
+def describe_outputs(result: GenerationResult) -> str:
     named = [f"{_name(i)}={tokens:,}" for i, tokens in enumerate(result.outputs[:_MAX_LINES])]
-    more = " ..." * (len(result.outputs) > _MAX_LINES)
-    say(console, f"Output tokens: {'  '.join(named)}{more}")
+    return f"Output tokens: {'  '.join(named)}{' ...' * (len(result.outputs) > _MAX_LINES)}"
+
+
+def steps_answer(result: GenerationResult) -> str:
+    sequential, static, continuous = (result.steps[each.policy] for each in result.timelines)
+    return (
+        f"Simulated: {counted(sequential, 'step')} one by one, {static:,} in static batches and "
+        f"{continuous:,} in continuous batching."
+    )
+
+
+def show_steps(console: Console, result: GenerationResult) -> None:
+    say(console, STEPS_HEADING, "bold")
+    say(console, describe_outputs(result))
     longest = max(result.steps.values())
     per_column = ceil(longest / max(10, min(_MAX_COLUMNS, console.width - 10)))
     scale = "one step" if per_column == 1 else f"{per_column:,} steps"
@@ -46,13 +58,7 @@ def show_steps(console: Console, result: GenerationResult) -> None:
         elif timeline.policy != "sequential":
             _show_seating(console, timeline, shown)
     console.print()
-    sequential, static, continuous = (result.steps[each.policy] for each in result.timelines)
-    say(
-        console,
-        f"Simulated: {counted(sequential, 'step')} one by one, {static:,} in static batches and "
-        f"{continuous:,} in continuous batching.",
-        "bold",
-    )
+    say(console, steps_answer(result), "bold")
 
 
 def _show_seating(console: Console, timeline: Timeline, slots: list[list[Seat]]) -> None:

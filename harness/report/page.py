@@ -2,10 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from rich.console import Console
-from rich.table import Table
+from typing import Literal
 
 from harness.analysis.gates import GATES
 from harness.analysis.objective import Objective
@@ -15,7 +12,7 @@ from harness.analysis.summary import Summary
 from harness.records.generation import GenerationResult
 from harness.records.result import Result
 from harness.report.blocks import Block, Grid, Sentence
-from harness.report.generation import show_generation
+from harness.report.generation import generation_outline
 from harness.report.outline import figures, gates, remarks
 from harness.report.tables import STATUS_WORDS, gate_tables, milliseconds
 from harness.report.text import percent
@@ -113,39 +110,13 @@ def _repeatable(command: list[str]) -> list[str]:
     return kept if kept[:1] == ["batch-budget"] else ["batch-budget", *kept]
 
 
-class _Transcript(Console):
-    """Takes down, as blocks, what is printed for a terminal."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.blocks: list[Block] = []
-
-    def print(self, *objects: Any, **_: Any) -> None:
-        for each in objects:
-            if not isinstance(each, Table):
-                self.blocks.append(Sentence(str(each)))
-                continue
-            title = self.blocks.pop()
-            headers = [str(column.header) for column in each.columns]
-            rows = list(zip(*(map(str, column.cells) for column in each.columns), strict=True))
-            self.blocks.append(
-                Grid(title.text if isinstance(title, Sentence) else "", headers, rows)
-            )
-
-
 def _generation_page(result: GenerationResult) -> Page:
-    transcript = _Transcript()
-    show_generation(transcript, result)
-    heading, *body, answer = transcript.blocks
-    assert isinstance(heading, Sentence) and isinstance(answer, Sentence)
-    if result.steps:  # The terminal's drawing of the slots gives way to the chart.
-        rows = [[policy, f"{steps:,}"] for policy, steps in result.steps.items()]
-        body = [body[0], Grid("Steps (simulated)", ("policy", "steps"), rows)]
+    heading, body, answer = generation_outline(result)
     return Page(
         title="Token generation",
-        subtitle=heading.text,
+        subtitle=heading,
         basis=result.basis,
-        verdict=answer.text,
+        verdict=answer,
         mood="settled",
         figures=body,
         command=shlex.join(_repeatable(result.command)),

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 NOTHING = "–"
+_SHORT_CELL = 16
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -32,10 +33,15 @@ def say(console: Console, sentence: str, style: str = "") -> None:
 def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> Table:
     """The first `left` columns hold words, and the rest figures."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    rows = list(rows)
     for column, header in enumerate(headers):
-        justify_left = column < left
+        # On a narrow terminal the headers and long texts give way, so that short cells stay whole.
+        widest = max((len(row[column]) for row in rows), default=0)
         grid.add_column(
-            Text(printable(header)), justify="left" if justify_left else "right", overflow="fold"
+            Text(printable(header)),
+            justify="left" if column < left else "right",
+            overflow="fold",
+            no_wrap=len(header) <= widest <= _SHORT_CELL,
         )
     for row in rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))

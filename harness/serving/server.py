@@ -17,10 +17,10 @@ from aiohttp.http import HttpProcessingError
 
 from harness.core.errors import InputError, MachineError
 from harness.drivers.batcher import Batcher
+from harness.drivers.http_wire import KEY_VARIABLE
 from harness.serving.recorder import Recorder
 from harness.serving.routes import ROUTE, Door, build_app
 
-KEY_VARIABLE = "BATCH_BUDGET_API_KEY"
 _BACKLOG = 4096
 _LAST_REPLIES_S = 2
 _OPEN_FILES = 65_536

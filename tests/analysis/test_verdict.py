@@ -240,7 +240,7 @@ def test_a_mistyped_class_is_warned_of():
 
 
 def test_lost_requests_are_in_the_sentence_even_without_limits():
-    verdict = summarise(result(["fixed"], ARTICLE, conditions={"deadline_ms": 1})).verdict
+    verdict = summarise(result(["fixed"], script(ARTICLE, dict.fromkeys(range(64), 1)))).verdict
     assert verdict.decision == "inconclusive"
     assert "100.0% of requests did not complete" in verdict.sentence
 

@@ -101,13 +101,13 @@ def test_bad_limits_are_refused(tmp_path, text, message):
 
 
 def test_the_released_keys_of_a_run_stay():
-    released = (
-        "scenario round valid invalid_because offered outcomes reasons not_counted counted errors "
-        "error_share truncated latency_ms completed_only_latency_ms queue_age_ms classes "
-        "elapsed_ms throughput_per_s reordered peak_rss_mb resting_rss_mb graphs batches "
-        "used_positions occupied_positions padding_share mean_batch_size slot_occupancy busy_ms utilisation "
-        "equality health restarts queue"
-    )
+    released = """
+        scenario round valid invalid_because offered outcomes reasons not_counted counted errors
+        error_share truncated latency_ms completed_only_latency_ms queue_age_ms classes elapsed_ms
+        throughput_per_s reordered peak_rss_mb resting_rss_mb graphs batches used_positions
+        occupied_positions padding_share mean_batch_size slot_occupancy busy_ms utilisation
+        equality health restarts queue
+    """
     run = document(summarise(result(["single"], ARTICLE)))["policies"][0]["runs"][0]
     assert set(released.split()) <= set(run)
 
