@@ -3,8 +3,9 @@
     python benchmarks/peers.py xquad.en.json --out results/peers.json
 
 Every round starts fresh processes, pins them to the same CPUs, and lets them take turns in a
-shuffled order. The first round tries every setting; later ones keep each contender's default and
-its best. docs/packing.md has the method and the figures.
+shuffled order. The first pass tries every setting. Later rounds keep each contender's default and
+its best, and further passes repeat only what a ratio may rest on. docs/packing.md has the method
+and the figures.
 """
 
 import argparse
@@ -18,8 +19,8 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
@@ -37,7 +38,9 @@ CONTENDERS = ["ours", "floor", "single", *PEERS, "int8-stable", "int8-stock"]
 WORKLOADS = ["questions", "passages", "mix"]
 TOLERANCE = 1e-5
 MIN_COSINE = {"int8-stable": 0.995, "int8-stock": 0.95}
-NEAR_BEST = 1.05
+NEAR_BEST = 1.12
+PASSES = 3
+"""In each round but the first."""
 
 
 def settings_of(contender, workload, threads):
@@ -94,14 +97,25 @@ def check(name, vectors, expected):
     return {"max_abs_diff": difference, "min_cosine": cosine}
 
 
-def still_in(trials, name, workload, threads):
-    """The settings worth another round: the default, the best, and a close second."""
-    tried = trials[workload, name]
-    if not tried:
+def fastest_ms(trial):
+    """Whatever else the machine does can only add time."""
+    return min(trial["times_ms"])
+
+
+def still_in(trials, name, workload, threads, is_repeat):
+    """The settings worth another pass."""
+    times = {setting: fastest_ms(trial) for setting, trial in trials[workload, name].items()}
+    if not times:
         return settings_of(name, workload, threads)
-    times = {setting: tried[setting]["rounds_ms"][0] for setting in tried}
-    best = sorted(times, key=times.get)[: 2 if name in ("fastembed", "floor") else 1]
-    return list(dict.fromkeys([None, *(s for s in best if times[s] <= times[best[0]] * NEAR_BEST)]))
+    best = sorted(times, key=times.get)
+    if not is_repeat:
+        return list(dict.fromkeys([None, best[0]]))
+    if name not in PEERS:
+        return [s for s in best[:2] if times[s] <= times[best[0]] * NEAR_BEST]
+    rivals = [(fastest_ms(t), s) for peer in PEERS for s, t in trials[workload, peer].items()]
+    least, least_default = min(ms for ms, _ in rivals), min(ms for ms, s in rivals if s is None)
+    close = [s for s in best[:2] if times[s] <= least * NEAR_BEST]
+    return list(dict.fromkeys(close + [None] * (times[None] == least_default)))
 
 
 def measure(pythons, workloads, threads, rounds, scratch, versions):
@@ -117,29 +131,31 @@ def measure(pythons, workloads, threads, rounds, scratch, versions):
                 versions[worker.name] = worker.answer()
                 pin(worker.process, threads)
                 worker.embed(warm_up, 1024, None)
-            for title, workload in workloads.items():
-                turns = [(w, s) for w in workers for s in still_in(trials, w.name, title, threads)]
+            for again, (title, workload) in product(
+                range(PASSES if turn else 1), workloads.items()
+            ):
+                turns = [
+                    (w, s) for w in workers for s in still_in(trials, w.name, title, threads, again)
+                ]
                 draw.shuffle(turns)
                 for worker, setting in turns:
                     time.sleep(0.02 * (threads > 1))  # The last one's threads may still spin.
                     elapsed_ms, vectors = worker.embed(workload.texts, workload.tokens, setting)
-                    trial = trials[title, worker.name].setdefault(setting, {"rounds_ms": []})
-                    trial["rounds_ms"].append(round(elapsed_ms, 1))
+                    trial = trials[title, worker.name].setdefault(setting, {"times_ms": []})
+                    trial["times_ms"].append(round(elapsed_ms, 1))
                     trial |= check(worker.name, vectors, workload.expected)
             for worker in workers:
                 worker.process.kill()  # PyTorch takes seconds to end by itself.
     return [
-        summarise(title, threads, {name: trials[title, name] for name in pythons}, rounds)
+        summarise(title, threads, {name: trials[title, name] for name in pythons})
         for title in workloads
     ]
 
 
-def summarise(workload, threads, trials, rounds):
+def summarise(workload, threads, trials):
     contenders = {}
     for name, tried in trials.items():
-        times = {
-            s: median(t["rounds_ms"]) for s, t in tried.items() if len(t["rounds_ms"]) == rounds
-        }
+        times = {setting: fastest_ms(trial) for setting, trial in tried.items()}
         best = min(times, key=times.get)
         contenders[name] = {
             "default_ms": times[None],
@@ -194,6 +210,12 @@ def peak_rss_mb(pythons, workload, threads, scratch):
     return {name: round(kib * 1024 / 1e6) for name, kib in peaks.items()}
 
 
+def foreign_cpu_s():
+    """A running total of the CPU time that neither this process nor its children took."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system + times.steal - sum(os.times()[:4])
+
+
 def describe_cpu():
     info = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     flags = {"avx2", "avx512f", "avx512_vnni", "avx_vnni"} & set(info.get("flags", "").split())
@@ -203,6 +225,7 @@ def describe_cpu():
 
 def show(result):
     console, cells = make_console(), result["cells"]
+    console.width = max(console.width, 140) if not console.is_terminal else console.width
     headers = [f"{cell['workload']} ×{cell['threads']}" for cell in cells]
     rows = []
     for name in cells[0]["contenders"]:
@@ -213,9 +236,10 @@ def show(result):
             rows.append(["  at its best", *best])
     for ratio in cells[0]["ratios"]:
         rows.append([ratio.replace("_", " "), *(number(c["ratios"][ratio], 2) for c in cells)])
-    console.print(table(["median ms, workload × threads", *headers], rows))
+    console.print(table(["fastest ms", *headers], rows))
     peaks = ", ".join(f"{name} {mb} MB" for name, mb in result["peak_rss_mb"].items())
     say(console, f"Peak RSS: {peaks}. Every vector passed its check.")
+    say(console, f"Other work kept {result['foreign_cpus']:.2f} CPUs busy meanwhile.")
     for name in result["not_installed"]:
         say(console, f"{name} did not install, and is left out.")
 
@@ -227,7 +251,7 @@ def main():
     add("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="contenders to run")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="workloads to run")
     add("--threads", nargs="+", type=int, default=[1, 2], help="thread budgets")
-    add("--rounds", type=int, default=3, help="rounds, each with fresh processes")
+    add("--rounds", type=int, default=2, help="rounds, each with fresh processes")
     add("--scale", type=float, default=1, help="multiplies the number of texts")
     add("--environments", type=Path, default=cache_folder(), help="where the peers are installed")
     add("--out", type=Path, help="write the result here, as JSON")
@@ -239,7 +263,7 @@ def main():
     pythons = {name: python for name, python in found.items() if python}
     if "int8-stock" in pythons:
         fetch(load_manifest("minilm-int8"))  # The workers stay off the network.
-    versions, cells = {}, []
+    versions, cells, started_s, foreign_s = {}, [], time.monotonic(), foreign_cpu_s()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         fill_model_folder(scratch / "model")
@@ -252,6 +276,7 @@ def main():
         "versions": versions,
         "not_installed": [name for name in found if name not in pythons],
         "rounds": args.rounds,
+        "foreign_cpus": round((foreign_cpu_s() - foreign_s) / (time.monotonic() - started_s), 2),
         "workloads": {n: {"texts": len(w.texts), "tokens": w.tokens} for n, w in workloads.items()},
         "cells": cells,
         "peak_rss_mb": peaks,
