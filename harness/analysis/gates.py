@@ -167,8 +167,16 @@ def _answered(runs: Sequence[Run]) -> Check:
     tallies = [run.metrics.outcomes for run in runs]
     if not tallies:
         return _check(3, "answered", None, "the probes have not run")
-    if lost := sum(tally[Outcome.FAILED] + tally[Outcome.UNFINISHED] for tally in tallies):
-        return _check(3, "answered", False, f"{counted(lost, 'request')} failed or never finished")
+    # What is not text has no length, and is owed no vector: a server may refuse it as it likes.
+    lost = [
+        run.scenario.id[index]
+        for run in runs
+        for index, outcome in enumerate(run.trial.outcome)
+        if outcome in (Outcome.FAILED, Outcome.UNFINISHED) and run.scenario.length[index]
+    ]
+    if lost:
+        evidence = f"{counted(len(lost), 'request')} failed or never finished, first {lost[0]}"
+        return _check(3, "answered", False, evidence)
     if not any(tally[Outcome.COMPLETED] for tally in tallies):
         return _check(3, "answered", False, "no request got a vector, so nothing was verified")
     return _check(3, "answered", True, "no request failed or was left unfinished")

@@ -14,6 +14,7 @@ from typing import Self
 from harness.core.batch import Job
 from harness.core.errors import HarnessError, MachineError
 from harness.core.request import NS_PER_MS, NS_PER_S, WORKER_DIED, WORKER_STALLED, Request
+from harness.drivers import wire
 from harness.drivers.child import Child
 from harness.drivers.loop import Done
 from harness.drivers.worker_setup import Ready, WorkerSetup
@@ -27,6 +28,7 @@ START_ATTEMPTS = 3
 class _Worker:
     number: int
     child: Child
+    descriptor: int
     overdue_ns: int | None
     """When it is given up for stalled. None while it is idle."""
     attempts: int = 1
@@ -86,8 +88,11 @@ class ProcessWorkers:
         worker = self._idle.pop()  # The one that ran last has the warmest caches.
         worker.job, worker.overdue_ns = job, now_ns + self._timeout_ns
         rows = [self._row(request) for request in job.requests]
-        with suppress(OSError):  # If it has just died, `wait` will find out.
-            worker.child.connection.send((rows, job.layout.kind, job.layout.width, fault))
+        strike = None if fault is None else (fault.kind, fault.stall_ms)
+        try:  # noqa: SIM105
+            wire.send(worker.descriptor, (rows, job.layout.kind, job.layout.width, strike))
+        except OSError:
+            pass  # It has just died, and `wait` will find out.
         return worker.number
 
     def wait(self, until_ns: int | None) -> tuple[int, Sequence[Done]]:
@@ -123,12 +128,18 @@ class ProcessWorkers:
 
     def _receive(self, worker: _Worker, ended: list[Done]) -> None:
         try:
-            message = worker.child.connection.recv()
+            starting = worker.job is None
+            message = (
+                worker.child.connection.recv() if starting else wire.receive(worker.descriptor)
+            )
         except (EOFError, OSError):
             self._replace(worker, WORKER_DIED, ended)
             return
         if worker.job is not None:
-            ended.append(Done(worker.number, worker.job, *message))
+            busy_ns, failure, data = message
+            size = len(data) // len(worker.job.requests)
+            vectors = [data[start : start + size] for start in range(0, len(data), size or 1)]
+            ended.append(Done(worker.number, worker.job, busy_ns, failure, vectors))
         elif isinstance(message, Ready):
             self.resting_bytes = message.resting_bytes
         elif isinstance(message, HarnessError):
@@ -139,7 +150,7 @@ class ProcessWorkers:
         self._idle.append(worker)
 
     def _replace(self, worker: _Worker, failure: str, ended: list[Done]) -> None:
-        del self._workers[worker.child.connection.fileno()]
+        del self._workers[worker.descriptor]
         worker.child.kill()
         if worker in self._idle:
             self._idle.remove(worker)
@@ -155,8 +166,10 @@ class ProcessWorkers:
 
     def _spawn(self, number: int, attempts: int) -> None:
         child = Child("harness.drivers.worker")
-        worker = _Worker(number, child, self.now_ns() + START_TIMEOUT_NS, attempts)
-        self._workers[child.connection.fileno()] = worker
+        worker = _Worker(
+            number, child, child.connection.fileno(), self.now_ns() + START_TIMEOUT_NS, attempts
+        )
+        self._workers[worker.descriptor] = worker
         with suppress(OSError):
             child.connection.send(self._setup)
         self._on_spawn(child.pid)

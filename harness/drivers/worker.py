@@ -2,10 +2,12 @@
 
 import gc
 import os
+import select
 import signal
 import threading
 import time
 from contextlib import suppress
+from functools import cache
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -14,21 +16,24 @@ import psutil
 from harness.core.batch import Layout
 from harness.core.errors import HarnessError
 from harness.core.request import WORKER_RAISED
+from harness.drivers import wire
 from harness.drivers.child import join_parent
 from harness.drivers.worker_setup import Ready, WorkerSetup
 from harness.model.encoder import Encoder, graph_for
-from harness.records.plan import Fault
+
+LINGER_NS = 500_000
+"""After a batch, stay awake this long for the next: waking an idle CPU can cost a third of it."""
 
 
 def serve(connection: Connection) -> None:
     setup: WorkerSetup = connection.recv()
     encoder = Encoder(setup.manifest, setup.files, setup.threads)
 
-    def encode(rows: list[bytes], layout: Layout) -> tuple[int, list[bytes]]:
+    def encode(rows: list[bytes], layout: Layout) -> tuple[int, bytes]:
         ids = [np.frombuffer(row, np.int32)[: setup.cut_at] for row in rows]
         started_ns = time.monotonic_ns()
         vectors = encoder.encode(ids, layout, masked=setup.masked)
-        return time.monotonic_ns() - started_ns, [vector.tobytes() for vector in vectors]
+        return time.monotonic_ns() - started_ns, vectors.tobytes()
 
     try:
         for _, layout in setup.warmups:
@@ -43,25 +48,31 @@ def serve(connection: Connection) -> None:
     gc.freeze()
     connection.send(Ready(resting_bytes))
 
+    layout_of = cache(Layout)
+    descriptor, poll = connection.fileno(), select.poll()
+    poll.register(descriptor, select.POLLIN)
     while True:
-        rows, kind, width, fault = connection.recv()
+        until_ns = time.monotonic_ns() + LINGER_NS
+        while not poll.poll(0) and time.monotonic_ns() < until_ns:
+            os.sched_yield()
+        rows, kind, width, fault = wire.receive(descriptor)
         try:
-            busy_ns, vectors = encode(rows, Layout(kind, width))
+            busy_ns, vectors = encode(rows, layout_of(kind, width))
             if fault is not None:
-                _strike(fault)
+                _strike(*fault)
         except Exception:
             # The runtime's message may quote a token ID, so it goes no further.
-            connection.send((0, WORKER_RAISED, ()))
+            wire.send(descriptor, (0, WORKER_RAISED, b""))
         else:
-            connection.send((busy_ns, None, vectors))
+            wire.send(descriptor, (busy_ns, None, vectors))
 
 
-def _strike(fault: Fault) -> None:
-    if fault.kind == "raise":
+def _strike(kind: str, stall_ms: float | None) -> None:
+    if kind == "raise":
         raise RuntimeError("a scheduled fault")
-    if fault.kind == "die":
+    if kind == "die":
         os.kill(os.getpid(), signal.SIGKILL)
-    threading.Event().wait(None if fault.stall_ms is None else fault.stall_ms / 1000)
+    threading.Event().wait(None if stall_ms is None else stall_ms / 1000)
 
 
 if __name__ == "__main__":

@@ -153,10 +153,10 @@ def test_a_vector_that_the_server_will_not_give_again_alone_has_not_passed(verif
     assert (ran.status, problems(ran)) == (1, {"no_answer_alone"})
 
 
-def test_a_500_for_a_lone_surrogate_fails_though_every_vector_is_right(verify):
+def test_a_500_for_a_lone_surrogate_is_listed_and_is_no_fault(verify):
     async def chokes(_mock, _request, texts):
         return web.Response(status=500) if "\ud800" in texts[0] else None
 
     ran = verify(Mock(respond=chokes), "--manifest", "none")
-    assert (ran.status, equality(ran)["passed"]) == (1, True)
+    assert (ran.status, equality(ran)["passed"]) == (0, True)
     assert "1 failed (http 500)" in ran.err
