@@ -16,13 +16,12 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import median
 
 import msgspec
+from common import full_request_ms, xquad_mix
 from infinity_search import Ladder
 from peers_setup import fill_model_folder
 
-from harness.core.batch import Layout
 from harness.experiments.calibrate import calibrate
 from harness.experiments.provenance import provenance
 from harness.experiments.remote import Remote, Target
@@ -32,7 +31,6 @@ from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 from harness.model.manifest import load_manifest
 from harness.report.text import make_console, number, say, table
-from harness.workloads.making import load_texts
 
 REQUIREMENTS = ("torch==2.13.0", "infinity-emb[server,torch,logging]==0.0.78")
 BATCH_SIZES = {"infinity": 32, "infinity:batch_size=1": 1}
@@ -125,16 +123,6 @@ def verify(name, scratch, *flags):
     }
 
 
-def full_request_ms(contract):
-    (tokens,) = contract.tokenizer.encode([contract.tokenizer.text_of_length(256, 0)])
-    times_ms = []
-    for _ in range(45):
-        started = time.perf_counter()
-        contract.reference.encoder.encode([tokens.ids], Layout.own())
-        times_ms.append((time.perf_counter() - started) * 1000)
-    return median(times_ms[5:])
-
-
 def versions(environment):
     listed = subprocess.check_output([environment / "bin/python", "-m", "pip", "freeze"], text=True)
     pairs = (line.replace("_", "-").partition("==") for line in listed.split())
@@ -163,12 +151,7 @@ def measure(options, scratch):
         ]
         urls = list(URLS.values())
         remote = Remote(Target(urls=urls, manifest="minilm"), console.print)
-        tokenizer = remote.contract.tokenizer
-        texts = load_texts(
-            options.xquad,
-            "question=0.8,passage=0.2",
-            lambda text: tokenizer.count(text) <= manifest.max_length,
-        )
+        texts = xquad_mix(options.xquad, remote.contract.tokenizer)
         unit_ms = full_request_ms(remote.contract)
         limits = {
             kind: {name: times * unit_ms for name, times in classes.items()}

@@ -10,6 +10,7 @@ from numpy.lib.format import write_array_header_1_0
 
 from harness.core.errors import InputError
 from harness.core.policy import Policy
+from harness.core.words import counted
 from harness.drivers.offline import Method, Offline, Refused, refusal_cause
 from harness.files.atomic import atomic_writer, refuse_to_overwrite
 from harness.files.decode import iter_lines
@@ -46,7 +47,7 @@ class Embedded:
                 "Leave out --policy for vectors that do not."
             )
         if self.truncated:
-            yield f"Truncated {_counted(self.truncated, 'line')} to {manifest.max_length} tokens."
+            yield f"Truncated {counted(self.truncated, 'line')} to {manifest.max_length} tokens."
         method = {
             "packed": "packed",
             "padded": f"in length-sorted batches with {self.padding_share:.1%} padding",
@@ -54,8 +55,8 @@ class Embedded:
             "policy": f"under policy {self.policy} with {self.padding_share:.1%} padding",
         }[self.method]
         yield (
-            f"Wrote {_counted(self.rows, 'vector')} of {self.dimensions} dimensions to {self.out} "
-            f"in {self.elapsed_ms / 1000:,.1f} s on {_counted(self.threads, 'thread')}, {method}."
+            f"Wrote {counted(self.rows, 'vector')} of {self.dimensions} dimensions to {self.out} "
+            f"in {self.elapsed_ms / 1000:,.1f} s on {counted(self.threads, 'thread')}, {method}."
         )
 
 
@@ -151,7 +152,3 @@ def _write_npy(
     dimensions = dimensions or dimensions_if_empty()
     write_header()
     return rows, dimensions
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

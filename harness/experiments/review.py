@@ -1,17 +1,19 @@
 """The experiment behind the four release gates."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
 
 from msgspec.structs import replace
 
 from harness.analysis.summary import Summary
-from harness.core.request import NS_PER_MS
+from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.experiments.bench import Bench
 from harness.experiments.loads import capacity_per_s, offered_per_s
 from harness.experiments.retrieval import RetrievalTask, score_retrieval
 from harness.experiments.study import Study
 from harness.experiments.verify import probes
+from harness.experiments.windows import part
 from harness.experiments.workload import Workload, stage, undisturbed
 from harness.files.places import builtins
 from harness.workloads.reading import read_trace
@@ -24,7 +26,10 @@ BURST_SIZE = 16
 SPARSE_UTILISATION = 1.25
 """Of one-by-one capacity. Above 1, a short request is always waiting, whatever the policy: the
 condition under which serving short ones first starves the rest."""
-SPARSE_DRAIN_MS = 1000
+SPARSE_REQUESTS = 720
+SPARSE_S = 3
+"""Three times what a request may be overtaken by."""
+SPARSE_DRAIN_MS = 500
 
 
 def reviewed_policies(specs: Sequence[str]) -> list[str]:
@@ -76,13 +81,15 @@ def _loads(study: Study, bench: Bench, trace: Trace) -> list[Workload]:
 
 
 def _sparse_long(study: Study, bench: Bench) -> Workload:
-    trace = read_trace(builtins("trace")["sparse-long"])
+    """The trace's opening, in which short requests come without a pause."""
+    trace = part(read_trace(builtins("trace")["sparse-long"]), 0, SPARSE_REQUESTS)
     inputs, name = bench.admit(trace), "the sparse long class"
     conditions = replace(undisturbed(study.plan.conditions), drain_ms=SPARSE_DRAIN_MS)
     load = study.stored_load(name)
     if load is None:
         capacity = capacity_per_s(bench, inputs, bench.describe(["single"])[0], conditions)
         load = SPARSE_UTILISATION * capacity / offered_per_s([r.arrival_ns for r in trace.requests])
-    return stage(
-        inputs, conditions, name=name, role="check", load=load, utilisation=SPARSE_UTILISATION
-    )
+    scaled_ns = [round(arrival.arrival_ns / load) for arrival in trace.requests]
+    enough = max(bisect_right(scaled_ns, SPARSE_S * NS_PER_S), SPARSE_REQUESTS // 4)
+    inputs = bench.admit(part(trace, 0, enough))
+    return stage(inputs, conditions, name=name, role="check", load=load)

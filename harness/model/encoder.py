@@ -3,7 +3,6 @@
 A graph and its libraries are loaded on first use, so that a worker's RSS is its model's.
 """
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -21,10 +20,6 @@ if TYPE_CHECKING:
     from harness.model.padded import PaddedEncoder
 
 Graph = Literal["stock", "packed"]
-
-# ONNX Runtime's own builds report to their maker by default, which would also put an uploader
-# beside a measurement. The switch must be set before either graph's module loads the library.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def graph_for(manifest: Manifest, layout: Layout) -> Graph:

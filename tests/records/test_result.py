@@ -14,7 +14,7 @@ from harness.report.outline import outline
 from tests.conftest import ROOT
 from tests.support import ARTICLE, SAMPLES, result
 
-KINDS = ("run", "review", "verify", "simulate", "capacity", "tune")
+KINDS = ("reproduce", "run", "review", "verify", "simulate", "capacity", "tune")
 
 
 def holds_all_of(now, stored):
