@@ -204,7 +204,7 @@ def _retrieval(result: Result, policy: int) -> Check:
     scores = result.retrieval.scores if result.retrieval else []
     own = next((s for s in scores if s.policy == policy and not s.changes_contract), None)
     if own is None:
-        return _check(3, "retrieval quality", None, "no --retrieval set was given")
+        return _check(3, "retrieval quality", None, "needs `review` or `verify` with --retrieval")
     depth = max(own.recall)
     return _check(
         3,
@@ -251,6 +251,7 @@ def _latency_limit(loads: list[list[Run]], figure: Objective, limit_ms: float) -
         f"class {figure.class_name}'s {figure.figure} is {shown}{_where(loads, runs)}, "
         f"limit {limit_ms:g} ms; held in {held} of {len(runs)} runs"
     )
+    evidence += "" if runs[0].valid else ", none of them valid"
     if value > limit_ms:
         classes = [run.metrics.classes.get(figure.class_name or "") for run in runs]
         evidence += f"; oldest age {max(c.oldest_age_ms for c in classes if c):,.0f} ms"

@@ -93,6 +93,8 @@ def _input_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
             warnings.append(
                 f"The limits of class {name} gate nothing: the trace has no such class. {known}"
             )
+    if result.plan.limits is not None and result.plan.limits.error_budget == 1:
+        warnings.append("An error_budget of 1 allows every request to fail. For 1%, write 0.01.")
     model = result.provenance.cost_model or {}
     if model.get("disturbed") and result.kind in ("simulate", "capacity", "tune"):
         warnings.append(
@@ -117,11 +119,10 @@ def _timing_warnings(result: Result, runs: Sequence[Run]) -> list[str]:
             f"{len(invalid)} of {len(timed)} trials are invalid, and left out of comparisons: "
             f"{'. Also, '.join(kinds.values())}."
         )
-    if timed and (few := _too_few(result, timed[0])):
-        more = f"; and {len(few) - _CLASSES_NAMED} more" if len(few) > _CLASSES_NAMED else ""
+    # The published experiment's size is not the user's to change.
+    if timed and result.kind != "reproduce" and (few := _too_few(result, timed[0])):
         warnings.append(
-            "Too few requests in a run to confirm a percentile with 99% confidence: "
-            f"{'; '.join(few[:_CLASSES_NAMED])}{more}. Use a longer trace."
+            f"To be confirmed with 99% confidence, {'; '.join(few)}. Use a longer trace."
         )
     return warnings
 
@@ -132,12 +133,16 @@ def _too_few(result: Result, run: Run) -> list[str]:
     for name in run.metrics.classes:
         statistics = limits[name].given() if name in limits else ["p95"]
         wanted += [Objective(statistic, name) for statistic in statistics]
-    few = []
+    short: dict[tuple[str, int], list[str]] = {}
     for figure in dict.fromkeys(wanted):
         if figure.is_latency and figure.figure != "max":
             found = run.metrics.classes.get(figure.class_name or "")
             have = found.latency_ms.n if found else run.metrics.counted
             if have < (need := samples_needed(float(figure.figure[1:]))):
-                who = f"class {figure.class_name}" if figure.class_name else "the trace"
-                few.append(f"{who} has {have}, and {figure.figure} needs {need}")
-    return few
+                who = f"class {figure.class_name}" if figure.class_name else "a run"
+                short.setdefault((figure.figure, need), []).append(f"{who} has {have}")
+    return [
+        f"{statistic} needs {need} counted requests ({', '.join(who[:_CLASSES_NAMED])}"
+        f"{', ...' * (len(who) > _CLASSES_NAMED)})"
+        for (statistic, need), who in short.items()
+    ]

@@ -30,7 +30,7 @@ def invalid_because(health: Health | None, conditions: Conditions, metrics: Metr
     if health.lateness_p95_ms > max(LATE_MS, LATE_SHARE * p95_ms):
         reasons.append(
             f"the driver ran late (p95 {health.lateness_p95_ms:.1f} ms); leave it a free CPU, "
-            "make the policy's decisions cheaper, or lower --load"
+            "or lower --load"
         )
     return reasons + disturbances(health, wanted)
 

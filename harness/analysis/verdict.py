@@ -34,6 +34,8 @@ class Contender:
         return [run for runs in by_load(self.runs) for run in runs]
 
 
+MENTIONED_REFUSALS = 0.05
+
 Finding = tuple[Decision, Contender | None, str]
 
 
@@ -52,6 +54,10 @@ def decide(result: Result, contenders: Sequence[Contender], shared: Sequence[Che
     if chosen is not None and result.plan.limits is None and result.kind != "verify":
         lost = typical(chosen.timed_runs, lambda metrics: metrics.error_share)
         sentence += f" Under it, {lost:.1%} of requests did not complete." if lost else ""
+    if result.kind != "verify" and contenders[0].timed_runs:
+        first = contenders[0].timed_runs[0].metrics
+        if (refused := first.not_counted["refused"]) > MENTIONED_REFUSALS * first.offered:
+            sentence += f" The manifest refuses {refused:,} of the {first.offered:,} requests."
     if result.basis == "predicted":
         sentence = f"Predicted, not measured. {sentence}"
     return Verdict(decision, chosen.info.spec if chosen else None, sentence)
@@ -132,12 +138,18 @@ def _by_objective(result: Result, contenders: Sequence[Contender]) -> Finding:
             evidence = comparison.note or (
                 comparison.interval and describe_interval(comparison.interval)
             )
+            others = [
+                c.info.label for v, c in judged if v.standing == "open" and c is not challenger
+            ]
+            also = f", as may {' and '.join(others)}" if others else ""
+            valid = all(run.valid for c in (baseline, challenger) for run in c.timed_runs)
+            remedy = "more --repeats" if valid else "a quieter machine"
             return (
                 "inconclusive",
                 baseline,
                 f"Inconclusive: {challenger.info.label} may or may not beat {name} on "
-                f"{objective.words} ({evidence}); stay with {name}, though "
-                "more --repeats may settle it.",
+                f"{objective.words} ({evidence}){also}; stay with {name}, though "
+                f"{remedy} may settle it.",
             )
     for challenger in filter(_fails_on_invalid_timings, challengers):
         doubt = f"{_fails(challenger)}, but its trials were invalid"

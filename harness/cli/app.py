@@ -3,11 +3,12 @@
 import io
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.core.errors import HarnessError, MachineError
+from harness.cli.help import Command, Group
+from harness.core.errors import HarnessError, InputError, MachineError
 from harness.report.text import printable
 
 # A command's module has either a function `command` or a typer group `app`.
@@ -38,15 +39,19 @@ def _root(
 
 def build_app() -> typer.Typer:
     app = typer.Typer(
-        callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        cls=Group, callback=_root, add_completion=False, pretty_exceptions_enable=False
     )
     for panel, names in PANELS.items():
         for name in names:
             module = import_module(f"harness.cli.{name}")
             if hasattr(module, "app"):
-                app.add_typer(module.app, name=name, rich_help_panel=panel, no_args_is_help=True)
+                for member in module.app.registered_commands:
+                    member.cls = Command
+                app.add_typer(
+                    module.app, name=name, cls=Group, rich_help_panel=panel, no_args_is_help=True
+                )
             else:
-                app.command(name, rich_help_panel=panel)(module.command)
+                app.command(name, cls=Command, rich_help_panel=panel)(module.command)
     return app
 
 
@@ -54,15 +59,28 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # An ASCII terminal has no block characters.
     try:
-        build_app()(prog_name="batch-budget")
+        status = build_app()(
+            sys.argv[1:] or ["--help"], prog_name="batch-budget", standalone_mode=False
+        )
     except HarnessError as error:
         _fail(error)
+    except typer.TyperException as error:
+        _fail(InputError(_usage_message(error)))
     except OSError as error:
         _fail(MachineError(f"{error}. Check the path, its permissions and the free disk space."))
     except KeyboardInterrupt:
         sys.exit(130)
+    sys.exit(status or 0)
 
 
-def _fail(error: HarnessError) -> None:
+def _usage_message(error: Any) -> str:
+    message = str(error.format_message())
+    if message.startswith("Usage:"):
+        return f"a command is missing.\n{message}"
+    path = getattr(getattr(error, "ctx", None), "command_path", "batch-budget")
+    return f"{message.rstrip('.')}. See `{path} --help`."
+
+
+def _fail(error: HarnessError) -> NoReturn:
     print("error:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
     sys.exit(error.exit_status)

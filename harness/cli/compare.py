@@ -1,21 +1,10 @@
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from harness.cli.flags import share
 from harness.cli.output import Json, output
-
-
-def _share(text: str) -> float:
-    try:
-        share = float(text.removesuffix("%"))
-    except ValueError:
-        share = math.nan
-    # A bare 5 most likely means 5%, and as a share it would let every regression through.
-    if not 0 <= share <= (1e6 if text.endswith("%") else 1):
-        raise typer.BadParameter(f"{text} is not a share from 0 to 1. Write 0.05, or 5%.")
-    return share / 100 if text.endswith("%") else share
 
 
 def command(
@@ -23,9 +12,7 @@ def command(
     b: Annotated[Path, typer.Argument(metavar="B", help="The result to judge against it.")],
     threshold: Annotated[
         str,
-        typer.Option(
-            callback=_share, metavar="SHARE", help="How much worse B may be: 0.05, or 5%."
-        ),
+        typer.Option(callback=share, metavar="SHARE", help="How much worse B may be: 0.05, or 5%."),
     ] = "0.05",
     objective: Annotated[
         list[str] | None,

@@ -3,7 +3,10 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.output import Force, Json, output, progress
+from harness.cli.output import Force, Json, output, progress, remark
+from harness.core.errors import InputError
+
+_TABLES = (".csv", ".tsv", ".json", ".jsonl")
 
 
 def command(
@@ -34,6 +37,10 @@ def command(
     from harness.policies.spec import load_policy
     from harness.report.text import say
 
+    if out.suffix.lower() in (*_TABLES, ".txt", ".parquet", ".npz"):
+        raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
+    if file.suffix.lower() in _TABLES:
+        remark(f"Warning: each whole line of {file} is one text, with any header or other column.")
     with output(as_json) as printed:
         pinned = load_manifest(manifest)
         with progress("Embedding") as on_progress:

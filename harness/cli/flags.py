@@ -25,6 +25,18 @@ def not_negative(value: float | None) -> float | None:
     return value if value == 0 else positive(value)
 
 
+def share(text: str) -> float:
+    """A callback."""
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    # A bare 5 most likely means 5%, and as a share it would mean 500%.
+    if not 0 <= value <= (1e6 if text.endswith("%") else 1):
+        raise typer.BadParameter(f"{text} is not a share from 0 to 1. Write 0.05, or 5%.")
+    return value / 100 if text.endswith("%") else value
+
+
 TRACE_HELP = "A trace file, or a built-in: article, low-load, bursts, near-capacity, sparse-long."
 MANIFEST_HELP = "A manifest file, or a built-in: minilm, minilm-int8, minilm-int8-stable."
 SLO_HELP = "A TOML file of latency limits for each class, and an error budget."
@@ -120,8 +132,8 @@ class Judging:
         str, _judging("p95, p50, p99, max, CLASS:p95, encoder-time or peak-rss.")
     ] = "p95"
     min_gain: Annotated[
-        float, _judging("The least gain that wins, as a share.", callback=not_negative, max=0.99)
-    ] = 0.05
+        str, _judging("The least gain that wins: 0.05, or 5%.", callback=share, metavar="SHARE")
+    ] = "0.05"
     seed: Annotated[int, _judging("For the order of trials.", min=0, max=2**32)] = 0
 
 

@@ -145,7 +145,7 @@ def _deliver(result: "GenerationResult", folder: Path | None, as_json: bool) -> 
 
     if folder is not None:
         write_record(folder, result)
-        remark(f"Stored in {folder}")
+        remark(f"Result: {folder}")
     with output(as_json) as out:
         show_generation(out.console, result)
         out.document(lambda: result)

@@ -40,6 +40,8 @@ def make_plan(
 ) -> Plan:
     """With no policies yet: a rig describes those."""
     Objective.parse(judging.objective)
+    if float(judging.min_gain) >= 1:
+        raise InputError("--min-gain must be below 100%, or nothing could win. Try 5%.")
     return Plan(
         policies=(),
         conditions=Conditions(
@@ -55,7 +57,7 @@ def make_plan(
         budget_s=judging.budget_s,
         seed=judging.seed,
         objective=judging.objective,
-        min_gain=judging.min_gain,
+        min_gain=float(judging.min_gain),
         limits=None if slo is None else read_limits(slo),
     )
 
@@ -129,7 +131,9 @@ def trace_or_resume(
     if words[:1] != [context.info_name] or not any(word.startswith("--trace") for word in words):
         raise InputError(f"{storing.out} holds no `{context.info_name}` result. Check --out.")
     words += ["--resume", "--out", str(storing.out), *(["--json"] if storing.as_json else [])]
-    sys.exit(context.find_root().command.main(words, prog_name="batch-budget"))
+    sys.exit(
+        context.find_root().command.main(words, prog_name="batch-budget", standalone_mode=False)
+    )
 
 
 def _command() -> list[str]:

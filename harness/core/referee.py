@@ -3,8 +3,11 @@
 import math
 import numbers
 import reprlib
+import sysconfig
 import traceback
 from collections.abc import Hashable
+from dataclasses import FrozenInstanceError
+from pathlib import Path
 from typing import cast, get_args
 
 from harness.core.batch import Batch, Job, Layout, LayoutKind
@@ -102,8 +105,10 @@ class Referee:
         except (Exception, SystemExit) as error:
             raise self._raised("layout", error) from error
         if not isinstance(layout, Layout) or layout.kind not in _KINDS:
+            shown = "a function, uncalled" if callable(layout) else reprlib.repr(layout)
             raise self._fault(
-                f"layout() returned {reprlib.repr(layout)}. Return Layout.own(), "
+                f"layout() returned {shown}. "
+                "Return Layout.own(), "
                 "Layout.longest(), Layout.fixed(width) or Layout.packed()."
             )
         if layout.width is None:
@@ -111,7 +116,7 @@ class Referee:
         longest = max([request.length for request in requests])
         if not isinstance(layout.width, int) or not longest <= layout.width <= self._max_length:
             raise self._fault(
-                f"layout() asked for a width of {layout.width!r} for a member of {longest} tokens. "
+                f"its layout has a width of {layout.width!r} for a member of {longest} tokens. "
                 f"Use a whole number from that length to the manifest's {self._max_length}."
             )
         return layout
@@ -130,7 +135,15 @@ class Referee:
 
 
 def describe_exception(error: BaseException) -> str:
-    """An exception from a user's code in one line, with the place where it was raised."""
-    frames = traceback.extract_tb(error.__traceback__)
+    """An exception from a user's code in one line, with the last place in it that was reached."""
+    library = sysconfig.get_path("stdlib")
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith("<") and Path(frame.filename).parent != Path(library)
+    ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"
+    frozen = "; a policy is frozen, so declare a parameter as `step: int = 32`, and keep no state"
+    return (
+        f"{type(error).__name__}: {error}{place}{frozen * isinstance(error, FrozenInstanceError)}"
+    )

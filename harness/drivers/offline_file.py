@@ -56,7 +56,7 @@ class Embedded:
         }[self.method]
         yield (
             f"Wrote {counted(self.rows, 'vector')} of {self.dimensions} dimensions to {self.out} "
-            f"in {self.elapsed_ms / 1000:,.1f} s on {counted(self.threads, 'thread')}, {method}."
+            f"in {self.elapsed_ms / 1000:,.2f} s on {counted(self.threads, 'thread')}, {method}."
         )
 
 

@@ -37,6 +37,6 @@ def admit_unseen(trace: Trace) -> Inputs:
             rows.append(hashlib.sha256(text.encode()).digest())
         except UnicodeEncodeError:
             rows.append(b"")
-            refusals[index] = NOT_TEXT
+            lengths[index], refusals[index] = 0, NOT_TEXT
     digest = hashlib.sha256(b"".join(rows)).hexdigest()
     return Inputs(trace, max(lengths), False, lengths, rows, refusals, 0, digest)

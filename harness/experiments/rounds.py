@@ -37,6 +37,8 @@ def run_rounds(
     runs = runs_of(result, result.trials)
     measured = rig.basis == "measured"
 
+    shown = 0.0
+
     def spent_s() -> float:
         return sum(trial.wall_s for trial in result.trials)
 
@@ -70,7 +72,10 @@ def run_rounds(
             started_s, before_s, total_s = time.monotonic(), spent_s(), spent_s() + left_s()
 
             def tick(start_s: float = started_s - before_s, total_s: float = total_s) -> None:
-                observer.advance(min(time.monotonic() - start_s, total_s), total_s)
+                nonlocal shown
+                # A trial that overruns its estimate must not make the bar run backwards.
+                shown = max(shown, min((time.monotonic() - start_s) / max(total_s, 1e-9), 1))
+                observer.advance(shown, 1)
 
             seed = plan.seed * 1000 + round_
             trial = rig.trial(workloads[scenario], plan.policies[policy], seed, tick)
@@ -111,5 +116,7 @@ def _announcement(result: Result, left_s: float) -> str:
     if repeats is None:
         return f"Running rounds until the verdict is clear: {duration_in_words(left_s)} at most."
     trials = sum(1 for n in range(repeats) for _ in slots(result, n)) - len(result.trials)
+    checks = sum(result.scenarios[scenario].role == "check" for scenario, _ in slots(result, 0))
+    among = f", {checks} of them untimed" if checks and not result.trials else ""
     hint = " `simulate` predicts it in seconds." if left_s > 1800 else ""
-    return f"{counted(trials, 'trial')} to run: about {duration_in_words(left_s)}.{hint}"
+    return f"{counted(trials, 'trial')} to run{among}: about {duration_in_words(left_s)}.{hint}"

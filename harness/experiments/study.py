@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
@@ -48,6 +49,7 @@ class Study:
             scenarios=[workload.scenario for workload in workloads],
         )
         _check_objective(result)
+        _check_limits(result)
         if self.resumed is None:
             return result
         if changed := _differences(self.resumed, result):
@@ -78,6 +80,18 @@ def _check_objective(result: Result) -> None:
         )
     if objective.figure == "peak-rss" and result.basis == "predicted":
         raise InputError("--objective peak-rss cannot be predicted. Measure it with `run`.")
+
+
+def _check_limits(result: Result) -> None:
+    """A limit for an absent class is not applicable; but a typo must not switch every limit off."""
+    limited = result.plan.limits.classes if result.plan.limits else {}
+    classes = dict.fromkeys(result.scenarios[0].class_name)
+    for name in limited if classes.keys().isdisjoint(limited) else ():
+        if get_close_matches(name.lower(), classes, cutoff=0.75):
+            raise InputError(
+                f"--slo: [classes.{name}] names no class of the trace, so no limit would apply. "
+                f"{suggest(name.lower(), classes)}"
+            )
 
 
 def _differences(stored: Result, fresh: Result) -> list[str]:

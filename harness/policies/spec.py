@@ -6,6 +6,7 @@ import inspect
 import sys
 import types
 import typing
+from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -19,6 +20,8 @@ from harness.core.protocols import Cost
 from harness.core.referee import describe_exception
 
 ENTRY_POINT_GROUP = "batch_budget.policies"
+
+_METHODS = ("lane", "layout", "decide")
 
 BUILT_IN = {
     "single": "harness.policies.article:Single",
@@ -59,7 +62,7 @@ def load_policy(spec: str, cost: Cost | None = None) -> Policy:
 def policy_class(target: str) -> type[Policy]:
     if ":" not in target:
         if target.endswith(".py"):
-            raise InputError(f"--policy {target} names no class. Write {target}:CLASS.")
+            return policy_class(f"{target}:")
         names = BUILT_IN if target in BUILT_IN else named_policies()
         if target not in names:
             raise InputError(
@@ -77,13 +80,32 @@ def policy_class(target: str) -> type[Policy]:
             for name, value in vars(module).items()
             if isinstance(value, type) and issubclass(value, Policy) and value is not Policy
         }
-        if class_name in found:
-            declare(found[class_name])
-            return found[class_name]
     except (Exception, SystemExit) as error:
         raise PolicyError(f"--policy {target}: {_load_failure(source, error)}") from error
+    if class_name in found:
+        return _declared(target, found[class_name])
     remedy = suggest(class_name, found) if found else "Define a subclass of harness.Policy there."
+    if not class_name:
+        raise InputError(f"--policy {source} names no class. Write {source}:CLASS. {remedy}")
     raise InputError(f"--policy {target}: {source} has no Policy subclass {class_name}. {remedy}")
+
+
+def _declared(target: str, kind: type[Policy]) -> type[Policy]:
+    if all(getattr(kind, method) is getattr(Policy, method) for method in _METHODS):
+        for name, value in vars(kind).items():
+            if callable(value) and (near := get_close_matches(name.lower(), _METHODS, cutoff=0.8)):
+                raise PolicyError(
+                    f"--policy {target}: {name}() is never called, so this would run as `longest`. "
+                    f"Did you mean {near[0]}()?"
+                )
+    try:
+        declare(kind)
+    except (TypeError, ValueError) as error:
+        raise PolicyError(
+            f"--policy {target}: a parameter cannot be declared ({error}). Give each a default "
+            "that cannot change, as in `bounds: tuple[int, ...] = (16, 64)`."
+        ) from error
+    return kind
 
 
 def takes_cost(kind: type[Policy]) -> bool:
@@ -166,6 +188,11 @@ def _arguments(spec: str, kind: type[Policy], settings: str) -> dict[str, Any]:
             raise InputError(
                 f"--policy {spec}: {pair!r} is not key=value. Commas go between parameters, "
                 "and slashes between a list's items: bounds=16/64/256,max_batch=16."
+            )
+        if key not in known and key in vars(kind) and key not in kind.__annotations__:
+            raise InputError(
+                f"--policy {spec}: {key} is no parameter until it has an annotation, "
+                f"as in `{key}: int = 32`."
             )
         if key not in known:
             raise InputError(f"--policy {spec}: unknown parameter {key}. {suggest(key, known)}")

@@ -39,7 +39,9 @@ def markdown(page: Page) -> str:
 def _escape(text: str) -> str:
     def spell(token: re.Match[str]) -> str:
         if token["word"] and _LIVE.search(token[0]):
-            return f"`{token[0]}`"
+            # A sentence's own punctuation stays outside, so that a copied URL works.
+            word = token[0][:-1] if "://" in token[0] and token[0][-1] in ".:" else token[0]
+            return f"`{word}`{token[0][len(word) :]}"
         return _ENTITIES.get(token[0]) or _MARKUP.sub(r"\\\g<0>", token[0])
 
     return _TOKEN.sub(spell, printable(text).strip())

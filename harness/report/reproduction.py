@@ -56,7 +56,7 @@ def machine_table(summary: Summary, replication: Replication) -> Grid:
     ]
     rows = [
         [
-            "longest queue wait, ms",
+            "queue age max, ms",
             "published",
             *map(number, replication.published_longest_wait_ms),
         ],

@@ -30,7 +30,9 @@ def load_tables(summary: Summary, scenario: int) -> list[Grid]:
         for runs in by_load(contender.runs)
         if runs[0].trial.scenario == scenario
     ]
-    grids = [_latency(groups), _classes(groups), outcome_table(groups), _work(groups)]
+    grids = [_latency(groups), _classes(groups), outcome_table(groups)]
+    seen = [group for group in groups if group[1][0].trial.batches is not None]  # not behind a URL
+    grids += [_batches(seen), _work(seen)]
     return [grid for grid in grids if grid.rows]
 
 
@@ -68,7 +70,9 @@ def gate_tables(summary: Summary) -> list[Grid]:
         rows = [
             [
                 check.name,
-                "all" if len(labels) in (0, len(summary.contenders)) else ", ".join(labels),
+                "all"
+                if not labels or len(labels) == len(summary.contenders) > 1
+                else ", ".join(labels),
                 STATUS_WORDS[check.status],
                 check.evidence,
             ]
@@ -144,30 +148,22 @@ Groups = Sequence[tuple[str, Sequence[Run]]]
 
 
 def _latency(groups: Groups) -> Grid:
-    def queue_age(statistic: str) -> Callable[[Metrics], float | None]:
-        return lambda metrics: getattr(metrics.queue_age_ms, statistic, None)
-
     rows = [
         [
             label,
             number(typical(runs, lambda m: m.counted), 0),
             *(milliseconds(typical(runs, Objective(statistic).of)) for statistic in STATISTICS),
-            *(milliseconds(typical(runs, queue_age(statistic))) for statistic in ("p50", "max")),
             number(typical(runs, lambda m: m.throughput_per_s)),
-            "changed" if any(run.metrics.reordered for run in runs) else "kept",
+            _vectors(runs),
         ]
         for label, runs in groups
     ]
-    headers = (
-        "policy",
-        "n",
-        *STATISTICS,
-        "queue age p50",
-        "queue age max",
-        "done a second",
-        "order",
-    )
-    return Grid("Latency, ms", headers, rows)
+    return Grid("Latency, ms", ("policy", "n", *STATISTICS, "req/s", "vectors"), rows)
+
+
+def _vectors(runs: Sequence[Run]) -> str:
+    checked = [run.trial.equality.passed for run in runs if run.trial.equality]
+    return NOTHING if not checked else "equal" if all(checked) else "WRONG"
 
 
 def _classes(groups: Groups) -> Grid:
@@ -209,29 +205,39 @@ def outcome_table(groups: Groups) -> Grid:
     return Grid("Outcomes, over all runs", ("policy", "requests"), rows if eventful else [], left=2)
 
 
+def _batches(groups: Groups) -> Grid:
+    rows = [
+        [
+            label,
+            number(typical(runs, lambda m: m.used_positions), 0),
+            number(typical(runs, lambda m: m.occupied_positions), 0),
+            percent(typical(runs, lambda m: m.padding_share)),
+            percent(typical(runs, lambda m: m.slot_occupancy), 0),
+            number(typical(runs, lambda m: m.mean_batch_size), 2),
+        ]
+        for label, runs in groups
+    ]
+    headers = ("policy", "used", "occupied", "padding", "slots filled", "mean batch")
+    return Grid("Positions and batches", headers, rows)
+
+
 def _work(groups: Groups) -> Grid:
-    rows = []
-    for label, runs in groups:
-        if runs[0].metrics.batches is None:
-            continue
-        checked = [run.trial.equality.passed for run in runs if run.trial.equality]
-        rows.append(
-            [
-                label,
-                number(typical(runs, lambda m: m.used_positions), 0),
-                number(typical(runs, lambda m: m.occupied_positions), 0),
-                percent(typical(runs, lambda m: m.padding_share)),
-                percent(typical(runs, lambda m: m.slot_occupancy), 0),
-                number(typical(runs, lambda m: m.mean_batch_size), 2),
-                number(typical(runs, lambda m: m.busy_ms), 0),
-                number(typical(runs, lambda m: m.resting_rss_mb), 0),
-                number(typical(runs, lambda m: m.peak_rss_mb), 0),
-                NOTHING if not checked else "equal" if all(checked) else "WRONG",
-            ]
-        )
-    headers = ("policy", "used", "occupied", "padding", "slots filled", "mean batch", "encoder ms",
-               "resting MB", "peak MB", "vectors")  # fmt: skip
-    return Grid("Positions, work and RSS", headers, rows)
+    def queue_age(statistic: str) -> Callable[[Metrics], float | None]:
+        return lambda metrics: getattr(metrics.queue_age_ms, statistic, None)
+
+    rows = [
+        [
+            label,
+            *(milliseconds(typical(runs, queue_age(statistic))) for statistic in ("p50", "max")),
+            "yes" if any(run.metrics.reordered for run in runs) else "no",
+            number(typical(runs, lambda m: m.busy_ms), 0),
+            number(typical(runs, lambda m: m.resting_rss_mb), 0),
+            number(typical(runs, lambda m: m.peak_rss_mb), 0),
+        ]
+        for label, runs in groups
+    ]
+    headers = ("queue age p50", "queue age max", "reordered", "encoder", "resting RSS", "peak RSS")
+    return Grid("Queue and encoder, ms; memory, MB", ("policy", *headers), rows)
 
 
 def _difference(value: float | None) -> str:

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, JustifyMethod, RenderableType, RenderResult
 from rich.table import Table
 from rich.text import Text
 
 NOTHING = "–"
 _SHORT_CELL = 16
+_GAP = 2
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,22 +33,65 @@ def say(console: Console, sentence: str, style: str = "") -> None:
     console.print(Text(printable(sentence), style), soft_wrap=not console.is_terminal)
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> Table:
+@dataclass(frozen=True)
+class _Table:
+    """Breaks no word or figure: what does not fit side by side goes on in a table below."""
+
+    headers: list[str]
+    rows: list[list[str]]
+    left: int
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = list(zip(self.headers, *self.rows, strict=True))
+        least = [
+            min(max(map(cell_len, self._unbreakable(number, column))), options.max_width // 2)
+            for number, column in enumerate(columns)
+        ]
+        keys = list(range(self.left))
+        parts = [keys.copy()]
+        for number in range(self.left, len(columns)):
+            needed = sum(least[n] + _GAP for n in (*parts[-1], number)) - _GAP
+            if needed > options.max_width and parts[-1] != keys:
+                parts.append(keys.copy())
+            parts[-1].append(number)
+        for part in parts:
+            if part is not parts[0]:
+                yield Text()
+            widths = _widen([columns[n] for n in part], [least[n] for n in part], options.max_width)
+            grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+            for number, width in zip(part, widths, strict=True):
+                side: JustifyMethod = "left" if number < self.left else "right"
+                grid.add_column(
+                    Text(self.headers[number]), justify=side, overflow="fold", max_width=width
+                )
+            for row in self.rows:
+                grid.add_row(*(Text(row[number]) for number in part))
+            yield grid
+
+    def _unbreakable(self, number: int, column: Sequence[str]) -> list[str]:
+        whole = [cell for cell in column[1:] if number >= self.left or len(cell) <= _SHORT_CELL]
+        return [" ", *whole, *(word for cell in column for word in cell.split())]
+
+
+def _widen(columns: list[tuple[str, ...]], widths: list[int], room: int) -> list[int]:
+    """Spare room goes to the cells first, the neediest last, and then to the headers."""
+    spare = room - sum(widths) - _GAP * (len(widths) - 1)
+    for start in (1, 0):
+        wanted = [max(map(cell_len, column[start:]), default=0) for column in columns]
+        short = sorted(range(len(widths)), key=lambda n: wanted[n] - widths[n])
+        for place, number in enumerate(short):
+            grant = max(0, min(wanted[number] - widths[number], spare // (len(short) - place)))
+            widths[number] += grant
+            spare -= grant
+    return widths
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
+) -> RenderableType:
     """The first `left` columns hold words, and the rest figures."""
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    rows = list(rows)
-    for column, header in enumerate(headers):
-        # On a narrow terminal the headers and long texts give way, so that short cells stay whole.
-        widest = max((len(row[column]) for row in rows), default=0)
-        grid.add_column(
-            Text(printable(header)),
-            justify="left" if column < left else "right",
-            overflow="fold",
-            no_wrap=len(header) <= widest <= _SHORT_CELL,
-        )
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
-    return grid
+    cells = [[printable(cell) for cell in row] for row in rows]
+    return _Table([printable(header) for header in headers], cells, left)
 
 
 def number(value: float | None, digits: int = 1) -> str:

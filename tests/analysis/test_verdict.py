@@ -175,8 +175,10 @@ def test_invalid_trials_say_why_and_win_nothing(symptom, cause):
 
 
 def test_a_thin_class_is_told_how_many_it_needs():
+    (warning,) = summarise(result(["single"], ARTICLE)).warnings
     assert (
-        "class long has 16, and p95 needs 90" in summarise(result(["single"], ARTICLE)).warnings[0]
+        "p95 needs 90 counted requests (a run has 64, class short has 32, class long has 16"
+        in warning
     )
 
 

@@ -9,7 +9,7 @@ from harness.experiments.loads import compare_on
 from harness.experiments.simulate import Simulator
 from harness.experiments.study import Study
 from harness.model.manifest import load_manifest
-from harness.records.plan import Plan
+from harness.records.plan import ClassLimits, Limits, Plan
 from harness.records.reading import read_result
 from harness.workloads.reading import read_trace
 from tests.support import cost_model
@@ -102,3 +102,12 @@ def test_a_resumed_policy_keeps_the_cost_model_that_it_began_with(tmp_path):
     (later := Rig()).cost = None
     assert run(later, ["adaptive"], tmp_path, read_result(tmp_path)).result.finished
     assert later.cost == cost_model()
+
+
+def test_a_typo_cannot_switch_every_limit_off_but_an_absent_class_is_allowed():
+    def limits(name):
+        return Limits(classes={name: ClassLimits(p95_ms=1)})
+
+    with pytest.raises(InputError, match=r"classes\.shrot.*Did you mean short"):
+        run(Rig(), limits=limits("shrot"))
+    assert not run(Rig(), limits=limits("document"), repeats=1).failed

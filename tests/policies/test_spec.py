@@ -54,7 +54,7 @@ def test_an_installed_package_adds_a_name_and_a_broken_one_hides_no_other(tmp_pa
         ("buckets:max_batch=2,max_batch=3", "given twice"),
         ("buckets:fast", "key=value"),
         ("tei:max_batch=4", "unknown parameter max_batch"),
-        ("mine.py", "names no class"),
+        (MINE.rpartition(":")[0], "names no class.*PowersOfTwo"),
         ("missing.py:Mine", "there is no file missing.py"),
         ("no_such_module:Mine", "there is no module"),
         (MINE[:-1], "Did you mean PowersOfTwo"),
@@ -88,3 +88,20 @@ def test_only_a_field_annotated_as_a_cost_is_handed_one(tmp_path):
     )
     assert load_policy(f"{tmp_path}/mine.py:Own:cost=3", COST).cost == 3
     assert load_policy(f"{tmp_path}/mine.py:Handed", COST).cost is COST
+
+
+@pytest.mark.parametrize(
+    ("body", "settings", "message"),
+    [
+        ("def lanes(self, request): return 1", "", r"Did you mean lane\(\)"),
+        ("bounds: list[int] = [16]", "", r"tuple\[int, ...\]"),
+        ("def __init__(self): self.step = 1", "", r"mine.py, line 3\); a policy is frozen"),
+        ("step = 32", ":step=16", "until it has an annotation"),
+    ],
+)
+def test_the_common_mistakes_get_their_own_remedy(tmp_path, body, settings, message):
+    (tmp_path / "mine.py").write_text(
+        f"from harness import Policy\nclass Mine(Policy):\n    {body}"
+    )
+    with pytest.raises(HarnessError, match=message):
+        load_policy(f"{tmp_path}/mine.py:Mine{settings}")
