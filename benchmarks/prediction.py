@@ -8,7 +8,7 @@ from statistics import median
 
 from common import MANIFEST, publish, study, xquad_mix
 
-from harness.experiments.calibrate import SECONDS, calibrate
+from harness.experiments.calibrate import SECONDS, calibrate, find_cost_model
 from harness.experiments.loads import capacity_per_s
 from harness.experiments.rig import Observer
 from harness.experiments.simulate import Simulator, simulate
@@ -54,6 +54,8 @@ def cells(name, summary):
                 "error_percent": 100 * (predicted / measured - 1),
                 "replays_low_percent": 100 * (low / measured - 1),
                 "replays_high_percent": 100 * (high / measured - 1),
+                "cost_ratio": found.replayed.cost_ratio,
+                "fit_percent": 100 * summary.result.provenance.fit_error,
                 "valid_runs": found.replayed.valid_runs,
             }
 
@@ -66,15 +68,14 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--out")
     options = parser.parse_args()
-    rig = Simulator(MANIFEST, calibrate(MANIFEST, 1, SECONDS, Observer()))
-    rows = [
-        row
-        for name, trace in traces(options, rig)
-        for row in cells(
-            name,
-            simulate(study("simulate", repeats=options.repeats), rig, POLICIES, trace, 1, True),
-        )
-    ]
+    rows = []
+    for name, trace in list(
+        traces(options, Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer())))
+    ):
+        # A shared machine's speed moves within minutes, so each trace gets a fresh model.
+        rig = Simulator(MANIFEST, calibrate(MANIFEST, 1, SECONDS, Observer()))
+        plan = study("simulate", repeats=options.repeats)
+        rows += cells(name, simulate(plan, rig, POLICIES, trace, 1, True))
     errors = [abs(row["error_percent"]) for row in rows]
     overall = {
         "median_error_percent": median(errors),
@@ -82,8 +83,5 @@ if __name__ == "__main__":
         "median_replay_spread_percent": median(
             r["replays_high_percent"] - r["replays_low_percent"] for r in rows
         ),
-        "padded_fit_percent": 100 * rig.model.padded.median_error,
-        "packed_fit_percent": 100 * rig.model.packed.median_error,
-        "drift_percent": 100 * rig.model.drift,
     }
     publish(options.out, cases=rows, overall=[overall])

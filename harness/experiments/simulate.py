@@ -3,12 +3,15 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 import msgspec
 
 from harness.analysis.objective import Objective
 from harness.analysis.runs import Run, assess, trusted, typical
 from harness.analysis.summary import Summary
+from harness.core.batch import Layout
+from harness.core.protocols import batch_ns
 from harness.drivers.predicted import predicted_timing
 from harness.drivers.virtual import play_virtual
 from harness.experiments.bench import Bench
@@ -89,7 +92,7 @@ def simulate(
     if validate:
         real = _replay(study, rig, trace, workload).contenders
         summary.result.predictions = [
-            msgspec.structs.replace(found, replayed=_replayed(real[found.policy].runs))
+            msgspec.structs.replace(found, replayed=_replayed(real[found.policy].runs, rig.model))
             for found in summary.result.predictions
         ]
         study.save(summary.result)
@@ -112,9 +115,15 @@ def _replay(study: Study, rig: Simulator, trace: Trace, simulated: Workload) -> 
     return dataclasses.replace(study, kind="run", folder=folder).conduct(bench, [workload])
 
 
-def _replayed(runs: Sequence[Run]) -> Replayed:
+def _replayed(runs: Sequence[Run], model: CostModel) -> Replayed:
     p50, p95 = ([figure(run.metrics) or 0.0 for run in trusted(runs)] for figure in (_P50, _P95))
+    ran = [(b, run) for run in trusted(runs) for b in run.trial.batches or () if b.busy_ns]
+    modelled_ns = fmean(model.noise) * sum(
+        batch_ns(model, [run.scenario.length[i] for i in b.members], Layout(b.layout, b.width))
+        for b, run in ran
+    )
     return Replayed(
+        cost_ratio=sum(batch.busy_ns for batch, _ in ran) / modelled_ns if ran else None,
         p50_ms=finite(typical(runs, _P50)),
         p95_ms=finite(typical(runs, _P95)),
         p50_range_ms=(finite(min(p50)), finite(max(p50))),

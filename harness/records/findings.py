@@ -120,6 +120,8 @@ class Replayed(Struct, frozen=True, kw_only=True):
     p95_range_ms: Range
     valid_runs: int
     vectors_equal: bool
+    cost_ratio: float | None = None
+    """The replays' encoder time over the model's for the same batches: the machine's drift."""
 
 
 class Prediction(Struct, frozen=True, kw_only=True):

@@ -1,6 +1,7 @@
 """What `simulate`, `capacity` and `tune` add to a report."""
 
 import shlex
+from statistics import median
 
 from harness.analysis.summary import Summary
 from harness.records.findings import Capacity, LoadPoint, PolicyCapacity, Prediction, Range, Tuning
@@ -9,6 +10,7 @@ from harness.report.blocks import Block, Grid, Sentence
 from harness.report.text import NOTHING, number, percent
 
 NEAR_SATURATION = 0.8
+_STALE = 0.1
 _FRONT_SHOWN = 10
 _CURVE_POINTS = 8
 
@@ -50,6 +52,11 @@ def _predictions(result: Result) -> list[Block]:
             "valid runs",
         )
         blocks.append(Grid("The prediction against real replays, ms", headers, errors, left=2))
+    ratios = [p.replayed.cost_ratio for p in result.predictions if p.replayed]
+    if known := [ratio for ratio in ratios if ratio]:
+        remedy = " Run `calibrate` again." if abs(median(known) - 1) > _STALE else ""
+        told = f"In the replays, batches took {median(known):.2f} times what the cost model says."
+        blocks.append(Sentence(told + remedy))
     blocks += [
         Sentence(f"Wrong vectors in the replays of {labels[p.policy]}: run `verify`.", "failure")
         for p in result.predictions

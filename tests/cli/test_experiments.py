@@ -80,6 +80,7 @@ def test_simulate_predicts_nothing_that_it_cannot_know_and_validates_for_real(cl
     assert (ran.status, ran.json["basis"], run["used_positions"]) == (0, "predicted", 388)
     assert (run["equality"], run["peak_rss_mb"]) == (None, None)
     assert ran.json["predictions"][0]["replayed"]["p95_ms"] > 0
+    assert "times what the cost model says" in ran.err
     assert "The prediction against real replays" in ran.err
 
 
