@@ -1,5 +1,6 @@
 """What the benchmarks of replays and predictions share."""
 
+import sys
 import time
 from pathlib import Path
 from statistics import median
@@ -19,7 +20,7 @@ MANIFEST = load_manifest("minilm")
 
 
 def study(kind="run", folder=None, **plan):
-    return Study(kind, ["benchmark"], Plan(policies=(), **plan), folder)
+    return Study(kind, ["python", *sys.argv], Plan(policies=(), **plan), folder)
 
 
 def xquad_mix(path, tokenizer):

@@ -107,7 +107,7 @@ def _repeatable(command: list[str]) -> list[str]:
             next(words, None)
         elif word not in ("--force", "--resume") and not word.startswith("--out="):
             kept.append(word)
-    return kept if kept[:1] == ["batch-budget"] else ["batch-budget", *kept]
+    return kept if kept[:1] in (["batch-budget"], ["python"]) else ["batch-budget", *kept]
 
 
 def _generation_page(result: GenerationResult) -> Page:
