@@ -60,7 +60,9 @@ if __name__ == "__main__":
         )
     for spec in ("buckets", "adaptive"):
         for utilisation in (0.7, 3.0):
-            small, large = (fresh(model, spec, size, utilisation) for size in (100_000, 1_000_000))
+            # A run of a second or two is at the mercy of the machine, so it is the median of three.
+            small = sorted(fresh(model, spec, 100_000, utilisation) for _ in range(3))[1]
+            large = fresh(model, spec, 1_000_000, utilisation)
             scale.append(
                 {
                     "policy": spec,

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from harness.analysis.percentiles import Spread, spread
+from harness.core.collector import without_collector
 from harness.core.request import NS_PER_MS, NS_PER_S, REFUSED_BY_MANIFEST, Outcome
 from harness.records.plan import Plan
 from harness.records.result import Scenario
@@ -80,6 +81,7 @@ def left_queue_ns(trial: Trial) -> list[int]:
     ]
 
 
+@without_collector()
 def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
     latency = latencies_ms(scenario, trial)
     waited = [

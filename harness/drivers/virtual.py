@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Callable, Sequence
 
 from harness.core.batch import Job
+from harness.core.collector import without_collector
 from harness.core.policy import Policy
 from harness.core.protocols import Cost, batch_ns
 from harness.core.request import NS_PER_MS, WORKER_DIED, WORKER_RAISED, WORKER_STALLED
@@ -22,6 +23,7 @@ def exact_timing(cost: Cost) -> Timing:
     return lambda job, _idle_ns: (round(batch_ns(cost, job.lengths, job.layout)), 0)
 
 
+@without_collector()
 def play_virtual(
     script: Script, policy: Policy, name: str, conditions: Conditions, timing: Timing
 ) -> Trial:

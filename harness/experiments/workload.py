@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, OVERLONG, Request, length_band
 from harness.drivers.loop import Script
@@ -87,6 +88,7 @@ def admit(trace: Trace, manifest: Manifest, tokenizer: Tokenizer, *, make_texts:
     return Inputs(trace, limit, packed, lengths, rows, refusals, truncated, digest.hexdigest())
 
 
+@without_collector()
 def stage(
     inputs: Inputs,
     conditions: Conditions,

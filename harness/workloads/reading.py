@@ -1,14 +1,13 @@
 """A trace from a built-in name, a trace file or a request log."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
+from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
 from harness.files.dates import read_dates
@@ -42,7 +41,7 @@ def read_trace(
 ) -> Trace:
     """With `times_alone`, the caller has its own lengths or texts, and the file's are not read."""
     path, columns = locate("trace", name_or_path), columns or Columns()
-    with _without_collector():
+    with without_collector():
         table = read_table(path, columns.wanted(), [columns.time_column or "time"])
         meta = _meta(table)
         if not table.names or (table.columns and not table):
@@ -80,18 +79,6 @@ def read_trace(
             _check_contents(table, layout, requests)
         name = path.stem if path in builtins("trace").values() else path.name
         return Trace(name, requests, meta.origin | rules, meta.utilisation)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Nothing here makes a cycle, and the collector would walk millions of rows again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _meta(table: Table) -> _Meta:
