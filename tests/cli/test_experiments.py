@@ -97,7 +97,10 @@ def test_calibrate_stores_a_model_that_simulate_then_finds(cli, inputs, tmp_path
     assert ran.json["provenance"]["cost_model"] == model
 
 
-def test_capacity_can_be_measured(cli, inputs):
+def test_capacity_can_be_measured(cli, inputs, tmp_path):
+    # Faster than any machine, so the search starts at the measured saturation and ends there.
+    hasty = msgspec.structs.replace(cost_model(), noise=(0.001,), handover_ns=1000)
+    (tmp_path / "cost.json").write_bytes(msgspec.json.encode(hasty))
     ran = cli(
         "capacity",
         *inputs,

@@ -67,7 +67,7 @@ def test_a_pipe_is_read():
         ("Где находится насос".encode("cp1251"), "Save it as UTF-8"),
         (bytes(range(256)) * 4, "binary"),
         (b"PK\x03\x04rest", "save the sheet as CSV"),
-        (gzip.compress(b"text" * 99)[:-9], "damaged gzip"),
+        (gzip.compress(b"text" * 99, mtime=0)[:-9], "damaged gzip"),
     ],
 )
 def test_what_cannot_be_read_safely_is_refused(tmp_path, data, message):

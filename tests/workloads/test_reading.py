@@ -52,7 +52,7 @@ def test_format_1_keeps_its_origin_and_digest():
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.replace(",", "\t"),
         "arrival_ms;tokens\n0;7\n1200,5;1300\n",
         "sep=;\narrival_ms;tokens;\n0;7;\n1.200,5;1.300;\n;;\n",
