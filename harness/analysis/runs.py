@@ -24,6 +24,11 @@ class Run:
     def valid(self) -> bool:
         return not self.invalid_because
 
+    @property
+    def vectors_equal(self) -> bool:
+        """True also where no vector was checked."""
+        return self.trial.equality is None or self.trial.equality.passed
+
     @cached_property
     def starvation(self) -> Starvation | None:
         return worst_starvation(self.scenario, self.trial)

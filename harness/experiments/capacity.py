@@ -90,7 +90,7 @@ def find_capacity(
 
 
 def _predict(plan: Plan, rig: Simulator, inputs: Inputs, policy: int) -> PolicyCapacity:
-    rate_per_s = offered_per_s([arrival.arrival_ns for arrival in inputs.trace.requests])
+    rate_per_s = offered_per_s(inputs.trace.arrival_ns)
     top = capacity_per_s(rig, inputs, plan.policies[policy], plan.conditions) / rate_per_s
 
     def prober(scale: float) -> Probe:
@@ -154,7 +154,7 @@ def _measure(
     tick: Callable[[], None],
 ) -> PolicyCapacity:
     """Steps from the predicted load until one replay passes and one fails, then narrows down."""
-    rate_per_s = offered_per_s([arrival.arrival_ns for arrival in trace.requests])
+    rate_per_s = offered_per_s(trace.arrival_ns)
     policy = plan.policies[predicted.policy]
 
     def probe(load: float) -> LoadPoint:
@@ -162,7 +162,7 @@ def _measure(
         window = part(
             trace, 0, min(max(round(load * rate_per_s * replay_s), 2), len(trace.requests))
         )
-        own_per_s = offered_per_s([arrival.arrival_ns for arrival in window.requests])
+        own_per_s = offered_per_s(window.arrival_ns)
         workload = stage(bench.admit(window), plan.conditions, load=load * rate_per_s / own_per_s)
         if not window.duration_ns or not _limited(plan, workload.scenario):
             raise InputError(
@@ -224,7 +224,7 @@ def _limited(plan: Plan, scenario: Scenario) -> bool:
 def _point(
     plan: Plan, runs: Sequence[Run], basis: Basis, load: float, rate_per_s: float
 ) -> LoadPoint:
-    equal = all(run.trial.equality.passed for run in runs if run.trial.equality)
+    equal = all(run.vectors_equal for run in runs)
     limited = plan.limits.classes if plan.limits else {}
     return LoadPoint(
         basis=basis,

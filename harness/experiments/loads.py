@@ -54,7 +54,7 @@ def at_own_load(study: Study, rig: Rig, trace: Trace, load: float) -> Workload:
     if scale is None:
         baseline = study.plan.policies[0]
         capacity = capacity_per_s(rig, inputs, baseline, conditions)
-        scale = utilisation * capacity / offered_per_s([r.arrival_ns for r in trace.requests])
+        scale = utilisation * capacity / offered_per_s(trace.arrival_ns)
         study.observer.note(
             f"{baseline.label} clears {capacity:,.0f} requests a second here, and {trace.name} "
             f"is set to {utilisation:.0%} of that."

@@ -63,7 +63,7 @@ def _loads(study: Study, bench: Bench, trace: Trace) -> list[Workload]:
         study.observer.note(f"{baseline.label} clears {found:,.0f} requests a second here.")
         return found
 
-    own = [arrival.arrival_ns for arrival in trace.requests]
+    own = trace.arrival_ns
     even = [index * NS_PER_MS for index in range(len(own))]
     size = min(BURST_SIZE, max(len(own) // 2, 1))
     bursts = [even[index - index % size] for index in range(len(own))]
@@ -88,7 +88,7 @@ def _sparse_long(study: Study, bench: Bench) -> Workload:
     load = study.stored_load(name)
     if load is None:
         capacity = capacity_per_s(bench, inputs, bench.describe(["single"])[0], conditions)
-        load = SPARSE_UTILISATION * capacity / offered_per_s([r.arrival_ns for r in trace.requests])
+        load = SPARSE_UTILISATION * capacity / offered_per_s(trace.arrival_ns)
     scaled_ns = [round(arrival.arrival_ns / load) for arrival in trace.requests]
     enough = max(bisect_right(scaled_ns, SPARSE_S * NS_PER_S), SPARSE_REQUESTS // 4)
     inputs = bench.admit(part(trace, 0, enough))

@@ -129,5 +129,5 @@ def _replayed(runs: Sequence[Run], model: CostModel) -> Replayed:
         p50_range_ms=(finite(min(p50)), finite(max(p50))),
         p95_range_ms=(finite(min(p95)), finite(max(p95))),
         valid_runs=sum(run.valid for run in runs),
-        vectors_equal=all(run.trial.equality.passed for run in runs if run.trial.equality),
+        vectors_equal=all(run.vectors_equal for run in runs),
     )

@@ -15,13 +15,13 @@ def part(trace: Trace, start: int, stop: int) -> Trace:
 
 
 def busiest_stretch(trace: Trace, duration_ns: float) -> Trace:
-    times = [arrival.arrival_ns for arrival in trace.requests]
+    times = trace.arrival_ns
     spans = ((start, bisect_right(times, at + duration_ns)) for start, at in enumerate(times))
     return part(trace, *max(spans, key=lambda span: span[1] - span[0]))
 
 
 def densest_requests(trace: Trace, count: int) -> Trace:
-    times = [arrival.arrival_ns for arrival in trace.requests]
+    times = trace.arrival_ns
     count = min(count, len(times))
     start = min(range(len(times) - count + 1), key=lambda n: times[n + count - 1] - times[n])
     return part(trace, start, start + count)

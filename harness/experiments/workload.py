@@ -101,7 +101,7 @@ def stage(
 ) -> Workload:
     """Time starts at the first arrival. `load` divides the gaps, and leaves deadlines alone."""
     trace = inputs.trace
-    given = arrival_ns or [arrival.arrival_ns for arrival in trace.requests]
+    given = arrival_ns or trace.arrival_ns
     if (given[-1] - given[0]) / load > _LONGEST_REPLAY_NS:
         raise InputError(f"--load {load:g} stretches trace {trace.name} over decades. Raise it.")
     times = [round((time_ns - given[0]) / load) for time_ns in given]

@@ -52,6 +52,10 @@ class Trace:
         return replace(self, origin=self.origin | {rule: setting})
 
     @property
+    def arrival_ns(self) -> list[int]:
+        return [request.arrival_ns for request in self.requests]
+
+    @property
     def duration_ns(self) -> int:
         """From the first arrival to the last."""
         return self.requests[-1].arrival_ns - self.requests[0].arrival_ns if self.requests else 0
