@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from harness.core.cost import PositionCost
 from harness.core.request import Request, bulk_places, length_band
+from harness.engine.contender import Lineup
 from harness.engine.replay import Script
 from harness.engine.workers.virtual import exact_timing, play_virtual
 from harness.experiments.runners.base import LocalRunner
 from harness.machine.provenance import provenance
 from harness.model.cost.store import cost_key, open_cost_model
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.policies.load import load_policy
 from harness.records.plan import Conditions, Plan
 from harness.records.result import Result, Scenario
@@ -83,7 +84,7 @@ def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
             trial = play(spec, played, cost, **conditions)
             trial.policy, trial.round = number, round_
             trials.append(trial)
-    policies = LocalRunner(manifest, None).describe(specs)
+    policies = LocalRunner(Lineup(manifest, 1, find_cost=lambda engine: None)).describe(specs)
     return Result(
         kind=kind,
         basis="measured",
@@ -96,10 +97,10 @@ def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
     )
 
 
-def cost_model(manifest="minilm"):
+def cost_model(manifest="minilm", threads=1):
     """The sample cost model, as if it had been made on this machine."""
     model = open_cost_model(SAMPLES / "cost-model-1.json")
-    return replace(model, key=cost_key(load_manifest(manifest), 1))
+    return replace(model, key=cost_key(Lineup(manifest, threads).engine()))
 
 
 def write_rows(path, rows):

@@ -24,20 +24,18 @@ def command(
     import msgspec
 
     from harness.core.progress import Observer
+    from harness.engine.contender import Lineup
     from harness.experiments.calibrate import calibrate, write_cost_model
     from harness.files.atomic import refuse_to_overwrite
-    from harness.model.manifest import load_manifest
     from harness.report.formats.terminal import show
     from harness.report.sections.calibration import calibration_blocks
 
-    contract = load_manifest(manifest)
+    engine = Lineup(manifest, threads).engine()
     if out is not None:
         refuse_to_overwrite(out, force)
     with output(as_json) as shown:
         with progress("Calibrating") as advance:
-            model = calibrate(
-                contract, threads or contract.threads, duration_s, Observer(remark, advance)
-            )
+            model = calibrate(engine, duration_s, Observer(remark, advance))
         paths = [model.key.path, *([out] if out else [])]
         for path in paths:
             write_cost_model(model, path)

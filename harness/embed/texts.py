@@ -16,20 +16,16 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.core.batch import Layout
-from harness.core.cost import PositionCost
 from harness.core.errors import InputError
 from harness.core.groups import in_groups
 from harness.core.policy import Policy
 from harness.core.request import OVERLONG, Request, length_band
-from harness.engine.replay import Script
-from harness.engine.workers.virtual import exact_timing, play_virtual
+from harness.engine.contender import Contender, Lineup
 from harness.files.doubts import warn
 from harness.machine.cpus import available_cpus
-from harness.model.cost.store import cached_cost_model
-from harness.model.download import fetch
-from harness.model.encoder import Encoder, graph_for
-from harness.model.manifest import Manifest, load_manifest
-from harness.model.packed.encoder import NotPackable
+from harness.model.dimensions import vector_size
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokenizer, Tokens
 from harness.policies.load import load_policy
@@ -80,10 +76,10 @@ class Offline:
         self.method: Method = "policy"
         self.not_packed_because: str | None = None
         self._manifest, self._tokenizer = manifest, tokenizer
-        self._cost = None if policy is None else cached_cost_model(manifest, 1)
-        self._policy = None if policy is None else load_policy(policy, self._cost)
-        self._policy_name = policy_name or type(policy).__name__
-        self._encoder = Encoder(manifest, fetch(manifest), threads=1)
+        lineup = Lineup(manifest, threads=1)
+        self._engine, name = lineup.engine(), policy_name or type(policy).__name__
+        self._contender = None if policy is None else lineup.contender(name, policy)
+        _ = self._engine.model.files  # A missing one is found before any text is read.
         if policy is None:
             self.method = self._fastest_method()
 
@@ -106,17 +102,15 @@ class Offline:
             pool.shutdown(cancel_futures=True)
 
     def dimensions(self) -> int:
-        layout = Layout.packed() if self.method == "packed" else Layout.own()
-        return int(self._encoder.encode([np.zeros(1, np.int32)], layout).shape[1])
+        return vector_size(self._engine)
 
     def _fastest_method(self) -> Method:
-        try:
-            self._encoder.load("packed")
-        except NotPackable as error:
-            if self._manifest.graph == "packed":
-                raise
-            self.not_packed_because = error.cause
+        engine = self._engine
+        if not engine.model.always_packed and engine.why_not_packed:
+            self.not_packed_because = engine.why_not_packed
             return "one-by-one" if self._depends_on_batch() else "padded"
+        engine.prepare(Layout.packed())
+        engine.load(Layout.packed())
         return "packed"
 
     def _depends_on_batch(self) -> bool:
@@ -126,12 +120,12 @@ class Offline:
         rows = [sample.ids for sample in samples if not sample.refusal]
         if len(rows) < 2:
             return True
-        alone = self._encoder.encode(rows, Layout.own())
+        alone = self._engine.encode(rows, Layout.own())
         try:
-            together = self._encoder.encode(rows, Layout.longest())
+            together = self._engine.encode(rows, Layout.longest())
         except InputError:  # The graph takes one text a call.
             return True
-        return not np.abs(together - alone).max() <= self._manifest.tolerance
+        return not np.abs(together - alone).max() <= self._engine.tolerance
 
     def _start(
         self, texts: list[str], pool: ThreadPoolExecutor, on_progress: Callable[[float], None]
@@ -148,9 +142,10 @@ class Offline:
         lengths = [each.length for each in tokens]
         running: deque[tuple[list[int], Future[Floats]]] = deque()
         for places, layout in self._cut(lengths, texts, first):
-            self._encoder.load(graph_for(self._manifest, layout))
+            self._engine.prepare(layout)
+            self._engine.load(layout)
             rows = [tokens[place].ids for place in places]
-            running.append((places, pool.submit(self._encoder.encode, rows, layout)))
+            running.append((places, pool.submit(self._engine.encode, rows, layout)))
             tally.batches += 1
             tally.occupied_positions += layout.occupied_positions([len(row) for row in rows])
         tally.texts += len(texts)
@@ -164,8 +159,8 @@ class Offline:
         return [shares[place % count][place // count] for place in range(len(texts))]
 
     def _cut(self, lengths: list[int], texts: list[str], first: int) -> Iterator[_Cut]:
-        if self._policy is not None:
-            yield from self._cut_by(self._policy, lengths, texts, first)
+        if self._contender is not None:
+            yield from self._cut_by(self._contender, lengths, texts, first)
         elif self.method == "one-by-one":
             yield from (([place], Layout.own()) for place in range(len(lengths)))
         else:
@@ -174,27 +169,16 @@ class Offline:
             yield from ((places, layout) for places in batches)
 
     def _cut_by(
-        self, policy: Policy, lengths: list[int], texts: list[str], first: int
+        self, own: Contender, lengths: list[int], texts: list[str], first: int
     ) -> Iterator[_Cut]:
         """All arrive at once, on the virtual clock: at most as many as the policy would admit."""
-        manifest, size = self._manifest, policy.max_open or len(texts)
-        timing = exact_timing(self._cost or PositionCost())
+        size = own.policy.max_open or len(texts)
         for start in range(0, len(texts), size):
             requests = [
-                Request(
-                    str(first + start + at + 1),
-                    n,
-                    0,
-                    length_band(n),
-                    None,
-                    len(texts[start + at]),
-                    at,
-                )
-                for at, n in enumerate(lengths[start : start + size])
+                Request(str(first + at + 1), n, 0, length_band(n), None, len(texts[at]), at - start)
+                for at, n in enumerate(lengths[start : start + size], start)
             ]
-            script = Script(requests, manifest.max_length, always_packed=manifest.graph == "packed")
-            trial = play_virtual(script, policy, self._policy_name, _UNHURRIED, timing)
-            for batch in trial.batches or ():
+            for batch in own.play(own.script(requests), _UNHURRIED).batches or ():
                 yield [start + at for at in batch.members], Layout(batch.layout, batch.width)
 
 

@@ -21,7 +21,6 @@ from harness.core.words import counted
 from harness.engine.workers.messages import WorkerSetup
 from harness.engine.workers.pool import ProcessWorkers
 from harness.engine.workers.turns import UNDISTURBED_NS
-from harness.experiments.runners.model import ModelRunner
 from harness.files.atomic import write_atomically
 from harness.machine.cpus import pin, quietest_cpus
 from harness.machine.health import HealthMeter
@@ -29,9 +28,9 @@ from harness.machine.provenance import timestamp
 from harness.machine.yardstick import Yardstick
 from harness.model.cost.fit import Widths, fit_curve
 from harness.model.cost.model import CostModel
-from harness.model.cost.store import cached_cost_model, cost_key, read_cost_model
-from harness.model.manifest import Manifest
-from harness.model.packed.encoder import layer_count
+from harness.model.cost.store import cached_cost_model, cost_key
+from harness.model.engines.engine import Engine
+from harness.model.pooling import Row
 
 SECONDS = 45.0
 _LEAST_PASSES = 2
@@ -60,22 +59,14 @@ class Timed:
     wall_ns: int
 
 
-def find_cost_model(
-    manifest: Manifest,
-    threads: int,
-    path: Path | None,
-    observer: Observer,
-    seconds: float = SECONDS,
-) -> CostModel:
-    """The given file, or this machine's stored model, or else a new one."""
-    if path is not None:
-        return read_cost_model(path, manifest, threads)
-    if (model := cached_cost_model(manifest, threads)) is None:
+def find_cost_model(engine: Engine[Row], observer: Observer, seconds: float = SECONDS) -> CostModel:
+    """This machine's stored model, or else a new one."""
+    if (model := cached_cost_model(engine)) is None:
         observer.note(
-            f"No cost model fits {manifest.name} on {counted(threads, 'thread')} yet: "
-            f"calibrating once, for about {seconds:.0f} s."
+            f"No cost model fits {engine.model.manifest.name} on "
+            f"{counted(engine.threads, 'thread')} yet: calibrating once, for about {seconds:.0f} s."
         )
-        model = calibrate(manifest, threads, seconds, observer)
+        model = calibrate(engine, seconds, observer)
         write_cost_model(model, model.key.path)
     return model
 
@@ -84,19 +75,20 @@ def write_cost_model(model: CostModel, path: Path) -> None:
     write_atomically(path, msgspec.json.encode(model) + b"\n")
 
 
-def calibrate(manifest: Manifest, threads: int, seconds: float, observer: Observer) -> CostModel:
-    runner = ModelRunner(manifest, threads)
-    low, high = runner.tokenizer.min_length, manifest.max_length
-    grids = [] if manifest.graph == "packed" else [_padded_grid(low, high)]
-    if manifest.graph == "packed" or runner.can_pack():
+def calibrate(engine: Engine[Row], seconds: float, observer: Observer) -> CostModel:
+    model, tokenizer, threads = engine.model, engine.model.tokenizer, engine.threads
+    low, high = tokenizer.min_length, model.manifest.max_length
+    grids = [] if model.always_packed else [_padded_grid(low, high)]
+    if model.always_packed or not engine.why_not_packed:
         grids.append(_packed_grid(low, high))
+    for grid in grids:
+        engine.prepare(grid[0].layout)
     # Which tokens they are does not change the time, so each row is the start of one long text.
-    text = runner.tokenizer.encode([runner.tokenizer.text_of_length(high, 0)])[0].ids
+    text = tokenizer.encode([tokenizer.text_of_length(high, 0)])[0].ids
     warmups = [([text.tobytes()], grid[0].layout) for grid in grids]
-    if grids[-1][0].layout.kind == "packed":
-        layers = layer_count(manifest, runner.files)
-        grids.append([replace(shape, layers=layers) for shape in grids[-1][:_STEPPED_SHAPES]])
-    setup = WorkerSetup(manifest, runner.files, threads, warmups, cpu_clock=True)
+    if engine.layers:
+        grids.append([replace(each, layers=engine.layers) for each in grids[-1][:_STEPPED_SHAPES]])
+    setup = WorkerSetup(engine, warmups, cpu_clock=True)
     with (
         Yardstick() as yardstick,
         ProcessWorkers(setup, 1, 600_000, lambda request: text[: request.length].tobytes()) as pool,
@@ -111,7 +103,7 @@ def calibrate(manifest: Manifest, threads: int, seconds: float, observer: Observ
     for reason in reasons:
         observer.note(f"Warning: this cost model is in doubt, as {reason}.")
     return msgspec.structs.replace(
-        _model(manifest, threads, timings),
+        _fitted(engine, timings),
         disturbed=bool(reasons),
         yardstick_ns=fmean(yardstick_ns),
     )
@@ -203,7 +195,7 @@ def _time(pool: ProcessWorkers, shape: Shape, grid_pass: int, idle_ms: float) ->
     raise MachineError("the worker failed during calibration. Check the memory, and run it again.")
 
 
-def _model(manifest: Manifest, threads: int, timings: list[Timed]) -> CostModel:
+def _fitted(engine: Engine[Row], timings: list[Timed]) -> CostModel:
     warm = [timed for timed in timings if not timed.idle_ms and not timed.shape.layers]
     samples: dict[Shape, list[int]] = defaultdict(list)
     for timed in warm:
@@ -232,7 +224,7 @@ def _model(manifest: Manifest, threads: int, timings: list[Timed]) -> CostModel:
     ]
     return CostModel(
         created=timestamp(),
-        key=cost_key(manifest, threads),
+        key=cost_key(engine),
         padded=curves.get("longest") or curves["packed"],
         packed=curves.get("packed"),
         noise=tuple(round(ratio, 3) for ratio in noise[:_NOISE_KEPT]),

@@ -11,12 +11,11 @@ from msgspec.structs import replace
 from harness.analysis.gates import against_limits, broken_limit
 from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
+from harness.engine.contender import Costs, Lineup
 from harness.engine.workload import Workload
-from harness.experiments.runners.base import Costs
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.child import Child, join_parent
 from harness.machine.cpus import available_cpus
-from harness.model.cost.model import CostModel
 from harness.model.manifest import Manifest
 from harness.records.findings import Candidate, finite
 from harness.records.plan import Plan
@@ -35,7 +34,6 @@ class Judge(Protocol):
 @dataclass(frozen=True)
 class SearchSetup:
     manifest: Manifest
-    model: CostModel
     costs: Costs
     plan: Plan
     workload: Workload
@@ -93,8 +91,8 @@ def judges(setup: SearchSetup) -> Iterator[Judge]:
 
 def _serve(parent: Connection) -> None:
     setup: SearchSetup = parent.recv()
-    runner = Simulator(setup.manifest, setup.model)
-    runner.costs = setup.costs
+    runner = Simulator(Lineup(setup.manifest, setup.plan.conditions.threads))
+    runner.lineup.costs = setup.costs
     while True:
         try:
             parent.send(predict(runner, setup, *parent.recv()))

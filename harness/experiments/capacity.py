@@ -136,7 +136,7 @@ def predict_capacity(plan: Plan, runner: Simulator, inputs: Inputs, policy: int)
         ).run(holds, curve), points
 
     load, points = search(1.0, top)
-    error = 1 + runner.variant(plan.policies[policy].spec).model.error
+    error = 1 + runner.cost(plan.policies[policy]).error
     ends = [search(scale, load)[0] or 0.0 for scale in (error, 1 / error) if load]
     return PolicyCapacity(
         policy=policy,

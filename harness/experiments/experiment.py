@@ -13,9 +13,11 @@ from harness.analysis.summary import Summary
 from harness.core.errors import InputError, suggest
 from harness.core.policy import Policy
 from harness.core.progress import Observer
+from harness.engine.contender import Lineup
 from harness.engine.workload import Workload
 from harness.experiments.rounds import Rounds
 from harness.experiments.runners.base import LocalRunner, Runner
+from harness.model.manifest import Manifest
 from harness.policies.spec import BUILT_IN, split_spec
 from harness.records.plan import Plan
 from harness.records.result import Kind, Result
@@ -33,6 +35,9 @@ class Experiment:
     folder: Path | None = None
     observer: Observer = field(default_factory=Observer)
     resumed: Result | None = None
+
+    def lineup(self, manifest: Manifest) -> Lineup:
+        return Lineup(manifest, self.plan.conditions.threads)
 
     def with_policies(self, runner: Runner, specs: Sequence[str | Policy]) -> "Experiment":
         if self.resumed is not None and isinstance(runner, LocalRunner):

@@ -10,14 +10,14 @@ from harness.analysis.summary import Summary
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.request import NS_PER_MS
-from harness.engine.workers.virtual import exact_timing, play_virtual
+from harness.engine.workers.virtual import exact_timing
 from harness.engine.workload import Inputs, stage
 from harness.experiments.command import Command
 from harness.experiments.experiment import Experiment
 from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
 from harness.files.places import builtins
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.records.findings import Reproduction
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Arrival, Trace
@@ -31,9 +31,7 @@ _ARTICLE_SPEED = PositionCost(0, FULL_BATCH_MS * NS_PER_MS / (_BURST * _WIDTH))
 def reproduce(experiment: Experiment, options: Options) -> Summary:
     """Run the published experiment, and show it beside the published figures."""
     match_load = options.match_load
-    runner = ModelRunner(
-        load_manifest(builtins("manifest")["minilm"]), experiment.plan.conditions.threads
-    )
+    runner = ModelRunner(experiment.lineup(load_manifest(builtins("manifest")["minilm"])))
     experiment = experiment.with_policies(runner, POLICIES)
     trace, conditions = read_trace(builtins("trace")["article"]), experiment.plan.conditions
     inputs = runner.admit(trace)
@@ -54,8 +52,8 @@ def reproduce(experiment: Experiment, options: Options) -> Summary:
     # The virtual clock keeps the article's gap and speed, so that it is the same everywhere.
     result.scenarios.append(stage(inputs, conditions, name="virtual", role="virtual").scenario)
     for number, info in enumerate(experiment.plan.policies):
-        policy, timing = runner.policy(info.spec), exact_timing(_ARTICLE_SPEED)
-        trial = play_virtual(published.script, policy, info.spec, conditions, timing)
+        own = runner.lineup.contender(info.spec)
+        trial = own.play(published.script, conditions, exact_timing(_ARTICLE_SPEED))
         trial.scenario, trial.policy = len(workloads), number
         result.virtual_trials.append(trial)
     if runner.interleave:
@@ -74,7 +72,7 @@ def _full_batch_ms(runner: ModelRunner, inputs: Inputs) -> float:
     times_ms = []
     for _ in range(7):
         started_s = time.perf_counter()
-        runner.reference.encoder.encode(rows, Layout.fixed(_WIDTH))
+        runner.engine.encode(rows, Layout.fixed(_WIDTH))
         times_ms.append((time.perf_counter() - started_s) * 1000)
     return median(times_ms[2:])  # The first calls load the model and grow its arena.
 

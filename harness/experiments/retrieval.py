@@ -1,5 +1,6 @@
 """Embeds a retrieval set under each policy, and under each change of contract."""
 
+import dataclasses
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,16 @@ from harness.analysis.retrieval import Matrix, agreement, cosines, rank
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.errors import InputError
-from harness.core.policy import Policy
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
-from harness.engine.workers.virtual import exact_timing, play_virtual
+from harness.engine.contender import Contender
+from harness.engine.workers.virtual import exact_timing
 from harness.engine.workload import Inputs, stage, text_of, undisturbed
 from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
+from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
+from harness.model.model import Model
 from harness.records.findings import ContractChange, Retrieval, RetrievalScore
 from harness.records.plan import Conditions, PolicyInfo
 from harness.workloads.corpus import RetrievalSet, read_retrieval
@@ -57,15 +60,15 @@ def truncating(manifest: Manifest, max_length: int) -> Manifest:
 def contract_change(runner: ModelRunner, manifest: Manifest, trace: Trace) -> ContractChange:
     """It needs no labels. Both manifests get the same texts, evenly from the trace."""
     sample = trace.requests[:: len(trace.requests) // _SAMPLE + 1]
-    limit = runner.manifest.max_length
-    texts = [text_of(arrival, n, runner.tokenizer, limit) for n, arrival in enumerate(sample)]
-    both = (runner, ModelRunner(manifest, runner.threads))
+    model, limit = runner.model, runner.model.manifest.max_length
+    texts = [text_of(arrival, n, model.tokenizer, limit) for n, arrival in enumerate(sample)]
+    both = (runner.engine, open_engine(Model(manifest), runner.engine.threads))
     pairs = [
         [
-            used.reference.vector(tokens.ids.tobytes(), used.manifest.graph)
+            used.encode([tokens.ids], Layout.own())[0]
             for used, tokens in zip(both, pair, strict=True)
         ]
-        for pair in zip(*(used.tokenizer.encode(texts) for used in both), strict=True)
+        for pair in zip(*(used.model.tokenizer.encode(texts) for used in both), strict=True)
         if not any(tokens.refusal for tokens in pair)
     ]
     found = cosines(*map(np.array, zip(*pairs, strict=True))) if pairs else np.zeros(0)
@@ -85,20 +88,15 @@ def score_retrieval(
     order = random.Random(0).sample(range(len(texts)), len(texts))
     arrivals = [Arrival(str(n), n // _BURST * 60 * NS_PER_S, texts[i]) for n, i in enumerate(order)]
     trace = Trace(task.name, tuple(arrivals))
-    entries = [(runner.variant(info.spec), number) for number, info in enumerate(policies)]
-    entries += [(ModelRunner(manifest, manifest.threads), 0) for manifest in task.changes]
+    entries = [(runner.lineup.contender(info.spec), n) for n, info in enumerate(policies)]
+    first = entries[0][0]
+    entries += [(dataclasses.replace(first, engine=open_engine(Model(m))), 0) for m in task.changes]
     observer.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
     split = len(task.data.questions)
     scores: list[RetrievalScore] = []
     for used, policy in entries:
-        inputs = used.admit(trace)
-        shuffled = _embed(
-            used,
-            inputs,
-            runner.policy(policies[policy].spec),
-            policies[policy].spec,
-            lambda n: observer.advance(len(scores) + n, len(entries)),
-        )
+        inputs, manifest = runner.admit(trace, used.model), used.model.manifest
+        shuffled = _embed(used, inputs, lambda n: observer.advance(len(scores) + n, len(entries)))
         vectors = shuffled[np.argsort(order)]
         ranking = rank(vectors[:split], vectors[split:], task.data.relevant)
         if not scores:
@@ -107,9 +105,9 @@ def score_retrieval(
         scores.append(
             RetrievalScore(
                 policy=policy,
-                manifest=used.manifest.name,
+                manifest=manifest.name,
                 changes_contract=len(scores) >= len(policies)
-                or used.manifest.digest != entries[0][0].manifest.digest,
+                or manifest.digest != first.model.manifest.digest,
                 recall=ranking.recall,
                 mrr=ranking.mrr,
                 agreement=agreement(ranking, baseline_ranking),
@@ -122,19 +120,15 @@ def score_retrieval(
     return Retrieval(task.name, split, len(task.data.passages), scores)
 
 
-def _embed(
-    runner: ModelRunner, inputs: Inputs, policy: Policy, name: str, advance: Callable[[float], None]
-) -> Matrix:
-    """The policy's own batches, cut on the virtual clock and run on the real encoder."""
+def _embed(own: Contender, inputs: Inputs, advance: Callable[[float], None]) -> Matrix:
+    """The policy's own batches, cut on the virtual clock and run on the real engine."""
     conditions = undisturbed(Conditions())
     script = stage(inputs, conditions).script
-    timing = exact_timing(PositionCost())
-    trial = play_virtual(script, policy, name, conditions, timing)
-    batches = trial.batches or []
+    batches = own.afresh().play(script, conditions, exact_timing(PositionCost())).batches or []
     vectors = np.zeros((len(inputs.rows), 1), np.float32)
     for number, batch in enumerate(batches):
         rows = [np.frombuffer(inputs.rows[index], np.int32) for index in batch.members]
-        found = runner.reference.encoder.encode(rows, Layout(batch.layout, batch.width))
+        found = own.engine.encode(rows, Layout(batch.layout, batch.width))
         if not number:
             vectors = np.zeros((len(inputs.rows), found.shape[1]), np.float32)
         vectors[batch.members] = np.nan_to_num(found, posinf=0, neginf=0)

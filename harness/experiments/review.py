@@ -46,7 +46,7 @@ def reviewed_policies(specs: Sequence[str | Policy]) -> list[str | Policy]:
 def review(experiment: Experiment, options: Options) -> Summary:
     """Take policies through the four release gates, at three loads."""
     trace, retrieval = trace_of(options), read_task(options)
-    runner = ModelRunner(manifest_of(options), experiment.plan.conditions.threads)
+    runner = ModelRunner(experiment.lineup(manifest_of(options)))
     experiment = experiment.with_policies(runner, reviewed_policies(options.policies))
     calm = undisturbed(experiment.plan.conditions)
     probing = stage(probes(runner, experiment.plan.policies), calm, role="check")

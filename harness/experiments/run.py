@@ -23,7 +23,7 @@ def run(experiment: Experiment, options: Options) -> Summary:
 
         servers = ServerRunner(options, experiment.observer.note)
         return run_on(experiment, servers, options.urls, trace, options.load)
-    runner = ModelRunner(manifest_of(options), experiment.plan.conditions.threads)
+    runner = ModelRunner(experiment.lineup(manifest_of(options)))
     return run_on(experiment, runner, options.policies or POLICIES, trace, options.load)
 
 

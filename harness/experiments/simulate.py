@@ -49,7 +49,7 @@ def simulate_on(
     for number, contender in enumerate(summary.contenders):
         runs = contender.runs
         p95_ms = [run.metrics.latency_ms.p95 for run in runs]
-        error = runner.variant(contender.info.spec).model.error
+        error = runner.cost(contender.info).error
         for scale in (1 / (1 + error), 1 + error):
             skewed = runner.run(experiment.plan, workload, number, experiment.plan.seed, scale)
             p95_ms.append(skewed.metrics.latency_ms.p95)
@@ -92,7 +92,7 @@ def _replay(
 
 
 def _replayed(runs: Sequence[Run], runner: Simulator, plan: Plan, workload: Workload) -> Replayed:
-    model = runner.variant(plan.policies[runs[0].trial.policy].spec).model
+    model = runner.cost(plan.policies[runs[0].trial.policy])
     drift, corrected = None, []
     if model.yardstick_ns:
         drift = fmean(run.trial.yardstick_ns or 0 for run in trusted(runs)) / model.yardstick_ns

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.engine.workers.memory import USABLE_MEMORY, most_worker_bytes
+from harness.engine.contender import Contender
+from harness.engine.workers.memory import USABLE_MEMORY
 from harness.experiments.options import Options
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.cpus import available_cpus, free_memory_bytes
-from harness.model.download import fetch
 from harness.policies.contender import Overrides, split_contender
-from harness.policies.load import ranges_of
+from harness.policies.load import load_policy, ranges_of
 from harness.policies.servers import Preset
 from harness.policies.spec import BUILT_IN, settings_of, split_spec, with_settings
 
@@ -51,7 +51,7 @@ def families(
     named = list(dict.fromkeys(map(str, options.policies[1:])))
     if named:
         specs = [own.on(name) for name in named for own in _configurations(runner, options, name)]
-    elif isinstance(runner.policy(baseline), Preset):
+    elif isinstance(runner.lineup.contender(baseline).policy, Preset):
         if options.manifest[1:]:
             raise InputError(
                 f"--policy {baseline} is tuned within its server, which has one model. "
@@ -62,9 +62,9 @@ def families(
         specs = [
             own.on(name)
             for own in _configurations(runner, options)
-            for name in _usual(runner.variant(own.on("single")), baseline)
+            for name in _usual(runner.lineup.contender(own.on("single")), baseline)
         ]
-    return [_family(runner, spec, lengths) for spec in dict.fromkeys(specs)]
+    return [_family(runner.lineup.contender(spec), lengths) for spec in dict.fromkeys(specs)]
 
 
 def _configurations(runner: Simulator, options: Options, family: str = "") -> list[Overrides]:
@@ -72,11 +72,11 @@ def _configurations(runner: Simulator, options: Options, family: str = "") -> li
     if options.cost_model is not None:  # It was made for one configuration.
         return [Overrides()]
     cpus, found = max(int(available_cpus()), 1), []
-    usual, fixed = (options.workers or 1, runner.threads), split_contender(family)[1]
+    usual, fixed = (options.workers or 1, runner.engine.threads), split_contender(family)[1]
     fitting = shapes(cpus, fixed.workers or options.workers, fixed.threads or options.threads)
     for manifest in [None, *map(str, options.manifest[1:])]:
-        contract = runner.variant(Overrides(manifest=manifest).on("single")).manifest
-        room = USABLE_MEMORY * free_memory_bytes() / most_worker_bytes(fetch(contract))
+        model = runner.lineup.engine(Overrides(manifest=manifest)).model
+        room = USABLE_MEMORY * free_memory_bytes() / model.most_worker_bytes
         found += [
             Overrides(manifest=manifest) if shape == usual else Overrides(*shape, manifest)
             for shape in fitting
@@ -86,10 +86,10 @@ def _configurations(runner: Simulator, options: Options, family: str = "") -> li
     return found
 
 
-def _usual(runner: Simulator, baseline: str) -> list[str]:
-    if runner.model.packed:
+def _usual(single: Contender, baseline: str) -> list[str]:
+    if single.cost and single.cost.packed:
         usable = [*PADDED, *PACKED]
-    elif runner.manifest.dtype == "int8":  # A stock int8 graph's vectors depend on their batch.
+    elif single.model.manifest.dtype == "int8":  # Its stock graph's vectors depend on their batch.
         usable = ["single", "continuous:pack=false,max_batch=1"]
     else:
         usable = [*PADDED, "continuous:pack=false"]
@@ -99,16 +99,16 @@ def _usual(runner: Simulator, baseline: str) -> list[str]:
 
 def _within_preset(runner: Simulator, baseline: str, lengths: list[int]) -> str:
     """A real server has its own workers and threads, so only its batching rule is searched."""
-    name, preset = split_spec(baseline)[0], runner.policy(baseline)
-    usual, searched = settings_of(runner.policy(name)), ranges_of(preset, name, lengths)
+    name, preset = split_spec(baseline)[0], runner.lineup.contender(baseline).policy
+    usual, searched = settings_of(load_policy(name)), ranges_of(preset, name, lengths)
     kept = {k: v for k, v in settings_of(preset).items() if k not in searched and v != usual[k]}
     return split_contender(baseline)[1].on(with_settings(name, kept))
 
 
-def _family(runner: Simulator, spec: str, lengths: list[int]) -> Family:
-    policy, fixed = runner.policy(spec), f",{split_spec(spec)[1]}"
+def _family(own: Contender, lengths: list[int]) -> Family:
+    spec, policy, fixed = own.spec, own.policy, f",{split_spec(own.spec)[1]}"
     if isinstance(policy, Preset):  # A server must take any text that the model does.
-        lengths = [*lengths, runner.variant(spec).manifest.max_length]
+        lengths = [*lengths, own.model.manifest.max_length]
     ranges = ranges_of(policy, spec, lengths)
     return Family(
         spec, settings_of(policy), {k: v for k, v in ranges.items() if f",{k}=" not in fixed}

@@ -19,7 +19,7 @@ from harness.experiments.retrieval import contract_change, read_task, score_retr
 from harness.experiments.runners.simulator import Simulator, measuring, simulator
 from harness.experiments.search import finalists, front, place, search
 from harness.experiments.space import families
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.policies.servers import Preset
 from harness.records.findings import Candidate, Sizing, Tuning
 from harness.records.plan import Plan
@@ -68,11 +68,12 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     name = f"{trace.name}, held out" if halves else trace.name
     workload = stage(real.admit(replayed), conditions, name=name, load=load)
     result = experiment.begin(real, [workload])
-    policies = {info.spec: runner.policy(info.spec) for info in experiment.plan.policies}
-    for spec, policy in policies.items():
-        limit = runner.variant(spec).manifest.max_length
-        if isinstance(policy, Preset) and (warning := policy.warning(limit)):
-            experiment.observer.note(f"{spec}: {warning}")
+    server_flags = {}
+    for own in (runner.lineup.contender(info.spec) for info in experiment.plan.policies):
+        if isinstance(own.policy, Preset):
+            server_flags[own.spec] = own.policy.flags()
+            if warning := own.policy.warning(own.model.manifest.max_length):
+                experiment.observer.note(f"{own.spec}: {warning}")
     result.tuning = Tuning(
         searched_requests=len(searched.inputs.lengths),
         held_out=halves is not None,
@@ -80,7 +81,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
             replace(c, on_front=c.passed and place(c) in pareto, finalist=c.spec in best)
             for c in candidates
         ],
-        server_flags={spec: p.flags() for spec, p in policies.items() if isinstance(p, Preset)},
+        server_flags=server_flags,
         contracts=[contract_change(real, manifest, trace) for manifest in changes],
     )
     if retrieval:
@@ -117,7 +118,7 @@ def _candidates(
     lengths = [n for index, n in enumerate(inputs.lengths) if index not in inputs.refusals]
     baseline = plan.policies[0].spec
     space = families(runner, options, baseline, lengths or [inputs.max_length])
-    with judges(SearchSetup(runner.manifest, runner.model, runner.costs, plan, workload)) as judge:
+    with judges(SearchSetup(runner.model.manifest, runner.lineup.costs, plan, workload)) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 

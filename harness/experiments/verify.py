@@ -14,18 +14,19 @@ from harness.experiments.options import Options
 from harness.experiments.probes import lane_bounds, probe_trace
 from harness.experiments.retrieval import read_task, score_retrieval, truncating
 from harness.experiments.runners.model import ModelRunner
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.records.plan import PolicyInfo
 
 
 def default_policies(runner: ModelRunner) -> list[str]:
     padded = ["single", "fixed", "longest", "buckets", "token-budget"]
-    return [*padded, "packed", "adaptive", "continuous"] if runner.can_pack() else padded
+    return padded if runner.engine.why_not_packed else [*padded, "packed", "adaptive", "continuous"]
 
 
 def probes(runner: ModelRunner, policies: Sequence[PolicyInfo]) -> Inputs:
-    span = runner.tokenizer.min_length, runner.manifest.max_length
-    bounds = [n for p in policies for n in lane_bounds(runner.policy(p.spec), p.spec, *span)]
+    span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
+    contenders = [runner.lineup.contender(policy.spec).afresh() for policy in policies]
+    bounds = [n for own in contenders for n in lane_bounds(own.policy, own.spec, *span)]
     return runner.admit(probe_trace(*span, bounds))
 
 
@@ -33,7 +34,8 @@ def with_pauses(
     runner: ModelRunner, workload: Workload, policies: Sequence[PolicyInfo]
 ) -> list[Workload]:
     """For the policies that pause, if any: the same again, with a pause after every layer."""
-    pausing = [n for n, policy in enumerate(policies) if runner.policy(policy.spec).max_paused]
+    contenders = [runner.lineup.contender(policy.spec) for policy in policies]
+    pausing = [n for n, own in enumerate(contenders) if own.policy.max_paused]
     name, role = f"{workload.scenario.name}, paused at every layer", workload.scenario.role
     conditions = replace(workload.conditions, pause_always=True)
     staged = stage(workload.inputs, conditions, name=name, role=role, policies=pausing)
@@ -54,7 +56,7 @@ def verify(experiment: Experiment, options: Options) -> Summary:
     changes = [*map(load_manifest, options.manifest[1:])]
     changes += [truncating(manifest, length) for length in options.truncate_at]
     retrieval = read_task(options, changes)
-    runner = ModelRunner(manifest, experiment.plan.conditions.threads)
+    runner = ModelRunner(experiment.lineup(manifest))
     experiment = experiment.with_policies(runner, options.policies or default_policies(runner))
     policies = experiment.plan.policies
     inputs = probes(runner, policies) if trace is None else runner.admit(trace)

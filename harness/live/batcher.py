@@ -7,28 +7,20 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
 from harness.core.errors import InputError
 from harness.core.policy import Policy
-from harness.engine.workers.memory import check_room
-from harness.engine.workers.pool import ProcessWorkers
+from harness.engine.contender import Contender, Lineup
 from harness.live.calls import CLOSED, NotServed
-from harness.live.driver import Live, Stats
+from harness.live.driver import Stats
 from harness.live.intake import Intake, OnLengths
 from harness.live.options import CallOptions, Side, check_ms
-from harness.live.setup import worker_setup
-from harness.model.cost.store import cached_cost_model, cost_in_words
-from harness.model.dimensions import vector_size
-from harness.model.manifest import Manifest, load_manifest
-from harness.model.packed.encoder import layer_count
+from harness.model.cost.store import cost_in_words
+from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
-from harness.model.tokenizer import Tokenizer
-from harness.policies.contender import Overrides, split_contender
-from harness.policies.load import load_policy
-from harness.policies.spec import takes_cost
+from harness.policies.spec import spec_of, takes_cost
 from harness.records.plan import Conditions
 
 _LOG = logging.getLogger("harness")
@@ -61,21 +53,18 @@ class Batcher:
             check_ms("deadline_ms", deadline_ms)
         check_ms("drain_ms", drain_ms)
         check_ms("batch_timeout_ms", batch_timeout_ms)
-        alone, own = split_contender(policy) if isinstance(policy, str) else (policy, Overrides())
-        manifest = own.manifest or manifest
-        self._manifest = manifest if isinstance(manifest, Manifest) else load_manifest(manifest)
+        lineup, given = Lineup(manifest, threads), None if isinstance(policy, str) else policy
+        spec = type(policy).__name__ if isinstance(policy, Policy) else spec_of(policy)
+        self._contender = own = lineup.contender(spec, given)
         self._conditions = Conditions(
             workers=own.workers or workers,
-            threads=own.threads or threads or self._manifest.threads,
+            threads=own.engine.threads,
             max_queue=max_queue,
             max_bulk_queue=max_bulk_queue,
             deadline_ms=deadline_ms,
             drain_ms=drain_ms,
             batch_timeout_ms=batch_timeout_ms,
         )
-        cost = cached_cost_model(self._manifest, self._conditions.threads)
-        self._policy = load_policy(alone, cost)
-        self._name = policy if isinstance(policy, str) else type(policy).__name__
         self._result: Path | None = None
         self._starting = threading.Lock()
         self._closed = False
@@ -114,7 +103,8 @@ class Batcher:
             batch_timeout_ms=found.conditions.batch_timeout_ms,
             **admission(Path(result), found.conditions, added),
         )
-        batcher._name, batcher._result = found.spec, Path(result)
+        batcher._contender = replace(batcher._contender, spec=found.spec)
+        batcher._result = Path(result)
         for warning in found.warnings:
             warn(warning)
         return batcher
@@ -122,7 +112,7 @@ class Batcher:
     @property
     def model(self) -> str:
         """The manifest's name."""
-        return self._manifest.name
+        return self._contender.model.manifest.name
 
     @property
     def cpus(self) -> int:
@@ -132,11 +122,12 @@ class Batcher:
     @property
     def cost_model(self) -> str:
         """A sentence that says which cost model the policy decides by."""
-        if not takes_cost(type(self._policy)):
-            return f"Policy {self._name} uses no cost model."
+        name, policy = self._contender.spec, self._contender.policy
+        if not takes_cost(type(policy)):
+            return f"Policy {name} uses no cost model."
         if self._result is not None:
-            return f"Policy {self._name} uses the cost model that it had in {self._result}."
-        return f"Policy {self._name} uses {cost_in_words(vars(self._policy)['cost'])}."
+            return f"Policy {name} uses the cost model that it had in {self._result}."
+        return f"Policy {name} uses {cost_in_words(vars(policy)['cost'])}."
 
     def start(self) -> None:
         """Fetch the model and warm the workers, if that is not done yet."""
@@ -242,19 +233,22 @@ class Batcher:
             if self._intake is None:
                 if self._closed:
                     raise NotServed(CLOSED)
-                self._intake = self._start()
+                self._intake = Intake(self._contender, self._conditions)
                 _LOG.info("%s", self.cost_model)
                 weakref.finalize(self, self._intake.live.drain, 0)
             return self._intake
 
-    def _start(self) -> Intake:
-        policy, manifest, conditions = self._policy, self._manifest, self._conditions
-        tokenizer = Tokenizer(manifest)
-        setup = worker_setup(policy, self._name, manifest, tokenizer, conditions.threads)
-        setup = replace(setup, unscaled=True)
-        check_room([(setup, conditions.workers)])
-        size = vector_size(manifest, setup.files)
-        layers = layer_count(manifest, setup.files) if setup.in_layers else 0
-        pool = partial(ProcessWorkers, setup, conditions.workers, conditions.batch_timeout_ms)
-        live = Live(policy, self._name, manifest, conditions, pool, layers)
-        return Intake(live, manifest, tokenizer, conditions, size, policy.max_open)
+    _name = property(lambda self: self._contender.spec)  # ALIAS
+    _manifest = property(lambda self: self._contender.model.manifest)  # ALIAS
+
+
+class Replica(Batcher):
+    """A batcher as `serve` runs it: the server must know what it serves."""
+
+    @property
+    def contender(self) -> Contender:
+        return self._contender
+
+    @property
+    def conditions(self) -> Conditions:
+        return self._conditions

@@ -17,13 +17,12 @@ from harness.core.batch import Job
 from harness.core.blame import describe_exception
 from harness.core.cost import PositionCost
 from harness.core.errors import HarnessError, MachineError
-from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, Request, length_band
 from harness.core.scheduler import Scheduler
+from harness.engine.contender import Contender
 from harness.engine.loop import Done, Loop
 from harness.engine.workers.pool import ProcessWorkers, RowOf
 from harness.live.calls import BROKEN, CLOSED, EXPIRED, Call, NotServed
-from harness.model.manifest import Manifest
 from harness.records.plan import Conditions
 
 _FAILURES = {Outcome.EXPIRED: EXPIRED, Outcome.UNFINISHED: CLOSED, Outcome.CANCELLED: CLOSED}
@@ -53,9 +52,7 @@ class Stats:
 class Live:
     def __init__(
         self,
-        policy: Policy,
-        name: str,
-        manifest: Manifest,
+        own: Contender,
         conditions: Conditions,
         start_workers: Callable[[RowOf], ProcessWorkers],
         layers: int = 0,
@@ -86,13 +83,13 @@ class Live:
         self.now_ns = self._workers.now_ns
         try:
             self._loop = Loop(
-                policy,
-                name,
+                own.policy,
+                own.spec,
                 conditions,
                 self,
                 self._workers,
-                max_length=manifest.max_length,
-                always_packed=manifest.graph == "packed",
+                max_length=own.model.manifest.max_length,
+                always_packed=own.model.always_packed,
                 layers=layers,
             )
         except BaseException:

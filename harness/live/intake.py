@@ -8,11 +8,15 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
+from harness.engine.contender import Contender
+from harness.engine.workers.memory import check_room
+from harness.engine.workers.pool import ProcessWorkers
 from harness.live.calls import (
     BROKEN,
     CLOSED,
@@ -28,10 +32,11 @@ from harness.live.calls import (
 )
 from harness.live.driver import Live
 from harness.live.options import CallOptions, check_ms
-from harness.model.dimensions import check_dimensions, shorten
+from harness.live.setup import worker_setup
+from harness.model.dimensions import check_dimensions, shorten, vector_size
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, scale_and_cut
-from harness.model.tokenizer import Tokenizer, Tokens
+from harness.model.tokenizer import Tokens
 from harness.records.plan import Conditions
 
 INLINE_CHARACTERS = 4096
@@ -52,19 +57,15 @@ class _Checked:
 
 
 class Intake:
-    def __init__(
-        self,
-        live: Live,
-        manifest: Manifest,
-        tokenizer: Tokenizer,
-        conditions: Conditions,
-        vector_size: int,
-        max_texts: int | None,
-    ) -> None:
-        """The workers of `live` must leave their vectors unscaled."""
-        self.live = live
-        self._manifest, self._tokenizer, self._conditions = manifest, tokenizer, conditions
-        self._size, self._max_texts = vector_size, max_texts
+    def __init__(self, own: Contender, conditions: Conditions) -> None:
+        """Returns once every worker is warm."""
+        setup = worker_setup(own)
+        check_room([(setup, conditions.workers)])
+        self._manifest, self._tokenizer = own.model.manifest, own.model.tokenizer
+        self._size, self._max_texts = vector_size(own.engine), own.policy.max_open
+        self._conditions = conditions
+        pool = partial(ProcessWorkers, setup, conditions.workers, conditions.batch_timeout_ms)
+        self.live = Live(own, conditions, pool, own.layers if setup.in_layers else 0)
         self._pid = os.getpid()
         self._tokenising = ThreadPoolExecutor(1, "batcher-tokenizer")
         self._backlog: dict[Future[list[Tokens]], int] = {}

@@ -15,7 +15,8 @@ from harness.files.places import builtins
 from harness.machine.cpus import available_cpus
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
-from harness.model.manifest import Manifest, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 from harness.policies.contender import split_contender
 from harness.policies.load import load_policy, source_digest
 from harness.policies.spec import BUILT_IN, settings_of, split_spec

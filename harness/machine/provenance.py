@@ -22,9 +22,7 @@ _PACKAGES = (
 _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
 
 
-class Pinned(Protocol):
-    """A manifest."""
-
+class ManifestLike(Protocol):
     @property
     def digest(self) -> str: ...
 
@@ -40,7 +38,9 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def provenance(manifest: Pinned | None, cost_model: dict[str, Any] | None = None) -> Provenance:
+def provenance(
+    manifest: ManifestLike | None, cost_model: dict[str, Any] | None = None
+) -> Provenance:
     info = cpu_info()
     flags = (info.get("flags") or info.get("Features", "")).split()
     return Provenance(

@@ -1,4 +1,4 @@
-"""The pinned encoder: manifest, download, tokenizer, graphs and cost model."""
+"""A `Model`, the engines that run it, and what its batches cost."""
 
 import os
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.core.errors import InputError
-from harness.model.checkpoint import Checkpoint
 from harness.model.manifest import DenseActivation, PinnedDense
+from harness.model.tensors import Tensors
 
 _WEIGHT, _BIAS, _RESIDUAL = "linear.weight", "linear.bias", "residual.weight"
 _erf = np.vectorize(math.erf, otypes=[np.float32])
@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[DenseActivation, Callable[[Any], Any]] = {
 
 class DenseModule:
     def __init__(self, pinned: PinnedDense, path: Path) -> None:
-        weights, self._path = Checkpoint(path), path
+        weights, self._path = Tensors(path), path
         shape = weights.shapes.get(_WEIGHT, ())
         if len(shape) != 2:
             raise InputError(f"{path} has no matrix {_WEIGHT}. Pin a Dense module's weights.")

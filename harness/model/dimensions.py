@@ -1,32 +1,20 @@
 """The size of a model's vectors, and shorter ones for models trained to allow them (Matryoshka)."""
 
+import copy
+
 import numpy as np
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError
-from harness.model.download import ModelFiles
-from harness.model.encoder import Encoder
+from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
-from harness.model.pooling import Floats, unit_length
+from harness.model.pooling import Floats, Row, unit_length
 
 
-def vector_size(manifest: Manifest, files: ModelFiles) -> int:
-    """From the model's files. Only an ONNX graph that does not declare its width has to run."""
-    if manifest.dense:
-        from harness.model.dense import DenseModule
-
-        size = DenseModule(manifest.dense[-1], files.dense[-1]).outputs
-    elif files.config:
-        from harness.model.architectures.registry import read_config
-
-        size = read_config(files.config).hidden_size
-    else:
-        from harness.model.pin.graph import read_graph
-
-        size = read_graph(files.model).widths.get(manifest.output, 0)
-    if not size:
-        size = Encoder(manifest, files).encode([np.zeros(1, np.int32)], Layout.own()).shape[1]
-    return min(size, manifest.truncate_dim or size)
+def vector_size(engine: Engine[Row]) -> int:
+    """Only a model that does not declare it has to run, on a copy that does not stay loaded."""
+    row = np.zeros(1, np.int32)
+    return engine.model.dimensions or copy.copy(engine).encode([row], Layout.own()).shape[1]
 
 
 def check_dimensions(dimensions: object, size: int, manifest: Manifest) -> None:

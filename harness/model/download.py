@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ _T = TypeVar("_T")
 _BUSY = (429, 500, 502, 503, 504)
 _PAUSES_S = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE_S = 60
+_SETTLED_S = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,16 @@ def fetch_tokenizer(manifest: Manifest) -> Path:
 
 
 def sha256_of(path: Path) -> str:
+    """A process reads a file once, unless it changes."""
+    stat = path.stat()
+    # A file's times are coarse, so one that has just changed may change again and keep them.
+    settled = time.time() - stat.st_ctime > _SETTLED_S
+    state = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return (_sha256_of if settled else _sha256_of.__wrapped__)(path, state)
+
+
+@cache
+def _sha256_of(path: Path, _state: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -137,8 +149,8 @@ def _hub_cache() -> Path:
     """Where huggingface_hub keeps its files, by its own rules."""
     env = os.environ.get
     home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    cache = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(cache)).expanduser()
+    folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(folder)).expanduser()
 
 
 def _download(repository: str, revision: str, file: str) -> Path:
@@ -151,10 +163,8 @@ def _download(repository: str, revision: str, file: str) -> Path:
         size = retrying(lambda: get_hf_file_metadata(url, timeout=timeout)).size or 0
         if size >= 1e5:
             print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
-        cache = _hub_cache()
-        return Path(
-            retrying(lambda: hf_hub_download(repository, file, revision=revision, cache_dir=cache))
-        )
+        get = partial(hf_hub_download, repository, file, revision=revision, cache_dir=_hub_cache())
+        return Path(retrying(get))
     except Exception as error:  # The client's network errors share no narrower base class.
         raise MachineError(
             f"cannot download {file} of {repository}, which is not in the cache "

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,7 +11,6 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from harness.core.errors import InputError, suggest
-from harness.files.places import locate
 from harness.files.toml import read_toml
 
 FORMAT = 1
@@ -21,7 +19,7 @@ Pooling = Literal["mean", "cls", "last", "none"]
 Dtype = Literal["float32", "float16", "int8"]
 Quantize = Literal["int8-per-token", "int8-calibrated"]
 DenseActivation = Literal["identity", "tanh", "relu", "gelu", "sigmoid", "silu"]
-_Pinned = TypeVar("_Pinned", bound="PinnedFile")
+_File = TypeVar("_File", bound="PinnedFile")
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
@@ -208,13 +206,8 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError('pooling = "none" is for an ONNX file that pools. Name the pooling')
 
 
-def load_manifest(name_or_path: str | Path) -> Manifest:
-    """A built-in manifest, a user's, or a repository's, with local files' paths made absolute."""
-    if _names_repository(name_or_path):
-        from harness.model.pin.first_use import manifest_of
-
-        name_or_path = manifest_of(str(name_or_path))
-    path = locate("manifest", name_or_path)
+def read_manifest(path: Path) -> Manifest:
+    """With local files' paths made absolute."""
     manifest = read_toml(path, Manifest)
     folder = path.resolve().parent
     return replace(
@@ -231,14 +224,7 @@ def is_repository_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
 
 
-def _names_repository(given: str | Path) -> bool:
-    """OWNER/NAME, unless it may be a path: a mistyped one should not be sent to the hub."""
-    owner, slash, name = str(given).partition("/")
-    is_path = owner == "manifests" or name.lower().endswith(".toml") or os.path.lexists(owner)
-    return bool(slash) and is_repository_name(str(given)) and not is_path
-
-
-def _settled(pinned: _Pinned, folder: Path) -> _Pinned:
+def _settled(pinned: _File, folder: Path) -> _File:
     """One spelling for each value: PowerShell, for one, prints digests in upper case."""
     return replace(
         pinned,
@@ -255,3 +241,8 @@ def _check_stays_inside(file: str, place: str) -> None:
     path = PurePosixPath(file)
     if path.is_absolute() or ".." in path.parts:
         raise ValueError(f"file {file} must be a relative path inside {place}")
+
+
+def load_manifest(name_or_path: str | Path) -> Manifest:  # ALIAS
+    found: Manifest = __import__("harness.model.load", fromlist="_").load_manifest(name_or_path)
+    return found

@@ -13,18 +13,19 @@ from harness.model.download import ModelFiles
 from harness.model.manifest import Manifest
 
 Floats = NDArray[np.float32]
-Rows = Sequence[NDArray[np.int32]]
+Row = NDArray[np.int32]
+Rows = Sequence[Row]
 _SMALLEST_NORM = 1e-12  # As in PyTorch: a zero vector stays zero.
 
 
 class Pooler:
     def __init__(self, manifest: Manifest, files: ModelFiles) -> None:
         self._manifest = manifest
-        self._dense = []
+        self.dense = []
         if manifest.dense:
             from harness.model.dense import DenseModule
 
-            self._dense = list(map(DenseModule, manifest.dense, files.dense))
+            self.dense = list(map(DenseModule, manifest.dense, files.dense))
 
     def pool(self, states: Iterable[Floats], rows: Rows) -> Floats:
         """Each item holds one text's own positions, [length, dim], so padding cannot leak in."""
@@ -39,11 +40,11 @@ class Pooler:
     def finish(self, vectors: Floats) -> Floats:
         """Pooled vectors as the manifest promises them, in sentence-transformers' order."""
         vectors = vectors.astype(np.float32, copy=False)
-        for module in self._dense:
+        for module in self.dense:
             vectors = module.apply(vectors)
         return scale_and_cut(vectors, self._manifest)
 
-    def _without_prompt(self, own: Floats, row: NDArray[np.int32]) -> Floats:
+    def _without_prompt(self, own: Floats, row: Row) -> Floats:
         rest = own[np.count_nonzero(row < 0) :]
         if len(rest):
             return rest
@@ -58,7 +59,7 @@ def scale_and_cut(vectors: Floats, manifest: Manifest) -> Floats:
     return np.ascontiguousarray(vectors[:, : manifest.truncate_dim])
 
 
-def token_ids(marked: NDArray[np.int32], manifest: Manifest) -> NDArray[np.int32]:
+def token_ids(marked: Row, manifest: Manifest) -> Row:
     """The IDs that the graph takes, without the marks of unpooled tokens."""
     return marked if manifest.include_prompt else np.maximum(marked, ~marked)
 

@@ -192,24 +192,24 @@ def _load_failure(source: str, error: BaseException) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class Listing:
     name: str
     summary: str
     parameters: dict[str, str]
     """Each with its default, spelled as a spec takes it."""
 
 
-def catalogue() -> list[Entry]:
-    return [_entry(name) for name in named_policies()]
+def catalogue() -> list[Listing]:
+    return [_listing(name) for name in named_policies()]
 
 
-def _entry(name: str) -> Entry:
+def _listing(name: str) -> Listing:
     try:
         kind = policy_class(name)
     except HarnessError as error:  # One broken plug-in must not hide the others.
-        return Entry(name, f"Cannot be loaded: {error}", {})
+        return Listing(name, f"Cannot be loaded: {error}", {})
     defaults = {
         key: "?" if field.default is dataclasses.MISSING else spell(field.default)
         for key, field in parameters(kind).items()
     }
-    return Entry(name, (kind.__doc__ or "").strip().split("\n")[0], defaults)
+    return Listing(name, (kind.__doc__ or "").strip().split("\n")[0], defaults)

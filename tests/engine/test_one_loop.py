@@ -12,13 +12,14 @@ from harness import Batcher, Layout, Policy, Request
 from harness.core.errors import PolicyError
 from harness.core.request import length_band
 from harness.embed.texts import Offline
+from harness.engine.contender import Lineup
 from harness.engine.replay import Script
 from harness.engine.workers.virtual import VirtualWorkers, exact_timing
 from harness.live.calls import Call
 from harness.live.driver import Live
 from harness.live.setup import worker_setup
 from harness.machine import watchdog
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.model.tokenizer import Tokenizer
 from harness.policies.load import load_policy
 from harness.policies.spec import BUILT_IN
@@ -26,6 +27,7 @@ from harness.records.plan import Conditions
 from tests.support import COST, MS, cost_model, members, play
 
 MANIFEST = load_manifest("minilm")
+LINEUP = Lineup(MANIFEST, find_cost=lambda engine: None)
 
 
 class ControlledClock(VirtualWorkers):
@@ -97,7 +99,7 @@ def serve(name, calls, conditions):
             events.append(((at + cancel) * MS, lambda call=call: live.withdraw(call)))
     events.append((calls[-1][0] * MS, lambda: live.drain(conditions.drain_ms)))
     clock = ControlledClock(conditions, sorted(events, key=lambda event: event[0]))
-    live = Watched(load_policy(name), name, MANIFEST, conditions, lambda _row: clock, 6)
+    live = Watched(LINEUP.contender(name), conditions, lambda _row: clock, 6)
     live.fates = {}
     clock.ready.set()
     live.stopped.result(30)
@@ -186,7 +188,7 @@ def test_embed_and_the_batcher_use_the_stored_cost_model_and_the_batcher_says_so
     assert f"calibrated on {model.created}" in Batcher().cost_model
     assert "uses no cost model" in Batcher("single").cost_model
     offline = Offline(MANIFEST, Tokenizer(MANIFEST), 1, load_policy("token-budget"))
-    assert offline._policy.cost == model
+    assert offline._contender.policy.cost == model
 
 
 def test_a_policy_that_packs_only_under_a_backlog_has_both_graphs_from_the_start():
@@ -197,7 +199,7 @@ def test_a_policy_that_packs_only_under_a_backlog_has_both_graphs_from_the_start
             return Layout.packed() if len(requests) > 40 else Layout.longest()
 
     def layouts(policy):
-        setup = worker_setup(policy, "mine", MANIFEST, Tokenizer(MANIFEST), 1)
+        setup = worker_setup(Lineup(MANIFEST).contender("mine", policy))
         return {layout.kind for _, layout in setup.warmups}
 
     assert (layouts(Lazy()), layouts(load_policy("packed"))) == ({"own", "packed"}, {"packed"})

@@ -7,15 +7,13 @@ import pytest
 
 import harness
 from harness.core.errors import InputError, MachineError
+from harness.engine.contender import Lineup
 from harness.engine.workers import memory, pool
 from harness.engine.workers.messages import WorkerSetup
-from harness.model.download import fetch
-from harness.model.manifest import load_manifest
 
 
 def start(on_spawn):
-    manifest = load_manifest("minilm")
-    setup = WorkerSetup(manifest, fetch(manifest), 1, [])
+    setup = WorkerSetup(Lineup("minilm").engine(), [])
     return pool.ProcessWorkers(setup, 1, 1000, lambda request: b"", on_spawn)
 
 

@@ -8,15 +8,14 @@ from msgspec.structs import replace
 
 from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
-from harness.model import session
+from harness.model import sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
 from harness.model.dimensions import vector_size
-from harness.model.download import fetch
 from harness.model.manifest import Quantize, load_manifest
 from harness.model.packed import attention, cache
 from harness.model.pin.init import pin
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import SAVED, encoder_for, expected_of, in_steps
+from tests.model.tiny import SAVED, engine_for, expected_of, in_steps
 
 pytestmark = pytest.mark.usefixtures("builds")
 each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
@@ -40,14 +39,14 @@ def test_every_description_has_a_saved_model():
 
 @each_model
 def test_every_graph_gives_the_vectors_of_sentence_transformers(name, manifest, monkeypatch, capfd):
-    monkeypatch.setattr(session, "_FATAL_ONLY", 2)  # Warnings too.
-    (texts, by_prompt), encoder = expected_of(name), encoder_for(manifest)
+    monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)  # Warnings too.
+    (texts, by_prompt), engine = expected_of(name), engine_for(manifest)
     for prompt_name, expected in by_prompt.items():
         rows = rows_of(manifest, texts, prompt_name)
         for layout in (Layout.own(), Layout.longest(), Layout.packed()):
-            np.testing.assert_allclose(encoder.encode(rows, layout), expected, atol=1e-5, rtol=0)
-        assert np.array_equal(in_steps(encoder, rows), encoder.encode(rows, Layout.packed()))
-    assert vector_size(manifest, fetch(manifest)) == expected.shape[1]
+            np.testing.assert_allclose(engine.encode(rows, layout), expected, atol=1e-5, rtol=0)
+        assert np.array_equal(in_steps(engine, rows), engine.encode(rows, Layout.packed()))
+    assert vector_size(engine) == expected.shape[1]
     assert capfd.readouterr().err == ""
 
 
@@ -55,11 +54,11 @@ def test_every_graph_gives_the_vectors_of_sentence_transformers(name, manifest, 
 @pytest.mark.parametrize("recipe", get_args(Quantize))
 def test_int8_is_near_float32_and_the_same_in_any_batch(name, manifest, recipe):
     texts, by_prompt = expected_of(name)
-    encoder = encoder_for(replace(manifest, graph="packed", quantize=recipe))
+    engine = engine_for(replace(manifest, graph="packed", quantize=recipe))
     rows = rows_of(manifest, texts)
-    together = encoder.encode(rows, Layout.packed())
-    assert np.array_equal(together, encoder.encode(rows, Layout.own()))
-    assert np.array_equal(together, in_steps(encoder, rows))
+    together = engine.encode(rows, Layout.packed())
+    assert np.array_equal(together, engine.encode(rows, Layout.own()))
+    assert np.array_equal(together, in_steps(engine, rows))
     # The random Qwen3 magnifies any rounding for two texts, and fixed scales round more coarsely.
     least = 0.95 if (name, recipe) == ("qwen3", "int8-calibrated") else 0.99
     similar = cosines(together, by_prompt[None])
@@ -73,7 +72,7 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
     monkeypatch.setattr(cache.platform, "machine", lambda: "arm64")
     texts, by_prompt = expected_of(name)
     for layout in (Layout.longest(), Layout.packed()):
-        found = encoder_for(manifest).encode(rows_of(manifest, texts), layout)
+        found = engine_for(manifest).encode(rows_of(manifest, texts), layout)
         np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
 
 
@@ -81,10 +80,10 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
 def test_long_texts_in_blocks_of_queries_give_the_same_vectors(name, tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(attention, "_LONGEST_AT_ONCE", 5)
     monkeypatch.setattr(attention, "_BLOCK", 3)
-    monkeypatch.setattr(session, "_FATAL_ONLY", 2)
+    monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)
     manifest = pin(str(SAVED / name), out=tmp_path / "m", given={"overlong": "truncate"}).manifest
     texts, by_prompt = expected_of(name)
     for layout in (Layout.longest(), Layout.packed()):
-        found = encoder_for(manifest).encode(rows_of(manifest, texts), layout)
+        found = engine_for(manifest).encode(rows_of(manifest, texts), layout)
         np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
     assert capfd.readouterr().err == ""

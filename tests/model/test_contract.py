@@ -12,15 +12,15 @@ from safetensors.numpy import load_file, save_file
 from harness.core.batch import Layout
 from harness.core.errors import InputError
 from harness.model.dimensions import check_dimensions, shorten, vector_size
-from harness.model.download import fetch, sha256_of
-from harness.model.manifest import load_manifest
+from harness.model.download import sha256_of
+from harness.model.load import load_manifest
 from harness.model.pin import int8
 from harness.model.pin.infer import infer
 from harness.model.pin.init import pin
 from harness.model.pin.settings import Setting
 from harness.model.pin.source import open_source
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import SAVED, encoder_for, expected_of, write_graph
+from tests.model.tiny import SAVED, engine_for, expected_of, write_graph
 
 SENTENCE, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
 
@@ -190,7 +190,7 @@ def test_layer_norms_may_have_their_names_of_2018(copy, builds):
     save_file(renamed, file)
     manifest, (texts, by_prompt) = pin("model").manifest, expected_of("bert")
     (tokens,) = Tokenizer(manifest).encode(texts[4:5])
-    found = encoder_for(manifest).encode([tokens.ids], Layout.own())
+    found = engine_for(manifest).encode([tokens.ids], Layout.own())
     np.testing.assert_allclose(found, by_prompt[None][4:5], atol=1e-5)
 
 
@@ -244,8 +244,8 @@ def test_dimensions_are_checked_before_any_inference(dimensions):
 
 def test_an_onnx_files_size_comes_from_its_graph():
     minilm = load_manifest("minilm")
-    assert vector_size(minilm, fetch(minilm)) == 384
-    assert vector_size(replace(minilm, truncate_dim=128), fetch(minilm)) == 128
+    assert vector_size(engine_for(minilm)) == 384
+    assert vector_size(engine_for(replace(minilm, truncate_dim=128))) == 128
 
 
 def test_a_workload_that_the_model_cannot_read_gets_a_warning():

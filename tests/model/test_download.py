@@ -14,16 +14,16 @@ from harness.core.batch import Layout
 from harness.core.errors import MachineError
 from harness.files.places import locate
 from harness.model.download import fetch, fetch_tokenizer, sha256_of
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.model.pin.init import pin
-from tests.model.tiny import encoder_for, expected_states, write_model
+from tests.model.tiny import engine_for, expected_states, write_model
 
 REVISION = "1" * 40
 FETCH = """
 import sys
 from harness.core.errors import MachineError
 from harness.model.download import fetch
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 try:
     print(fetch(load_manifest(sys.argv[1])).model)
 except MachineError as error:
@@ -139,7 +139,7 @@ def test_the_tokenizer_comes_without_the_graph(local, tmp_path):
 
 def test_external_data_loads_from_the_hubs_links(cached):
     row = np.array([2, 5, 3], np.int32)
-    (vector,) = encoder_for(replace(cached, normalize=False)).encode([row], Layout.own())
+    (vector,) = engine_for(replace(cached, normalize=False)).encode([row], Layout.own())
     np.testing.assert_allclose(vector, expected_states(row).mean(axis=0), atol=1e-5)
     assert onnx.load(fetch(cached).model).graph.initializer[0].raw_data
 

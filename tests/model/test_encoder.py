@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,13 +10,16 @@ from msgspec.structs import replace
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError
-from harness.model.download import ModelFiles, fetch
-from harness.model.encoder import Encoder, graph_for
-from harness.model.manifest import load_manifest
+from harness.engine.workers.messages import WorkerSetup
+from harness.engine.workers.process import Worker
+from harness.model.batches import pad
+from harness.model.download import fetch
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.pin.init import pin
-from harness.model.session import open_session
+from harness.model.sessions import PaddedSession, open_session
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import encoder_for, expected_states, golden, write_graph, write_model
+from tests.model.tiny import engine_for, expected_states, golden, write_graph, write_model
 
 MINILM = load_manifest("minilm")
 TRUNCATING = replace(MINILM, overlong="truncate")
@@ -27,7 +29,7 @@ ROWS = [np.array(ids, np.int32) for ids in ([2, 4, 0, 5, 3], [2, 3], [2, 6, 7, 8
 
 @pytest.fixture(scope="module")
 def encoder():
-    return encoder_for(MINILM)
+    return engine_for(MINILM)
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +48,12 @@ def tiny(tmp_path):
 
 def rows_of(tokenizer, texts):
     return [tokens.ids for tokens in tokenizer.encode(texts)]
+
+
+def unmasked(engine, rows, layout):
+    worker = Worker(WorkerSetup(engine, [], inject="no-mask"), lambda: False)
+    vectors, _ = worker.whole([row.tobytes() for row in rows], layout)
+    return np.array([np.frombuffer(vector, np.float32) for vector in vectors])
 
 
 def assert_matches(cases, encoder, tokenizer, layout):
@@ -82,14 +90,14 @@ def test_a_vector_does_not_depend_on_its_neighbours(encoder, tokenizer, texts):
 
 def test_without_a_mask_padded_members_go_wrong(encoder, tokenizer):
     rows = rows_of(tokenizer, ["a pump", "the valve closes when the tank is full"])
-    errors = np.abs(encoder.encode(rows, LONGEST, masked=False) - encoder.encode(rows, OWN))
+    errors = np.abs(unmasked(encoder, rows, LONGEST) - encoder.encode(rows, OWN))
     assert errors[0].max() > 0.01
     assert errors[1].max() < 1e-5
 
 
 def test_dynamic_int8_depends_on_neighbours_beyond_its_tolerance(tokenizer):
     manifest = load_manifest("minilm-int8")
-    encoder = encoder_for(manifest)
+    encoder = engine_for(manifest)
     rows = rows_of(tokenizer, [tokenizer.text_of_length(n, n) for n in (5, 20, 40)])
     difference = np.abs(encoder.encode(rows, LONGEST) - encoder.encode(rows, OWN)).max()
     assert difference > 100 * manifest.tolerance
@@ -108,7 +116,7 @@ def test_synthetic_texts_have_clearly_different_vectors(encoder, tokenizer):
 def test_the_graph_gets_the_inputs_that_it_asks_for(tiny, inputs, int32):
     manifest = replace(tiny(extra_inputs=inputs, int32=int32), position_offset=2, pad_id=1)
     expected = [expected_states(row, inputs, offset=2).mean(axis=0) for row in ROWS]
-    np.testing.assert_allclose(encoder_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
+    np.testing.assert_allclose(engine_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("pooling", "position"), [("cls", 0), ("last", -1)])
@@ -116,21 +124,23 @@ def test_token_pooling_takes_a_real_token_and_never_padding(tiny, pooling, posit
     manifest = replace(tiny(output="hidden"), pooling=pooling, normalize=True)
     expected = np.array([expected_states(row)[position] for row in ROWS])
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    vectors = encoder_for(manifest).encode(ROWS, Layout.fixed(12))
+    vectors = engine_for(manifest).encode(ROWS, Layout.fixed(12))
     np.testing.assert_allclose(vectors, expected, atol=1e-5)
 
 
 def test_rows_are_padded_with_the_manifests_id_to_the_layouts_width(tiny):
-    encoder = encoder_for(replace(tiny(), pad_id=1))
-    (vector,) = encoder.encode([ROWS[1]], Layout.fixed(4), masked=False)
+    encoder = engine_for(replace(tiny(), pad_id=1))
+    (vector,) = unmasked(encoder, [ROWS[1]], Layout.fixed(4))
     np.testing.assert_allclose(vector, expected_states([2, 3, 1, 1]).mean(axis=0), atol=1e-5)
+    ids, mask = pad([ROWS[1]], 4, encoder.model.manifest)
+    assert (ids.tolist(), mask.tolist()) == ([[2, 3, 1, 1]], [[True, True, False, False]])
 
 
 def test_a_graph_may_do_its_own_pooling(tiny):
     manifest = tiny(output="sentence_embedding")
     expected = [expected_states(row).sum(axis=0) / (len(row) + 1) for row in ROWS]
     assert manifest.pooling == "none"
-    np.testing.assert_allclose(encoder_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
+    np.testing.assert_allclose(engine_for(manifest).encode(ROWS, LONGEST), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -144,22 +154,22 @@ def test_a_graph_may_do_its_own_pooling(tiny):
 def test_a_manifest_that_does_not_fit_its_graph_is_explained(tiny, change, width, message):
     manifest = replace(tiny(extra_inputs=["position_ids"]), **change)
     with pytest.raises(InputError, match=message):
-        encoder_for(manifest).encode(ROWS, Layout.fixed(width))
+        engine_for(manifest).encode(ROWS, Layout.fixed(width))
 
 
 def test_a_graph_that_cannot_be_loaded_or_fed_is_explained(tmp_path):
-    files = ModelFiles(tmp_path / "model.onnx", Path())
-    files.model.write_text("not a graph")
+    path = tmp_path / "model.onnx"
+    path.write_text("not a graph")
     with pytest.raises(InputError, match=r"cannot load .*model\.onnx"):
-        Encoder(MINILM, files).load("stock")
-    write_graph(files.model, extra_inputs=["task_id"])
+        PaddedSession(path, MINILM, 1)
+    write_graph(path, extra_inputs=["task_id"])
     with pytest.raises(InputError, match="takes task_id"):
-        Encoder(MINILM, files).load("stock")
+        PaddedSession(path, MINILM, 1)
 
 
 def test_sessions_have_the_published_settings_unless_told_otherwise(tiny):
     path = fetch(tiny()).model
-    options = open_session(path, MINILM, None).get_session_options()
+    options = open_session(path, MINILM, engine_for(MINILM).threads).get_session_options()
     assert (options.intra_op_num_threads, options.inter_op_num_threads) == (1, 1)
     assert options.execution_mode.name == "ORT_SEQUENTIAL"
     assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
@@ -167,23 +177,21 @@ def test_sessions_have_the_published_settings_unless_told_otherwise(tiny):
 
 
 def test_the_layout_or_the_manifest_chooses_the_packed_graph():
-    assert graph_for(MINILM, LONGEST) == "stock"
-    assert graph_for(MINILM, Layout.packed()) == "packed"
-    assert graph_for(replace(MINILM, graph="packed"), OWN) == "packed"
+    assert Model(MINILM).layout(LONGEST) == LONGEST
+    assert Model(MINILM).layout(Layout.packed()) == Layout.packed()
+    assert Model(replace(MINILM, graph="packed")).layout(OWN) == Layout.packed()
 
 
-@pytest.mark.parametrize("graph", ["stock", "packed"])
-def test_telemetry_is_off_before_onnx_runtime_loads(graph, monkeypatch):
+def test_telemetry_is_off_before_onnx_runtime_loads(monkeypatch):
     monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    script = f"""
+    script = """
 import os, sys
 def watch(event, args):
     if event == "import" and args[0] == "onnxruntime":
         print(os.environ.get("ORT_DISABLE_TELEMETRY"))
         sys.exit()
 sys.addaudithook(watch)
-from harness.model.encoder import Encoder
-Encoder(None, None).load("{graph}")
+import harness.model.engines.onnxruntime
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
 
@@ -194,14 +202,14 @@ import sys
 heavy = {"numpy", "onnxruntime", "onnx", "tokenizers", "huggingface_hub"}
 report = lambda: print(*sorted(heavy & set(sys.modules)))
 from harness.model.download import fetch
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 manifest = load_manifest("minilm")
-files = fetch(manifest)
+fetch(manifest)
 report()
-from harness.model.encoder import Encoder
-encoder = Encoder(manifest, files)
+from harness.engine.workers.process import Layout
+from harness.model.engines.registry import Model, open_engine
 report()
-encoder.load("stock")
+open_engine(Model(manifest)).load(Layout.own())
 report()
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -10,7 +10,7 @@ import pytest
 
 from harness.core.errors import InputError
 from harness.model.download import sha256_of
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from tests.model.tiny import SAVED, expected_of
 
 REVISION = "2" * 40

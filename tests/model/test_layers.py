@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from harness.core.batch import Layout
-from harness.model.download import fetch
-from harness.model.manifest import load_manifest
-from harness.model.packed import encoder as packed_encoder
-from harness.model.packed import layers
-from tests.model.tiny import encoder_for
+from harness.model import sessions
+from harness.model.load import load_manifest
+from tests.model.tiny import engine_for
 
 MINILM = load_manifest("minilm")
 
@@ -21,8 +19,8 @@ MINILM = load_manifest("minilm")
     params=[MINILM, load_manifest("minilm-int8-stable"), replace(MINILM, pooling="cls")],
     ids=["float32", "int8", "cls"],
 )
-def encoder(request):
-    return encoder_for(request.param)
+def engine(request):
+    return engine_for(request.param)
 
 
 def rows_of(*lengths):
@@ -30,22 +28,22 @@ def rows_of(*lengths):
     return [draw(30_000, size=length, dtype=np.int32) for length in lengths]
 
 
-def test_passes_that_take_turns_do_not_disturb_each_other(encoder):
+def test_passes_that_take_turns_do_not_disturb_each_other(engine):
     batches = [rows_of(15), rows_of(40, 7, 7, 2), rows_of(9, 9)]
-    passes = [encoder.begin(rows) for rows in batches]
+    passes = [engine.begin(rows) for rows in batches]
     for done in range(6):
         for each in passes:
             assert (each.done, each.layers) == (done, 6)
             each.step()
     for each, rows in zip(passes, batches, strict=True):
-        assert np.array_equal(each.vectors(), encoder.encode(rows, Layout.packed()))
+        assert np.array_equal(each.vectors(), engine.encode(rows, Layout.packed()))
 
 
 @settings(max_examples=12)
 @given(st.data())
-def test_rows_can_be_dropped_and_reordered_between_any_layers(encoder, data):
+def test_rows_can_be_dropped_and_reordered_between_any_layers(engine, data):
     rows = rows_of(20, 3, 9, 9, 2, 17)
-    running, expected = encoder.begin(rows), encoder.encode(rows, Layout.packed())
+    running, expected = engine.begin(rows), engine.encode(rows, Layout.packed())
     while True:
         order = data.draw(st.permutations(range(len(expected))))
         places = order[: max(1, len(order) - data.draw(st.integers(0, 1)))]
@@ -57,8 +55,8 @@ def test_rows_can_be_dropped_and_reordered_between_any_layers(encoder, data):
     assert np.array_equal(running.vectors(), expected)
 
 
-def test_a_pass_gives_no_vectors_early_and_takes_no_step_too_many(encoder):
-    running = encoder.begin(rows_of(4))
+def test_a_pass_gives_no_vectors_early_and_takes_no_step_too_many(engine):
+    running = engine.begin(rows_of(4))
     for _ in range(running.layers):
         with pytest.raises(ValueError, match="layers left"):
             running.vectors()
@@ -68,14 +66,14 @@ def test_a_pass_gives_no_vectors_early_and_takes_no_step_too_many(encoder):
 
 
 def test_steps_never_load_the_whole_graph_and_counting_them_loads_nothing(monkeypatch):
-    opened, open_session = [], layers.open_session
+    opened, open_session = [], sessions.open_session
 
     def record(path, *args, **options):
         opened.append(path.name)
         return open_session(path, *args, **options)
 
-    for module in (layers, packed_encoder):
-        monkeypatch.setattr(module, "open_session", record)
-    assert (packed_encoder.layer_count(MINILM, fetch(MINILM)), opened) == (6, [])
-    encoder_for(MINILM).load("layers")
+    monkeypatch.setattr(sessions, "open_session", record)
+    engine = engine_for(MINILM)
+    assert (engine.layers, opened) == (6, [])
+    engine.load(Layout.packed(), in_layers=True)
     assert opened == [f"step-000{number}.onnx" for number in range(6)]

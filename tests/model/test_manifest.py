@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from harness.core.errors import InputError
 from harness.files.places import locate
-from harness.model.manifest import Manifest, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 
 MINILM = load_manifest("minilm")
 TEXT = locate("manifest", "minilm").read_text()

@@ -13,12 +13,12 @@ from safetensors.numpy import load_file, save_file
 
 from harness.core.batch import Layout
 from harness.model.download import fetch
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.model.pin.graph import EXPORT_SETUP, export_command
 from harness.model.pin.init import pin
 from harness.model.pooling import unit_length
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import encoder_for, golden
+from tests.model.tiny import engine_for, golden
 
 pytestmark = pytest.mark.slow
 REAL = ["minilm", "e5", "multilingual", "mpnet", "granite", "distilbert", "roberta", "xlm-roberta"]
@@ -82,20 +82,20 @@ def test_weights_above_2_gb_match_sentence_transformers(tmp_path, monkeypatch):
 
 
 def test_a_reranker_is_refused(cli):
-    ran = cli("manifest", "init", "cross-encoder/ms-marco-MiniLM-L6-v2")
+    ran = cli("manifest", "init", "cross-engine/ms-marco-MiniLM-L6-v2")
     assert (ran.status, "not an embedding model" in ran.err) == (2, True)
 
 
 def assert_matches(manifest, reference, layouts):
     manifest = replace(manifest, overlong="truncate", normalize=True)
-    tokenizer, encoder = Tokenizer(manifest), encoder_for(manifest)
+    tokenizer, engine = Tokenizer(manifest), engine_for(manifest)
     cases = reference["cases"]
     assert manifest.max_length == reference["max_length"]
     assert [tokenizer.count(case["text"]) for case in cases] == [case["tokens"] for case in cases]
     rows = [tokens.ids for tokens in tokenizer.encode([case["text"] for case in cases])]
     expected = unit_length(np.array([case["vector"] for case in cases], np.float32))
     for layout in layouts:
-        difference = np.abs(encoder.encode(rows, layout) - expected).max()
+        difference = np.abs(engine.encode(rows, layout) - expected).max()
         print(f"{reference['model']}, layout {layout.kind}: largest difference {difference:.1e}")
         assert difference < 1e-5
     for length in range(tokenizer.min_length, 40):

@@ -18,29 +18,29 @@ from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.files.places import builtins
 from harness.model.architectures.network import UnknownArchitecture
-from harness.model.download import fetch, sha256_of
-from harness.model.encoder import Encoder
-from harness.model.manifest import load_manifest
+from harness.model.download import sha256_of
+from harness.model.load import load_manifest
+from harness.model.model import Model
+from harness.model.packed.cache import NotPackable
 from harness.model.packed.calibration import TEXTS_FILE
-from harness.model.packed.encoder import NotPackable, prepare_packed
 from harness.model.packed.int8 import quantize_weight
 from harness.model.packed.weights import read_bert
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.corpus import read_retrieval
 from tests.conftest import ROOT
-from tests.model.tiny import encoder_for, write_graph
+from tests.model.tiny import engine_for, write_graph
 
 PACKED = Layout.packed()
 
 
 @pytest.fixture(scope="module")
 def minilm():
-    return encoder_for(load_manifest("minilm"))
+    return engine_for(load_manifest("minilm"))
 
 
 @pytest.fixture(scope="module", params=["minilm-int8-stable", "minilm-int8-fast"])
 def stable(request):
-    return encoder_for(load_manifest(request.param))
+    return engine_for(load_manifest(request.param))
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_no_neighbour_changes_an_int8_stable_vector(stable, tokenizer, lengths):
 
 def test_int8_stable_is_the_same_in_every_layout_and_on_two_threads(stable, tokenizer):
     rows = rows_of(tokenizer, [7, 200, 12])
-    threaded = Encoder(stable.manifest, fetch(stable.manifest), threads=2)
+    threaded = engine_for(stable.model.manifest, threads=2)
     for layout in (Layout.longest(), Layout.fixed(256), Layout.own()):
         assert np.array_equal(threaded.encode(rows, layout), stable.encode(rows, PACKED))
 
@@ -97,7 +97,7 @@ def test_int8_stable_is_the_same_in_every_layout_and_on_two_threads(stable, toke
 @pytest.mark.parametrize("step", [40, pytest.param(1, marks=pytest.mark.slow)])
 def test_int8_stable_keeps_cosine_and_recall_on_xquad(minilm, stable, shared, step):
     xquad = read_retrieval(shared("data/xquad.en.json"))
-    tokenizer = Tokenizer(replace(minilm.manifest, overlong="truncate"))
+    tokenizer = Tokenizer(replace(minilm.model.manifest, overlong="truncate"))
     asked = xquad.questions[::step]
     rows = [tokens.ids for tokens in tokenizer.encode([*asked, *xquad.passages[::step]])]
     exact, rounded = in_batches(minilm, rows), in_batches(stable, rows)
@@ -150,15 +150,14 @@ def test_no_pair_of_int8_weights_can_overflow_16_bits(weight):
 )
 def test_int8_stable_holds_on_a_cpu_without_vnni(minilm, stable, tokenizer):
     rows = [tokens.ids for tokens in tokenizer.encode(["Where is the pump?", "Inspect the seal."])]
-    graph = prepare_packed(stable.manifest, fetch(stable.manifest))
+    stable.prepare(PACKED)
     code = f"""
-import numpy as np, pathlib
-from harness.model.manifest import load_manifest
-from harness.model.packed.encoder import PackedEncoder
-manifest = load_manifest("{stable.manifest.name}")
-encoder = PackedEncoder(manifest, None, graph=pathlib.Path("{graph}"))
+import numpy as np
+from harness import Layout
+from harness.engine.contender import Lineup
+engine = Lineup("{stable.model.manifest.name}").engine()
 rows = [np.array(row, np.int32) for row in {[row.tolist() for row in rows]}]
-print([encoder.encode(rows).tolist(), [encoder.encode([row])[0].tolist() for row in rows]])
+print([engine.encode(rows, layout).tolist() for layout in (Layout.packed(), Layout.own())])
 """
     emulated = ["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", code]
     together, alone = json.loads(subprocess.run(emulated, capture_output=True, check=True).stdout)
@@ -170,7 +169,7 @@ def test_a_quantised_graph_is_refused_whatever_its_manifest_says():
     manifest = load_manifest("minilm-int8")
     for each in (manifest, replace(manifest, dtype="float32")):
         with pytest.raises(NotPackable, match="already quantised"):
-            prepare_packed(each, fetch(each))
+            Model(each).packed_graphs()
 
 
 def test_another_architecture_is_refused(tmp_path):

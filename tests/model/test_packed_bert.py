@@ -10,14 +10,16 @@ import pytest
 from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
+from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError
-from harness.model import session
+from harness.model import sessions
 from harness.model.architectures.network import UnknownArchitecture
-from harness.model.download import ModelFiles, sha256_of
+from harness.model.download import sha256_of
 from harness.model.manifest import Manifest, PinnedFile
+from harness.model.model import Model
 from harness.model.packed import cache, writer
-from harness.model.packed.encoder import NotPackable, PackedEncoder, prepare_packed
-from harness.model.padded import PaddedEncoder
+from harness.model.packed.cache import NotPackable
+from tests.model.tiny import engine_for
 
 HIDDEN, INNER, WORDS, POSITIONS = 48, 80, 400, 24
 ROWS = [np.random.default_rng(n).integers(WORDS, size=n, dtype=np.int32) for n in (5, 20, 1, 5, 9)]
@@ -97,7 +99,7 @@ def write_bert(path, heads=4, modern=False, activation="Gelu", epsilon=1e-12, sc
 
 @pytest.fixture
 def make(tmp_path, monkeypatch):
-    """A model's manifest and files, with a cache of their own."""
+    """A model's manifest, with a cache of its own."""
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
 
     def make(settings=None, **spelling):
@@ -105,15 +107,21 @@ def make(tmp_path, monkeypatch):
         write_bert(path, **spelling)
         pinned = PinnedFile(file=str(path), sha256=sha256_of(path))
         base = {"name": "small", "max_length": 20, "pooling": "mean", "normalize": True}
-        manifest = Manifest(format=1, model=pinned, tokenizer=pinned, **base | (settings or {}))
-        return manifest, ModelFiles(path, path)
+        return Manifest(format=1, model=pinned, tokenizer=pinned, **base | (settings or {}))
 
     return make
 
 
-def stock_vectors(manifest, files):
-    stock = PaddedEncoder(manifest, files)
-    return np.concatenate([stock.encode([row], len(row)) for row in ROWS])
+def stock_vectors(manifest):
+    return engine_for(replace(manifest, graph="stock", quantize=None)).encode(ROWS, Layout.own())
+
+
+def packed_vectors(manifest, rows=ROWS):
+    return engine_for(manifest).encode(rows, Layout.packed())
+
+
+def prepare_packed(manifest):
+    return Model(manifest).packed_graphs() / cache.GRAPH_FILE
 
 
 @pytest.mark.parametrize(
@@ -132,29 +140,29 @@ def stock_vectors(manifest, files):
     ],
 )
 def test_sizes_and_operators_come_from_the_model(make, builds, settings, spelling):
-    manifest, files = make(settings, **spelling)
-    found = PackedEncoder(manifest, files).encode(ROWS)
+    manifest = make(settings, **spelling)
+    found = packed_vectors(manifest)
     assert found.dtype == np.float32
-    assert np.abs(found - stock_vectors(manifest, files)).max() <= 1e-5
+    assert np.abs(found - stock_vectors(manifest)).max() <= 1e-5
 
 
 def test_the_graph_for_other_processors_gives_the_same_vectors(make, builds, monkeypatch):
-    manifest, files = make()
+    manifest = make()
     graphs = set()
     for machine in ("x86_64", "arm64"):
         monkeypatch.setattr(cache.platform, "machine", lambda name=machine: name)
-        found = PackedEncoder(manifest, files).encode(ROWS)
-        assert np.abs(found - stock_vectors(manifest, files)).max() <= 1e-5
-        graphs.add(prepare_packed(manifest, files).read_bytes())
+        found = packed_vectors(manifest)
+        assert np.abs(found - stock_vectors(manifest)).max() <= 1e-5
+        graphs.add(prepare_packed(manifest).read_bytes())
     assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("pooling", ["mean", "cls"])
 def test_int8_is_near_float32_and_alike_in_any_batch(make, builds, pooling):
-    manifest, files = make({"graph": "packed", "quantize": "int8-per-token", "pooling": pooling})
-    encoder = PackedEncoder(manifest, files)
-    together, expected = encoder.encode(ROWS), stock_vectors(manifest, files)
-    assert np.array_equal(together, np.concatenate([encoder.encode([row]) for row in ROWS]))
+    manifest = make({"graph": "packed", "quantize": "int8-per-token", "pooling": pooling})
+    encoder = engine_for(manifest)
+    together, expected = encoder.encode(ROWS, Layout.packed()), stock_vectors(manifest)
+    assert np.array_equal(together, encoder.encode(ROWS, Layout.own()))
     assert (together * expected).sum(axis=1).min() > 0.995
     assert np.abs(together - expected).max() > 1e-4
 
@@ -174,91 +182,91 @@ def test_a_model_that_only_looks_like_bert_leaves_no_graph(
     make, builds, tmp_path, settings, spelling, cause
 ):
     with pytest.raises((UnknownArchitecture, InputError), match=cause):
-        prepare_packed(*make(settings, **spelling))
+        prepare_packed(make(settings, **spelling))
     assert [path.name for path in tmp_path.glob("cache/packed/*/*")] == ["lock"]
 
 
 def test_a_refusal_names_the_manifest_the_cause_and_the_remedy(make):
     with pytest.raises(NotPackable, match=r"small cannot be packed: .*activation.*token-budget"):
-        prepare_packed(*make(activation="Sigmoid"))
+        prepare_packed(make(activation="Sigmoid"))
 
 
 def test_a_graph_that_pools_by_itself_is_refused(make):
     with pytest.raises(NotPackable, match='pooling = "none"'):
-        prepare_packed(*make({"pooling": "none"}))
+        prepare_packed(make({"pooling": "none"}))
 
 
 def test_the_cache_is_keyed_by_source_and_builder(make, builds, monkeypatch):
-    manifest, files = make()
-    first = prepare_packed(manifest, files)
-    assert prepare_packed(replace(manifest, name="renamed", threads=2), files) == first
+    manifest = make()
+    first = prepare_packed(manifest)
+    assert prepare_packed(replace(manifest, name="renamed", threads=2)) == first
     assert len(builds) == 1
-    other_source = prepare_packed(*make(heads=3))
+    other_source = prepare_packed(make(heads=3))
     monkeypatch.setattr(cache, "BUILDER_VERSION", cache.BUILDER_VERSION + 1)
-    assert len({first, other_source, prepare_packed(*make())}) == 3
+    assert len({first, other_source, prepare_packed(make())}) == 3
 
 
 def test_a_stricter_manifest_gets_its_own_check_and_spoils_no_other(make, builds):
-    manifest, files = make()
-    prepare_packed(manifest, files)
+    manifest = make()
+    prepare_packed(manifest)
     with pytest.raises(UnknownArchitecture, match="tolerance is 0"):
-        prepare_packed(replace(manifest, tolerance=0.0), files)
-    prepare_packed(manifest, files)
+        prepare_packed(replace(manifest, tolerance=0.0))
+    prepare_packed(manifest)
     assert len(builds) == 2
 
 
 @pytest.mark.parametrize("pattern", ["graph.onnx", "step-0001.onnx", "weights.bin", "*.seal"])
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
 def test_a_damaged_cache_is_built_again(make, builds, pattern, damage):
-    manifest, files = make()
-    (victim,) = prepare_packed(manifest, files).parent.glob(pattern)
+    manifest = make()
+    (victim,) = prepare_packed(manifest).parent.glob(pattern)
     sound = victim.read_bytes()
     victim.unlink()
     if damage != "delete":
         victim.write_bytes(sound[:-1] + bytes([sound[-1] ^ 1]) * (damage == "flip"))
-    prepare_packed(manifest, files)
+    prepare_packed(manifest)
     assert victim.read_bytes() == sound
 
 
 def test_two_builders_at_once_agree(make):
-    manifest, files = make()
+    manifest = make()
     with ThreadPoolExecutor(2) as pool:
-        one, two = pool.map(lambda _: PackedEncoder(manifest, files).encode(ROWS), range(2))
+        one, two = pool.map(lambda _: packed_vectors(manifest), range(2))
     assert np.array_equal(one, two)
 
 
 def test_a_cache_that_cannot_be_written_is_the_machines_fault(make, tmp_path):
-    manifest, files = make()
+    manifest = make()
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(MachineError, match="BATCH_BUDGET_CACHE"):
-        prepare_packed(manifest, files)
+        prepare_packed(manifest)
 
 
 def test_an_id_beyond_the_vocabulary_blames_the_tokenizer(make, builds):
     with pytest.raises(InputError, match="tokenizer is the model's own"):
-        PackedEncoder(*make()).encode([np.array([WORDS], np.int32)])
+        packed_vectors(make(), [np.array([WORDS], np.int32)])
 
 
 @pytest.mark.parametrize("settings", [{}, {"graph": "packed", "quantize": "int8-per-token"}])
 def test_the_packed_graph_loads_and_runs_without_a_warning(
     make, builds, monkeypatch, capfd, settings
 ):
-    manifest, files = make(settings)
-    prepare_packed(manifest, files)
-    monkeypatch.setattr(session, "_FATAL_ONLY", 2)  # Warnings too.
+    manifest = make(settings)
+    prepare_packed(manifest)
+    monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)  # Warnings too.
     capfd.readouterr()
-    encoder = PackedEncoder(manifest, files)
+    encoder = engine_for(manifest)
     for rows in (ROWS, ROWS[:1]):
-        encoder.encode(rows)
+        encoder.encode(rows, Layout.packed())
     assert capfd.readouterr().err == ""
 
 
 def test_a_graph_of_ours_that_does_not_load_is_not_blamed_on_the_model(make, builds, monkeypatch):
     monkeypatch.setattr(writer, "_OPSET", 999)
     with pytest.raises(MachineError, match=r"that batch-budget built.*not at fault"):
-        prepare_packed(*make())
+        prepare_packed(make())
 
 
 def test_running_the_packed_graph_needs_no_onnx_package():
-    code = "import sys, harness.model.packed.encoder; sys.exit('onnx' in sys.modules)"
+    code = "import sys, harness.model.engines.onnxruntime; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

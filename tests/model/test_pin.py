@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from harness.core.errors import InputError
 from harness.model.download import fetch
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
+from harness.model.onnx_file import read_graph
 from harness.model.pin import source as pin_source
-from harness.model.pin.graph import read_graph
 from harness.model.pin.init import pin
 from tests.model.tiny import write_graph, write_model
 

@@ -11,7 +11,8 @@ from tokenizers import implementations
 from harness.core.errors import InputError
 from harness.core.request import NOT_TEXT, OVERLONG
 from harness.model.download import fetch_tokenizer, sha256_of
-from harness.model.manifest import PinnedFile, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import PinnedFile
 from harness.model.tokenizer import Tokenizer
 
 MINILM = load_manifest("minilm")

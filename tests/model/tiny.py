@@ -8,8 +8,8 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from harness.model.download import fetch
-from harness.model.encoder import Encoder
+from harness.model.engines.registry import open_engine
+from harness.model.model import Model
 
 SAVED = Path(__file__).parent / "saved"
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abcdefgh"]
@@ -25,8 +25,8 @@ def golden(name):
     return json.loads((Path(__file__).parent / "golden" / f"{name}.json").read_text())
 
 
-def encoder_for(manifest):
-    return Encoder(manifest, fetch(manifest))
+def engine_for(manifest, threads=None):
+    return open_engine(Model(manifest), threads)
 
 
 def expected_of(name):
@@ -36,8 +36,8 @@ def expected_of(name):
     return document["texts"], {key or None: np.array(rows, np.float32) for key, rows in by_prompt}
 
 
-def in_steps(encoder, rows):
-    running = encoder.begin(rows)
+def in_steps(engine, rows):
+    running = engine.begin(rows)
     for _ in range(running.layers):
         running.step()
     return running.vectors()

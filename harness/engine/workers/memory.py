@@ -8,23 +8,15 @@ from harness.core.errors import InputError
 from harness.engine.workers.messages import WorkerSetup
 from harness.engine.workers.pool import ProcessWorkers
 from harness.machine.cpus import free_memory_bytes
-from harness.model.download import ModelFiles
 
 USABLE_MEMORY = 0.8
 """The rest is for larger batches, and for the workers that are loading."""
-_RUNTIME_BYTES = 200 * 2**20
-
-
-def most_worker_bytes(files: ModelFiles) -> int:
-    """A worker holds the weights about twice while it loads, and then its activations."""
-    sizes = [files.model, *files.model.parent.glob("*.safetensors" if files.config else "*data")]
-    return 2 * sum(path.stat().st_size for path in set(sizes)) + _RUNTIME_BYTES
 
 
 def check_room(groups: Sequence[tuple[WorkerSetup, int]]) -> None:
     """For so many workers of each setup, all at once. In doubt, one of each is tried out."""
     usable, most = USABLE_MEMORY * free_memory_bytes(), max(count for _, count in groups)
-    if most == 1 or sum(most_worker_bytes(s.files) * count for s, count in groups) <= usable:
+    if most == 1 or sum(s.engine.model.most_worker_bytes * n for s, n in groups) <= usable:
         return
     needed = sum(_measured_bytes(setup) * count for setup, count in groups)
     if needed > usable:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.core.batch import Layout
-from harness.model.download import ModelFiles
-from harness.model.manifest import Manifest
+from harness.model.engines.engine import Engine
+from harness.model.pooling import Row
 from harness.records.plan import Injection
 
 _HEADER = 4
@@ -46,11 +46,9 @@ Shape = tuple[list[bytes], Layout]
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    manifest: Manifest
-    files: ModelFiles
-    threads: int
+    engine: Engine[Row]
     warmups: list[Shape]
-    """Run before the worker counts as ready. They say which graphs to load, even with no rows."""
+    """Run before the worker counts as ready. They say which layouts to load, even with no rows."""
     in_layers: bool = False
     """Packed batches run a layer at a time."""
     cpu_clock: bool = False

@@ -1,4 +1,4 @@
-"""A worker process: one encoder, one batch at a time. Its RSS is the model's."""
+"""A worker process: one engine, one batch at a time. Its RSS is the model's."""
 
 import gc
 import os
@@ -10,12 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from typing import TYPE_CHECKING
 
 import numpy as np
 import psutil
-from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from harness.core.batch import Layout
 from harness.core.errors import HarnessError
@@ -23,11 +20,8 @@ from harness.core.request import WORKER_RAISED
 from harness.engine.workers import messages
 from harness.engine.workers.messages import Ready, WorkerSetup
 from harness.machine.child import join_parent
-from harness.model.encoder import Encoder, graph_for
-from harness.model.pooling import Pooler
-
-if TYPE_CHECKING:
-    from harness.model.packed.layers import Pass
+from harness.model.batches import Pass
+from harness.model.pooling import Row
 
 LINGER_NS = 500_000
 """After a batch, stay awake this long for the next: waking an idle CPU can cost a third of it."""
@@ -36,32 +30,34 @@ LINGER_NS = 500_000
 class Worker:
     def __init__(self, setup: WorkerSetup, wants_pause: Callable[[], object]) -> None:
         self._setup, self._wants_pause = setup, wants_pause
-        unscaled = replace(setup.manifest, normalize=False, truncate_dim=None)
-        pooler = Pooler(unscaled, setup.files) if setup.unscaled else None
-        self._encoder = Encoder(setup.manifest, setup.files, setup.threads, pooler=pooler)
+        self._engine, self._model = setup.engine, setup.engine.model
+        if setup.unscaled:
+            self._model.leave_unscaled()
         self._paused: dict[int, Pass] = {}
         # With several threads the main one works or spins throughout, so its time is the batch's.
-        by_cpu = setup.cpu_clock and setup.manifest.inter_op_threads == 1
+        by_cpu = setup.cpu_clock and self._model.manifest.inter_op_threads == 1
         self.clock_ns = time.thread_time_ns if by_cpu else time.monotonic_ns
 
     def warm_up(self) -> int:
         """Returns the RSS with the graphs loaded and unused."""
-        setup = self._setup
-        for _, layout in setup.warmups:
-            graph = graph_for(setup.manifest, layout)
-            self._encoder.load("layers" if graph == "packed" and setup.in_layers else graph)
+        warmups = [(rows, self._model.layout(asked)) for rows, asked in self._setup.warmups]
+        stepped = Layout.packed() if self._setup.in_layers else None
+        for _, layout in warmups:
+            self._engine.load(layout, in_layers=layout == stepped)
         resting_bytes = psutil.Process().memory_info().rss
-        for rows, layout in setup.warmups:
-            if rows and setup.in_layers and graph_for(setup.manifest, layout) == "packed":
+        for rows, layout in warmups:
+            if rows and layout == stepped:
                 self.steps(rows, 0, None, (), False)
             elif rows:
                 self.whole(rows, layout)
         return int(resting_bytes)
 
     def whole(self, rows: list[bytes], layout: Layout) -> tuple[list[bytes], int]:
-        masked = self._setup.inject != "no-mask"
-        vectors = self._encoder.encode(self._ids(rows), layout, masked=masked)
-        return [vector.tobytes() for vector in vectors], 0
+        ids = self._ids(rows)
+        if self._setup.inject == "no-mask" and (width := layout.padded_width([*map(len, ids)])):
+            padding = self._model.manifest.pad_id  # The engine will take it for text.
+            ids = [np.pad(row, (0, width - len(row)), constant_values=padding) for row in ids]
+        return [vector.tobytes() for vector in self._engine.encode(ids, layout)], 0
 
     def steps(
         self,
@@ -75,7 +71,7 @@ class Worker:
         paused = self._paused
         if not rows and beside and self._setup.inject == "wrong-resume":
             paused[number], paused[beside[0]] = paused[beside[0]], paused[number]
-        batch = self._encoder.begin(self._ids(rows)) if rows else paused[number]
+        batch = self._engine.begin(self._ids(rows)) if rows else paused[number]
         self._paused = {other: paused[other] for other in beside if other in paused}
         if kept is not None:
             batch.keep(kept)
@@ -87,7 +83,7 @@ class Worker:
                 self._paused[number] = batch
                 return [], batch.done
 
-    def _ids(self, rows: list[bytes]) -> list[NDArray[np.int32]]:
+    def _ids(self, rows: list[bytes]) -> list[Row]:
         return [np.frombuffer(row, np.int32)[: self._setup.cut_at] for row in rows]
 
 

@@ -1,27 +1,22 @@
 """What runs a trial: the real model, the simulator, or a server behind a URL."""
 
-import copy
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from harness.core.policy import Policy
 from harness.core.progress import Tick
-from harness.engine.replay import Script
-from harness.engine.workload import Inputs, Workload, stage
+from harness.engine.contender import Contender, Lineup
+from harness.engine.workload import Inputs, Workload, admit, stage
 from harness.machine.provenance import provenance
-from harness.machine.watchdog import watched_call
 from harness.model.cost.model import CostModel
-from harness.model.download import ModelFiles, fetch
-from harness.model.manifest import Manifest, load_manifest
-from harness.model.packed.encoder import NotPackable, layer_count
-from harness.model.tokenizer import Tokenizer
+from harness.model.model import Model
 from harness.policies.contender import split_contender
-from harness.policies.load import load_policy, portable, source_digest
+from harness.policies.load import portable, source_digest
 from harness.policies.spec import describe_cost, settings_of, spec_of, takes_cost
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo, Variant
@@ -29,7 +24,8 @@ from harness.records.result import Provenance, Result
 from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 
-Entry = tuple[Workload, PolicyInfo]
+Entrant = tuple[Workload, PolicyInfo]
+Entry = Entrant  # ALIAS
 
 
 class Runner(Protocol):
@@ -51,7 +47,7 @@ class Runner(Protocol):
     def room(self, plan: Plan) -> int:
         """How many trials can take turns."""
 
-    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         """Trials that take turns."""
 
 
@@ -65,126 +61,87 @@ def labels(specs: Sequence[str]) -> list[str]:
     return numbered
 
 
-Costs = dict[tuple[str, int], CostModel | None]
-"""By a manifest's digest and a number of threads."""
-
-
 class LocalRunner:
-    """It has one manifest and number of threads, and a variant of itself for each other pair."""
+    """What the real model and the simulator share: contenders, and a trace as each meets it."""
 
     interleave = False
+    makes_texts = True
 
-    def __init__(self, manifest: Manifest, cost: CostModel | None, threads: int = 1) -> None:
-        self.manifest, self.cost, self.threads = manifest, cost, threads
-        self.costs: Costs = {(manifest.digest, threads): cost}
-        self._variants: dict[tuple[str | None, int], Self] = {}
-        self._admitted: Inputs | None = None
-        self.instances: dict[str, Policy] = {}
-        """The policies that came as objects, by the specs that stand for them."""
+    def __init__(self, lineup: Lineup, cost: CostModel | None = None) -> None:
+        """`cost` is for `engine`, which the contenders have that set nothing after an @."""
+        self.lineup, self.engine = lineup, lineup.engine()
+        self.model = self.engine.model
+        self._admitted: dict[Model, Inputs] = {}
+        if cost is not None:
+            lineup.set_cost(self.engine, cost)
 
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.manifest)
+    def admit(self, trace: Trace, model: Model | None = None) -> Inputs:
+        model = model or self.model
+        if self.makes_texts:
+            _ = model.files  # The large download goes first, and fails before any work is spent.
+        return admit(trace, model.manifest, model.tokenizer, make_texts=self.makes_texts)
 
-    @cached_property
-    def files(self) -> ModelFiles:
-        return fetch(self.manifest)
-
-    @cached_property
-    def _layers(self) -> int:
-        try:
-            return layer_count(self.manifest, self.files)
-        except NotPackable:  # If the policy asks for the packed layout, it hears of that then.
-            return 0
-
-    def admit(self, trace: Trace) -> Inputs:
-        raise NotImplementedError
-
-    def _vary(self, manifest: Manifest, threads: int) -> Self:
-        """A runner of this kind, with the cost model in `costs` if that has one for it."""
-        raise NotImplementedError
-
-    def variant(self, spec: str) -> Self:
-        """The runner that has this contender's manifest, threads and cost model."""
-        own = split_contender(spec)[1]
-        threads = own.threads or self.threads
-        self._variants.setdefault((None, self.threads), self)
-        if (own.manifest, threads) not in self._variants:
-            manifest = load_manifest(own.manifest) if own.manifest else self.manifest
-            alike = (r for r in self._variants.values() if r.manifest == manifest)
-            found = next((runner for runner in alike if runner.threads == threads), None)
-            found = self._variants[own.manifest, threads] = found or self._vary(manifest, threads)
-            found.cost = self.costs.setdefault((manifest.digest, threads), found.cost)
-        return self._variants[own.manifest, threads]
-
-    def as_met_by(self, workload: Workload, policy: PolicyInfo) -> Workload:
-        """The same arrivals, with that contender's workers and threads, read by its manifest."""
-        own, conditions = self.variant(policy.spec), policy.conditions(workload.conditions)
-        if own.manifest.digest == self.manifest.digest:
-            return dataclasses.replace(workload, conditions=conditions)
-        if own._admitted is None or own._admitted.trace is not workload.inputs.trace:
-            own._admitted = own.admit(workload.inputs.trace)
-        return stage(own._admitted, conditions, arrival_ns=workload.scenario.arrival_ns)
-
-    def script(self, workload: Workload, policy: Policy) -> Script:
-        """Only a policy that pauses needs to know the model's layers."""
-        pauses = watched_call(type(policy).__name__, "max_paused", lambda: policy.max_paused)
-        layers = self._layers if pauses else 0
-        return dataclasses.replace(workload.script, layers=layers)
-
-    def policy(self, spec: str) -> Policy:
-        """A copy each time, so that no trial sees what another left behind."""
-        policy = self.instances.get(spec) or split_contender(spec)[0]
-        return load_policy(copy.deepcopy(policy), self.variant(spec).cost)
+    def as_met_by(self, workload: Workload, policy: PolicyInfo) -> tuple[Contender, Workload]:
+        """The same arrivals, with that contender's workers and threads, read by its model."""
+        own, conditions = self.lineup.contender(policy.spec), policy.conditions(workload.conditions)
+        model, trace = own.model, workload.inputs.trace
+        if model is not self.model and model.manifest.digest != self.model.manifest.digest:
+            if model not in self._admitted or self._admitted[model].trace is not trace:
+                self._admitted[model] = self.admit(trace, model)
+            times = workload.scenario.arrival_ns
+            workload = stage(self._admitted[model], conditions, arrival_ns=times)
+        script = dataclasses.replace(workload.script, layers=own.layers)
+        return own, dataclasses.replace(workload, script=script, conditions=conditions)
 
     def provenance(self) -> Provenance:
-        return provenance(self.manifest, _plain(self.cost))
+        found = provenance(self.model.manifest, _plain(self.lineup.cost(self.engine)))
+        return replace(found, versions=found.versions | self.engine.versions)
 
     def resume(self, stored: Result) -> None:
         """Policies go on with the cost model that they began with, whatever is in the cache now."""
-        self.cost = msgspec.convert(stored.provenance.cost_model, CostModel | None)
-        self.costs = {(self.manifest.digest, self.threads): self.cost} | {
-            (own.manifest_digest, own.threads): msgspec.convert(own.cost_model, CostModel | None)
+        costs = {self.engine: stored.provenance.cost_model} | {
+            self.lineup.engine(split_contender(policy.spec)[1]): policy.variant.cost_model
             for policy in stored.plan.policies
-            if (own := policy.variant)
+            if policy.variant
         }
+        for engine, cost in costs.items():
+            self.lineup.set_cost(engine, msgspec.convert(cost, CostModel | None))
 
     def describe(self, policies: Sequence[str | Policy]) -> tuple[PolicyInfo, ...]:
-        specs = [self._name(policy, policies) for policy in policies]
-        return tuple(
-            PolicyInfo(
-                spec=spec,
-                label=label,
-                settings=settings_of(policy),
-                max_batch=policy.max_batch,
-                max_wait_ms=policy.max_wait_ms,
-                source_sha256=source_digest(policy),
-                cost=describe_cost(vars(policy)["cost"]) if takes_cost(type(policy)) else None,
-                workers=split_contender(spec)[1].workers,
-                variant=None if (own := self.variant(spec)) is self else own._as_variant(),
-            )
-            for spec, label, policy in zip(
-                specs, labels(specs), map(self.policy, specs), strict=True
-            )
-        )
+        contenders = [self._resolve(policy, policies) for policy in policies]
+        return tuple(map(self._info, contenders, labels([own.spec for own in contenders])))
 
-    def _as_variant(self) -> Variant:
-        return Variant(
-            threads=self.threads,
-            manifest=self.manifest.as_dict(),
-            manifest_digest=self.manifest.digest,
-            cost_model=_plain(self.cost),
-        )
+    def _resolve(self, policy: str | Policy, among: Sequence[str | Policy]) -> Contender:
+        spec, known = spec_of(policy), self.lineup.contenders
+        if isinstance(policy, str):
+            return self.lineup.contender(spec)
+        portable(policy, spec)
+        # Two objects can differ in what no spec shows, such as a closure or a cost.
+        while spec in among or (spec in known and known[spec].source is not policy):
+            spec += "'"
+        return self.lineup.contender(spec, policy)
 
-    def _name(self, policy: str | Policy, among: Sequence[str | Policy]) -> str:
-        spec = spec_of(policy)
-        if isinstance(policy, Policy):
-            portable(policy, spec)
-            # Two objects can differ in what no spec shows, such as a closure or a cost.
-            while spec in among or self.instances.get(spec, policy) is not policy:
-                spec += "'"
-            self.instances[spec] = policy
-        return spec
+    def _info(self, own: Contender, label: str) -> PolicyInfo:
+        policy, manifest = own.policy, own.model.manifest
+        variant = None
+        if own.engine is not self.engine:
+            variant = Variant(
+                threads=own.engine.threads,
+                manifest=manifest.as_dict(),
+                manifest_digest=manifest.digest,
+                cost_model=_plain(own.cost),
+            )
+        return PolicyInfo(
+            spec=own.spec,
+            label=label,
+            settings=settings_of(policy),
+            max_batch=policy.max_batch,
+            max_wait_ms=policy.max_wait_ms,
+            source_sha256=source_digest(policy),
+            cost=describe_cost(vars(policy)["cost"]) if takes_cost(type(policy)) else None,
+            workers=own.workers,
+            variant=variant,
+        )
 
 
 def note_lengths(trial: Trial, shared: Workload, own: Workload) -> Trial:

@@ -3,39 +3,30 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache
 from itertools import accumulate
-from pathlib import Path
-from typing import Self
 
 from msgspec.structs import replace
 
 from harness.analysis.equality import Vectors, check_equality
 from harness.core.batch import Layout
-from harness.core.cost import PositionCost
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
-from harness.engine.workers.memory import USABLE_MEMORY, check_room, most_worker_bytes
+from harness.engine.contender import Contender, Lineup
+from harness.engine.workers.memory import USABLE_MEMORY, check_room
 from harness.engine.workers.messages import Shape, WorkerSetup
 from harness.engine.workers.turns import IDLE_KEPT_NS
-from harness.engine.workers.virtual import exact_timing, play_virtual
-from harness.engine.workload import Inputs, Workload, admit
-from harness.experiments.runners.base import Entry, LocalRunner, note_lengths
+from harness.engine.workload import Inputs, Workload
+from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.trial import TrialSetup, interleave, replay
 from harness.files.vectors import Vector, VectorStore
 from harness.machine.cpus import available_cpus, free_memory_bytes
-from harness.model.cost.model import CostModel
-from harness.model.cost.store import cached_cost_model
-from harness.model.manifest import Manifest
-from harness.model.packed.encoder import NotPackable, prepare_packed
-from harness.model.padded import prepare_padded
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
 from harness.policies.contender import split_contender
 from harness.policies.load import portable
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
-from harness.records.trial import BatchRecord, Equality, Trial
-from harness.workloads.trace import Trace
+from harness.records.trial import BatchRecord, Trial
 
 START_UP_S = 1.2
 _REHEARSED_REQUESTS = 5000
@@ -44,34 +35,16 @@ _REHEARSED_REQUESTS = 5000
 class ModelRunner(LocalRunner):
     basis: Basis = "measured"
 
-    def __init__(self, manifest: Manifest, threads: int, cost: CostModel | None = None) -> None:
-        super().__init__(manifest, cost or cached_cost_model(manifest, threads), threads)
-        self.reference = Reference(manifest, threads)
+    def __init__(self, lineup: Lineup) -> None:
+        super().__init__(lineup)
+        self.reference = cache(Reference)
         self._rehearsed: dict[str, tuple[WorkerSetup, int]] = {}
-
-    def _vary(self, manifest: Manifest, threads: int) -> Self:
-        return type(self)(manifest, threads)
-
-    @cached_property
-    def _packed_graph(self) -> Path:
-        return prepare_packed(self.manifest, self.files)
-
-    def admit(self, trace: Trace) -> Inputs:
-        _ = self.files  # The large download goes first, and fails before any work is spent.
-        return admit(trace, self.manifest, self.tokenizer, make_texts=True)
-
-    def can_pack(self) -> bool:
-        try:
-            prepare_packed(self.manifest, self.files)
-        except NotPackable:
-            return False
-        return True
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         dry = self.dry_run(workload, policy)
         workers = policy.conditions(workload.conditions).workers
         if policy.label not in self._rehearsed:
-            own = self._worker_setup(workload, policy, dry, cpu_clock=False), workers
+            own = _worker_setup(*self.as_met_by(workload, policy), dry, cpu_clock=False), workers
             baseline = list(self._rehearsed.values())[: self.interleave]
             check_room([*baseline, own])
             self._rehearsed[policy.label] = own
@@ -88,7 +61,7 @@ class ModelRunner(LocalRunner):
         """As many as fit if the largest come together, and never fewer than a pair."""
         needs = [
             policy.conditions(plan.conditions).workers
-            * most_worker_bytes(self.variant(policy.spec).files)
+            * self.lineup.contender(policy.spec).model.most_worker_bytes
             for policy in plan.policies
         ]
         free = USABLE_MEMORY * free_memory_bytes()
@@ -104,7 +77,7 @@ class ModelRunner(LocalRunner):
         trial = replay(self._setup(workload, policy, store, cpu_clock=False), tick)
         return self._checked(workload, policy, trial, store, tick)
 
-    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         stores = [VectorStore() for _ in entries]
         setups = [self._setup(*e, s, cpu_clock=True) for e, s in zip(entries, stores, strict=True)]
         return [
@@ -112,74 +85,52 @@ class ModelRunner(LocalRunner):
             for entry, trial, store in zip(entries, interleave(setups, tick), stores, strict=True)
         ]
 
-    def _worker_setup(
-        self, workload: Workload, policy: PolicyInfo, dry: Trial, *, cpu_clock: bool
-    ) -> WorkerSetup:
-        own, workload = self.variant(policy.spec), self.as_met_by(workload, policy)
-        conditions, rows = workload.conditions, workload.inputs.rows
-        return WorkerSetup(
-            own.manifest,
-            own.files,
-            conditions.threads,
-            warmups(workload.inputs, dry.batches or [], own.manifest.warmups),
-            in_layers=bool(own.script(workload, self.policy(policy.spec)).layers),
-            cpu_clock=cpu_clock,
-            inject=conditions.inject,
-            cut_at=max(max(map(len, rows)) // 8, 1) if conditions.inject == "truncate" else None,
-        )
+    def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
+        """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
+        own, met = self.as_met_by(workload, policy)
+        start = dataclasses.replace(met.script, requests=met.script.requests[:_REHEARSED_REQUESTS])
+        return own.rehearse(start, replace(met.conditions, faults=()))
 
     def _setup(
         self, workload: Workload, policy: PolicyInfo, store: VectorStore, *, cpu_clock: bool
     ) -> TrialSetup:
-        dry, loaded = self.dry_run(workload, policy), self.policy(policy.spec)
-        workers = self._worker_setup(workload, policy, dry, cpu_clock=cpu_clock)
-        own, workload = self.variant(policy.spec), self.as_met_by(workload, policy)
-        conditions, rows = workload.conditions, workload.inputs.rows
-        script = own.script(workload, loaded)
-        instance = portable(loaded, policy.spec) if policy.spec in self.instances else None
-        alone = replace(policy, spec=split_contender(policy.spec)[0])
+        own, met = self.as_met_by(workload, policy)
+        workers = _worker_setup(own, met, self.dry_run(workload, policy), cpu_clock=cpu_clock)
+        instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
+        alone, rows = replace(policy, spec=split_contender(policy.spec)[0]), met.inputs.rows
         return TrialSetup(
-            alone, instance, own.cost, script, rows, conditions, workers, store.fileno()
+            alone, instance, own.cost, met.script, rows, met.conditions, workers, store.fileno()
         )
-
-    def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
-        """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
-        own, workload = self.variant(policy.spec), self.as_met_by(workload, policy)
-        loaded = self.policy(policy.spec)
-        script = own.script(workload, loaded)
-        script = dataclasses.replace(script, requests=script.requests[:_REHEARSED_REQUESTS])
-        timing = exact_timing(own.cost or PositionCost())
-        conditions = replace(workload.conditions, faults=())
-        dry = play_virtual(script, loaded, policy.spec, conditions, timing)
-        graphs = {batch.graph for batch in dry.batches or ()}
-        if "packed" in graphs:
-            _ = own._packed_graph
-        if "stock" in graphs:
-            prepare_padded(own.manifest, own.files)
-        return dry
 
     def _checked(
         self, workload: Workload, policy: PolicyInfo, trial: Trial, store: VectorStore, tick: Tick
     ) -> Trial:
-        """Against the one-by-one vectors of its own manifest and threads."""
-        met = self.as_met_by(workload, policy)
-        trial.equality = self.variant(policy.spec)._equality(met, trial, store, tick)
-        return note_lengths(trial, workload, met)
-
-    def _equality(
-        self, workload: Workload, trial: Trial, store: VectorStore, tick: Tick
-    ) -> Equality:
+        """Against the one-by-one vectors of its own engine."""
+        own, met = self.as_met_by(workload, policy)
+        reference, rows, batches = self.reference(own.engine), met.inputs.rows, trial.batches or []
         store.scan()
-        rows, batches = workload.inputs.rows, trial.batches or []
 
         def expected(index: int) -> Vector:
             if index % 64 == 0:
                 tick("checking the vectors", 1)
-            return self.reference.vector(rows[index], batches[trial.batch[index] or 0].graph)
+            return reference.vector(rows[index], batches[trial.batch[index] or 0].graph == "packed")
 
         completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
-        vectors = Vectors(completed, workload.scenario.id, rows, store.get, expected)
-        return check_equality(vectors, self.manifest.tolerance)
+        vectors = Vectors(completed, met.scenario.id, rows, store.get, expected)
+        trial.equality = check_equality(vectors, own.engine.tolerance)
+        return note_lengths(trial, workload, met)
+
+
+def _worker_setup(own: Contender, met: Workload, dry: Trial, *, cpu_clock: bool) -> WorkerSetup:
+    inject, inputs = met.conditions.inject, met.inputs
+    return WorkerSetup(
+        own.engine,
+        warmups(inputs, dry.batches or [], own.model.manifest.warmups),
+        in_layers=bool(own.layers),
+        cpu_clock=cpu_clock,
+        inject=inject,
+        cut_at=max(max(map(len, inputs.rows)) // 8, 1) if inject == "truncate" else None,
+    )
 
 
 def warmups(inputs: Inputs, batches: Sequence[BatchRecord], calls: int) -> list[Shape]:

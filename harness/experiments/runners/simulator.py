@@ -1,50 +1,44 @@
 """Predicted trials: the same loop and policies, on the virtual clock."""
 
 from collections.abc import Sequence
-from typing import Self
+from functools import partial
+from typing import Any
 
 from harness.analysis.runs import Run, assess
-from harness.core.progress import Observer, Tick, unheard
-from harness.engine.workers.virtual import play_virtual, predicted_timing
-from harness.engine.workload import Inputs, Workload, admit
+from harness.core.progress import Tick, unheard
+from harness.engine.contender import Lineup
+from harness.engine.workers.virtual import predicted_timing
+from harness.engine.workload import Workload
 from harness.experiments.calibrate import SECONDS, find_cost_model
 from harness.experiments.command import manifest_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.options import Options
-from harness.experiments.runners.base import Entry, LocalRunner, note_lengths
+from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.model import ModelRunner
 from harness.model.cost.model import CostModel
-from harness.model.manifest import Manifest, load_manifest
+from harness.model.cost.store import read_cost_model
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 from harness.policies.contender import split_contender
 from harness.policies.load import load_policy
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.trial import Trial
-from harness.workloads.trace import Trace
 
 
 class Simulator(LocalRunner):
     basis: Basis = "predicted"
+    makes_texts = False
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        model: CostModel,
-        observer: Observer | None = None,
-        calibration_s: float = SECONDS,
-    ) -> None:
-        """The last two are for a contender whose threads or manifest have no cost model yet."""
-        super().__init__(manifest, model, model.key.threads)
-        self.model, self._observer, self._calibration_s = model, observer, calibration_s
+    def __init__(self, lineup: Any, cost: CostModel | None = None) -> None:  # ALIAS
+        if isinstance(lineup, Manifest):
+            lineup = Lineup(lineup, cost.key.threads if cost else None)
+        super().__init__(lineup, cost)
 
-    def _vary(self, manifest: Manifest, threads: int) -> Self:
-        model = self.costs.get((manifest.digest, threads)) or find_cost_model(
-            manifest, threads, None, self._observer or Observer(), self._calibration_s
-        )
-        return type(self)(manifest, model)
-
-    def admit(self, trace: Trace) -> Inputs:
-        return admit(trace, self.manifest, self.tokenizer, make_texts=False)
+    def cost(self, policy: PolicyInfo) -> CostModel:
+        cost = self.lineup.contender(policy.spec).cost
+        assert cost is not None
+        return cost
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         return len(workload.script.requests) / 30_000
@@ -52,15 +46,15 @@ class Simulator(LocalRunner):
     def trial(
         self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick, scale: float = 1.0
     ) -> Trial:
-        own, met = self.variant(policy.spec), self.as_met_by(workload, policy)
-        timing, loaded = predicted_timing(own.model, seed, scale), self.policy(policy.spec)
-        trial = play_virtual(own.script(met, loaded), loaded, policy.spec, met.conditions, timing)
+        own, met = self.as_met_by(workload, policy)
+        timing = predicted_timing(self.cost(policy), seed, scale)
+        trial = own.afresh().play(met.script, met.conditions, timing)
         return note_lengths(trial, workload, met)
 
     def room(self, plan: Plan) -> int:
         return 1
 
-    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         return [self.trial(*entry, seed, tick) for entry in entries]
 
     def run(self, plan: Plan, workload: Workload, policy: int, seed: int, scale: float = 1) -> Run:
@@ -71,9 +65,8 @@ class Simulator(LocalRunner):
 
 def measuring(runner: Simulator, plan: Plan) -> ModelRunner:
     """For trials on the real model, of the same policies with the same cost model."""
-    real = ModelRunner(runner.manifest, plan.conditions.threads, runner.model)
-    real.instances, real.interleave = runner.instances, plan.interleave
-    real.costs = runner.costs
+    real = ModelRunner(runner.lineup)
+    real.interleave = plan.interleave
     return real
 
 
@@ -85,7 +78,7 @@ def simulator(
         load_policy(policy)
         if own and own.manifest:
             load_manifest(own.manifest)
-    manifest, threads = manifest_of(options), experiment.plan.conditions.threads
-    observer = experiment.observer
-    model = find_cost_model(manifest, threads, options.cost_model, observer, calibration_s)
-    return Simulator(manifest, model, observer, calibration_s)
+    find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
+    lineup = Lineup(manifest_of(options), experiment.plan.conditions.threads, find_cost)
+    engine, path = lineup.engine(), options.cost_model
+    return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))

@@ -14,8 +14,8 @@ from harness.model.architectures.network import (
     Norm,
     UnknownArchitecture,
 )
-from harness.model.checkpoint import Checkpoint
 from harness.model.pooling import Floats
+from harness.model.tensors import Tensors
 
 Size = Annotated[int, Meta(ge=1, lt=1 << 31)]
 Positive = Annotated[float, Meta(gt=0)]
@@ -35,19 +35,19 @@ _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNor
 class Weights:
     """A base model's tensors, also where they were saved inside a model with a head."""
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        self._checkpoint = checkpoint
-        is_nested = any(name.startswith(f"{prefix}.") for name in checkpoint.shapes)
+    def __init__(self, tensors: Tensors, prefix: str) -> None:
+        self._tensors = tensors
+        is_nested = any(name.startswith(f"{prefix}.") for name in tensors.shapes)
         self._prefix = f"{prefix}." if is_nested else ""
-        self._unread = set(checkpoint.shapes)
+        self._unread = set(tensors.shapes)
 
     def tensor(self, name: str, *shape: int) -> Floats:
         name = self._prefix + name
         for new, old in _OLD_NAMES.items():
-            if name.replace(new, old) in self._checkpoint.shapes:
+            if name.replace(new, old) in self._tensors.shapes:
                 name = name.replace(new, old)
         self._unread.discard(name)
-        return self._checkpoint.read(name, *shape)
+        return self._tensors.read(name, *shape)
 
     def dense(self, name: str, inputs: int, outputs: int, bias: bool = True) -> Dense:
         weight = self.tensor(f"{name}.weight", outputs, inputs).T
@@ -65,7 +65,7 @@ class Weights:
         for name in sorted(self._unread):
             if re.search(r"\blayers?\.\d+\..*\.(weight|bias)$", name):
                 raise InputError(
-                    f"{self._checkpoint.path} holds tensor {name}, for which the model's "
+                    f"{self._tensors.path} holds tensor {name}, for which the model's "
                     "config.json has no place. Take both files from the same model."
                 )
 

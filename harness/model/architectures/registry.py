@@ -17,7 +17,7 @@ from harness.model.architectures.mpnet import MPNet
 from harness.model.architectures.network import Layer, Network, UnknownArchitecture
 from harness.model.architectures.qwen3 import Qwen3
 from harness.model.architectures.roberta import Roberta
-from harness.model.checkpoint import Checkpoint
+from harness.model.tensors import Tensors
 
 ARCHITECTURES: Mapping[str, type[Config]] = {
     "bert": Bert,
@@ -69,7 +69,7 @@ def read_config(path: Path) -> Config:
 
 def read_network(config_path: Path, weights_path: Path) -> Network:
     config = read_config(config_path)
-    weights = Weights(Checkpoint(weights_path), config.PREFIX)
+    weights = Weights(Tensors(weights_path), config.PREFIX)
     network = config.describe(weights)
 
     def layer(number: int) -> Layer:

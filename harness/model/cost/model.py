@@ -35,18 +35,20 @@ class Curve(Struct, frozen=True, kw_only=True):
         return self.call_ns + dense_ns + self.request_ns * members + self.attention_ns * squares
 
 
-class CostKey(Struct, frozen=True, kw_only=True):
+class CostKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What a cost model is valid for."""
 
     manifest_digest: str
     threads: int
     cpu: str
     onnxruntime: str
+    engine: str = ""
+    """Any other than ONNX Runtime, with its versions."""
 
     @property
     def path(self) -> Path:
         """Its place in the cache."""
-        name = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr(self).replace(", engine=''", "").encode()).hexdigest()[:16]
         return cache_folder() / "costs" / f"{name}.json"
 
 

@@ -1,8 +1,9 @@
-"""Finding the cost model that fits a manifest on this machine."""
+"""Finding the cost model that fits an engine and its model on this machine."""
 
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -11,15 +12,17 @@ from harness.core.errors import InputError
 from harness.files.versioned import read_versioned
 from harness.machine.cpus import cpu_name
 from harness.model.cost.model import FORMAT, KNOTS, CostKey, CostModel
-from harness.model.manifest import Manifest
+from harness.model.engines.engine import Engine
+from harness.model.engines.registry import DEFAULT_ENGINE
 
 
-def cost_key(manifest: Manifest, threads: int) -> CostKey:
+def cost_key(engine: Engine[Any]) -> CostKey:
     return CostKey(
-        manifest_digest=manifest.digest,
-        threads=threads,
+        manifest_digest=engine.model.manifest.digest,
+        threads=engine.threads,
         cpu=cpu_name(),
         onnxruntime=version("onnxruntime"),
+        engine="" if engine.name == DEFAULT_ENGINE else f"{engine.name} {engine.versions}",
     )
 
 
@@ -33,23 +36,23 @@ def open_cost_model(path: Path) -> CostModel:
     return model
 
 
-def read_cost_model(path: Path, manifest: Manifest, threads: int) -> CostModel:
-    """Refuses one that was made for another manifest, thread count, CPU or runtime."""
+def read_cost_model(path: Path, engine: Engine[Any]) -> CostModel:
+    """Refuses one that was made for another manifest, thread count, CPU or engine."""
     model = open_cost_model(path)
     made_for = asdict(model.key)
-    for name, wanted in asdict(cost_key(manifest, threads)).items():
+    for name, wanted in asdict(cost_key(engine)).items():
         if made_for[name] != wanted:
             raise InputError(
                 f"{path} does not fit: its {name.replace('_', ' ')} is {made_for[name]}, and this "
-                f"run's is {wanted}. Run `batch-budget calibrate --threads {threads}` with this "
-                "manifest on this machine, or leave out --cost-model."
+                f"run's is {wanted}. Run `batch-budget calibrate --threads {engine.threads}` with "
+                "this manifest on this machine, or leave out --cost-model."
             )
     return model
 
 
-def cached_cost_model(manifest: Manifest, threads: int) -> CostModel | None:
+def cached_cost_model(engine: Engine[Any]) -> CostModel | None:
     with suppress(InputError):
-        return read_cost_model(cost_key(manifest, threads).path, manifest, threads)
+        return read_cost_model(cost_key(engine).path, engine)
     return None
 
 

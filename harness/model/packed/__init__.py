@@ -1,1 +1,1 @@
-"""The packed graph: deriving it from a model, caching it and running it."""
+"""The packed graph: deriving it from a model, and caching it."""

@@ -14,15 +14,14 @@ from harness.core.errors import InputError, MachineError
 from harness.files.atomic import write_atomically
 from harness.model.architectures.network import Network, UnknownArchitecture
 from harness.model.architectures.registry import read_network
+from harness.model.batches import PackedBatch
 from harness.model.download import ModelFiles
 from harness.model.manifest import Manifest
 from harness.model.packed import cache
-from harness.model.packed.encoder import PackedEncoder
 from harness.model.packed.graph import calibrate, write_graphs
 from harness.model.packed.weights import read_bert
-from harness.model.padded import PaddedEncoder
-from harness.model.pooling import Floats, Rows
-from harness.model.session import CannotLoad, release_freed_memory
+from harness.model.pooling import Pooler, Rows
+from harness.model.sessions import CannotLoad, PackedSession, PaddedSession, release_freed_memory
 
 MIN_INT8_COSINE = 0.98
 """On random tokens, which quantise worse than text does. A wrong graph stays far below it."""
@@ -94,14 +93,14 @@ def _derive(manifest: Manifest, files: ModelFiles, folder: Path) -> int:
             f"max_length is {manifest.max_length}, and the model has {network.max_length} "
             "positions; lower max_length."
         )
-    variant = cache.Variant.of(manifest)
+    recipe = cache.Recipe.of(manifest)
     calibration = None
-    if variant.calibrated_with:
+    if recipe.calibrated_with:
         _report("calibrating")
         calibration = calibrate(network, manifest, folder)
         release_freed_memory()
     write_graphs(
-        network, variant, calibration, folder, lambda done, of: _report(f"layer {done} of {of}")
+        network, recipe, calibration, folder, lambda done, of: _report(f"layer {done} of {of}")
     )
     return len(network.words)
 
@@ -123,10 +122,13 @@ def _sample_rows(manifest: Manifest, vocabulary: int) -> Rows:
 
 def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
     _report("checking the vectors")
-    expected = _stock_vectors(manifest, files, rows)
+    pooler, batch = Pooler(manifest, files), PackedBatch(rows, manifest)
+    stock = PaddedSession(cache.stock_graph(manifest, files), manifest, 1)
+    expected = np.concatenate([stock.run([row], pooler) for row in rows])
+    del stock
     release_freed_memory()
-    graph = cache.folder_of(manifest) / cache.GRAPH_FILE
-    found = PackedEncoder(manifest, files, 1, graph=graph).encode(rows)
+    packed = PackedSession(cache.folder_of(manifest) / cache.GRAPH_FILE, manifest, 1)
+    found = batch.vectors(packed.run(batch), pooler)
     if found.shape != expected.shape:
         raise UnknownArchitecture(f"output {manifest.output} is not the last layer's states")
     # Each test is written so that NaN fails it.
@@ -143,8 +145,3 @@ def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
             f"its packed vectors differ from the stock graph's by {difference:.2g}, "
             f"and its tolerance is {manifest.tolerance:g} (if that is only rounding, raise it)"
         )
-
-
-def _stock_vectors(manifest: Manifest, files: ModelFiles, rows: Rows) -> Floats:
-    stock = PaddedEncoder(manifest, files, 1)
-    return np.concatenate([stock.encode([row], len(row)) for row in rows])

@@ -13,7 +13,6 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import msgspec
-import onnxruntime as ort
 
 from harness.core.errors import InputError, MachineError
 from harness.files.places import cache_folder
@@ -44,7 +43,7 @@ class NotPackable(InputError):
         self.cause = cause
 
 
-class Variant(msgspec.Struct, frozen=True):
+class Recipe(msgspec.Struct, frozen=True):
     """Everything but the weights that shapes the graphs."""
 
     quantize: str | None
@@ -56,7 +55,7 @@ class Variant(msgspec.Struct, frozen=True):
     """The SHA-256 of the tokenizer that reads the calibration texts, if there are any."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Variant":
+    def of(cls, manifest: Manifest) -> "Recipe":
         return cls(
             quantize=manifest.quantize,
             first_token_only=manifest.pools_first_token,
@@ -85,22 +84,40 @@ def folder_of(manifest: Manifest) -> Path:
         manifest.config and manifest.config.sha256,
         manifest.output,
         manifest.position_offset,
-        msgspec.structs.astuple(Variant.of(manifest)),
+        msgspec.structs.astuple(Recipe.of(manifest)),
     )
     return cache_folder() / "packed" / key
 
 
-def prepare_folder(manifest: Manifest, files: ModelFiles) -> Path:
-    """The graphs' folder, built and checked first unless the cache holds a sound one."""
+def stock_graph(manifest: Manifest, files: ModelFiles) -> Path:
+    if manifest.config is None:
+        return files.model
+    return folder_of(msgspec.structs.replace(manifest, quantize=None)) / PADDED_FILE
+
+
+def refuse_unpackable(manifest: Manifest) -> None:
+    """Where the manifest alone says so."""
+    if manifest.dtype != "float32":
+        kind = "already quantised" if manifest.dtype == "int8" else f"in {manifest.dtype}"
+        raise NotPackable(manifest, f"its graph is {kind}")
+    if manifest.pooling == "none":
+        raise NotPackable(
+            manifest,
+            'pooling = "none" leaves the pooling to the graph; name the output that has '
+            "a state for each token, and its pooling",
+        )
+
+
+def prepare_folder(manifest: Manifest, files: ModelFiles) -> None:
+    """Build and check the graphs, unless the cache holds sound ones."""
     if not is_sealed(manifest):
         _build_in_child(manifest, files)
-    return folder_of(manifest)
 
 
 def seal_of(manifest: Manifest) -> Path:
     """Manifests that share graphs have a seal each, if they ask for different checks."""
     asked = (manifest.max_length, manifest.pooling, manifest.normalize, manifest.tolerance)
-    return folder_of(manifest) / f"{_key(ort.__version__, *asked)}.seal"
+    return folder_of(manifest) / f"{_key(_runtime_version(), *asked)}.seal"
 
 
 def digest_of(folder: Path) -> bytes:
@@ -113,6 +130,12 @@ def is_sealed(manifest: Manifest) -> bool:
         return seal_of(manifest).read_bytes() == digest_of(folder_of(manifest))
     except OSError:
         return False
+
+
+def _runtime_version() -> str:
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
 
 
 def _key(*parts: object) -> str:

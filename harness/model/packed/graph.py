@@ -19,16 +19,16 @@ from onnx import TensorProto, helper
 
 from harness.files.atomic import atomic_writer, write_atomically
 from harness.model.architectures.network import Attention, Layer, Network, Norm
+from harness.model.batches import PackedBatch
 from harness.model.manifest import Manifest
 from harness.model.packed.attention import AttentionWriter
-from harness.model.packed.batch import PackedBatch
-from harness.model.packed.cache import GRAPH_FILE, PADDED_FILE, WEIGHTS_FILE, Variant, step_file
+from harness.model.packed.cache import GRAPH_FILE, PADDED_FILE, WEIGHTS_FILE, Recipe, step_file
 from harness.model.packed.calibration import Calibration, Channels, LayerInputs, sample_rows
 from harness.model.packed.floats import FloatLayers
 from harness.model.packed.int8 import Int8Layers
 from harness.model.packed.int8_calibrated import CalibratedLayers, fold
 from harness.model.packed.writer import GraphWriter
-from harness.model.session import open_session
+from harness.model.sessions import open_session
 
 DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
 _value = helper.make_tensor_value_info
@@ -54,7 +54,7 @@ class _Batch:
 
 def write_graphs(
     network: Network,
-    variant: Variant,
+    recipe: Recipe,
     calibration: Calibration | None,
     folder: Path,
     on_layer: Callable[[int, int], None],
@@ -64,7 +64,7 @@ def write_graphs(
         op = GraphWriter(weights, WEIGHTS_FILE)
         writer = _NetworkWriter(op, network)
         packed = writer.packed_batch()
-        padded = writer.padded_batch() if variant.padded else None
+        padded = writer.padded_batch() if recipe.padded else None
         states, inputs = writer.embed(packed), _PACKED_INPUTS
         padded_states = writer.embed(padded) if padded else ""
         for number in range(network.depth):
@@ -72,8 +72,8 @@ def write_graphs(
             seen = None
             if calibration:
                 layer, seen = fold(layer, calibration[number], network.norm_first)
-            dense = partial(_dense_layers, op, variant, seen)
-            first_only = is_last and variant.first_token_only
+            dense = partial(_dense_layers, op, recipe, seen)
+            first_only = is_last and recipe.first_token_only
             states = writer.layer(states, layer, dense, packed, first_only)
             if is_last:
                 states = writer.norm(states, network.final_norm)
@@ -124,11 +124,11 @@ def calibrate(network: Network, manifest: Manifest, folder: Path) -> Calibration
 
 
 def _dense_layers(
-    op: GraphWriter, variant: Variant, inputs: LayerInputs | None, rows: str
+    op: GraphWriter, recipe: Recipe, inputs: LayerInputs | None, rows: str
 ) -> DenseLayers:
     if inputs:
         return CalibratedLayers(op, rows, inputs)
-    return Int8Layers(op, rows) if variant.quantize else FloatLayers(op, variant.blocked)
+    return Int8Layers(op, rows) if recipe.quantize else FloatLayers(op, recipe.blocked)
 
 
 class _NetworkWriter:

@@ -1,16 +1,9 @@
-"""Finding a model's ONNX file, and reading what a manifest needs from it."""
+"""Finding a model's ONNX file, or saying how to export one."""
 
 import shlex
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
-
 from harness.core.errors import InputError, suggest
-from harness.model.manifest import Dtype
 from harness.model.pin.source import ModelSource
 
 # The exporter needs older libraries than ours, hence an environment of its own.
@@ -20,22 +13,6 @@ EXPORT_SETUP = (
     "export-env/bin/pip install 'optimum-onnx[onnxruntime]==0.1.0'",
 )
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
-_DTYPES: dict[int, Dtype] = {
-    onnx.TensorProto.FLOAT: "float32",
-    onnx.TensorProto.FLOAT16: "float16",
-    onnx.TensorProto.INT8: "int8",
-    onnx.TensorProto.UINT8: "int8",
-}
-
-
-@dataclass(frozen=True)
-class GraphFacts:
-    ranks: dict[str, int]
-    """The number of dimensions of each output; 0 where the graph does not say."""
-    widths: dict[str, int]
-    """The last dimension of each output; 0 where the graph does not say."""
-    dtype: Dtype
-    external_data: tuple[str, ...]
 
 
 def choose_graph(source: ModelSource, chosen: str | None) -> str:
@@ -58,37 +35,6 @@ def export_command(model: str, folder: str) -> list[str]:
         *("export-env/bin/optimum-cli", "export", "onnx", "--model", model),
         *("--library-name", "transformers", "--task", "feature-extraction", folder),
     ]
-
-
-def read_graph(path: Path) -> GraphFacts:
-    try:
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    except DecodeError:
-        graph = onnx.GraphProto()
-    if not graph.output:
-        raise InputError(
-            f"{path} is not an ONNX graph. Export or download it again; "
-            "in a git clone, run `git lfs pull`."
-        )
-    tensors = list(_tensors(graph))
-    matrices = Counter(_DTYPES.get(t.data_type) for t in tensors if len(t.dims) > 1)
-    # Quantisers leave some matrices in float32, so any narrower one decides.
-    dtype: Dtype = "int8" if matrices["int8"] else "float16" if matrices["float16"] else "float32"
-    locations = {e.value for t in tensors for e in t.external_data if e.key == "location"}
-    shapes = {output.name: output.type.tensor_type.shape.dim for output in graph.output}
-    ranks = {name: len(shape) for name, shape in shapes.items()}
-    widths = {name: shape[-1].dim_value if shape else 0 for name, shape in shapes.items()}
-    return GraphFacts(ranks, widths, dtype, tuple(sorted(locations)))
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            if attribute.HasField("g"):
-                yield from _tensors(attribute.g)
 
 
 def export_recipe(source: ModelSource) -> str:

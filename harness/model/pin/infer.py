@@ -10,7 +10,8 @@ import msgspec
 from harness.core.errors import InputError, MachineError, suggest
 from harness.model.download import sha256_of
 from harness.model.manifest import FORMAT, Manifest, is_repository_name
-from harness.model.pin.graph import GraphFacts, choose_graph
+from harness.model.onnx_file import GraphFacts
+from harness.model.pin.graph import choose_graph
 from harness.model.pin.pipeline import DenseStep, Pipeline, Unsupported
 from harness.model.pin.settings import ModelSettings, Setting, named_origin, refuse_other_tasks
 from harness.model.pin.source import ModelSource, open_source

@@ -10,21 +10,20 @@ import numpy as np
 from harness.core.batch import Layout
 from harness.core.errors import InputError
 from harness.files.atomic import refuse_to_overwrite, write_atomically
-from harness.model.download import fetch
-from harness.model.encoder import Encoder
+from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
+from harness.model.model import Model
 from harness.model.pin.infer import infer, name_of
 from harness.model.pin.int8 import int8_note
 from harness.model.pin.settings import Setting
 from harness.model.pin.source import open_source
 from harness.model.pin.toml import as_toml
-from harness.model.tokenizer import Tokenizer
 
 _LONGEST_TRIAL = 512  # Attention over a limit of 32,768 tokens would take minutes.
 
 
 @dataclass(frozen=True)
-class Pinned:
+class WrittenManifest:
     path: Path
     manifest: Manifest
     settings: dict[str, Setting]
@@ -53,7 +52,7 @@ def pin(
     onnx_file: str | None = None,
     settings_from: str | None = None,
     given: Mapping[str, object] = {},
-) -> Pinned:
+) -> WrittenManifest:
     """Write a manifest for a repository or a folder. `given` holds flags, by manifest key."""
     source = open_source(model, revision)
     out = out or Path(f"{name_of(source)}.toml")
@@ -70,7 +69,7 @@ def pin(
             f"above the tolerance of {manifest.tolerance:g}: expect `verify` to fail."
         )
     write_atomically(out, as_toml(inferred, out.resolve().parent))
-    return Pinned(out, manifest, inferred.settings, notes, dimensions)
+    return WrittenManifest(out, manifest, inferred.settings, notes, dimensions)
 
 
 def parse_prompts(flags: list[str]) -> dict[str, str]:
@@ -88,12 +87,13 @@ def parse_prompts(flags: list[str]) -> dict[str, str]:
 
 def _try(manifest: Manifest) -> tuple[int, float]:
     """The vectors' size, and how far a padded batch is from one by one."""
-    tokenizer, encoder = Tokenizer(manifest), Encoder(manifest, fetch(manifest))
+    model = Model(manifest)
+    tokenizer, engine = model.tokenizer, open_engine(model)
     longest = min(manifest.max_length, _LONGEST_TRIAL)
     (tokens,) = tokenizer.encode(["a b c"])
     ids = tokens.ids if tokens.refusal is None else tokenizer.encode([""])[0].ids
     rows = [ids, np.pad(ids, (0, longest - min(len(ids), longest)), mode="edge")]
-    alone, together = (encoder.encode(rows, how) for how in (Layout.own(), Layout.longest()))
+    alone, together = (engine.encode(rows, how) for how in (Layout.own(), Layout.longest()))
     if not np.isfinite([alone, together]).all():
         raise InputError(f"{manifest.name} gave NaN or infinite vectors. Try another --onnx-file.")
     return alone.shape[1], float(np.abs(alone - together).max())

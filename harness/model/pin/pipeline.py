@@ -13,9 +13,9 @@ from typing import Any
 from msgspec import Struct
 
 from harness.core.errors import InputError
-from harness.model.checkpoint import Checkpoint
 from harness.model.manifest import DenseActivation
 from harness.model.pin.source import ModelSource
+from harness.model.tensors import Tensors
 
 MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = [
@@ -223,7 +223,7 @@ class Pipeline:
         name = config.activation_function.rpartition(".")[2]
         if not config.activation_function.startswith("torch.") or name not in _ACTIVATIONS:
             raise Unsupported(self.source, f"has the activation {name} in {file}")
-        tensors = Checkpoint(self.source.path(weights))
+        tensors = Tensors(self.source.path(weights))
         tensors.read("linear.weight", config.out_features, config.in_features)
         if config.bias != ("linear.bias" in tensors.shapes):
             raise InputError(

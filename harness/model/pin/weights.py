@@ -7,9 +7,10 @@ from typing import Any
 from harness.core.errors import InputError
 from harness.model.architectures.network import UnknownArchitecture
 from harness.model.architectures.registry import parse_config
-from harness.model.checkpoint import INDEX_SUFFIX, shards_of
-from harness.model.pin.graph import GraphFacts, choose_graph, export_recipe, read_graph
+from harness.model.onnx_file import GraphFacts, read_graph
+from harness.model.pin.graph import choose_graph, export_recipe
 from harness.model.pin.pipeline import Pipeline
+from harness.model.tensors import INDEX_SUFFIX, shards_of
 
 _SAFETENSORS = ("model.safetensors", f"model.safetensors{INDEX_SUFFIX}")
 

@@ -22,7 +22,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class Checkpoint:
+class Tensors:
     """A file is opened for each tensor and closed again, so that its pages do not stay in RSS."""
 
     def __init__(self, path: Path) -> None:

@@ -1,0 +1,135 @@
+"""A contender: a policy with its model, engine, workers, threads and cost model, resolved once."""
+
+import copy
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from harness.core.batch import Layout
+from harness.core.cost import PositionCost
+from harness.core.policy import Policy
+from harness.core.request import Request
+from harness.engine.replay import Script
+from harness.engine.workers.virtual import Timing, exact_timing, play_virtual
+from harness.machine.watchdog import watched_call
+from harness.model.cost.model import CostModel
+from harness.model.cost.store import cached_cost_model
+from harness.model.engines.engine import Engine
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
+from harness.model.model import Model
+from harness.model.pooling import Row
+from harness.policies.contender import Overrides, split_contender
+from harness.policies.load import load_policy
+from harness.records.plan import Conditions
+from harness.records.trial import Trial
+
+Costs = dict[tuple[str, str, int], CostModel | None]
+"""By an engine's name, its manifest's digest and its threads."""
+_AS_FLAGS_SAY = Overrides()
+
+
+@dataclass(frozen=True)
+class Contender:
+    spec: str
+    """Its name in messages."""
+    source: str | Policy
+    """The policy as it was given: a spec with nothing after an @, or an object."""
+    policy: Policy
+    """With `cost`, if it takes one."""
+    engine: Engine[Row]
+    """It has the model and the threads."""
+    workers: int | None
+    """Where its spec gives it a number of its own."""
+    cost: CostModel | None
+
+    @property
+    def model(self) -> Model:
+        return self.engine.model
+
+    @cached_property
+    def layers(self) -> int:
+        """The steps of a packed batch. Only a policy that pauses needs to know them."""
+        name = type(self.policy).__name__
+        pauses = watched_call(name, "max_paused", lambda: self.policy.max_paused)
+        return self.engine.layers if pauses else 0
+
+    def afresh(self) -> "Contender":
+        """With a copy of the policy, so that no trial sees what another left behind."""
+        source = self.source
+        with suppress(Exception):  # A live policy may hold a lock.
+            source = copy.deepcopy(source)
+        return replace(self, policy=load_policy(source, self.cost))
+
+    def script(self, requests: Sequence[Request]) -> Script:
+        """For batches that run whole."""
+        model = self.model
+        return Script(requests, model.manifest.max_length, always_packed=model.always_packed)
+
+    def play(self, script: Script, conditions: Conditions, timing: Timing | None = None) -> Trial:
+        """On the virtual clock. By default, each batch takes exactly what the cost model says."""
+        timing = timing or exact_timing(self.cost or PositionCost())
+        return play_virtual(script, self.policy, self.spec, conditions, timing)
+
+    def rehearse(self, script: Script, conditions: Conditions) -> Trial:
+        """Play it, which shows most of a policy's mistakes, and prepare the layouts it used."""
+        trial = self.afresh().play(script, conditions)
+        for kind in sorted({batch.layout for batch in trial.batches or ()}):
+            self.engine.prepare(Layout(kind))
+        return trial
+
+
+class Lineup:
+    """Resolves contenders. Those with the same model, engine or cost model share one object."""
+
+    def __init__(
+        self,
+        manifest: str | Path | Manifest,
+        threads: int | None = None,
+        find_cost: Callable[[Engine[Row]], CostModel | None] = cached_cost_model,
+    ) -> None:
+        """The first two are for specs that set none. Without `threads`, a manifest's own count."""
+        self._manifest, self._threads, self._find_cost = manifest, threads, find_cost
+        self._models: dict[str | Path | Manifest, Model] = {}
+        self._engines: dict[tuple[Model, int], Engine[Row]] = {}
+        self.costs: Costs = {}
+        self.contenders: dict[str, Contender] = {}
+
+    def contender(self, spec: str, policy: Policy | None = None) -> Contender:
+        """`policy` is an object, for which `spec` stands from now on."""
+        if spec not in self.contenders:
+            source, own = split_contender(spec) if policy is None else (policy, _AS_FLAGS_SAY)
+            engine = self.engine(own)
+            cost = self.cost(engine)
+            loaded = load_policy(source, cost)
+            self.contenders[spec] = Contender(spec, source, loaded, engine, own.workers, cost)
+        return self.contenders[spec]
+
+    def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Row]:
+        model = self._model(own.manifest or self._manifest)
+        key = model, own.threads or self._threads or model.manifest.threads
+        if key not in self._engines:
+            self._engines[key] = open_engine(*key)
+        return self._engines[key]
+
+    def cost(self, engine: Engine[Row]) -> CostModel | None:
+        if _cost_key(engine) not in self.costs:
+            self.set_cost(engine, self._find_cost(engine))
+        return self.costs[_cost_key(engine)]
+
+    def set_cost(self, engine: Engine[Row], cost: CostModel | None) -> None:
+        """For the contenders that are resolved after this."""
+        self.costs[_cost_key(engine)] = cost
+
+    def _model(self, given: str | Path | Manifest) -> Model:
+        if given not in self._models:
+            manifest = given if isinstance(given, Manifest) else load_manifest(given)
+            self._models[given] = self._models.setdefault(manifest, Model(manifest))
+        return self._models[given]
+
+
+def _cost_key(engine: Engine[Row]) -> tuple[str, str, int]:
+    return engine.name, engine.model.manifest.digest, engine.threads

@@ -1,0 +1,23 @@
+"""From what a user types to a manifest."""
+
+import os
+from pathlib import Path
+
+from harness.files.places import locate
+from harness.model.manifest import Manifest, is_repository_name, read_manifest
+
+
+def load_manifest(name_or_path: str | Path) -> Manifest:
+    """A built-in manifest, a user's, or a repository's."""
+    if _names_repository(name_or_path):
+        from harness.model.pin.first_use import manifest_of
+
+        name_or_path = manifest_of(str(name_or_path))
+    return read_manifest(locate("manifest", name_or_path))
+
+
+def _names_repository(given: str | Path) -> bool:
+    """OWNER/NAME, unless it may be a path: a mistyped one should not be sent to the hub."""
+    owner, slash, name = str(given).partition("/")
+    is_path = owner == "manifests" or name.lower().endswith(".toml") or os.path.lexists(owner)
+    return bool(slash) and is_repository_name(str(given)) and not is_path

@@ -1,0 +1,107 @@
+"""A model: a manifest with its checked files, its tokenizer and its pooling."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from harness.core.batch import Layout
+from harness.model.download import ModelFiles, fetch
+from harness.model.manifest import Manifest
+from harness.model.packed import cache
+from harness.model.pooling import Pooler
+
+if TYPE_CHECKING:
+    from harness.model.tokenizer import Tokenizer
+
+_RUNTIME_BYTES = 200 * 2**20
+
+
+class Model:
+    """Each part is fetched, checked and imported on first use: a worker's RSS is its model's."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.always_packed = manifest.graph == "packed"
+        self._seals: set[Path] = set()
+
+    @cached_property
+    def files(self) -> ModelFiles:
+        return fetch(self.manifest)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from harness.model.tokenizer import Tokenizer
+
+        return Tokenizer(self.manifest)
+
+    @cached_property
+    def pooler(self) -> Pooler:
+        return Pooler(self.manifest, self.files)
+
+    def leave_unscaled(self) -> None:
+        """From now on, normalising and `truncate_dim` are left to whoever gets the vectors."""
+        self.pooler = Pooler(replace(self.manifest, normalize=False, truncate_dim=None), self.files)
+
+    def layout(self, asked: Layout) -> Layout:
+        """The one that runs, since a manifest may pack whatever a policy asks for."""
+        return Layout.packed() if self.always_packed else asked
+
+    @cached_property
+    def why_not_packed(self) -> str | None:
+        """None if it can be packed. For an ONNX file, only building the packed graph can tell."""
+        try:
+            if self.manifest.quantize or not self.manifest.config:
+                self.packed_graphs()
+        except cache.NotPackable as error:
+            return error.cause
+        return None
+
+    def packed_graphs(self) -> Path:
+        """The folder of the packed graph and its steps, built if need be. Raises NotPackable."""
+        cache.refuse_unpackable(self.manifest)
+        return self._built(self.manifest)
+
+    def stock_graph(self) -> Path:
+        """The model's own ONNX file or, for safetensors, the padded graph that is built of them."""
+        if self.manifest.config:
+            self._built(replace(self.manifest, quantize=None))
+        return cache.stock_graph(self.manifest, self.files)
+
+    @cached_property
+    def dimensions(self) -> int | None:
+        """The size of its vectors. None for an ONNX graph that does not declare its width."""
+        manifest, files = self.manifest, self.files
+        if manifest.dense:
+            size = self.pooler.dense[-1].outputs
+        elif files.config:
+            from harness.model.architectures.registry import read_config
+
+            size = read_config(files.config).hidden_size
+        else:
+            from harness.model.onnx_file import read_graph
+
+            size = read_graph(files.model).widths.get(manifest.output, 0)
+        return min(size, manifest.truncate_dim or size) or None
+
+    @property
+    def most_worker_bytes(self) -> int:
+        """A worker holds the weights about twice while it loads, and then its activations."""
+        files = self.files
+        parts = {
+            files.model,
+            *files.model.parent.glob("*.safetensors" if files.config else "*data"),
+        }
+        return 2 * sum(path.stat().st_size for path in parts) + _RUNTIME_BYTES
+
+    def _built(self, manifest: Manifest) -> Path:
+        seal = cache.seal_of(manifest)
+        if not (seal in self._seals and seal.exists()):
+            cache.prepare_folder(manifest, self.files)
+            self._seals.add(seal)
+        return seal.parent
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows what has been checked, so no worker hashes the weights again."""
+        return {key: part for key, part in vars(self).items() if key not in ("tokenizer", "pooler")}
