@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -13,12 +14,18 @@ from harness.analysis.summary import Summary
 from harness.core.batch import Layout
 from harness.core.cost import batch_ns
 from harness.core.policy import Policy
+from harness.engine.contender import Lineup
 from harness.engine.workload import Workload, stage
-from harness.experiments.command import Command, trace_of
+from harness.experiments.calibrate import SECONDS, find_cost_model
+from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
 from harness.experiments.options import Options
-from harness.experiments.runners.simulator import Simulator, measuring, simulator
+from harness.experiments.runners.simulator import Simulator, measuring
+from harness.model.cost.store import read_cost_model
+from harness.model.load import load_manifest
+from harness.policies.contender import split_contender
+from harness.policies.load import load_policy
 from harness.records.findings import Prediction, Range, Replayed, finite
 from harness.records.plan import Plan
 from harness.workloads.trace import Trace
@@ -33,6 +40,20 @@ def simulate(experiment: Experiment, options: Options) -> Summary:
     trace, specs = trace_of(options), options.policies or POLICIES
     runner = simulator(experiment, options)
     return simulate_on(experiment, runner, specs, trace, options.load, options.validate)
+
+
+def simulator(
+    experiment: Experiment, options: Options, calibration_s: float = SECONDS
+) -> Simulator:
+    for spec in options.policies:  # A mistyped one should not have to wait for a calibration.
+        policy, own = split_contender(spec) if isinstance(spec, str) else (spec, None)
+        load_policy(policy)
+        if own and own.manifest:
+            load_manifest(own.manifest)
+    find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
+    lineup = Lineup(manifest_of(options), experiment.plan.conditions.threads, find_cost)
+    engine, path = lineup.engine(), options.cost_model
+    return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))
 
 
 def simulate_on(

@@ -1,7 +1,6 @@
 """Predicted trials: the same loop and policies, on the virtual clock."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from harness.analysis.runs import Run, assess
@@ -9,18 +8,10 @@ from harness.core.progress import Tick, unheard
 from harness.engine.contender import Lineup
 from harness.engine.workers.virtual import predicted_timing
 from harness.engine.workload import Workload
-from harness.experiments.calibrate import SECONDS, find_cost_model
-from harness.experiments.command import manifest_of
-from harness.experiments.experiment import Experiment
-from harness.experiments.options import Options
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.model import ModelRunner
 from harness.model.cost.model import CostModel
-from harness.model.cost.store import read_cost_model
-from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
-from harness.policies.contender import split_contender
-from harness.policies.load import load_policy
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.trial import Trial
@@ -68,17 +59,3 @@ def measuring(runner: Simulator, plan: Plan) -> ModelRunner:
     real = ModelRunner(runner.lineup)
     real.interleave = plan.interleave
     return real
-
-
-def simulator(
-    experiment: Experiment, options: Options, calibration_s: float = SECONDS
-) -> Simulator:
-    for spec in options.policies:  # A mistyped one should not have to wait for a calibration.
-        policy, own = split_contender(spec) if isinstance(spec, str) else (spec, None)
-        load_policy(policy)
-        if own and own.manifest:
-            load_manifest(own.manifest)
-    find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
-    lineup = Lineup(manifest_of(options), experiment.plan.conditions.threads, find_cost)
-    engine, path = lineup.engine(), options.cost_model
-    return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))
