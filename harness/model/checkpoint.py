@@ -1,0 +1,4 @@
+# ALIAS: the whole file.
+from harness.model.tensors import Tensors
+
+Checkpoint = Tensors
