@@ -7,12 +7,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.cli.help import Command, Group
+from harness.cli.experiment import EXPERIMENTS, experiment_command
+from harness.cli.help import Group, Subcommand
 from harness.core.blame import describe_exception
 from harness.core.errors import HarnessError, InputError, MachineError, PolicyError
 from harness.report.text import printable
 
-# A command's module has either a function `command` or a typer group `app`.
+# Any other command than an experiment has a module, with a function `command` or a group `app`.
 PANELS = {
     "Start here": ["reproduce", "run", "verify"],
     "Your traffic and model": ["trace", "manifest", "policies", "embed"],
@@ -44,15 +45,17 @@ def build_app() -> typer.Typer:
     )
     for panel, names in PANELS.items():
         for name in names:
-            module = import_module(f"harness.cli.{name}")
-            if hasattr(module, "app"):
+            add = app.command(name, cls=Subcommand, rich_help_panel=panel)
+            if name in EXPERIMENTS:
+                add(experiment_command(name))
+            elif hasattr(module := import_module(f"harness.cli.{name}"), "app"):
                 for member in module.app.registered_commands:
-                    member.cls = Command
+                    member.cls = Subcommand
                 app.add_typer(
                     module.app, name=name, cls=Group, rich_help_panel=panel, no_args_is_help=True
                 )
             else:
-                app.command(name, cls=Command, rich_help_panel=panel)(module.command)
+                add(module.command)
     return app
 
 

@@ -1,31 +1,39 @@
-"""Makes an experiment's command: the flags that were typed go in, and its result is shown."""
+"""The commands that run an experiment: the typed flags go in, and its result is shown."""
 
-import inspect
 import shlex
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from harness.cli.options.flags import SHARED, typed_names
+from harness.cli.options.flags import Function, with_options
 from harness.cli.output import Full, Json, Output, output, remark
 from harness.cli.progress import progress
 from harness.core.progress import Observer
-from harness.experiments.options import DEFAULTS, KEYWORDS, Options
 from harness.report.text import say
 
 if TYPE_CHECKING:
     from harness.experiments.result import ExperimentResult
 
+EXPERIMENTS = {
+    "reproduce": "Run the published experiment, and show it beside the published figures.",
+    "run": "Measure policies, or servers, on a trace, and say which to run.\n\n"
+    "With no --policy or --url it compares single, fixed, longest and buckets.",
+    "verify": "Check that each request gets its own vector.\n\n"
+    "By default: distinct texts on both sides of every lane bound, under every built-in policy. "
+    "A server gets them in single and multi-input calls at once.",
+    "review": "Take policies through the four release gates, at three loads.\n\n"
+    "The baseline (single, unless --policy is given), longest, fixed and buckets always take part.",
+    "simulate": "Predict what `run` would measure, on a virtual clock.",
+    "capacity": "Find the highest load at which each policy holds the limits.",
+    "tune": "Search policies, workers and threads on half a trace, and confirm on the other, "
+    "for real.",
+}
 
-def experiment_command(kind: str, description: str, *own: dict[str, Any]) -> Callable[..., None]:
-    """`own` describes the flags that this command alone has, or has in another sense."""
 
-    def command(context: typer.Context, full: bool, as_json: bool, **values: Any) -> None:
-        names = typed_names(context)
-        typed = {name: value for name, value in values.items() if name in names}
+def experiment_command(kind: str) -> Function:
+    def command(typed: dict[str, Any], full: Full = False, as_json: Json = False) -> None:
         job = getattr(import_module(f"harness.experiments.{kind}"), kind)
         with output(as_json) as out:
             with progress("Running") as advance:
@@ -33,21 +41,8 @@ def experiment_command(kind: str, description: str, *own: dict[str, Any]) -> Cal
             present(out, result, full)
         raise typer.Exit(int(result.failed))
 
-    flags = SHARED | {name: flag for each in own for name, flag in each.items()}
-    usual, only = Options(**DEFAULTS.get(kind, {})), inspect.Parameter.KEYWORD_ONLY
-    defaults = {
-        name: None if (d := getattr(usual, name)) in ((), "") else d for name in KEYWORDS[kind]
-    }
-    parameters = [
-        inspect.Parameter("context", only, annotation=typer.Context),
-        *(inspect.Parameter(n, only, default=d, annotation=flags[n]) for n, d in defaults.items()),
-        inspect.Parameter("full", only, default=False, annotation=Full),
-        inspect.Parameter("as_json", only, default=False, annotation=Json),
-    ]
-    vars(command)["__signature__"] = inspect.Signature(parameters)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    command.__doc__ = description
-    return command
+    command.__doc__ = EXPERIMENTS[kind]
+    return with_options(kind)(command)
 
 
 def present(out: Output, result: "ExperimentResult", full: bool) -> None:

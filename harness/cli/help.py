@@ -18,7 +18,7 @@ _UNITS = {"ms": "MS", "s": "SECONDS", "column": "NAME"}
 _TYPES = {"int": "N", "float": "X", "path": "PATH"}
 
 
-class Command(TyperCommand):
+class Subcommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         parameter: Any

@@ -1,22 +1,22 @@
 """From keywords to a finished, stored experiment. The command line and Python both come here."""
 
-import argparse
 import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import update_wrapper
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from harness.analysis.metrics import Objective
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.experiments.experiment import Experiment
-from harness.experiments.options import DEFAULTS, KEYWORDS, Options, checked, flag
 from harness.experiments.result import ExperimentResult
 from harness.model.manifest import Manifest, load_manifest
+from harness.options.declared import OPTIONS, Options
+from harness.options.given import checked, complete, taken_by, typed_in
 from harness.policies.spec import spec_of
 from harness.records.limits import read_limits
 from harness.records.plan import Conditions, Plan
@@ -35,10 +35,9 @@ class Command:
         update_wrapper(self, job)
         self._job = job
         self._kind: Kind = job.__name__  # type: ignore[assignment]
-        self._defaults = DEFAULTS.get(self._kind, {})
-        usual, only = Options(**self._defaults), inspect.Parameter.KEYWORD_ONLY
+        only, declared = inspect.Parameter.KEYWORD_ONLY, taken_by(self._kind).values()
         self.__signature__ = inspect.Signature(
-            [inspect.Parameter(n, only, default=getattr(usual, n)) for n in KEYWORDS[self._kind]]
+            [inspect.Parameter(each.name, only, default=each.default) for each in declared]
         )
 
     def __call__(self, **keywords: Any) -> ExperimentResult:
@@ -48,9 +47,9 @@ class Command:
         self, keywords: Mapping[str, Any], observer: Observer, words: list[str] | None = None
     ) -> ExperimentResult:
         """`words` is the command as it was typed."""
-        kind, given = self._kind, checked(self._kind, keywords)
+        kind, given = self._kind, checked(self._kind, keywords, as_flags=True)
         stored = self._stored(given) if given.get("resume") else None
-        options = Options(**self._defaults | (_begun_with(stored) if stored else {}) | given)
+        options = complete(kind, (_begun_with(stored) if stored else {}) | given)
         folder = (
             options.out if stored and options.out else new_folder(options.out, kind, options.force)
         )
@@ -59,7 +58,7 @@ class Command:
         try:
             summary = self._job(experiment, options)
         except KeyboardInterrupt:
-            if "resume" in KEYWORDS[kind] and (folder / FILE_NAME).exists():
+            if "resume" in taken_by(kind) and (folder / FILE_NAME).exists():
                 observer.note(
                     f"Interrupted. Finish it with: batch-budget {kind} --resume --out {folder}"
                 )
@@ -82,7 +81,7 @@ class Command:
 
 
 def manifest_of(options: Options) -> Manifest:
-    return load_manifest(options.manifest[0] if options.manifest else "minilm")
+    return load_manifest(options.first_manifest)
 
 
 def trace_of(options: Options) -> Trace:
@@ -113,41 +112,20 @@ def _plan(options: Options, stored: Result | None) -> Plan:
 
 
 def _begun_with(stored: Result) -> dict[str, Any]:
-    """The stored plan as options. A plan names no file, so those come from the stored command."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("trace", "encoding", "manifest", "load", "retrieval", "timeout_ms", "tolerance"):
-        parser.add_argument(flag(name), dest=name)
-    for name in ("urls", "models"):
-        parser.add_argument(flag(name), dest=name, action="append")
-    parser.add_argument("--allow-truncation", action="store_true", default=None)
-    typed = vars(parser.parse_known_args(stored.command)[0])
-    typed |= {n: float(typed[n]) for n in ("load", "timeout_ms", "tolerance") if typed[n]}
-    plan = stored.plan
-    return {
-        **checked(
-            "run" if typed["retrieval"] is None else "review",
-            {"resume": True, **{n: v for n, v in typed.items() if v is not None}},
-        ),
-        **{
-            name: value for name, value in asdict(plan.conditions).items() if hasattr(Options, name)
-        },
-        **{
-            name: getattr(plan, name)
-            for name in ("budget_s", "seed", "objective", "min_gain", "interleave")
-        },
-        "repeats": plan.repeats or ("auto" if plan.least_rounds == 1 else None),
-        "policies": [policy.spec for policy in plan.policies],
-    }
+    """The limits and the policies are the plan's, since their files may have changed or gone."""
+    given = typed_in(stored.kind, stored.command)
+    return given | {"slo": None, "policies": [policy.spec for policy in stored.plan.policies]}
 
 
 def _as_flags(keywords: Mapping[str, Any]) -> list[str]:
     words = []
-    for name, given in keywords.items():
+    for keyword, given in keywords.items():
+        flag = OPTIONS[keyword].flag if keyword in OPTIONS else f"--{keyword.replace('_', '-')}"
         for value in given if isinstance(given, list | tuple) else [given]:
-            if name == "interleave":
-                words += [] if value else ["--no-interleave"]
+            if keyword == "interleave":
+                words += [] if value or value is None else ["--no-interleave"]
             elif value is True:
-                words.append(flag(name))
+                words.append(flag)
             elif value is not None and value is not False:
-                words += [flag(name), spec_of(value) if flag(name) == "--policy" else str(value)]
+                words += [flag, spec_of(value) if flag == "--policy" else str(value)]
     return words

@@ -9,8 +9,6 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,7 +19,8 @@ from harness.live.batcher import Batcher
 from harness.live.server.access_log import AccessLog
 from harness.live.server.connections import Connections, connection_limit
 from harness.live.server.recorder import Recorder
-from harness.live.server.routes import ROUTE, CallLimits, Routes
+from harness.live.server.routes import ROUTE, Routes
+from harness.options.declared import Options
 
 _BACKLOG = 4096
 _LAST_REPLIES_S = 2
@@ -30,19 +29,7 @@ _NEVER_S = 1e9
 Say = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Settings:
-    """Each is a flag of `serve`."""
-
-    host: str
-    port: int
-    record: Path | None
-    access_log: Path | None
-    client_timeout_ms: float
-    keep_alive_ms: float
-
-
-def api_key() -> str | None:
+def _api_key() -> str | None:
     key = os.environ.get(KEY_VARIABLE)
     # An empty one is more likely a secret that failed to load than a wish for an open server.
     if key is not None and not (key.strip() and key.strip().isprintable() and key.isascii()):
@@ -50,29 +37,28 @@ def api_key() -> str | None:
     return key and key.strip()
 
 
-def serve(
-    batcher: Batcher, limits: CallLimits, settings: Settings, on_ready: Say, remark: Say
-) -> signal.Signals:
+def serve(batcher: Batcher, options: Options, on_ready: Say, remark: Say) -> signal.Signals:
     """Returns the signal that ended it. `on_ready` is given the route's URL."""
     with ExitStack() as stack:
         # First what fails the soonest.
-        listener = stack.enter_context(_bind(settings.host, settings.port))
-        log = settings.access_log
+        key = _api_key()
+        listener = stack.enter_context(_bind(options.host, options.port))
+        log = options.access_log
         access_log = stack.enter_context(closing(AccessLog(log, remark))) if log else None
         address, port = listener.getsockname()[:2]
-        if limits.api_key is None and not ipaddress.ip_address(address).is_loopback:
+        if key is None and not ipaddress.ip_address(address).is_loopback:
             remark(f"Anyone who can reach {address} may call. Set {KEY_VARIABLE} to ask for a key.")
         stack.enter_context(batcher)
-        record = settings.record
+        record = options.record
         recorder = stack.enter_context(closing(Recorder(record, remark))) if record else None
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}"
         connections = Connections(
             connection_limit(batcher._conditions.workers),
-            settings.client_timeout_ms / 1000,
-            settings.keep_alive_ms / 1000,
+            options.client_timeout_ms / 1000,
+            options.keep_alive_ms / 1000,
             remark,
         )
-        app = Routes(batcher, limits, connections, recorder, access_log).app()
+        app = Routes(batcher, options, key, connections, recorder, access_log).app()
         return asyncio.run(_run(app, listener, connections, batcher, lambda: on_ready(url), remark))
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-from dataclasses import dataclass, field
 from typing import cast
 
 from aiohttp import web
@@ -19,6 +18,7 @@ from harness.live.server.fields import read_call, served_name
 from harness.live.server.metrics import Exporter
 from harness.live.server.protocols import OPENAI, TEI, Dialect, openai_model, tei_info
 from harness.live.server.recorder import Recorder
+from harness.options.declared import Options
 
 ROUTE = "/v1/embeddings"
 _EMBEDDING_ROUTES = {ROUTE: OPENAI, "/embeddings": OPENAI, "/embed": TEI, "/": TEI}
@@ -26,30 +26,18 @@ _MONITORING = ("/health", "/live", "/metrics")
 """These need no key, and are not logged."""
 
 
-@dataclass(frozen=True)
-class CallLimits:
-    """What a call must satisfy before the batcher sees it."""
-
-    max_inputs: int
-    max_body_bytes: int
-    api_key: str | None = field(default=None, repr=False)
-    deadline_ms: float | None = None
-    """A call may ask for less than this, and not for more."""
-    aliases: tuple[str, ...] = ()
-    """The model's names beside the manifest's."""
-
-
 class Routes:
     def __init__(
         self,
         batcher: Batcher,
-        limits: CallLimits,
+        limits: Options,
+        api_key: str | None,
         connections: Connections,
         recorder: Recorder | None,
         access_log: AccessLog | None,
     ) -> None:
         self._batcher, self._limits, self._connections = batcher, limits, connections
-        self._recorder, self._access_log = recorder, access_log
+        self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
         self._metrics = Exporter(batcher, connections)
         self._names = list(dict.fromkeys([batcher.model, *limits.aliases]))
         self._info = tei_info(batcher._manifest, limits.max_inputs, connections.most)
@@ -79,7 +67,7 @@ class Routes:
         connection.headers_arrived()
         try:
             if route is not None and route not in _MONITORING:
-                _authorise(request, self._limits.api_key)
+                _authorise(request, self._api_key)
             response = await handler(request)
             entry.status, entry.code = response.status, "ok"
         except ApiError as error:
@@ -123,8 +111,9 @@ class Routes:
         if options["class_name"] is None:
             options["class_name"] = request.headers.get("X-Request-Class")
         check_class(options["class_name"])
-        if options["deadline_ms"] and limits.deadline_ms:
-            options["deadline_ms"] = min(options["deadline_ms"], limits.deadline_ms)
+        # A call may ask for less time than the server allows, and not for more.
+        if options["deadline_ms"] and (most_ms := self._batcher._conditions.deadline_ms):
+            options["deadline_ms"] = min(options["deadline_ms"], most_ms)
         if options["normalize"] is None:
             options["normalize"] = protocol.normalize
         entry.class_name, entry.deadline_ms = options["class_name"], options["deadline_ms"]

@@ -1,0 +1,84 @@
+"""From what was typed, passed or stored to `Options`. Every way in has the same checks."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from harness.core.errors import InputError, suggest
+from harness.core.words import flag_values
+from harness.options.checks import SWITCH
+from harness.options.declared import OPTIONS, Options
+from harness.options.option import Option, accepted
+
+_UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
+"""The objectives that a server's client cannot measure."""
+
+
+@cache
+def taken_by(taker: str) -> dict[str, Option]:
+    return {n: each.under(taker) for n, each in OPTIONS.items() if taker in each.takers.split()}
+
+
+def complete(taker: str, given: Mapping[str, Any]) -> Options:
+    """What `checked` returned, and the defaults for the rest."""
+    return Options(
+        **{name: each.under(taker).default for name, each in OPTIONS.items()} | {**given}
+    )
+
+
+def checked(taker: str, keywords: Mapping[str, Any], *, as_flags: bool = False) -> dict[str, Any]:
+    """The options that were given, under the names and with the types that `Options` has.
+
+    None is the same as leaving an option out. An error names its keyword, or else its flag.
+    """
+    known, given = taken_by(taker), {}
+    names = {each.spelt: name for name, each in known.items()}
+    for keyword, value in keywords.items():
+        name = names.get(keyword, keyword)
+        if keyword == "no_interleave":
+            name, value = "interleave", not accepted(keyword, SWITCH, value or False)
+        if name in given:
+            raise InputError(f"{taker}(): the keyword {keyword} is given twice.")
+        if name not in known:
+            raise InputError(f"{taker}(): the keyword {keyword} is unknown. {suggest(name, known)}")
+        if value is not None:
+            given[name] = known[name].accept(value, None if as_flags else keyword)
+    _check_together(taker, given)
+    return given
+
+
+def typed_in(taker: str, words: Sequence[str]) -> dict[str, Any]:
+    """The options of a stored command, for a result that holds nothing else of them."""
+    given = {}
+    for name, each in taken_by(taker).items():
+        if each.check is SWITCH:
+            values: list[Any] = [not each.default] * (each.flag_when_changed in words)
+        else:
+            values = flag_values(words, each.flag)
+        if values:
+            given[name] = each.accept(values if each.is_list and not each.once else values[-1])
+    return given
+
+
+def _check_together(taker: str, given: Mapping[str, Any]) -> None:
+    """An option that would have no effect is an error."""
+    resumes, urls = given.get("resume"), given.get("urls")
+    for name, each in taken_by(taker).items():
+        if name not in given:
+            if each.required and not resumes:
+                raise InputError(f"{each.flag} is missing. See `batch-budget {taker} --help`.")
+        elif each.once and len(given[name]) > 1:
+            own = f" Give a policy its own, as in single@{name}=NAME." * (name == "manifest")
+            raise InputError(f"{taker} takes one {each.flag}.{own}")
+        elif each.server_only and not urls and not resumes:
+            raise InputError(f"{each.flag} is for a server. Add --url, or leave it out.")
+        elif each.local_only and urls:
+            raise InputError(f"{each.flag} does not go with --url. {each.local_only}")
+    if len(given.get("manifest", ())) > 1 and urls:
+        raise InputError("--url takes one --manifest. Run each apart.")
+    if len(given.get("manifest", ())) > 1 and "cost_model" in given:
+        raise InputError("--cost-model fits one manifest. Leave it out to weigh several.")
+    if urls and (objective := given.get("objective")) in _UNSEEN:
+        raise InputError(
+            f"--objective {objective} cannot be seen from a client. Choose a latency, as p95."
+        )
