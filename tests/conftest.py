@@ -3,8 +3,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -29,16 +32,51 @@ class Ran:
         return json.loads(self.out)
 
 
-def run_cli(*args, cwd, env=None, timeout=240):
+def run_cli(*args, cwd, env=None, timeout=240, apart=False):
+    """In this process, which saves a second of imports, unless `apart` or `env` is given."""
+    ran = (_in_a_child if apart or env else _here)([*map(str, args)], cwd, env, timeout)
+    assert "Traceback" not in ran.err, ran.err
+    return ran
+
+
+def _here(words, cwd, _env, _timeout):
+    from harness.cli.app import main
+
+    with (
+        _captured(1, "stdout") as out,
+        _captured(2, "stderr") as err,
+        chdir(cwd),
+        mock.patch.multiple(sys, argv=["batch-budget", *words], path=[str(cwd), *sys.path]),
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    return Ran(ending.value.code, *out, *err)
+
+
+@contextmanager
+def _captured(descriptor, name):
+    """At the descriptor, so that it holds what child processes write too."""
+    found, before = [], os.dup(descriptor)
+    with tempfile.TemporaryFile("a+", buffering=1) as file, mock.patch.object(sys, name, file):
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield found
+        finally:
+            os.dup2(before, descriptor)
+            os.close(before)
+        file.seek(0)
+        found.append(file.read())
+
+
+def _in_a_child(words, cwd, env, timeout):
     done = subprocess.run(
-        [sys.executable, "-m", "harness", *map(str, args)],
+        [sys.executable, "-m", "harness", *words],
         cwd=cwd,
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
         timeout=timeout,
     )
-    assert "Traceback" not in done.stderr, done.stderr
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
@@ -60,3 +98,18 @@ def shared():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """The manifest of a model that is like MiniLM, but has few weights, and random ones."""
+    from tests.miniature import write_miniature
+
+    return write_miniature(tmp_path_factory.mktemp("miniature"))
+
+
+@pytest.fixture
+def quick_model(miniature, tmp_path, monkeypatch):
+    """Where the weights do not matter: in this test's folder, `minilm` names the miniature."""
+    (tmp_path / "minilm").write_text(miniature.read_text())
+    monkeypatch.chdir(tmp_path)

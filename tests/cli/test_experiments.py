@@ -1,4 +1,4 @@
-"""`reproduce`, `review` and the predicting commands, each once through on the real model."""
+"""`reproduce`, `review` and the predicting commands, each once through."""
 
 import json
 import re
@@ -6,12 +6,12 @@ import re
 import msgspec
 import pytest
 
-from tests.conftest import ROOT
+from harness.files.places import builtins
 from tests.support import SHORT_FIRST, cost_model, write_rows
 
 
 @pytest.fixture
-def inputs(tmp_path):
+def inputs(tmp_path, quick_model):
     (tmp_path / "cost.json").write_bytes(msgspec.json.encode(cost_model()))
     (tmp_path / "slo.toml").write_text("[classes.short]\np95_ms = 20000\n")
     rows = [{"arrival_ms": 100 * (n // 8), "tokens": (6, 9, 12, 70)[n % 4]} for n in range(16)]
@@ -19,7 +19,11 @@ def inputs(tmp_path):
     return ("--trace", "t.jsonl", "--json")
 
 
-def test_reproduce_computes_the_published_figures(cli):
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_reproduce_computes_the_published_figures(cli, is_real, miniature, monkeypatch):
+    if not is_real:
+        shipped = {"minilm": miniature, **builtins("trace")}
+        monkeypatch.setattr("harness.experiments.reproduce.builtins", lambda kind: shipped)
     ran = cli("reproduce", "--repeats", "1", "--json", "--full")
     found = ran.json["reproduction"]
     exact = {figure["name"]: figure for figure in found["exact"]}
@@ -36,8 +40,20 @@ def test_reproduce_computes_the_published_figures(cli):
     assert "against the article's 1.73" in ran.err
 
 
+def test_review_takes_a_challenger_through_the_loads_and_the_gates(cli, inputs, monkeypatch):
+    monkeypatch.setattr("harness.experiments.review.REQUIRED", ("longest",))
+    ran = cli("review", *inputs, "--slo", "slo.toml", "--repeats", 1, "--out", "out")
+    single, longest = ran.json["policies"]
+    assert (ran.status, single["passed"], longest["passed"]) == (0, True, True)
+    assert [run["scenario"] for run in longest["runs"]] == ["low load", "bursts", "near capacity"]
+    assert all(run["equality"]["compared"] == 16 for run in longest["runs"])
+    assert {gate["gate"] for gate in ran.json["gates"] + longest["gates"]} == {1, 2, 3, 4}
+    assert cli("report", "out", "--json").json["verdict"] == ran.json["verdict"]
+
+
 @pytest.mark.slow
-def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs):
+def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs, tmp_path):
+    (tmp_path / "minilm").unlink()
     ran = cli(
         "review",
         *inputs,
@@ -86,7 +102,7 @@ def test_simulate_predicts_nothing_that_it_cannot_know_and_validates_for_real(cl
 
 
 def test_calibrate_stores_a_model_that_simulate_then_finds(cli, inputs, tmp_path):
-    text = (ROOT / "manifests/minilm.toml").read_text()
+    text = (tmp_path / "minilm").read_text()
     (tmp_path / "m.toml").write_text(re.sub(r"max_length = \d+", "max_length = 14", text))
     env = {"BATCH_BUDGET_CACHE": str(tmp_path / "cache")}
     model = cli("calibrate", "--manifest", "m.toml", "--duration-s", 0.1, "--json", env=env).json

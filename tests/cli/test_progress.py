@@ -12,7 +12,7 @@ def test_only_what_is_done_shows_as_100_percent():
     assert describe(1, 4, 9.2, "loading\x1b[2J") == "25%, about 9 s left (loading\\x1b[2J)"
 
 
-def test_progress_follows_the_work_and_not_its_estimate(monkeypatch, tmp_path):
+def test_progress_follows_the_work_and_not_its_estimate(monkeypatch, tmp_path, quick_model):
     monkeypatch.setattr(trial, "_TICK_S", 0.02)
     monkeypatch.setattr("harness.experiments.runners.model.ModelRunner.rehearse", lambda *_: 0.01)
     heard = []
@@ -24,7 +24,9 @@ def test_progress_follows_the_work_and_not_its_estimate(monkeypatch, tmp_path):
     assert [done for done, _ in heard] == sorted(done for done, _ in heard)
 
 
-def test_a_calibration_that_cannot_keep_its_time_says_so_and_counts_its_work(monkeypatch):
+def test_a_calibration_that_cannot_keep_its_time_says_so_and_counts_its_work(
+    monkeypatch, quick_model
+):
     monkeypatch.setattr(calibrate, "_widths", lambda low, high: [4, 8, 12])
     notes, shares = [], []
     observer = Observer(notes.append, lambda done, total, awaited: shares.append(done / total))

@@ -1,4 +1,4 @@
-"""`run` on the real model. Nothing here depends on how fast the machine is."""
+"""`run`, with real workers. Nothing here depends on how fast the machine is."""
 
 import json
 import signal
@@ -20,7 +20,7 @@ SECRETS = [f"Zanzibar quokka {word} confidential" for word in ("merger", "lawsui
 
 
 @pytest.fixture(autouse=True)
-def trace(tmp_path):
+def trace(tmp_path, quick_model):
     rows = [{"id": f"q{n}", "arrival_ms": 20 * n, "text": text} for n, text in enumerate(SECRETS)]
     return write_rows(tmp_path / "t.jsonl", rows)
 
@@ -33,7 +33,8 @@ def test_a_users_policy_runs_and_the_result_holds_no_text_or_token(cli, tmp_path
     source = (ROOT / "examples/powers_of_two.py").read_text()
     (tmp_path / "mine.py").write_text(source + "\nprint('chatter')\n")
     spec = "mine.py:PowersOfTwo:max_batch=4"
-    ran = cli(*ONCE, "--policy", "single", "--policy", spec, "--out", "out")
+    (tmp_path / "minilm").unlink()
+    ran = cli(*ONCE, "--policy", "single", "--policy", spec, "--out", "out", apart=True)
     assert ran.status == 0
     assert (ran.json["format"], ran.json["basis"]) == (1, "measured")
     assert [policy["policy"] for policy in ran.json["policies"]] == ["single", spec]
@@ -61,8 +62,8 @@ def test_a_users_policy_runs_and_the_result_holds_no_text_or_token(cli, tmp_path
 
 def test_each_request_gets_its_own_outcome(cli, tmp_path):
     rows = [
-        {"arrival_ms": 0, "tokens": 256, "cancel_ms": 5},
-        {"arrival_ms": 0, "tokens": 256, "deadline_ms": 1},
+        {"arrival_ms": 0, "tokens": 256, "cancel_ms": 0.2},
+        {"arrival_ms": 0, "tokens": 256, "deadline_ms": 0.1},
         {"arrival_ms": 0, "tokens": 5000},
         {"arrival_ms": 0, "text": "lone \ud800"},
         {"arrival_ms": 0, "text": ""},
@@ -162,6 +163,7 @@ def test_bad_input_is_a_clear_error_and_stores_nothing(cli, tmp_path, words, mes
 
 
 def test_a_wrong_digest_or_no_model_is_the_environments_failure(cli, tmp_path):
+    (tmp_path / "minilm").unlink()
     good = load_manifest("minilm").model.sha256
     text = (ROOT / "manifests/minilm.toml").read_text()
     (tmp_path / "m.toml").write_text(text.replace(good, "0" * 64))

@@ -15,6 +15,8 @@ from harness.core.errors import PolicyError
 from harness.machine import watchdog
 from harness.policies.load import load_policy
 
+pytestmark = pytest.mark.usefixtures("quick_model")
+
 # The command as it is, but with limits that a test can wait for.
 HASTY = """
 from harness.machine import child, pulse, watchdog

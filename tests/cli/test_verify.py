@@ -9,7 +9,10 @@ def equalities(ran):
     return {p["policy"]: p["runs"][0]["equality"] for p in ran.json["policies"]}
 
 
-def test_minilm_passes_under_every_policy_on_both_sides_of_each_bound(cli, tmp_path):
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_policy_passes_on_both_sides_of_each_bound(cli, tmp_path, is_real, request):
+    if not is_real:
+        request.getfixturevalue("quick_model")
     ran = cli("verify", "--json", "--out", "out")
     assert (ran.status, len(equalities(ran))) == (0, 8)
     assert all(
@@ -34,7 +37,7 @@ def test_minilm_passes_under_every_policy_on_both_sides_of_each_bound(cli, tmp_p
         ("no-mask", "buckets", "different"),
     ],
 )
-def test_each_injected_fault_is_caught(cli, fault, policy, problem):
+def test_each_injected_fault_is_caught(cli, quick_model, fault, policy, problem):
     ran = cli("verify", "--policy", policy, "--inject", fault, "--json")
     found = equalities(ran)[policy]
     assert ran.status == 1
@@ -43,13 +46,15 @@ def test_each_injected_fault_is_caught(cli, fault, policy, problem):
     assert found["mismatches"][0]["id"] in ran.err
 
 
-def test_a_fault_that_would_change_nothing_is_refused(cli):
+def test_a_fault_that_would_change_nothing_is_refused(cli, quick_model):
     ran = cli("verify", "--policy", "single", "--inject", "no-mask")
     assert (ran.status, "no batch is padded" in ran.err) == (2, True)
 
 
-def test_stock_int8_depends_on_its_neighbours_and_stable_int8_does_not(cli):
-    both = ("verify", "--json", "--policy", "single", "--policy", "longest", "--manifest")
+def test_stock_int8_depends_on_its_neighbours_and_stable_int8_does_not(cli, tmp_path):
+    write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "tokens": n} for n in (5, 9, 33, 60)])
+    both = ("verify", "--json", "--trace", "t.jsonl", "--policy", "single", "--policy", "longest")
+    both += ("--manifest",)
     stock, stable = cli(*both, "minilm-int8"), cli(*both, "minilm-int8-stable")
     assert (stock.status, stable.status) == (1, 0)
     assert [found["passed"] for found in equalities(stock).values()] == [True, False]
@@ -57,7 +62,7 @@ def test_stock_int8_depends_on_its_neighbours_and_stable_int8_does_not(cli):
     assert stable.json["policies"][1]["runs"][0]["graphs"] == ["packed"]
 
 
-def test_equal_texts_are_said_to_hide_swaps(cli, tmp_path):
+def test_equal_texts_are_said_to_hide_swaps(cli, quick_model, tmp_path):
     write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "text": text} for text in "aaab"])
     assert (
         "hide 3 of the 6 possible swaps"
@@ -86,13 +91,16 @@ def test_retrieval_prices_a_change_of_contract(cli, tmp_path):
 
 
 @pytest.mark.parametrize("manifest", ["minilm", "minilm-int8-stable"])
-def test_a_pause_at_every_layer_changes_no_bit(cli, manifest):
-    ran = cli("verify", "--policy", "continuous", "--manifest", manifest, "--json")
+def test_a_pause_at_every_layer_changes_no_bit(cli, tmp_path, manifest):
+    write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "tokens": n} for n in (2, 9, 9, 70, 256)])
+    ran = cli(
+        "verify", "--trace", "t.jsonl", "--policy", "continuous", "--manifest", manifest, "--json"
+    )
     _, forced = ran.json["policies"][0]["runs"]
     assert (ran.status, forced["pauses"]) == (0, 5 * forced["batches"])
     assert forced["equality"]["max_abs_diff"] <= (0 if "int8" in manifest else 1e-6)
 
 
-def test_resuming_the_wrong_state_is_caught(cli):
+def test_resuming_the_wrong_state_is_caught(cli, quick_model):
     assert cli("verify", "--policy", "continuous", "--inject", "wrong-resume").status == 1
     assert cli("verify", "--policy", "packed", "--inject", "wrong-resume").status == 2

@@ -18,16 +18,14 @@ from harness.records.limits import read_limits
 from harness.records.plan import ClassLimits, Limits, Plan
 from harness.records.store import read_result, write_record
 from harness.records.trial import Health
-from tests.conftest import ROOT
 from tests.support import cost_model, write_rows
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path, quick_model):
     """With a trace, and a manifest that cuts its longer texts short."""
-    monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "text": "word " * n} for n in range(1, 25)])
-    text = (ROOT / "manifests/minilm.toml").read_text()
+    text = (tmp_path / "minilm").read_text()
     cut = text.replace("max_length = 256", "max_length = 16").replace('"reject"', '"truncate"')
     (tmp_path / "cut.toml").write_text(cut)
     return tmp_path

@@ -1,4 +1,4 @@
-"""Trials that take turns, on the real model. Nothing here depends on how fast the machine is."""
+"""Trials that take turns, with real workers. Nothing here depends on how fast the machine is."""
 
 import json
 import os
@@ -17,8 +17,7 @@ from tests.support import SAMPLES, write_rows
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(tmp_path, quick_model):
     write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 30 * n, "tokens": 60 + n} for n in range(8)])
 
 

@@ -37,8 +37,7 @@ print(json.dumps(result.to_dict()))
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(tmp_path, quick_model):
     write_rows(
         tmp_path / "t.jsonl", [{"arrival_ms": n, "tokens": 6 + n % 2 * 9} for n in range(16)]
     )
