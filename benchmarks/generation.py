@@ -14,9 +14,9 @@ from dataclasses import replace
 from benchmarks.common import publish
 from harness.generation.engine import Decoder
 from harness.generation.metrics import simulate
+from harness.generation.records import Serving
 from harness.generation.servers import plan_servers
 from harness.generation.traffic import Offer, plan_traffic
-from harness.records.generation import Settings
 
 SIZES = (0.25, 0.5, 1, 4)
 REPEATS = 3
@@ -48,8 +48,8 @@ def main() -> None:
     arguments = parser.parse_args()
     traffic = plan_traffic(arguments.trace)
     offers = [resized(traffic.offers(traffic.rates[0])[0], size) for size in SIZES]
-    servers = {server.policy: server for server in plan_servers(Settings(), max_batches=[32])}
-    chunked = Settings(prompt_token_ms=0.05, max_num_batched_tokens=512)
+    servers = {server.policy: server for server in plan_servers(Serving(), max_batches=[32])}
+    chunked = Serving(prompt_token_ms=0.05, max_num_batched_tokens=512)
     cases = {**servers, "continuous, chunked prefill": Decoder("continuous", 32, chunked)}
     rows = []
     for name, server in cases.items():

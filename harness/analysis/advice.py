@@ -1,58 +1,111 @@
 """From a symptom to its mechanism, and the one setting to change next."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
 import numpy as np
 
+from harness.analysis.equality import Excuse
+from harness.analysis.findings import Finding
 from harness.analysis.metrics import has_slots, left_queue_ns
 from harness.analysis.runs import Run
 from harness.analysis.starvation import in_bulk
 from harness.core.request import NS_PER_MS
-from harness.core.words import counted
 from harness.records.plan import PolicyInfo
 
 HIGH_PADDING = 0.3
 _BULK_BATCHES = 5
 
+Cause = Literal[
+    "one_width", "long_neighbour", "no_company", "overtaken", "behind_bulk", "overload", "any_load",
+    "slow_server", "none_accepted", "accepts_overlong", "ranks_otherwise", "on_purpose",
+    "not_the_reference", "misplaced", "depends_on_batch",
+]  # fmt: skip
+Action = Literal[
+    "raise", "lower", "without", "lower_wait", "pad_to_longest", "add_bound", "separate_lengths",
+    "cut_padding", "cut_padding_first", "pad_less", "oldest", "share_encoder", "let_short_pass",
+    "find_idleness", "pause_less", "smaller_batches", "lighter_batches", "threads",
+    "workers_or_load", "replicas", "trace_deadline", "server_queue", "policy_queue", "read_log",
+    "simulate", "fit_manifest", "agree_limits", "keep_baseline", "check_server", "do_not_ship",
+    "unbatch",
+]  # fmt: skip
+
+
+class Remedy(Finding, frozen=True):
+    action: Action
+    setting: str = ""
+    """The flag or the policy's parameter, for an action that names one."""
+    otherwise: "Remedy | None" = None
+
 
 @dataclass(frozen=True)
 class Advice:
     policy: str
-    symptom: str
-    mechanism: str
-    change: str
+    symptom: Finding | None
+    cause: Finding | Cause
+    remedy: Remedy | Excuse
+
+
+class Padded(Finding, frozen=True):
+    share: float
+    slots_filled: float | None
+
+
+class Idling(Finding, frozen=True):
+    idle_ms: float
+    slots_filled: float | None
+    mean_batch_size: float | None
+
+
+class Starving(Finding, frozen=True):
+    class_name: str
+    oldest_age_ms: float
+
+
+class BehindBulk(Finding, frozen=True):
+    requests: int
+    longest_wait_ms: float
+
+
+class Backlog(Finding, frozen=True):
+    early_wait_ms: float
+    late_wait_ms: float
 
 
 def advise(policy: PolicyInfo, run: Run) -> list[Advice]:
     if not run.trial.batches:
         return []
-    return [Advice(policy.label, *found) for rule in _RULES if (found := rule(policy, run))]
+    bulk = _behind_bulk(policy, run)  # It would explain a starved class, and a backlog too.
+    rules = (_padding, _idle_wait) if bulk else (_starved, _padding, _backlog, _idle_wait)
+    found = [bulk, *(rule(policy, run) for rule in rules)]
+    return [Advice(policy.label, *each) for each in found if each]
 
 
-def wait_setting(policy: PolicyInfo) -> str:
-    return next((key for key in policy.settings if "wait" in key or "delay" in key), "the wait")
+def lower_wait(policy: PolicyInfo) -> Remedy:
+    setting = next((key for key in policy.settings if "wait" in key or "delay" in key), None)
+    return Remedy("lower", setting) if setting else Remedy("lower_wait")
 
 
-Finding = tuple[str, str, str] | None
+def is_wasteful(run: Run) -> bool:
+    return (run.metrics.padding_share or 0) >= HIGH_PADDING
 
 
-def _padding(policy: PolicyInfo, run: Run) -> Finding:
-    share, slots = run.metrics.padding_share or 0, run.metrics.slot_occupancy or 0
-    if share < HIGH_PADDING:
+_Found = tuple[Finding, Cause, Remedy] | None
+
+
+def _padding(policy: PolicyInfo, run: Run) -> _Found:
+    if not is_wasteful(run):
         return None
-    symptom = f"{share:.0%} of positions are padding"
-    symptom += f", with {slots:.0%} of slots filled" if has_slots(policy) else ""
+    slots = (run.metrics.slot_occupancy or 0) if has_slots(policy) else None
+    symptom = Padded(run.metrics.padding_share or 0, slots)
     if any(batch.layout == "fixed" for batch in run.trial.batches or ()):
-        return symptom, "each batch is stretched to one width", "pad to the longest member: longest"
-    mechanism = "short requests are stretched to a long neighbour's length"
-    if "bounds" in policy.settings:
-        return symptom, mechanism, "add a bound to `bounds`, between the common lengths"
-    return symptom, mechanism, "keep unlike lengths apart (buckets), or pack them (packed)"
+        return symptom, "one_width", Remedy("pad_to_longest")
+    bounded = "bounds" in policy.settings
+    return symptom, "long_neighbour", Remedy("add_bound" if bounded else "separate_lengths")
 
 
-def _idle_wait(policy: PolicyInfo, run: Run) -> Finding:
+def _idle_wait(policy: PolicyInfo, run: Run) -> _Found:
     slots, p50_ms = run.metrics.slot_occupancy or 0, run.metrics.completed_only_latency_ms.p50
     if not policy.max_wait_ms or slots > 0.5 or not p50_ms:
         return None
@@ -64,32 +117,21 @@ def _idle_wait(policy: PolicyInfo, run: Run) -> Finding:
         free_since[batch.worker] = batch.end_ns or batch.dispatch_ns
     if fmean(idle_ms) < 0.05 * p50_ms:
         return None
-    size = f"hold {run.metrics.mean_batch_size:.1f} requests on average"
-    return (
-        f"batches {f'are {slots:.0%} full' if has_slots(policy) else size}, yet each idles a "
-        f"worker for {fmean(idle_ms):.1f} ms",
-        "lanes wait for company that does not come",
-        f"lower {wait_setting(policy)}",
-    )
+    filled = slots if has_slots(policy) else None
+    symptom = Idling(fmean(idle_ms), filled, run.metrics.mean_batch_size)
+    return symptom, "no_company", lower_wait(policy)
 
 
-def _starved(policy: PolicyInfo, run: Run) -> Finding:
+def _starved(policy: PolicyInfo, run: Run) -> _Found:
     found = run.starvation
     if found is None or not found.starved or found.class_name not in run.metrics.classes:
         return None
-    if _behind_bulk(policy, run):
-        return None
-    age_ms = run.metrics.classes[found.class_name].oldest_age_ms
-    return (
-        f"class {found.class_name} starves, to an age of {age_ms:,.0f} ms",
-        "later arrivals keep overtaking it",
-        "lower patience"
-        if "patience" in policy.settings
-        else "serve the oldest once it is overdue",
-    )
+    symptom = Starving(found.class_name, run.metrics.classes[found.class_name].oldest_age_ms)
+    patient = "patience" in policy.settings
+    return symptom, "overtaken", Remedy("lower", "patience") if patient else Remedy("oldest")
 
 
-def _behind_bulk(policy: PolicyInfo, run: Run) -> Finding:
+def _behind_bulk(policy: PolicyInfo, run: Run) -> _Found:
     bulk, arrival = in_bulk(run.scenario), np.array(run.scenario.arrival_ns)
     left, batches = np.array(left_queue_ns(run.trial)), run.trial.batches or []
     starts = [batch.dispatch_ns for batch in batches if bulk[min(batch.members)]]
@@ -97,23 +139,14 @@ def _behind_bulk(policy: PolicyInfo, run: Run) -> Finding:
     stuck = ~bulk & (passed >= _BULK_BATCHES)
     if not stuck.any() or policy.spec.startswith("continuous"):
         return None
-    return (
-        f"{counted(int(stuck.sum()), 'request')} of small calls waited up to "
-        f"{(left - arrival)[stuck].max() / NS_PER_MS:,.0f} ms",
-        "they queue behind a bulk call",
-        "share the encoder between calls: --policy continuous",
-    )
+    symptom = BehindBulk(int(stuck.sum()), float((left - arrival)[stuck].max() / NS_PER_MS))
+    return symptom, "behind_bulk", Remedy("share_encoder")
 
 
-def _backlog(policy: PolicyInfo, run: Run) -> Finding:
+def _backlog(policy: PolicyInfo, run: Run) -> _Found:
     arrivals, metrics = run.scenario.arrival_ns, run.metrics
     third = len(arrivals) // 3
-    if (
-        not third
-        or not run.scenario.duration_ns
-        or _behind_bulk(policy, run)
-        or (metrics.utilisation or 0) < 0.9
-    ):
+    if not third or not run.scenario.duration_ns or (metrics.utilisation or 0) < 0.9:
         return None
     waits = [
         (left - at) / NS_PER_MS for left, at in zip(left_queue_ns(run.trial), arrivals, strict=True)
@@ -121,18 +154,5 @@ def _backlog(policy: PolicyInfo, run: Run) -> Finding:
     early, late = fmean(waits[:third]), fmean(waits[-third:])
     if late < 2 * early or late < 0.1 * run.scenario.duration_ns / NS_PER_MS:
         return None
-    wasteful = (metrics.padding_share or 0) >= HIGH_PADDING
-    return (
-        f"the backlog grows: the mean wait rose from {early:,.0f} to {late:,.0f} ms",
-        "work arrives faster than the workers clear it",
-        "cut the padding first" if wasteful else "raise --workers",
-    )
-
-
-_RULES: tuple[Callable[[PolicyInfo, Run], Finding], ...] = (
-    _behind_bulk,
-    _starved,
-    _padding,
-    _backlog,
-    _idle_wait,
-)
+    remedy = Remedy("cut_padding_first") if is_wasteful(run) else Remedy("raise", "--workers")
+    return Backlog(early, late), "overload", remedy

@@ -2,55 +2,72 @@
 
 import math
 
+from harness.analysis.findings import Finding, Quoted
 from harness.analysis.statistics import Interval, standing_above
-from harness.analysis.verdict import conclude
-from harness.core.words import counted
-from harness.records.findings import Capacity, Decision, LoadPoint, PolicyCapacity, Verdict
+from harness.analysis.verdict import Plain, Ruling
+from harness.records.findings import Capacity, Decision, LoadPoint, PolicyCapacity
 from harness.records.plan import Limits
 from harness.records.result import Result
 
 
-def capacity_verdict(result: Result, capacity: Capacity) -> Verdict:
+class Breach(Finding, frozen=True):
+    """The limit that broke at one load. With neither `p95` nor `errors`, it was the vectors'."""
+
+    p95: tuple[str, float, float] | None = None
+    """The class, its p95 and its limit."""
+    errors: tuple[float, float] | None = None
+    """The share that did not complete, and the budget."""
+
+
+class Holds(Finding, frozen=True):
+    """The policy that holds the highest rate."""
+
+    best: PolicyCapacity
+    breach: Finding | None
+    """What breaks above that rate."""
+    ratio: float | None = None
+    """To the baseline's rate, if that is another policy and has one."""
+
+
+class HoldsAbove(Finding, frozen=True):
+    """A policy held the limits at a higher rate than one at which it missed them."""
+
+    row: PolicyCapacity
+    held_per_s: float
+    missed_per_s: float
+
+
+def decide_capacity(result: Result, capacity: Capacity) -> Ruling:
     decision, policy, reason = _decide(result, capacity)
-    policies = result.plan.policies
     if not all(point.valid for row in capacity.policies for point in _at_the_edge(row)):
-        decision, policy = "inconclusive", 0
-        reason = "a replay that sets a rate was invalid. Run it again on a quiet machine."
+        decision, policy, reason = "inconclusive", 0, "invalid_replay"
+    remarks = []
     for row in capacity.policies:
         missed, held = _points(row, passed=False), _points(row, passed=True)
         if missed and held and missed[0].load < held[-1].load:
-            lower = f"{missed[0].rate_per_s:,.1f}"
-            # Rounded, the first rate that missed can read as the last one that held.
-            alike = row.rate_per_s is not None and lower == f"{row.rate_per_s:,.1f}"
-            reason += (
-                f" {policies[row.policy].label} holds at {held[-1].rate_per_s:,.1f} a second, but "
-                f"not {'just above' if alike else 'at'} the lower rate of {lower}."
-            )
-    return conclude(result, decision, None if policy is None else policies[policy], reason)
+            remarks.append(HoldsAbove(row, held[-1].rate_per_s, missed[0].rate_per_s))
+    chosen = None if policy is None else result.plan.policies[policy]
+    return Ruling(decision, chosen, reason, remarks)
 
 
 def fastest_first(capacity: Capacity) -> list[PolicyCapacity]:
     return sorted(capacity.policies, key=lambda row: -(row.rate_per_s or 0))
 
 
-def first_break(row: PolicyCapacity, limits: Limits | None) -> str | None:
+def first_break(row: PolicyCapacity, limits: Limits | None) -> Finding | None:
     """The limit that broke at the lowest load that missed, beside its figure."""
     missed = _points(row, passed=False)
     return what_broke(missed[0], limits) if missed else None
 
 
-def what_broke(point: LoadPoint, limits: Limits | None) -> str:
+def what_broke(point: LoadPoint, limits: Limits | None) -> Finding:
     if not point.vectors_equal:
-        return "wrong vectors"
-    name, p95_ms, limit_ms = nearest_limit(point, limits) or ("", 0.0, math.inf)
-    if p95_ms == math.inf:
-        return f"over 5% of {name} requests never completed, p95 limit {limit_ms:g} ms"
-    if p95_ms > limit_ms:
-        digits = 0 if round(p95_ms) > round(limit_ms) >= 10 else 2
-        return f"{name} p95 {p95_ms:,.{digits}f} ms, limit {round(limit_ms, digits):,g}"
+        return Breach()
+    if (nearest := nearest_limit(point, limits)) and nearest[1] > nearest[2]:
+        return Breach(p95=nearest)
     if limits and point.error_share > limits.error_budget:
-        return f"{point.error_share:.2%} not completed, budget {limits.error_budget:.2%}"
-    return point.broke or "a check whose figure this result does not hold"
+        return Breach(errors=(point.error_share, limits.error_budget))
+    return Quoted(point.broke or "")
 
 
 def nearest_limit(point: LoadPoint, limits: Limits | None) -> tuple[str, float, float] | None:
@@ -72,41 +89,27 @@ def _at_the_edge(row: PolicyCapacity) -> list[LoadPoint]:
     return held + _points(row, passed=False)[:1]
 
 
-def _decide(result: Result, capacity: Capacity) -> tuple[Decision, int | None, str]:
+def _decide(result: Result, capacity: Capacity) -> tuple[Decision, int | None, Finding | Plain]:
     """A challenger wins by the minimum gain, beyond what the search could have got wrong."""
     if not result.finished:
-        return "inconclusive", 0, "not every policy has run yet."
-    best = max(capacity.policies, key=lambda row: row.rate_per_s or 0)
-    broke = first_break(best, result.plan.limits)
+        return "inconclusive", 0, "not_all_run"
+    base, best = capacity.policies[0], fastest_first(capacity)[0]
+    breach = first_break(best, result.plan.limits)
     if best.rate_per_s is None or best.range_per_s is None:
-        why = f": under {result.plan.policies[0].label}, {broke}" if broke else ""
-        return "none_passes", None, f"holds the limits from the lowest load tried{why}."
-    base = capacity.policies[0]
-    name, winner = (result.plan.policies[row.policy].label for row in (base, best))
-    holds = f"holds the limits up to {best.rate_per_s:,.1f} requests a second"
-    if best.workers_needed:
-        workers = counted(best.workers_needed, "worker")
-        holds += f" (so {capacity.target_rate_per_s:g} a second needs {workers})"
-    above = f" Above that rate, a limit breaks: {broke}." if broke else ""
+        return "none_passes", None, Holds(best, breach)
     if best is base:
-        others = ", and no challenger holds more" if len(capacity.policies) > 1 else ""
-        return "keep", 0, f"it {holds}{others}.{above}"
+        return "keep", 0, Holds(best, breach)
     if base.rate_per_s is None or base.range_per_s is None:
-        return "adopt", best.policy, f"it {holds}, and {name} at no load.{above}"
-
+        return "adopt", best.policy, Holds(best, breach)
     ratio = best.rate_per_s / base.rate_per_s
     if result.basis == "measured":
-        least, most = (
-            best.range_per_s[0] / base.range_per_s[1],
-            best.range_per_s[1] / base.range_per_s[0],
-        )
+        least = best.range_per_s[0] / base.range_per_s[1]
+        most = best.range_per_s[1] / base.range_per_s[0]
     else:  # The machine's drift moves both alike. The fit's error need not.
         slack = 1 + result.provenance.fit_error
         least, most = ratio / slack, ratio * slack
-    against = f"{holds}, {ratio:.2f} times {name}'s"
+    found = Holds(best, breach, ratio)
     standing = standing_above(Interval(ratio, least, most), result.plan.min_gain)
     if standing == "wins":
-        return "adopt", best.policy, f"it {against}.{above}"
-    if standing == "loses":
-        return "keep", 0, f"{winner} {against}, which is too small a gain."
-    return "inconclusive", 0, f"{winner} {against}, which is too close to tell apart."
+        return "adopt", best.policy, found
+    return "keep" if standing == "loses" else "inconclusive", 0, found

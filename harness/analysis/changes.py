@@ -10,14 +10,16 @@ interval is on the worse side.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, geometric_mean, median
 from typing import Literal
 
 from harness.analysis import statistics
 from harness.analysis.comparison import BEYOND_NOISE, EXTRA_LOSS, LEAST_SHARE
 from harness.analysis.drift import at_speed
+from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective
-from harness.analysis.provenance import facts
+from harness.analysis.provenance import facts, topic_of
 from harness.analysis.runs import Run, by_load, method_of, runs_of, trusted, typical
 from harness.analysis.statistics import Interval, Standing, unpaired_interval
 from harness.core.errors import InputError
@@ -25,10 +27,26 @@ from harness.records.findings import PolicyCapacity
 from harness.records.result import Result
 
 Direction = Literal["worse", "better", "same", "open"]
+Note = Literal["no_valid_trial", "never_completed", "too_few_rounds", "no_rate"]
 _MOST_CLASSES = 8
 
 
-@dataclass(frozen=True, kw_only=True)
+class EveryRunHigher(Finding, frozen=True):
+    factor: float
+
+
+class Unlikeness(Finding, frozen=True):
+    """A way in which the two results differ that can mislead, with what each side has."""
+
+    kind: Literal[
+        "lone", "unfinished", "basis", "predicted", "traffic", "cpu", "method", "yardstick"
+    ]
+    a: str = ""
+    b: str = ""
+    """For `lone` and `unfinished`, `a` names the side. For `lone`, `b` has its policies."""
+
+
+@dataclass(frozen=True)
 class Change:
     """The field names are the keys of `--json`."""
 
@@ -46,7 +64,7 @@ class Change:
     """`same` is shown to be within the threshold, and `open` could be either."""
     judged: bool = True
     """Whether it decides the exit status."""
-    note: str | None = None
+    note: EveryRunHigher | Note | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +80,7 @@ class Changes:
     threshold: float
     differences: list[Difference]
     changes: list[Change]
-    warnings: list[str]
+    warnings: list[Unlikeness]
     unlike: list[str]
     """Which of the manifest and the inputs changed: then the two did not do the same job."""
     drift: float | None
@@ -70,6 +88,12 @@ class Changes:
 
     def judged(self, standing: Direction) -> list[Change]:
         return [change for change in self.changes if change.judged and change.standing == standing]
+
+    @property
+    def decision(self) -> Literal["regression", "inconclusive", "no_regression"]:
+        if self.judged("worse"):
+            return "regression"
+        return "inconclusive" if self.judged("open") else "no_regression"
 
 
 def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence[str]) -> Changes:
@@ -116,7 +140,7 @@ def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence
                 f"the two results do not both hold {objective.words}. Give another --objective."
             )
     drift = speeds[1] / speeds[0] if speeds else None
-    warnings = _warnings(a, b, pairs) + ([] if speeds else _uncorrected(a, b))
+    warnings = list(_warnings(a, b, pairs, corrected=bool(speeds)))
     return Changes(threshold, _differences(a, b), changes, warnings, _unlike(a, b, pairs), drift)
 
 
@@ -126,15 +150,6 @@ def _yardsticks_ns(a: Result, b: Result) -> list[float]:
     alike = {(method_of(result), result.provenance.versions.get("numpy")) for result in (a, b)}
     usable = len(alike) == 1 and all(side and all(side) for side in times)
     return [median(side) for side in times] if usable else []
-
-
-def _uncorrected(a: Result, b: Result) -> list[str]:
-    (ours, _), (theirs, _) = method_of(a), method_of(b)
-    if "predicted" in (a.basis, b.basis):
-        return []
-    cause = "A and B have no yardstick in common (it needs one version of NumPy)"
-    cause = cause if ours == theirs else f"A's method is {ours}, and B's is {theirs}"
-    return [f"{cause}, so no time is corrected: a change may be the machine's drift."]
 
 
 def _unlike(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
@@ -164,6 +179,7 @@ def _load_changes(
     label: str, before: list[Run], after: list[Run], judged: list[Objective], threshold: float
 ) -> Iterator[Change]:
     scenario = " → ".join(dict.fromkeys(runs[0].scenario.name for runs in (before, after)))
+    make = partial(Change, label, scenario)
     classes = before[0].metrics.classes
     largest = sorted(classes, key=lambda name: -classes[name].latency_ms.n)[:_MOST_CLASSES]
     figures = [Objective("p50"), Objective("p95"), Objective("p99")]
@@ -181,38 +197,23 @@ def _load_changes(
             for runs in (before, after)
         )
         if a and b:
-            change = Change(
-                policy=label,
-                scenario=scenario,
-                figure=_name(figure),
-                unit=figure.unit,
-                a=fmean(a) if figure.is_counted else _centre(a),
-                b=fmean(b) if figure.is_counted else _centre(b),
-                judged=figure in judged,
-            )
+            centre = fmean if figure.is_counted else _centre
+            change = make(_name(figure), figure.unit, centre(a), centre(b), judged=figure in judged)
             if figure.is_counted:
                 a, b = ([max(value, LEAST_SHARE) for value in side] for side in (a, b))
             exact = figure.is_counted and len(set(a)) == len(set(b)) == 1
             if not (valid or exact):
-                yield _doubt(change)
+                yield replace(change, note="no_valid_trial")
             elif (change.a == 0) == (change.b == 0):
                 yield _weigh(change, a, b, threshold, exact)
             else:
                 yield _without_ratio(_weigh(change, a, b, threshold, exact))
     lost_a, lost_b = (typical(runs, lambda m: m.error_share) or 0 for runs in (before, after))
     if lost_a or lost_b:
-        change = Change(
-            policy=label,
-            scenario=scenario,
-            figure="not completed",
-            unit="share",
-            a=lost_a,
-            b=lost_b,
-        )
+        change = make("not completed", "share", lost_a, lost_b)
+        standing = _by_margin(lost_b - lost_a, EXTRA_LOSS)
         yield (
-            replace(change, standing=_by_margin(lost_b - lost_a, EXTRA_LOSS))
-            if valid
-            else _doubt(change)
+            replace(change, standing=standing) if valid else replace(change, note="no_valid_trial")
         )
 
 
@@ -220,10 +221,6 @@ def _centre(values: list[float]) -> float:
     """The geometric mean, on which the interval is centred; infinite if the median run is."""
     finite = [value for value in values if value < math.inf]
     return geometric_mean(finite) if 2 * len(finite) > len(values) else math.inf
-
-
-def _doubt(change: Change) -> Change:
-    return replace(change, note="one result has no valid trial")
 
 
 def _without_ratio(change: Change) -> Change:
@@ -235,17 +232,17 @@ def _without_ratio(change: Change) -> Change:
 def _weigh(change: Change, a: list[float], b: list[float], threshold: float, exact: bool) -> Change:
     if math.inf in a + b:
         standing = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
-        note = "it lands on a request that never completed"
-        return replace(change, standing="open" if standing == "same" else standing, note=note)
+        standing = "open" if standing == "same" else standing
+        return replace(change, standing=standing, note="never_completed")
     ratio = b[0] / a[0]
     found = Interval(ratio, ratio, ratio) if exact else unpaired_interval(b, a)
     # With one round on a side, only a far larger factor is beyond noise.
     gross = max(BEYOND_NOISE * (1 if min(len(a), len(b)) > 1 else 2), 1 + threshold)
     if min(b) >= gross * max(a) and found.low <= 1:
-        note = f"every run is at least {min(b) / max(a):,.1f} times as high"
+        note = EveryRunHigher(min(b) / max(a))
         return replace(change, ratio=found.ratio, standing="worse", note=note)
     if not found.bounded:
-        return replace(change, ratio=found.ratio, note="too few valid rounds for an interval")
+        return replace(change, ratio=found.ratio, note="too_few_rounds")
     standing = _direction(
         statistics.standing_above(found, threshold), statistics.standing(found, threshold)
     )
@@ -269,17 +266,8 @@ def _vectors(label: str, before: list[Run], after: list[Run]) -> list[Change]:
     )
     if not b or not (a or any(b)):
         return []
-    return [
-        Change(
-            policy=label,
-            scenario="",
-            figure="wrong vectors",
-            unit="vectors",
-            a=sum(a) if a else None,
-            b=sum(b),
-            standing="worse" if any(b) else "better" if any(a) else "same",
-        )
-    ]
+    change = Change(label, "", "wrong vectors", "vectors", sum(a) if a else None, sum(b))
+    return [replace(change, standing="worse" if any(b) else "better" if any(a) else "same")]
 
 
 def _capacity_of(result: Result, policy: int) -> PolicyCapacity | None:
@@ -294,17 +282,11 @@ def _capacity(
     if a is None or b is None:
         return []
     rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
-    change = Change(
-        policy=label, scenario="", figure="capacity", unit="a second", a=rate_a, b=rate_b
-    )
+    change = Change(label, "", "capacity", "a second", rate_a, rate_b)
     if not rate_a or not rate_b:
-        return [
-            replace(change, standing=_by_margin(rate_a - rate_b, 0), note="no rate held the limits")
-        ]
-    (low_a, high_a), (low_b, high_b) = (
-        a.range_per_s or (rate_a, rate_a),
-        b.range_per_s or (rate_b, rate_b),
-    )
+        return [replace(change, standing=_by_margin(rate_a - rate_b, 0), note="no_rate")]
+    low_a, high_a = a.range_per_s or (rate_a, rate_a)
+    low_b, high_b = b.range_per_s or (rate_b, rate_b)
     ratio, low, high = rate_b / rate_a, low_b / high_a, high_b / low_a if low_a else math.inf
     found = Interval(ratio, low, high)
     standing = _direction(
@@ -316,35 +298,32 @@ def _capacity(
 def _differences(a: Result, b: Result) -> list[Difference]:
     before, after = facts(a), facts(b)
     # A policy that only one result has is named in a warning, and not setting by setting.
-    lone = {topic for topic, _ in before} ^ {topic for topic, _ in after}
+    lone = set(map(topic_of, a.plan.policies)) ^ set(map(topic_of, b.plan.policies))
     return [
         Difference(*key, before.get(key), after.get(key))
         for key in before | after
-        if before.get(key) != after.get(key)
-        and key != ("result", "created")
-        and not (key[0] in lone and key[0].startswith("policy "))
+        if before.get(key) != after.get(key) and key != ("result", "created") and key[0] not in lone
     ]
 
 
-def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]]) -> list[str]:
+def _warnings(
+    a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool
+) -> Iterator[Unlikeness]:
     def differ(read: Callable[[Result], object]) -> bool:
         return read(a) != read(b)
 
-    warnings = []
     for side, (name, result) in enumerate((("A", a), ("B", b))):
         paired = {pair[side] for pair in pairs}
         if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
-            warnings.append(f"Only {name} has {', '.join(lone)}: not compared.")
+            yield Unlikeness("lone", name, ", ".join(lone))
         if not result.finished:
-            warnings.append(f"{name} is unfinished.")
-    if differ(lambda result: result.basis):
-        warnings.append(
-            f"A is {a.basis} and B is {b.basis}: a change may be the prediction's error."
-        )
-    elif a.basis == "predicted":
-        warnings.append("Both results are predicted, not measured.")
+            yield Unlikeness("unfinished", name)
+    if predicted := "predicted" in (a.basis, b.basis):
+        yield Unlikeness("predicted" if a.basis == b.basis else "basis", a.basis, b.basis)
     if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
-        warnings.append("The trace or its load differs: a change may come from the traffic.")
+        yield Unlikeness("traffic")
     if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
-        warnings.append("The CPU differs: a change may come from the machine.")
-    return warnings
+        yield Unlikeness("cpu")
+    if not corrected and not predicted:
+        (ours, _), (theirs, _) = method_of(a), method_of(b)
+        yield Unlikeness("yardstick" if ours == theirs else "method", ours, theirs)

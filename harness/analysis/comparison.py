@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Literal
 
-from harness.analysis.metrics import Metrics, Objective
+from harness.analysis.findings import Finding
+from harness.analysis.metrics import Metrics, Objective, latency_limits
 from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.statistics import ALPHA, Interval, Standing, paired_interval, standing
 from harness.records.plan import Plan
@@ -16,11 +18,23 @@ BEYOND_NOISE = 1.5
 """A ratio that, seen in every pair, needs no interval."""
 LEAST_SHARE = 1e-4
 """A share of zero counts as this, so that it has a ratio."""
-ALREADY_ZERO = "the baseline's figure is already zero"
 
 Figure = Callable[[Metrics], float | None]
 Pair = tuple[Run, Run]
 """The challenger's and the baseline's runs of one load in one round, both valid."""
+
+
+class Dropped(Finding, frozen=True):
+    """The shares of requests that did not complete."""
+
+    challenger: float
+    baseline: float
+
+
+Note = Literal[
+    "no_valid_round", "unbounded", "baseline_unbounded", "sometimes_unbounded", "neither_finite",
+    "already_zero", "only_it_is_zero",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -28,7 +42,7 @@ class Comparison:
     standing: Standing
     interval: Interval | None
     """The challenger's objective over the baseline's. None where the valid pairs give no ratio."""
-    note: str | None = None
+    note: Dropped | Note | None = None
     """Why the interval does not settle the standing."""
     worse: bool = False
     """The challenger is shown to be worse than the baseline."""
@@ -51,35 +65,33 @@ def compare(
         pairs for pairs in _pairs(challenger, baseline) if len(pairs) == len(by_load(baseline))
     ]
     if not rounds:
-        return Comparison("open", None, "no round is valid for both")
+        return Comparison("open", None, "no_valid_round")
     logs = [
         [r for pair in pairs if (r := _log_ratio(figure, pair)) is not None] for pairs in rounds
     ]
     finite = [fmean(ratios) for ratios in logs if ratios and all(map(math.isfinite, ratios))]
     interval = _interval(finite, len(plan.policies) - 1, plan, model_error) if finite else None
 
-    never = f"{objective.words} lands on a request that never completed"
     for ours, theirs in zip(by_load(challenger), by_load(baseline), strict=False):
         if typical(ours, objective.of) == math.inf != typical(theirs, objective.of):
-            return Comparison("loses", interval, f"its {never}", worse=True)
+            return Comparison("loses", interval, "unbounded", worse=True)
         lost = [typical(runs, lambda metrics: metrics.error_share) or 0 for runs in (ours, theirs)]
         if plan.limits is None and lost[0] > lost[1] + EXTRA_LOSS:
-            note = f"it left {lost[0]:.0%} of requests undone, against {lost[1]:.0%}"
-            return Comparison("loses", interval, note, worse=True)
+            return Comparison("loses", interval, Dropped(*lost), worse=True)
     if any(math.inf in map(abs, ratios) for ratios in logs):
         # Between equals, only the baseline is unbounded in one round of four at most.
         always = all(-math.inf in ratios and math.inf not in ratios for ratios in logs)
         if always and 0.25 ** len(logs) <= ALPHA / (len(plan.policies) - 1):
-            return Comparison("wins", None, f"in every round the baseline's {never}")
-        return Comparison("open", interval, f"in some runs the {never}")
+            return Comparison("wins", None, "baseline_unbounded")
+        return Comparison("open", interval, "sometimes_unbounded")
     if interval is None:
-        return Comparison("open", None, f"neither has a finite {objective.words}")
+        return Comparison("open", None, "neither_finite")
     found, worse = standing_of(finite, len(plan.policies) - 1, plan, model_error)
     # `LEAST_SHARE` ranks a zero rightly, but the ratio that it gives is no figure to show.
     if not any(objective.of(run.metrics) for pairs in rounds for _, run in pairs):
-        return Comparison(found, None, ALREADY_ZERO, worse)
+        return Comparison(found, None, "already_zero", worse)
     if found == "wins" and not any(objective.of(r.metrics) for pairs in rounds for r, _ in pairs):
-        return Comparison(found, None, f"its {objective.words} is zero, and the baseline's is not")
+        return Comparison(found, None, "only_it_is_zero")
     return Comparison(found, interval, worse=worse)
 
 
@@ -104,11 +116,7 @@ def clearly_holds_more(plan: Plan, challenger: Sequence[Run], baseline: Sequence
     if plan.limits is None:
         return False
     limits: list[tuple[Figure, float]] = [(lambda m: m.error_share, plan.limits.error_budget)]
-    limits += [
-        (Objective(statistic, name).of, limit_ms)
-        for name, wanted in plan.limits.classes.items()
-        for statistic, limit_ms in wanted.given().items()
-    ]
+    limits += [(figure.of, limit_ms) for figure, limit_ms in latency_limits(plan.limits).items()]
     for runs in by_load(baseline):
         pairs = [pair for (pair,) in _pairs(challenger, runs)]
         for figure, limit in limits:

@@ -5,6 +5,7 @@ again on paper, each for its scaled time. At another speed a policy would also h
 batches, so this is exact only for one that serves requests one by one, in order.
 """
 
+import dataclasses
 import heapq
 import math
 
@@ -46,14 +47,7 @@ def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
                     end_ns[index] = round(done_ns)
     batches = [replace(batch, busy_ns=round(batch.busy_ns * factor)) for batch in trial.batches]
     corrected = assess(plan, run.scenario, replace(trial, end_ns=end_ns, batches=batches))
-    return Run(
-        run.scenario,
-        corrected.trial,
-        corrected.metrics,
-        run.invalid_because,
-        run.workers,
-        run.alone,
-    )
+    return dataclasses.replace(run, trial=corrected.trial, metrics=corrected.metrics)
 
 
 def _run_again(steps: list[tuple[float, int, float, int]]) -> dict[int, float]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core.words import counted
+from harness.analysis.findings import Finding
 from harness.files.vectors import Vector
 from harness.records.trial import Equality, Mismatch
 
@@ -20,10 +20,14 @@ MISMATCHES_KEPT = 100
 ROUNDING = "rounding"
 TRUNCATED = "silently_truncated"
 OVERLONG_ACCEPTED = "overlong_yet_answered"
-_REMEDIES = {
-    TRUNCATED: "if the server may cut overlong texts short, add --allow-truncation",
-    OVERLONG_ACCEPTED: "if the server has another length limit, give a --manifest with that limit",
-}
+
+
+class Excuse(Finding, frozen=True):
+    """A problem that a server may have on purpose. For rounding: how many, and what would pass."""
+
+    problem: str
+    vectors: int = 0
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -76,15 +80,11 @@ def check_equality(
     )
 
 
-def remedies(equality: Equality) -> list[str]:
-    """Clauses that say how to accept what a server may be doing on purpose."""
+def excuses(equality: Equality) -> list[Excuse]:
     problems = {mismatch.problem for mismatch in equality.mismatches}
-    found = [remedy for problem, remedy in _REMEDIES.items() if problem in problems]
+    found = [Excuse(problem) for problem in (TRUNCATED, OVERLONG_ACCEPTED) if problem in problems]
     if equality.rounded:
-        found.append(
-            f"{counted(equality.rounded, 'vector')} differed by no more than rounding, "
-            f"which --tolerance {equality.rounding_tolerance:g} would pass"
-        )
+        found.append(Excuse(ROUNDING, equality.rounded, equality.rounding_tolerance))
     return found
 
 

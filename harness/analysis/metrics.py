@@ -15,7 +15,7 @@ from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.core.percentiles import STATISTICS, Spread, spread
 from harness.core.request import NS_PER_MS, NS_PER_S, REFUSED_BY_MANIFEST, Outcome
-from harness.records.plan import Plan, PolicyInfo
+from harness.records.plan import Limits, Plan, PolicyInfo
 from harness.records.result import Scenario
 from harness.records.trial import BatchRecord, Trial
 
@@ -254,3 +254,12 @@ class Objective:
         name = self.figure if self.is_latency else _COSTS[self.figure][0]
         value: float | None = getattr(source, name, None)
         return value
+
+
+def latency_limits(limits: Limits | None) -> dict[Objective, float]:
+    """Each figure that has a limit, with that limit in ms."""
+    return {
+        Objective(statistic, name): limit_ms
+        for name, wanted in (limits.classes if limits else {}).items()
+        for statistic, limit_ms in wanted.given().items()
+    }

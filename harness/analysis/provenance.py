@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from harness.analysis.generation import server_name
 from harness.analysis.runs import method_of
-from harness.records.generation import GenerationResult
+from harness.records.plan import PolicyInfo
 from harness.records.result import Result
 
 Facts = dict[tuple[str, str], str]
@@ -41,32 +40,15 @@ def facts(result: Result) -> Facts:
     for policy in plan.policies:
         source = {"source_sha256": policy.source_sha256, "cost": policy.cost}
         own = {"workers": policy.workers, "own": policy.variant}
-        topics[f"policy {policy.label}"] = {**policy.settings, **source, **own}
-    return _flat(topics)
+        topics[topic_of(policy)] = {**policy.settings, **source, **own}
+    return flat_facts(topics)
 
 
-def generation_facts(result: GenerationResult) -> Facts:
-    sweep = {
-        "servers": ", ".join(dict.fromkeys(map(server_name, result.rows))),
-        "rates": list(dict.fromkeys(row.rate for row in result.rows if row.rate)),
-        "seeds": list(dict.fromkeys(row.seed for row in result.rows if row.seed is not None)),
-    }
-    steps = {
-        "outputs": result.outputs,
-        "slots": max((t.max_batch for t in result.timelines), default=1),
-    }
-    return _flat(
-        {
-            "result": {"kind": result.kind, "basis": result.basis},
-            "versions": result.versions,
-            "server and clients": result.settings,
-            "traffic": result.workload,
-            "sweep": sweep if result.rows else steps,
-        }
-    )
+def topic_of(policy: PolicyInfo) -> str:
+    return f"policy {policy.label}"
 
 
-def _flat(topics: Mapping[str, object]) -> Facts:
+def flat_facts(topics: Mapping[str, object]) -> Facts:
     return {
         (topic, name): value
         for topic, tree in topics.items()

@@ -3,30 +3,51 @@
 import math
 from collections import Counter
 
-from harness.analysis.advice import HIGH_PADDING, Advice, advise, wait_setting
+from harness.analysis import evidence
+from harness.analysis.advice import Advice, Cause, Remedy, advise, is_wasteful, lower_wait
 from harness.analysis.capacity import first_break
 from harness.analysis.delays import Part, largest_part
-from harness.analysis.equality import remedies
-from harness.analysis.gates import NEVER, PROBES, Check
-from harness.analysis.metrics import Objective, is_counted, latencies_ms
-from harness.analysis.runs import Run, by_load, trusted, typical
-from harness.analysis.verdict import Contender
+from harness.analysis.equality import Excuse, excuses
+from harness.analysis.findings import Finding
+from harness.analysis.gates import Check, probes
+from harness.analysis.metrics import is_counted, latencies_ms
+from harness.analysis.runs import Run, by_load, trusted
+from harness.analysis.verdict import Assessment
 from harness.core.request import QUEUE_FULL, Outcome
-from harness.core.words import counted
-from harness.records.plan import Conditions, PolicyInfo
+from harness.records.plan import Conditions, Injection, PolicyInfo
 from harness.records.result import Result
 
-Remedy = tuple[str, str]
-"""The mechanism, and the change."""
+
+class Injected(Finding, frozen=True):
+    injection: Injection
 
 
-def next_steps(result: Result, contender: Contender) -> list[Advice]:
-    """One for each cause, however many checks it fails."""
-    steps: dict[str, Advice] = {}
+class Late(Finding, frozen=True):
+    """Where the requests that missed a limit spent most of their time."""
+
+    part: Part
+    share: float
+    fault_injected: bool
+
+
+class Lost(Finding, frozen=True):
+    outcome: Outcome
+    reason: str | None
+    count: int
+    first_id: str
+    fault_injected: bool
+
+
+_Step = tuple[Finding | Cause, Remedy | Excuse]
+
+
+def next_steps(result: Result, contender: Assessment) -> list[Advice]:
+    """One for each remedy, however many checks it fails."""
+    steps: dict[Remedy | Excuse, Advice] = {}
     # Lost requests come first: no tuning of latency helps while they remain.
-    for check in sorted(contender.failures, key=lambda c: (c.gate, NEVER not in c.evidence)):
-        mechanism, change = _remedy(result, contender, check)
-        steps.setdefault(change, Advice(contender.info.label, check.symptom, mechanism, change))
+    for check in sorted(contender.failures, key=lambda c: (c.gate, not _never_completes(c))):
+        cause, remedy = _step(result.plan.conditions, contender, check)
+        steps.setdefault(remedy, Advice(contender.info.label, check, cause, remedy))
     return list(steps.values())
 
 
@@ -35,98 +56,82 @@ def capacity_steps(result: Result) -> list[Advice]:
     return [
         Advice(
             result.plan.policies[row.policy].label,
-            first_break(row, result.plan.limits) or "it misses the limits",
-            "that happens even at the lowest load tried, so more replicas would not help",
-            "run `simulate` with the same trace and limits, to find the requests at fault",
+            first_break(row, result.plan.limits),
+            "any_load",
+            Remedy("simulate"),
         )
         for row in (result.capacity.policies if result.capacity and result.finished else ())
         if not row.load
     ]
 
 
-def _remedy(result: Result, contender: Contender, check: Check) -> Remedy:
-    conditions, limits = result.plan.conditions, result.plan.limits
-    for name, wanted in limits.classes.items() if limits and check.gate == 4 else ():
-        for statistic, limit_ms in wanted.given().items():
-            if check.name == f"{name} {statistic}":
-                return _for_a_limit(contender, conditions, Objective(statistic, name), limit_ms)
-    if check.name == "no starved class":
-        run = next(run for run in contender.runs if run.starvation and run.starvation.starved)
-        found = advise(contender.info, run)
-        if found:
-            return found[0].mechanism, found[0].change
-        return "later arrivals keep overtaking it", "serve the oldest once it is overdue"
-    if conditions.inject and check.gate == 3:
-        return f"--inject {conditions.inject} broke the pipeline on purpose", "run without --inject"
-    if check.name in ("error budget", "answered"):
-        runs = [run for runs in by_load(contender.runs) for run in trusted(runs)]
-        if check.name == "answered":
-            runs = [run for run in contender.runs if run.scenario.trace == PROBES] or contender.runs
-        worst = max(runs, key=lambda run: run.metrics.errors)
-        return _for_lost_requests(contender.info, conditions, worst, None)
-    if check.name == "overlong input":
-        return "it accepts more tokens than the manifest allows", "make the two limits agree"
-    if check.name == "retrieval quality":
-        return "its vectors rank passages otherwise than the baseline's", "keep the baseline"
-    if any(run.trial.batches is None for run in contender.runs):
-        checked = [run.trial.equality for run in contender.runs if run.trial.equality]
-        if check.name == "tolerance" and (ways := [w for e in checked for w in remedies(e)]):
-            return "the server may be doing this on purpose", ways[0]
-        return (
-            "the server's answers are not those of the reference",
-            "check that the manifest names the server's model, then turn its batching off and "
-            "verify again",
-        )
-    if any(failed.name == "ID mapping" for failed in contender.failures):
-        return (
-            "vectors go to the wrong requests",
-            "do not ship it; `verify` lists each such request",
-        )
-    return (
-        "a vector changes with the batch that it runs in",
-        "run one text at a time (single), or use a manifest that batching cannot affect",
-    )
+def _never_completes(check: Check) -> bool:
+    return isinstance(check.evidence, evidence.Latency) and check.evidence.value_ms == math.inf
 
 
-def _for_a_limit(
-    contender: Contender, conditions: Conditions, figure: Objective, limit_ms: float
-) -> Remedy:
-    """From the very run that the gate judged: the median one, at the worst load."""
-    runs = max(by_load(contender.runs), key=lambda runs: typical(runs, figure.of) or 0)
-    value = typical(runs, figure.of)
-    run = next(run for run in trusted(runs) if figure.of(run.metrics) == value)
-    if value == math.inf:
-        return _for_lost_requests(contender.info, conditions, run, figure.class_name)
+def _step(conditions: Conditions, contender: Assessment, check: Check) -> _Step:
+    policy, runs = contender.info, contender.runs
+    match check.evidence:
+        case evidence.Latency() as missed:
+            return _for_a_limit(policy, conditions, missed)
+        case evidence.Unserved():
+            found = advise(policy, next(r for r in runs if r.starvation and r.starvation.starved))
+            return (found[0].cause, found[0].remedy) if found else ("overtaken", Remedy("oldest"))
+        case _ if conditions.inject and check.gate == 3:
+            return Injected(conditions.inject), Remedy("without", "--inject")
+        case evidence.Errors():
+            timed = [run for own in by_load(runs) for run in trusted(own)]
+            return _for_lost(policy, conditions, max(timed, key=lambda run: run.metrics.errors))
+        case evidence.Answered():
+            worst = max(probes(runs) or runs, key=lambda run: run.metrics.errors)
+            return _for_lost(policy, conditions, worst)
+        case evidence.OverlongRan():
+            return "accepts_overlong", Remedy("agree_limits")
+        case evidence.Recall():
+            return "ranks_otherwise", Remedy("keep_baseline")
+    if any(run.trial.batches is None for run in runs):
+        ways = [way for run in runs if run.trial.equality for way in excuses(run.trial.equality)]
+        if ways and isinstance(check.evidence, evidence.Tolerance):
+            return "on_purpose", ways[0]
+        return "not_the_reference", Remedy("check_server")
+    if any(isinstance(failed.evidence, evidence.Mapped) for failed in contender.failures):
+        return "misplaced", Remedy("do_not_ship")
+    return "depends_on_batch", Remedy("unbatch")
+
+
+def _for_a_limit(policy: PolicyInfo, conditions: Conditions, missed: evidence.Latency) -> _Step:
+    run, class_name = missed.median_run, missed.figure.class_name
+    if missed.value_ms == math.inf:
+        return _for_lost(policy, conditions, run, class_name)
+    if run.delays_ns is None:
+        return "slow_server", Remedy("replicas")
     late = [
         index
         for index, latency in enumerate(latencies_ms(run.scenario, run.trial))
-        if limit_ms < latency < math.inf and run.scenario.class_name[index] == figure.class_name
+        if missed.limit_ms < latency < math.inf and run.scenario.class_name[index] == class_name
     ]
-    if run.delays_ns is None:
-        return "the server answers too slowly at this load", "lower the load, or add replicas"
-    part, share = largest_part(run.delays_ns, late)
-    mechanism = f"its late requests spent {share:.0%} of their time {part}"
-    if any(fault.kind != "raise" for fault in conditions.faults):
-        return f"{mechanism}, with a fault injected", "run without --fault"
-    return mechanism, _to_shorten(part, contender.info, run, late)
+    injected = any(fault.kind != "raise" for fault in conditions.faults)
+    remedy = Remedy("without", "--fault") if injected else _to_shorten(policy, run, late)
+    return Late(*largest_part(run.delays_ns, late), injected), remedy
 
 
-def _to_shorten(part: Part, policy: PolicyInfo, run: Run, requests: list[int]) -> str:
+def _to_shorten(policy: PolicyInfo, run: Run, requests: list[int]) -> Remedy:
+    assert run.delays_ns is not None
+    part, _ = largest_part(run.delays_ns, requests)
     if part == "waiting for company":
-        idle = "find out why a worker stays idle while requests wait; a late driver is one cause"
-        return f"lower {wait_setting(policy)}" if policy.max_wait_ms else idle
+        return lower_wait(policy) if policy.max_wait_ms else Remedy("find_idleness")
     if part == "paused":
-        return "lower patience, or raise --workers"
-    if (run.metrics.padding_share or 0) >= HIGH_PADDING:
-        return "cut the padding: keep unlike lengths apart (buckets), or pack them (packed)"
+        return Remedy("pause_less")
+    if is_wasteful(run):
+        return Remedy("cut_padding")
     if part == "running":
         batches, places = run.trial.batches or [], run.trial.batch
         if any(len(batches[n].members) > 1 for i in requests if (n := places[i]) is not None):
-            return f"make the batches smaller: lower {_size_setting(policy)}"
-        return "raise --threads or the limit, since even alone such a request takes that long"
+            return Remedy("smaller_batches", _size_setting(policy))
+        return Remedy("threads")
     if (run.metrics.utilisation or 0) >= 0.9 or policy.spec.startswith("continuous"):
-        return "raise --workers, or lower the load"
-    return "let short requests pass long ones (--policy continuous), or raise --workers"
+        return Remedy("workers_or_load")
+    return Remedy("let_short_pass")
 
 
 def _size_setting(policy: PolicyInfo) -> str:
@@ -134,9 +139,9 @@ def _size_setting(policy: PolicyInfo) -> str:
     return next((key for key in keys if key in policy.settings), "max_batch")
 
 
-def _for_lost_requests(
-    policy: PolicyInfo, conditions: Conditions, run: Run, class_name: str | None
-) -> Remedy:
+def _for_lost(
+    policy: PolicyInfo, conditions: Conditions, run: Run, class_name: str | None = None
+) -> _Step:
     """By the commonest way in which the class's requests were lost."""
     scenario, trial = run.scenario, run.trial
     endings = {
@@ -147,49 +152,42 @@ def _for_lost_requests(
         and class_name in (None, scenario.class_name[index])
     }
     if not endings:
-        return "no request was accepted", "give texts that fit the manifest, or let it truncate"
+        return "none_accepted", Remedy("fit_manifest")
     (outcome, reason), _ = Counter(endings.values()).most_common(1)[0]
     lost = [index for index, ending in endings.items() if ending == (outcome, reason)]
-    first = scenario.id[lost[0]]
-    several = f"{counted(len(lost), 'request')} (the first is {first})"
-    who = several if len(lost) > 1 else f"request {first}"
+    cause = Lost(outcome, reason, len(lost), scenario.id[lost[0]], bool(conditions.faults))
     if outcome is Outcome.EXPIRED:
-        deadline = "--deadline-ms" if conditions.deadline_ms else "deadline_ms in the trace"
-        change = f"raise {deadline}"
-        if run.delays_ns is not None and len(lost) > 1:
-            part, _ = largest_part(run.delays_ns, lost)
-            change += f", or else {_to_shorten(part, policy, run, lost)}"
-        return f"{who} expired at the deadline", change
+        seen = run.delays_ns is not None and len(lost) > 1
+        otherwise = _to_shorten(policy, run, lost) if seen else None
+        if conditions.deadline_ms:
+            return cause, Remedy("raise", "--deadline-ms", otherwise)
+        return cause, Remedy("trace_deadline", otherwise=otherwise)
     if reason == QUEUE_FULL:
-        limit = _queue_limit(policy, conditions, run, lost[0])
-        return f"{who} met a full queue", f"raise {limit}, or else {_to_drain(run)}"
+        return cause, _longer_queue(policy, conditions, run, lost[0])
     if outcome is Outcome.UNFINISHED:
-        return f"{who} had not finished when the replay ended", _to_drain(run)
-    ending = f"{outcome}" if outcome is Outcome.FAILED else f"got {outcome}"
-    mechanism = f"{who} {ending}" + (f" ({reason.replace('_', ' ')})" if reason else "")
+        return cause, _to_drain(run)
     if conditions.faults:
-        return f"{mechanism} under the injected fault", "run without --fault"
+        return cause, Remedy("without", "--fault")
     if trial.batches is None:
-        return mechanism, "read the server's log, and lower the load if it was shedding requests"
-    return mechanism, f"lower {_size_setting(policy)}, in case a batch ran out of memory or time"
+        return cause, Remedy("read_log")
+    return cause, Remedy("lighter_batches", _size_setting(policy))
 
 
-def _queue_limit(policy: PolicyInfo, conditions: Conditions, run: Run, request: int) -> str:
-    """The lowest of the limits that could have turned this request away."""
+def _longer_queue(policy: PolicyInfo, conditions: Conditions, run: Run, request: int) -> Remedy:
+    """By the lowest of the limits that could have turned this request away."""
     if run.trial.batches is None:
-        return "the server's limit on its queue"
+        return Remedy("server_queue", otherwise=_to_drain(run))
     limits = {"--max-queue": conditions.max_queue}
     if conditions.max_bulk_queue and request in run.scenario.bulk:
         limits = {"--max-bulk-queue": conditions.max_bulk_queue}
     if (own := policy.settings.get("max_concurrent_requests", "")).isdecimal():
         limits["max_concurrent_requests"] = int(own)
-    given = {name: limit for name, limit in limits.items() if limit}
-    return min(given, key=given.__getitem__, default="the policy's max_open")
+    if given := {name: limit for name, limit in limits.items() if limit}:
+        return Remedy("raise", min(given, key=given.__getitem__), _to_drain(run))
+    return Remedy("policy_queue", otherwise=_to_drain(run))
 
 
-def _to_drain(run: Run) -> str:
+def _to_drain(run: Run) -> Remedy:
     if run.trial.batches is None:
-        return "lower the load, or add replicas"
-    if (run.metrics.padding_share or 0) >= HIGH_PADDING:
-        return "cut the padding (buckets or packed)"
-    return "raise --workers"
+        return Remedy("replicas")
+    return Remedy("pad_less") if is_wasteful(run) else Remedy("raise", "--workers")

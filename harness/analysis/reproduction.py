@@ -1,12 +1,14 @@
 """The published experiment's figures and findings, beside a result's own."""
 
 from dataclasses import dataclass
+from typing import Literal
 
+from harness.analysis.comparison import Comparison
+from harness.analysis.findings import Finding
 from harness.analysis.metrics import Metrics
 from harness.analysis.runs import Run, runs_of, typical, typical_run
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import Contender, describe_interval
-from harness.core.request import OVERLONG
+from harness.core.request import OVERLONG, Outcome
 
 POLICIES = ("single", "fixed", "longest", "buckets")
 BURST_GAP_MS = 400.0
@@ -37,25 +39,61 @@ class ExactFigure:
     matches: bool
 
 
-@dataclass(frozen=True)
-class Finding:
-    claim: str
-    held: bool | None
-    """None where the runs cannot tell."""
-    evidence: str
+Claim = Literal[
+    "padding", "buckets_pad_less", "p95", "wait_limit", "backlog", "order", "vectors", "overlong"
+]
 
 
-@dataclass(frozen=True)
-class Replication:
+class Probe(Finding, frozen=True):
+    """What became of the overlong input."""
+
+    tokens: int
+    outcome: Outcome
+    refused: bool
+    batches: int
+    neighbours_completed: int
+
+
+class Replication(Finding, frozen=True):
+    """Each list is in the order of `POLICIES`."""
+
     exact: list[ExactFigure]
-    published_longest_wait_ms: tuple[float | None, ...]
-    longest_wait_ms: list[float | None]
-    full_batch_ms: float
+    fixed: Metrics
+    buckets: Metrics
+    longest_wait_ms: list[float]
+    p95_ms: list[float]
+    comparison: Comparison | None
+    """Of buckets."""
+    wait_limit_ms: float
     burst_gap_ms: float
-    load: float
-    published_load: float
-    load_in_words: str
-    findings: list[Finding]
+    vectors_equal: bool
+    largest_difference: float
+    probe: Probe
+
+    @property
+    def full_batch_ms(self) -> float:
+        return (self.fixed.busy_ms or 0) / (self.fixed.batches or 1)
+
+    @property
+    def load(self) -> float:
+        return self.full_batch_ms / self.burst_gap_ms
+
+    @property
+    def held(self) -> dict[Claim, bool | None]:
+        """For each of the article's claims. None where the runs cannot tell."""
+        padding, waits = self.fixed.padding_share or 0, self.longest_wait_ms
+        standing = self.comparison.standing if self.comparison else "open"
+        return {
+            "padding": self.fixed.slot_occupancy == 1 and padding > 0.5,
+            "buckets_pad_less": (self.buckets.padding_share or 0) < padding / 10,
+            "p95": self.p95_ms[-1] >= self.p95_ms[0]
+            or {"wins": False, "loses": True}.get(standing),
+            "wait_limit": waits[-1] > self.wait_limit_ms + 1,
+            "backlog": waits[1] > self.full_batch_ms / 2,
+            "order": self.buckets.reordered,
+            "vectors": self.vectors_equal,
+            "overlong": self.probe.refused and not self.probe.batches,
+        }
 
 
 def real_time_runs(summary: Summary) -> list[list[Run]]:
@@ -80,21 +118,20 @@ def replicate(summary: Summary) -> Replication | None:
         exact.append(
             ExactFigure(name, published, ours, [_figure(m, name) for m in measured], matches)
         )
-
-    waits = [typical(runs, _longest_wait_ms) for runs in plain]
-    fixed = measured[POLICIES.index("fixed")]
-    batch_ms = (fixed.busy_ms or 0) / (fixed.batches or 1)
-    gap_ms = result.reproduction.burst_gap_ms
+    checked = [t.equality for t in result.trials + result.real_time_trials if t.equality]
+    contenders = summary.contenders
     return Replication(
         exact=exact,
-        published_longest_wait_ms=LONGEST_WAIT_MS,
-        longest_wait_ms=waits,
-        full_batch_ms=batch_ms,
-        burst_gap_ms=gap_ms,
-        load=batch_ms / gap_ms,
-        published_load=LOAD,
-        load_in_words=_load_in_words(batch_ms, gap_ms),
-        findings=_findings(summary, measured, [wait or 0 for wait in waits], batch_ms),
+        fixed=measured[1],
+        buckets=measured[-1],
+        longest_wait_ms=[typical(runs, _longest_wait_ms) or 0 for runs in plain],
+        p95_ms=[typical(each.timed_runs, lambda m: m.latency_ms.p95) or 0 for each in contenders],
+        comparison=contenders[-1].comparison,
+        wait_limit_ms=contenders[-1].info.max_wait_ms or 0,
+        burst_gap_ms=result.reproduction.burst_gap_ms,
+        vectors_equal=all(equality.passed for equality in checked),
+        largest_difference=max(equality.max_abs_diff or 0 for equality in checked),
+        probe=_probe(next(run for run in contenders[0].runs if run.scenario.role == "check")),
     )
 
 
@@ -107,84 +144,8 @@ def _longest_wait_ms(metrics: Metrics) -> float | None:
     return max((found.oldest_age_ms for found in metrics.classes.values()), default=None)
 
 
-def _load_in_words(batch_ms: float, gap_ms: float) -> str:
-    load = batch_ms / gap_ms
-    if abs(load / LOAD - 1) <= 0.15:
-        meaning = "about the same load, so fixed builds a backlog as it did there"
-    elif load < 1:
-        meaning = "a lighter load, under which no backlog forms; --match-load recreates theirs"
-    elif load < LOAD:
-        meaning = "a lighter load, so the backlog grows more slowly; --match-load recreates theirs"
-    else:
-        meaning = "a heavier load, under which bursts may merge; --match-load recreates theirs"
-    return (
-        f"Here an 8 × 256 batch took {batch_ms:,.0f} ms, with a burst every {gap_ms:,.0f} ms: "
-        f"a load of {load:.2f}, against the article's {LOAD:.2f}. That is {meaning}."
-    )
-
-
-def _findings(
-    summary: Summary, measured: list[Metrics], waits: list[float], batch_ms: float
-) -> list[Finding]:
-    _, fixed, _, buckets = measured
-    comparison = summary.contenders[-1].comparison
-    p95 = [typical(c.timed_runs, lambda m: m.latency_ms.p95) or 0 for c in summary.contenders]
-    ratio = (
-        f" ({describe_interval(comparison.interval)})" if comparison and comparison.interval else ""
-    )
-    trials = summary.result.trials + summary.result.real_time_trials
-    checked = [trial.equality for trial in trials if trial.equality]
-    allowed_ms = summary.contenders[-1].info.max_wait_ms or 0
-    return [
-        Finding(
-            "Full batches can be mostly padding",
-            fixed.slot_occupancy == 1 and (fixed.padding_share or 0) > 0.5,
-            f"fixed filled {fixed.slot_occupancy or 0:.0%} of slots, and padded "
-            f"{fixed.padding_share or 0:.2%} of positions",
-        ),
-        Finding(
-            "Buckets remove most padding",
-            (buckets.padding_share or 0) < (fixed.padding_share or 0) / 10,
-            f"buckets padded {buckets.padding_share or 0:.2%}",
-        ),
-        Finding(
-            "Buckets do not beat single's p95",
-            p95[-1] >= p95[0]
-            or {"wins": False, "loses": True}.get(comparison.standing if comparison else ""),
-            f"{p95[-1]:,.1f} against {p95[0]:,.1f} ms{ratio}",
-        ),
-        Finding(
-            "The wait limit does not bound queue age",
-            waits[-1] > allowed_ms + 1,
-            f"under buckets a request waited {waits[-1]:,.1f} ms, with a limit of {allowed_ms:g}",
-        ),
-        Finding(
-            "Fixed builds a backlog",
-            waits[1] > batch_ms / 2,
-            f"its longest wait was {waits[1]:,.1f} ms, or {waits[1] / batch_ms:.1f} batch times",
-        ),
-        Finding(
-            "Buckets change the completion order",
-            buckets.reordered,
-            f"it {'differed from' if buckets.reordered else 'matched'} the arrival order",
-        ),
-        Finding(
-            "Batching leaves the vectors alone",
-            all(equality.passed for equality in checked),
-            f"the largest difference was {max(e.max_abs_diff or 0 for e in checked):.2g}",
-        ),
-        _overlong(summary.contenders[0]),
-    ]
-
-
-def _overlong(baseline: Contender) -> Finding:
-    probe = next(run for run in baseline.runs if run.scenario.role == "check")
-    length = max(probe.scenario.length)
-    index = probe.scenario.length.index(length)
-    batches = sum(index in batch.members for batch in probe.trial.batches or ())
-    return Finding(
-        "An overlong input never reaches the model",
-        probe.trial.reason[index] == OVERLONG and not batches,
-        f"the {length}-token input was {probe.trial.outcome[index]} and joined {batches} batches; "
-        f"its {probe.metrics.outcomes['completed']} neighbours completed",
-    )
+def _probe(run: Run) -> Probe:
+    index = run.scenario.length.index(tokens := max(run.scenario.length))
+    batches = sum(index in batch.members for batch in run.trial.batches or ())
+    refused, completed = run.trial.reason[index] == OVERLONG, run.metrics.outcomes["completed"]
+    return Probe(tokens, run.trial.outcome[index], refused, batches, completed)

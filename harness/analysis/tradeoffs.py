@@ -24,7 +24,7 @@ class Price:
 
 def prices(summary: Summary) -> list[Price] | None:
     """The worst figure of each class, and any cost, the largest first. None if nobody won."""
-    if not summary.chosen or not summary.result.trials or summary.result.kind == "verify":
+    if not summary.chosen or not summary.result.trials:
         return None
     before = {runs[0].trial.scenario: runs for runs in by_load(summary.contenders[0].runs)}
     worst: dict[tuple[str | None, str], Price] = {}

@@ -1,23 +1,32 @@
-"""From gates and comparisons to one decision, and the sentence that defends it."""
+"""From gates and comparisons to one decision, and the finding that it rests on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from harness.analysis.comparison import ALREADY_ZERO, LEAST_SHARE, Comparison, clearly_holds_more
-from harness.analysis.gates import Check, describe_settings
+from harness.analysis.comparison import LEAST_SHARE, Comparison, clearly_holds_more
+from harness.analysis.findings import Finding
+from harness.analysis.gates import Check, failures
 from harness.analysis.metrics import Objective
 from harness.analysis.runs import Run, by_load, typical
-from harness.analysis.statistics import Interval
-from harness.core.words import counted
-from harness.records.findings import Decision, Verdict
+from harness.records.findings import Decision, Retrieval
 from harness.records.plan import PolicyInfo
 from harness.records.result import Result
 
+MENTIONED_REFUSALS = 0.05
+
+Plain = Literal[
+    "not_all_run", "none_completed", "invalid_baseline", "invalid_replay", "new_vectors"
+]
+Proof = Literal["gates", "vectors", "nothing"]
+"""What a policy that fails no gate has passed. Without limits, nothing judges late requests."""
+Settler = Literal["valid_trials", "lower_load", "measurement", "repeats"]
+
 
 @dataclass(frozen=True)
-class Contender:
-    """All that is known of one policy."""
+class Assessment:
+    """All that is known of one contender."""
 
     info: PolicyInfo
     runs: list[Run]
@@ -27,7 +36,7 @@ class Contender:
 
     @property
     def failures(self) -> list[Check]:
-        return [check for check in self.checks if check.status == "fail"]
+        return failures(self.checks)
 
     @property
     def is_beaten(self) -> bool:
@@ -43,112 +52,154 @@ class Contender:
     def timed_runs(self) -> list[Run]:
         return [run for runs in by_load(self.runs) for run in runs]
 
+    @property
+    def valid_at_every_load(self) -> bool:
+        return all(any(run.valid for run in runs) for runs in by_load(self.runs))
 
-MENTIONED_REFUSALS = 0.05
-
-Finding = tuple[Decision, Contender | None, str]
-"""The reason leaves out the sentence's opening, which follows from the decision."""
-
-
-def conclude(result: Result, decision: Decision, chosen: PolicyInfo | None, reason: str) -> Verdict:
-    """The one place that makes a verdict, so that its sentence cannot say another thing."""
-    label = chosen.label if chosen else ""
-    openings = {
-        "adopt": f"Adopt {label}: ",
-        "keep": f"Keep {label}: ",
-        "inconclusive": "Inconclusive: ",
-        "none_passes": "No policy ",
-    }
-    basis = "Predicted, not measured. " * (result.basis == "predicted")
-    opening = "" if result.kind == "verify" and decision != "inconclusive" else openings[decision]
-    return Verdict(decision, chosen.spec if chosen else None, basis + opening + reason)
+    def runs_at(self, scenario: int) -> list[Run]:
+        return [run for run in self.runs if run.trial.scenario == scenario]
 
 
-def decide(result: Result, contenders: Sequence[Contender], shared: Sequence[Check]) -> Verdict:
-    if not all(contender.timed_runs for contender in contenders):
-        found: Finding = ("inconclusive", contenders[0], "not every policy has run yet.")
-    elif result.kind == "verify":
-        found = _verification(contenders)
-    else:
-        found = _by_gates(result, contenders, shared) or _by_objective(result, contenders)
-    decision, chosen, sentence = found
-    sentence += _retrieval(result) if result.kind == "verify" else ""
-    sentence += _the_worse(result, [each for each in contenders if each is not chosen])
-    if chosen is not None and result.kind != "verify":
+@dataclass(frozen=True)
+class Ruling:
+    """A verdict before it has words."""
+
+    decision: Decision
+    chosen: PolicyInfo | None
+    reason: Finding | Plain
+    remarks: Sequence[Finding | Plain] = ()
+
+    @property
+    def policy(self) -> str | None:
+        return self.chosen.spec if self.chosen else None
+
+
+class Fails(Finding, frozen=True):
+    label: str
+    check: Check
+    on_invalid_trials: bool
+
+
+class Passes(Finding, frozen=True):
+    label: str
+    proof: Proof
+    baseline: Fails | None
+    """None where it is the baseline, and had no challenger."""
+
+
+class Wins(Finding, frozen=True):
+    comparison: Comparison
+
+
+class Undecided(Finding, frozen=True):
+    labels: list[str]
+    comparison: Comparison
+    """The first one's."""
+    settled_by: Settler
+
+
+class Loses(Finding, frozen=True):
+    label: str
+    comparison: Comparison
+    saves: Literal["padding", "encoder-time"] | None
+    """The gain that might tempt a reader."""
+
+
+class Verified(Finding, frozen=True):
+    labels: list[str]
+    compared: int
+    largest_difference: float
+
+
+class Unverified(Finding, frozen=True):
+    labels: list[str]
+    first: Check
+
+
+class Retrieved(Finding, frozen=True):
+    retrieval: Retrieval
+
+
+class Worse(Finding, frozen=True):
+    by_label: dict[str, Comparison]
+
+
+class Incomplete(Finding, frozen=True):
+    share: float
+
+
+class Refused(Finding, frozen=True):
+    refused: int
+    offered: int
+
+
+_Decided = tuple[Decision, Assessment | None, Finding | Plain]
+
+
+def decide(result: Result, contenders: Sequence[Assessment], shared: Sequence[Check]) -> Ruling:
+    decision, chosen, reason = (
+        _unfinished(contenders)
+        or _by_gates(result, contenders, shared)
+        or _by_objective(result, contenders)
+    )
+    remarks = list(_remarks(result, contenders, chosen))
+    return Ruling(decision, chosen.info if chosen else None, reason, remarks)
+
+
+def decide_verification(result: Result, contenders: Sequence[Assessment]) -> Ruling:
+    decision, chosen, reason = _unfinished(contenders) or _by_vectors(contenders)
+    remarks = [Retrieved(result.retrieval)] if result.retrieval else []
+    return Ruling(decision, chosen.info if chosen else None, reason, remarks)
+
+
+def _unfinished(contenders: Sequence[Assessment]) -> _Decided | None:
+    ran = all(contender.timed_runs for contender in contenders)
+    return None if ran else ("inconclusive", contenders[0], "not_all_run")
+
+
+def _remarks(
+    result: Result, contenders: Sequence[Assessment], chosen: Assessment | None
+) -> Iterator[Finding | Plain]:
+    others = [each for each in contenders if each is not chosen]
+    if worse := {each.info.label: c for each in others if (c := each.comparison) and c.worse}:
+        yield Worse(worse)
+    if chosen is not None:
         own = result.provenance_of(result.plan.policies.index(chosen.info))
         if own.manifest_digest != result.provenance_of(0).manifest_digest:
-            sentence += " Its manifest is not the baseline's, so the vectors change."
-    if chosen is not None and result.plan.limits is None and result.kind != "verify":
+            yield "new_vectors"
         lost = typical(chosen.timed_runs, lambda metrics: metrics.error_share)
-        sentence += f" Under it, {lost:.1%} of requests did not complete." if lost else ""
-    if result.kind != "verify" and contenders[0].timed_runs:
-        first = contenders[0].timed_runs[0].metrics
-        if (refused := first.not_counted["refused"]) > MENTIONED_REFUSALS * first.offered:
-            sentence += f" The manifest refuses {refused:,} of the {first.offered:,} requests."
-    return conclude(result, decision, chosen.info if chosen else None, sentence)
-
-
-def rollback_criterion(result: Result) -> str:
-    limits, baseline = result.plan.limits, result.plan.policies[0]
-    triggers = ["any vector fails `verify`"]
-    if limits is not None:
-        triggers.append(f"more than {limits.error_budget:.2%} of requests do not complete")
-        triggers += [
-            f"class {name}'s {statistic} exceeds {limit_ms:g} ms"
-            for name, wanted in limits.classes.items()
-            for statistic, limit_ms in wanted.given().items()
-        ]
-    return f"Roll back to {describe_settings(baseline)} if {', or '.join(triggers)}."
-
-
-def describe_interval(interval: Interval) -> str:
-    if not interval.bounded:
-        rounds = counted(interval.pairs, "round")
-        return f"ratio {interval.ratio:.2f} from {rounds}, too few for an interval"
-    return f"ratio {interval.ratio:.2f}, 95% interval {interval.low:.2f}–{interval.high:.2f}"
+        if lost and result.plan.limits is None:
+            yield Incomplete(lost)
+    for run in contenders[0].timed_runs[:1]:
+        found = Refused(run.metrics.not_counted["refused"], run.metrics.offered)
+        if found.refused > MENTIONED_REFUSALS * found.offered:
+            yield found
 
 
 def _by_gates(
-    result: Result, contenders: Sequence[Contender], shared: Sequence[Check]
-) -> Finding | None:
+    result: Result, contenders: Sequence[Assessment], shared: Sequence[Check]
+) -> _Decided | None:
     """None where the baseline passes, and so the objective decides."""
     baseline, *challengers = contenders
-    if broken := [check for check in shared if check.status == "fail"]:
-        return "none_passes", None, f"passes gate {broken[0].gate}: {broken[0].evidence}."
+    if broken := failures(shared):
+        return "none_passes", None, broken[0]
     if not baseline.failures:
         if any(run.metrics.outcomes["completed"] for c in contenders for run in c.timed_runs):
             return None
-        return (
-            "inconclusive",
-            baseline,
-            f"no request completed, so stay with {baseline.info.label}.",
-        )
+        return "inconclusive", baseline, "none_completed"
     objective = Objective.parse(result.plan.objective)
     passing = sorted((c for c in challengers if not c.failures), key=lambda c: _score(c, objective))
     if not passing:
-        nearest = min(contenders, key=lambda contender: len(contender.failures))
-        doubt = " Its trials were invalid." if _fails_on_invalid_timings(nearest) else ""
-        return "none_passes", None, f"passes the gates: {_fails(nearest)}.{doubt}"
+        return "none_passes", None, _fails(min(contenders, key=lambda each: len(each.failures)))
     incorrect = any(check.gate != 4 for check in baseline.failures)
     for best in passing:
         if incorrect or clearly_holds_more(result.plan, best.runs, baseline.runs):
-            return (
-                "adopt",
-                best,
-                f"{_passes(best, result)}, and {_fails(baseline)}.",
-            )
-    return (
-        "inconclusive",
-        baseline,
-        f"{passing[0].info.label} fails no gate and {_fails(baseline)}, but the "
-        "valid runs do not tell the two apart; more --repeats may.",
-    )
+            return "adopt", best, _passes(result, best, _fails(baseline))
+    return "inconclusive", baseline, _passes(result, passing[0], _fails(baseline))
 
 
-def _by_objective(result: Result, contenders: Sequence[Contender]) -> Finding:
-    objective = Objective.parse(result.plan.objective)
+def _by_objective(result: Result, contenders: Sequence[Assessment]) -> _Decided:
     baseline, *challengers = contenders
-    name = baseline.info.label
     judged = [(c.comparison, c) for c in challengers if c.comparison and not c.failures]
     judged.sort(
         key=lambda pair: (
@@ -157,141 +208,69 @@ def _by_objective(result: Result, contenders: Sequence[Contender]) -> Finding:
     )
     for comparison, best in judged:
         if comparison.standing == "wins":
-            reason = comparison.note
-            if (interval := comparison.interval) is not None:
-                gain = f"its {objective.words} is {1 - interval.ratio:.0%} lower than {name}'s"
-                reason = f"{gain} ({describe_interval(interval)})"
-            return "adopt", best, f"{reason}."
-    for comparison, challenger in judged:
-        if comparison.standing == "open":
-            evidence = comparison.note or (
-                comparison.interval and describe_interval(comparison.interval)
-            )
-            others = [
-                c.info.label for v, c in judged if v.standing == "open" and c is not challenger
-            ]
-            also = f", as may {' and '.join(others)}" if others else ""
-            remedy = _would_settle(comparison, (baseline, challenger), result)
-            return (
-                "inconclusive",
-                baseline,
-                f"{challenger.info.label} may or may not beat {name} on "
-                f"{objective.words} ({evidence}){also}; stay with {name}, though "
-                f"{remedy} may settle it.",
-            )
-    for challenger in filter(_fails_on_invalid_timings, challengers):
-        doubt = f"{_fails(challenger)}, but its trials were invalid"
-        return "inconclusive", baseline, f"{doubt}; stay with {name}, and run again."
-    if result.plan.limits and not all(
-        any(r.valid for r in runs) for runs in by_load(baseline.runs)
-    ):
-        return "inconclusive", baseline, f"{name} has no valid trial; run it again."
+            return "adopt", best, Wins(comparison)
+    if undecided := [pair for pair in judged if pair[0].standing == "open"]:
+        (comparison, first), labels = undecided[0], [each.info.label for _, each in undecided]
+        settler = _would_settle(comparison, (baseline, first), result)
+        return "inconclusive", baseline, Undecided(labels, comparison, settler)
+    failing = [_fails(each) for each in challengers if each.failures]
+    if doubtful := [found for found in failing if found.on_invalid_trials]:
+        return "inconclusive", baseline, doubtful[0]
+    if result.plan.limits and not baseline.valid_at_every_load:
+        return "inconclusive", baseline, "invalid_baseline"
     if judged:
-        return "keep", baseline, f"{_loses(*judged[0], baseline, result)}."
-    if challengers:
-        return "keep", baseline, f"{_fails(challengers[0])}."
-    return "keep", baseline, f"{_passes(baseline, result)}, and had no challenger."
+        return "keep", baseline, _loses(*judged[0], baseline, result.plan.min_gain)
+    return "keep", baseline, failing[0] if failing else _passes(result, baseline, None)
 
 
-def _would_settle(comparison: Comparison, pair: Sequence[Contender], result: Result) -> str:
+def _by_vectors(contenders: Sequence[Assessment]) -> _Decided:
+    passing = [contender for contender in contenders if not contender.failures]
+    checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
+    reason: Finding = Verified(
+        [contender.info.label for contender in passing],
+        sum(equality.compared for equality in checked),
+        max((equality.max_abs_diff or 0 for equality in checked), default=0),
+    )
+    if failing := [contender for contender in contenders if contender.failures]:
+        reason = Unverified([contender.info.label for contender in failing], failing[0].failures[0])
+    if not passing:
+        return "none_passes", None, reason
+    return "keep" if passing[0] is contenders[0] else "adopt", passing[0], reason
+
+
+def _would_settle(comparison: Comparison, pair: Sequence[Assessment], result: Result) -> Settler:
     objective = Objective.parse(result.plan.objective)
     if not all(run.valid for contender in pair for run in contender.timed_runs):
-        return "valid trials"  # A warning gives the remedy, which need not be a quieter machine.
+        return "valid_trials"  # A warning gives the remedy, which need not be a quieter machine.
     if all(_score(contender, objective) == math.inf for contender in pair):
-        return "a lower load, or --objective outcomes,"
+        return "lower_load"
     # No number of rounds narrows a prediction's interval beyond the cost model's error.
     if result.basis == "predicted" and comparison.interval and comparison.interval.bounded:
-        return "a measurement with `run`"
-    return "more --repeats"
+        return "measurement"
+    return "repeats"
 
 
-def _loses(comparison: Comparison, loser: Contender, baseline: Contender, result: Result) -> str:
-    label = loser.info.label
-    if comparison.note or comparison.interval is None:
-        return f"{label} does not win, as {comparison.note}"
-    # Name the gain that might tempt a reader, before saying why it does not count.
+def _loses(comparison: Comparison, loser: Assessment, baseline: Assessment, gain: float) -> Loses:
     busy = [typical(c.timed_runs, lambda metrics: metrics.busy_ms) for c in (loser, baseline)]
     pad = [typical(c.timed_runs, lambda metrics: metrics.padding_share) for c in (loser, baseline)]
-    subject = f"{label}'s"
     if pad[0] is not None and pad[1] is not None and pad[0] < pad[1] - 0.01:
-        subject = f"{label} cut padding, but its"
-    elif busy[0] and busy[1] and busy[0] < (1 - result.plan.min_gain) * busy[1]:
-        subject = f"{label} used less encoder time, but its"
-    margin = f" by {result.plan.min_gain:.0%}" if comparison.interval.ratio < 1 else ""
-    words = Objective.parse(result.plan.objective).words
-    return f"{subject} {words} is not better{margin} ({describe_interval(comparison.interval)})"
+        return Loses(loser.info.label, comparison, "padding")
+    lighter = busy[0] and busy[1] and busy[0] < (1 - gain) * busy[1]
+    return Loses(loser.info.label, comparison, "encoder-time" if lighter else None)
 
 
-def _passes(contender: Contender, result: Result) -> str:
-    """Without limits nothing judges failed or late requests, so no more than this is claimed."""
-    if result.plan.limits:
-        return "it passes the gates"
-    if contender.vectors_checked:
-        return "it is correct (no limits were given)"
-    return "it fails no gate (no limits were given, and no vector was checked)"
+def _passes(result: Result, contender: Assessment, baseline: Fails | None) -> Passes:
+    checked: Proof = "vectors" if contender.vectors_checked else "nothing"
+    return Passes(contender.info.label, "gates" if result.plan.limits else checked, baseline)
 
 
-def _the_worse(result: Result, contenders: Sequence[Contender]) -> str:
-    worse = [(e.info.label, c) for e in contenders if (c := e.comparison) and c.worse]
-    named = [
-        label + (f" ({found.interval.ratio:,.2f} times)" if found.interval else "")
-        for label, found in worse
-        if found.note in (None, ALREADY_ZERO)
-    ]
-    losing = [label for label, found in worse if found.note not in (None, ALREADY_ZERO)]
-    words, baseline = Objective.parse(result.plan.objective).words, result.plan.policies[0]
-    return "".join(
-        f" Worse than {baseline.label} on {what}: {', '.join(labels)}."
-        for what, labels in ((words, named), ("requests completed", losing))
-        if labels
-    )
-
-
-def _retrieval(result: Result) -> str:
-    if result.retrieval is None:
-        return ""
-    baseline, *others = result.retrieval.scores
-    depth, labels = max(baseline.recall), [policy.label for policy in result.plan.policies]
-    first = f"{baseline.recall[depth]:.1%}"
-    differing = [
-        f"{recall} {f'with {s.manifest}' if s.changes_contract else f'under {labels[s.policy]}'}"
-        for s in others
-        if (recall := f"{s.recall[depth]:.1%}") != first
-    ]
-    told = f" On {result.retrieval.name}, recall@{depth} is {first} under {labels[baseline.policy]}"
-    if differing:
-        return f"{told}; {'; '.join(differing)}."
-    return told + (", and the same for all the others." if others else ".")
-
-
-def _fails(contender: Contender) -> str:
-    first = contender.failures[0]
-    return f"{contender.info.label} fails gate {first.gate} ({first.evidence})"
-
-
-def _fails_on_invalid_timings(contender: Contender) -> bool:
+def _fails(contender: Assessment) -> Fails:
     timing_alone = {check.gate for check in contender.failures} == {4}
-    return timing_alone and not all(any(r.valid for r in runs) for runs in by_load(contender.runs))
+    doubtful = timing_alone and not contender.valid_at_every_load
+    return Fails(contender.info.label, contender.failures[0], doubtful)
 
 
-def _score(contender: Contender, objective: Objective) -> float:
+def _score(contender: Assessment, objective: Objective) -> float:
     values = [typical(runs, objective.of) for runs in by_load(contender.runs)]
     known = [value for value in values if value is not None]
     return math.prod(max(value, LEAST_SHARE) if objective.is_counted else value for value in known)
-
-
-def _verification(contenders: Sequence[Contender]) -> Finding:
-    passing = [contender for contender in contenders if not contender.failures]
-    if failing := [contender for contender in contenders if contender.failures]:
-        names = ", ".join(contender.info.label for contender in failing)
-        sentence = f"Verification failed for {names}: {failing[0].failures[0].evidence}."
-    else:
-        checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
-        sentence = (
-            f"Each request got its own vector under {', '.join(c.info.label for c in passing)}: "
-            f"{sum(equality.compared for equality in checked):,} compared, largest difference "
-            f"{max((equality.max_abs_diff or 0 for equality in checked), default=0):.2g}."
-        )
-    if not passing:
-        return "none_passes", None, sentence
-    return "keep" if passing[0] is contenders[0] else "adopt", passing[0], sentence

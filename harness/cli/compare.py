@@ -40,34 +40,30 @@ def command(
     """Set two stored results side by side, and exit 1 on a regression."""
     from harness.analysis.changes import compare_results
     from harness.records.store import read_result
-    from harness.report.formats.export import check_page_target, export_changes
+    from harness.report.comparison import page
+    from harness.report.formats.document import changes_document
+    from harness.report.formats.export import export, page_format
     from harness.report.formats.terminal import show
-    from harness.report.sections.changes import (
-        changes_document,
-        conclusion,
-        outline_changes,
-    )
-    from harness.report.sections.page import changes_page
+    from harness.report.page import Place
     from harness.report.text import say
 
-    if out is not None:
-        check_page_target(out, force)
+    format_ = out and page_format(out, force)
     before, after = read_result(a), read_result(b)
     found = compare_results(before, after, share("threshold", threshold), objective or ())
-    decision, sentence = conclusion(found)
-    proven = decision == "no_regression" and not found.unlike and before.finished and after.finished
-    failed = decision == "regression" or (strict and not proven)
-    if out is not None:
-        export_changes(changes_page(found, before, after, f"{a} → {b}", sys.argv[1:]), found, out)
+    report = page(found, before, after, f"{a} → {b}", sys.argv[1:])
+    proven = report.mood == "settled" and before.finished and after.finished
+    failed = found.decision == "regression" or (strict and not proven)
+    if out and format_:
+        export(report, out, format_)
     with output(as_json) as shown:
         console = shown.console
         for name, path, result in (("A", a, before), ("B", b, after)):
             say(console, f"{name}: {path} ({result.kind}, {result.provenance.created})")
         console.print()
-        show(console, outline_changes(found))
+        show(console, report.at(Place.FULL))
         console.print()
         if out is not None:
             say(console, f"Report: {out}", "dim")
-        say(console, sentence, "bold red" if failed else "bold")
+        say(console, report.verdict, "bold red" if failed else "bold")
         shown.document(lambda: changes_document(found) | {"a": str(a), "b": str(b)})
     raise typer.Exit(1 if failed else 0)

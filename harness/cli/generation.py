@@ -10,7 +10,7 @@ from harness.cli.output import Force, Full, Json, output, remark
 from harness.cli.progress import progress
 
 if TYPE_CHECKING:
-    from harness.records.generation import GenerationResult
+    from harness.generation.records import GenerationResult
 
 app = typer.Typer(help="Simulate static against continuous batching for token generation.")
 
@@ -113,13 +113,13 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Sweep rates, seeds, policies and batch limits. With no flags, run the published study."""
+    from harness.generation.records import Serving
     from harness.generation.servers import plan_servers
     from harness.generation.sweep import sweep
     from harness.generation.traffic import plan_traffic
-    from harness.records.generation import Settings
     from harness.records.store import new_folder
 
-    settings = Settings(**{name: context.params[name] for name in Settings.__struct_fields__})
+    settings = Serving(**{name: context.params[name] for name in Serving.__struct_fields__})
     servers = plan_servers(settings, policy or (), max_batch or ())
     folder = new_folder(out, "generation", force)
     traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts, remark)
@@ -131,14 +131,14 @@ def simulate(
 def _deliver(
     result: "GenerationResult", folder: Path | None, as_json: bool, full: bool = True
 ) -> None:
+    from harness.generation.report import page, show_generation
     from harness.records.store import write_record
-    from harness.report.formats.html import write_report
-    from harness.report.sections.generation import show_generation
+    from harness.report.formats.export import export
 
     if folder is not None:
         write_record(folder, result)
         remark(f"Result: {folder}")
-        write_report(result, folder / "report.html")
+        export(page(result), folder / "report.html")
         remark(f"Report: {folder / 'report.html'}")
     with output(as_json) as out:
         show_generation(out.console, result, full=full)

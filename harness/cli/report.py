@@ -28,22 +28,24 @@ def command(
 ) -> None:
     """Show a stored result, and write it as a page, Markdown, CSV or a Chrome trace."""
     from harness.analysis.summary import summarise
-    from harness.cli.experiment import present
-    from harness.experiments.result import ExperimentResult
-    from harness.records.generation import GenerationResult
+    from harness.experiments.result import ExperimentResult, show_result
+    from harness.generation import report as generation
+    from harness.generation.records import GenerationResult
     from harness.records.store import read_record
     from harness.report.formats.export import choose_target, export
-    from harness.report.sections.generation import show_generation
+    from harness.report.outline import page
 
-    record = read_record(result)
+    record = read_record(result, GenerationResult)
     path, chosen = choose_target(result, out, format_, force)
     with output(as_json) as shown:
         if isinstance(record, GenerationResult):
-            export(record, path, chosen)
+            export(generation.page(record), path, chosen)
             remark(f"Report: {path}")
-            show_generation(shown.console, record, full=full)
+            generation.show_generation(shown.console, record, full=full)
             shown.document(lambda: record)
         else:
             summary = summarise(record)
-            export(summary, path, chosen)
-            present(shown, ExperimentResult(summary, {"result": result, "report": path}), full)
+            export(page(summary), path, chosen)
+            found = ExperimentResult(summary, {"result": result, "report": path})
+            show_result(shown.console, found, full=full, logged=as_json)
+            shown.document(found.to_dict)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from harness.core.request import NS_PER_MS, Outcome
-from harness.records.generation import Settings
+from harness.generation.records import Serving
 
 
 def to_ns(ms: float) -> int:
@@ -39,19 +39,19 @@ class Attempt:
     tokens: int = 0
 
 
-def can_fit(job: Prompt, settings: Settings) -> bool:
+def can_fit(job: Prompt, settings: Serving) -> bool:
     budget = settings.max_num_batched_tokens
     return budget is None or settings.enable_chunked_prefill or job.prompt_tokens <= budget
 
 
-def is_long(output_tokens: int, settings: Settings) -> bool:
+def is_long(output_tokens: int, settings: Serving) -> bool:
     return settings.long_above is not None and output_tokens > settings.long_above
 
 
 class Clients:
     """Hands the server its attempts in order of time, and keeps each job's answer."""
 
-    def __init__(self, jobs: Sequence[Prompt], settings: Settings) -> None:
+    def __init__(self, jobs: Sequence[Prompt], settings: Serving) -> None:
         """`jobs` are in order of arrival."""
         self.jobs = jobs
         self.attempts: list[Attempt] = []

@@ -15,14 +15,14 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from harness.generation.clients import Attempt, Clients, is_long, to_ns
-from harness.records.generation import PolicyName, Settings
+from harness.generation.records import PolicyName, Serving
 
 
 @dataclass(frozen=True)
 class Decoder:
     policy: PolicyName
     max_batch: int
-    settings: Settings
+    settings: Serving
     pools: bool = False
 
     @property

@@ -10,8 +10,8 @@ from harness.core.request import NS_PER_MS, NS_PER_S, Outcome
 from harness.generation.capacity import capacity
 from harness.generation.clients import Attempt, Clients, is_long
 from harness.generation.engine import Decoder, serve
+from harness.generation.records import Latencies, Row, Seat, Times
 from harness.generation.traffic import Offer
-from harness.records.generation import Latencies, Row, Seat, Times
 
 
 def simulate(server: Decoder, offer: Offer) -> tuple[Row, list[Attempt]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from harness.records.generation import PublishedFigure, Row
+from harness.generation.records import PublishedFigure, Row
 
 TOLERANCE = 0.03
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from harness.core.errors import InputError, suggest
 from harness.generation.engine import Decoder
-from harness.records.generation import PolicyName, Settings
+from harness.generation.records import PolicyName, Serving
 from harness.workloads.generate import check_range
 
 POLICIES: dict[PolicyName, tuple[int, ...]] = {
@@ -17,7 +17,7 @@ MAX_RETRIES = 20
 
 
 def plan_servers(
-    settings: Settings, policies: Sequence[str] = (), max_batches: Sequence[int] = ()
+    settings: Serving, policies: Sequence[str] = (), max_batches: Sequence[int] = ()
 ) -> list[Decoder]:
     """With `long_above`, each batching server comes twice: without pools, then with them."""
     _check(settings)
@@ -42,7 +42,7 @@ def plan_servers(
     return servers
 
 
-def _check(settings: Settings) -> None:
+def _check(settings: Serving) -> None:
     check_range("--step-ms", settings.step_ms, 0, 1e9)
     check_range("--sequence-ms", settings.sequence_ms, 0, 1e9)
     check_range("--prompt-token-ms", settings.prompt_token_ms, 0, 1e9)

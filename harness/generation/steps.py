@@ -4,14 +4,14 @@ from harness.core.errors import InputError
 from harness.generation.clients import Prompt
 from harness.generation.engine import Decoder
 from harness.generation.metrics import seats, simulate
+from harness.generation.records import GenerationResult, Serving, Timeline
 from harness.generation.servers import POLICIES
 from harness.generation.traffic import Offer
 from harness.machine.provenance import versions
-from harness.records.generation import GenerationResult, Settings, Timeline
 from harness.workloads.generate import check_range
 from harness.workloads.trace import MAX_TOKENS
 
-_UNIT_STEPS = Settings(step_ms=1, sequence_ms=0, window_ms=0)
+_UNIT_STEPS = Serving(step_ms=1, sequence_ms=0, window_ms=0)
 
 
 def count_steps(outputs_text: str, slots: int, command: list[str]) -> GenerationResult:

@@ -7,24 +7,24 @@ from functools import cache, partial
 
 import msgspec
 
-from harness.analysis.generation import ranked, server_name
 from harness.core.errors import InputError
 from harness.core.search import LoadSearch
 from harness.generation.capacity import capacity
 from harness.generation.engine import Decoder
 from harness.generation.metrics import seats, simulate
 from harness.generation.published import compare
-from harness.generation.servers import plan_servers
-from harness.generation.traffic import Traffic, plan_traffic
-from harness.machine.provenance import versions
-from harness.records.generation import (
+from harness.generation.ranking import ranked, server_name
+from harness.generation.records import (
     GenerationResult,
     HighestRate,
     PublishedFigure,
     Row,
-    Settings,
+    Serving,
     Timeline,
 )
+from harness.generation.servers import plan_servers
+from harness.generation.traffic import Traffic, plan_traffic
+from harness.machine.provenance import versions
 from harness.workloads.generate import check_range
 
 TIMELINE_ATTEMPTS = 40
@@ -99,7 +99,7 @@ def _beside_the_study(
 ) -> list[PublishedFigure]:
     """Empty unless this sweep is the study's; then its other static batcher is run too."""
     looks_ahead = servers[0].settings.as_published
-    settings = Settings(as_published=looks_ahead)
+    settings = Serving(as_published=looks_ahead)
     if traffic != plan_traffic() or not set(plan_servers(settings)) <= set(servers):
         return []
     flipped = msgspec.structs.replace(settings, as_published=not looks_ahead)

@@ -9,7 +9,7 @@ from random import Random
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
 from harness.generation.clients import Prompt, to_ns
-from harness.records.generation import TrafficInfo
+from harness.generation.records import TrafficInfo
 from harness.workloads.generate import Histogram, Lengths, check_range, stream
 from harness.workloads.lengths import parse_lengths
 from harness.workloads.reading import read_trace

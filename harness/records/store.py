@@ -3,19 +3,20 @@
 import secrets
 from datetime import datetime
 from pathlib import Path
-from typing import get_args
+from typing import TypeVar, get_args
 
 import msgspec
 
 from harness.core.errors import InputError
 from harness.files.atomic import write_atomically
 from harness.files.versioned import read_versioned
-from harness.records.generation import GenerationResult
 from harness.records.result import FORMAT, Kind, Result
 from harness.records.trial import Trial
 
 FILE_NAME = "result.json"
 DEFAULT_PARENT = Path("runs")
+
+T = TypeVar("T")
 
 
 def new_folder(out: Path | None, kind: str, force: bool) -> Path:
@@ -41,16 +42,11 @@ def write_record(folder: Path, record: msgspec.Struct) -> None:
     write_atomically(folder / FILE_NAME, msgspec.json.encode(record) + b"\n")
 
 
-_KINDS: dict[str, type[Result | GenerationResult]] = {
-    **dict.fromkeys(get_args(Kind), Result),
-    "generation": GenerationResult,
-}
-
-
-def read_record(path: Path) -> Result | GenerationResult:
-    """`path` is the result's folder, or the file in it."""
+def read_record(path: Path, generation: type[T]) -> Result | T:
+    """`path` is the result's folder, or the file in it. `generation` is for one of that kind."""
     file = path / FILE_NAME if path.is_dir() else path
-    record = read_versioned(file, "result", _KINDS, FORMAT)
+    kinds: dict[str, type[Result | T]] = dict.fromkeys(get_args(Kind), Result)
+    record = read_versioned(file, "result", kinds | {"generation": generation}, FORMAT)
     if isinstance(record, Result) and not _hangs_together(record):
         raise InputError(
             f"{file} is damaged: its trials do not fit its traces. Copy it again, or run it again."
@@ -59,7 +55,7 @@ def read_record(path: Path) -> Result | GenerationResult:
 
 
 def read_result(path: Path) -> Result:
-    record = read_record(path)
+    record = read_record(path, dict[str, object])
     if not isinstance(record, Result):
         raise InputError(f"{path} is a token-generation result. Give one of embedding policies.")
     return record

@@ -1,12 +1,14 @@
 """What a report is made of, whatever it is then printed on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Target:
+class RequestLink:
     """A request that a page can show in its timeline."""
 
     policy: int
@@ -21,8 +23,10 @@ class Grid:
     rows: Sequence[Sequence[str]]
     left: int = 1
     """How many columns hold words. The rest hold figures."""
-    targets: Sequence[Target] = ()
+    links: Sequence[RequestLink] = ()
     """One for each row, in a table of requests."""
+    sketch: bool = False
+    """Its cells draw a picture, and so need characters of one width."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,23 @@ class Sentence:
     text: str
     tone: Literal["plain", "heading", "warning", "failure", "note", "step", "command"] = "plain"
     """A command is for pasting, so it is never broken across lines."""
+    why: str = ""
+    """A step's reason, which follows it with less weight."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.why}" if self.why else self.text
 
 
 Block = Grid | Sentence
+Columns = Mapping[str, Callable[[T], str]]
+"""From each header to what makes its cells."""
+
+
+def grid(title: str, items: Iterable[T], columns: Columns[T], left: int = 1) -> Grid:
+    """A row for each item."""
+    rows = [[cell(item) for cell in columns.values()] for item in items]
+    return Grid(title, list(columns), rows, left)
+
+
+def warn(text: str) -> Sentence:
+    return Sentence(f"Warning: {text}", "warning")

@@ -1,5 +1,6 @@
 """Terminal output in which users' text stays text, and numbers look alike everywhere."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,23 @@ _GAP = 2
 BRIEF_WIDTH = 80
 _JOINTS = re.compile(r"(?<=[,:])(?=[^\W\d])|(?=@)")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Good(str):
+    """A cell that a page colours, as it does the two kinds below."""
+
+    mark = "status good"
+
+
+class Bad(str):
+    mark = "status bad"
+
+
+class Moot(str):
+    mark = "status"
+
+
+NEVER = Bad("never")
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -137,3 +155,11 @@ def number(value: float | None, digits: int = 1) -> str:
 
 def percent(share: float | None, digits: int = 1) -> str:
     return NOTHING if share is None else f"{share:.{digits}%}"
+
+
+def milliseconds(value: float | None) -> str:
+    return NEVER if value == math.inf else number(value)
+
+
+def difference(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:.2g}"

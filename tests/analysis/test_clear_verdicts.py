@@ -8,15 +8,20 @@ from msgspec.structs import replace
 
 from harness.analysis.comparison import standing_of
 from harness.analysis.drift import at_speed
+from harness.analysis.findings import Quoted
 from harness.analysis.runs import runs_of
 from harness.analysis.summary import summarise
+from harness.analysis.verdict import Incomplete, Worse
+from harness.analysis.warnings import WaitedForCpu
 from harness.experiments.capacity import MeasuredSearch, _step
 from harness.experiments.runners.simulator import Simulator
 from harness.model.manifest import load_manifest
 from harness.records.findings import PolicyCapacity
 from harness.records.plan import Fault, Plan
 from harness.records.trial import Equality, Mismatch
-from harness.report.sections.page import page
+from harness.report.outline import page
+from harness.report.words.checks import evidence
+from harness.report.words.verdict import verdict
 from harness.workloads.reading import read_trace
 from tests.analysis.test_verdict import CALM, TWINS, check, limits
 from tests.experiments.test_rounds import Runner, run
@@ -26,8 +31,8 @@ from tests.support import ARTICLE, cost_model, result
 
 def test_a_gross_factor_in_two_rounds_is_called_worse_and_settles_it():
     summary = summarise(result(TWINS, [(0, 20)], [[1, 1], [1.6, 9]]))
-    assert (summary.verdict.decision, summary.contenders[1].comparison.worse) == ("keep", True)
-    assert summary.verdict.sentence.endswith("Worse than single on p95: single #2 (3.79 times).")
+    assert (summary.ruling.decision, summary.contenders[1].comparison.worse) == ("keep", True)
+    assert summary.ruling.remarks == [Worse({"single #2": summary.contenders[1].comparison})]
     for speeds in ([[1], [9]], [[1, 1], [1.4, 9]]):
         found = summarise(result(TWINS, [(0, 20)], speeds)).contenders[1].comparison
         assert (found.standing, found.worse) == ("open", False)
@@ -67,9 +72,9 @@ def test_a_busy_machine_gives_a_remark_and_a_job_on_another_cpu_spoils_nothing()
         trial.method, trial.clock, trial.pinned_cpus = "interleaved", "cpu", [0]
         trial.health = replace(CALM, other_cpus=2.0, waited_share=0.5, stolen_share=0.3)
     summary = summarise(stored)
-    assert summary.verdict.decision == "keep"
-    assert any("waited for a CPU 50%" in warning for warning in summary.warnings)
-    assert "CPU clock" in check(summary, 0, "short p95").evidence
+    assert summary.ruling.decision == "keep"
+    assert WaitedForCpu(0.5, False) in summary.caveats
+    assert "CPU clock" in evidence(check(summary, 0, "short p95"))
     assert page(summary).subtitle.endswith("interleaved, cpu clock")
 
 
@@ -92,7 +97,7 @@ def test_coverage_and_limits_need_a_valid_trial():
     for trial in stored.trials:
         trial.health = replace(CALM, other_cpus=2.0)
     summary = summarise(stored)
-    assert (summary.shared_checks[1].status, summary.verdict.decision) == (
+    assert (summary.shared_checks[1].status, summary.ruling.decision) == (
         "not_applicable",
         "inconclusive",
     )
@@ -100,37 +105,33 @@ def test_coverage_and_limits_need_a_valid_trial():
 
 def test_failed_calls_are_not_said_to_pass_the_gates():
     faults = tuple(Fault("raise", 400 * n) for n in range(3))
-    sentence = summarise(
-        result(["longest"], ARTICLE, conditions={"faults": faults})
-    ).verdict.sentence
-    assert "passes the gates" not in sentence and "37.5% of requests did not complete" in sentence
+    ruling = summarise(result(["longest"], ARTICLE, conditions={"faults": faults})).ruling
+    assert ruling.reason.proof != "gates" and ruling.remarks == [Incomplete(0.375)]
 
 
 def test_a_counted_figure_is_an_objective_even_at_zero():
-    verdict = summarise(result(["longest", "packed"], ARTICLE, objective="padding")).verdict
-    assert (verdict.decision, verdict.policy) == ("adopt", "packed")
-    assert summarise(result(TWINS, ARTICLE, objective="outcomes")).verdict.decision == "keep"
+    ruling = summarise(result(["longest", "packed"], ARTICLE, objective="padding")).ruling
+    assert (ruling.decision, ruling.policy) == ("adopt", "packed")
+    assert summarise(result(TWINS, ARTICLE, objective="outcomes")).ruling.decision == "keep"
 
 
 def capacity_with(change):
     stored = made.capacity_result(40)
     for row in stored.capacity.policies:
         row.points[:] = [change(point, place) for place, point in enumerate(row.points)]
-    return summarise(stored).verdict
+    return summarise(stored)
 
 
 def test_an_invalid_capacity_says_inconclusive_in_its_sentence_too():
-    verdict = capacity_with(lambda point, _: replace(point, valid=False))
-    assert verdict.decision == "inconclusive" and "Inconclusive: " in verdict.sentence
-    assert "Adopt" not in verdict.sentence and "Keep" not in verdict.sentence
+    told = verdict(capacity_with(lambda point, _: replace(point, valid=False)))
+    assert told.decision == "inconclusive" and told.sentence.startswith("Inconclusive: a replay")
 
 
 def test_a_miss_at_a_lower_load_is_said_with_the_limit_that_broke():
-    verdict = capacity_with(
+    ruling = capacity_with(
         lambda point, place: replace(point, basis="measured", passed=place > 0, broke="short p95")
-    )
-    assert "but not at the lower rate of 20.0" in verdict.sentence
-    assert "Above that rate, a limit breaks: short p95." in verdict.sentence
+    ).ruling
+    assert (ruling.remarks[0].missed_per_s, ruling.reason.breach) == (20, Quoted("short p95"))
 
 
 @pytest.mark.parametrize("predicted", [0.05, 0.3, 5.0])
@@ -166,32 +167,30 @@ def test_correcting_for_speed_follows_the_queue_and_does_not_just_divide(spec, s
 def test_no_padding_at_all_ranks_first_where_the_baseline_fails():
     specs = ["fixed", "buckets", "single"]
     stored = result(specs, ARTICLE, [[1]] * 3, objective="padding", limits=limits(short=100))
-    assert summarise(stored).verdict.policy == "single"
+    assert summarise(stored).ruling.policy == "single"
 
 
 def test_a_figure_of_zero_gives_no_ratio():
     kept, won = (
-        summarise(result(specs, ARTICLE, [[1, 1, 1]] * 2, objective="padding")).verdict.sentence
+        summarise(result(specs, ARTICLE, [[1, 1, 1]] * 2, objective="padding")).ruling.reason
         for specs in (["single", "buckets"], ["buckets", "single"])
     )
-    assert kept == (
-        "Keep single: buckets does not win, as the baseline's figure is already zero. "
-        "Worse than single on padding share: buckets."
-    )
-    assert won == "Adopt single: its padding share is zero, and the baseline's is not."
+    assert (kept.comparison.interval, kept.comparison.note) == (None, "already_zero")
+    assert (won.comparison.interval, won.comparison.note) == (None, "only_it_is_zero")
+    assert kept.comparison.worse and won.comparison.standing == "wins"
 
 
 def test_an_open_verdict_names_what_could_settle_it():
     def remedy(stored):
-        return summarise(stored).verdict.sentence.partition("though ")[2].partition(" may")[0]
+        return summarise(stored).ruling.reason.settled_by
 
     noisy = result(TWINS, ARTICLE[:8], [[1, 1, 1], [0.7, 1.3, 0.9]], repeats=3)
-    assert remedy(noisy) == "more --repeats"
-    assert remedy(replace(noisy, basis="predicted")) == "a measurement with `run`"
+    assert remedy(noisy) == "repeats"
+    assert remedy(replace(noisy, basis="predicted")) == "measurement"
     noisy.trials[0].health = replace(CALM, cpus=0.5)
-    assert remedy(noisy) == "valid trials"
+    assert remedy(noisy) == "valid_trials"
     overloaded = result(TWINS, ARTICLE[:8], conditions={"max_queue": 2})
-    assert remedy(overloaded) == "a lower load, or --objective outcomes,"
+    assert remedy(overloaded) == "lower_load"
 
 
 def test_a_rate_is_not_said_both_to_hold_and_to_miss():
@@ -199,4 +198,4 @@ def test_a_rate_is_not_said_both_to_hold_and_to_miss():
         rate = (40, 40.02, 80, 90)[place]
         return replace(point, basis="measured", load=rate / 20, rate_per_s=rate, passed=place != 1)
 
-    assert "but not just above the lower rate of 40.0." in capacity_with(change).sentence
+    assert "but not just above the lower rate of 40.0." in verdict(capacity_with(change)).sentence

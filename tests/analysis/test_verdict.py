@@ -4,8 +4,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from harness.analysis import evidence, warnings
+from harness.analysis.advice import Remedy, Starving
+from harness.analysis.comparison import Dropped
 from harness.analysis.metrics import Objective
 from harness.analysis.summary import summarise
+from harness.analysis.verdict import Incomplete
 from harness.core.errors import InputError
 from harness.records.findings import Retrieval, RetrievalScore, Verdict
 from harness.records.plan import ClassLimits, Fault, Limits
@@ -28,29 +32,35 @@ def check(summary, policy, name):
 
 
 def test_a_repeatable_gain_is_adopted_despite_drift():
-    verdict = summarise(result(TWINS, ARTICLE, [EVEN, FASTER])).verdict
-    assert verdict.decision == "adopt"
-    assert verdict.sentence.startswith("Adopt single #2: its p95 is 23% lower")
+    ruling = summarise(result(TWINS, ARTICLE, [EVEN, FASTER])).ruling
+    assert ruling.decision == "adopt"
+    assert (ruling.chosen.label, round(ruling.reason.comparison.interval.ratio, 2)) == (
+        "single #2",
+        0.77,
+    )
 
 
 def test_less_padding_alone_wins_nothing():
     sparse = [(100 * n, 100 + 28 * (n % 2)) for n in range(20)]
-    verdict = summarise(result(["fixed:max_batch=1,width=128", "buckets"], sparse)).verdict
-    assert (verdict.decision, verdict.policy) == ("keep", "fixed:max_batch=1,width=128")
-    assert "buckets cut padding, but its p95 is not better (ratio 2.09" in verdict.sentence
+    ruling = summarise(result(["fixed:max_batch=1,width=128", "buckets"], sparse)).ruling
+    assert (ruling.decision, ruling.policy) == ("keep", "fixed:max_batch=1,width=128")
+    assert (ruling.reason.saves, round(ruling.reason.comparison.interval.ratio, 2)) == (
+        "padding",
+        2.09,
+    )
 
 
 @pytest.mark.parametrize("speeds", [[EVEN, [0.6, 1.4, 0.7, 1.3, 0.8]], [[1], [0.5]]])
 def test_noise_or_a_single_round_is_inconclusive(speeds):
     summary = summarise(result(TWINS, ARTICLE, speeds))
-    assert (summary.verdict.decision, summary.failed) == ("inconclusive", False)
+    assert (summary.ruling.decision, summary.failed) == ("inconclusive", False)
 
 
 def test_the_objective_decides():
     def decision(objective):
         return summarise(
             result(["single", "buckets"], ARTICLE, objective=objective)
-        ).verdict.decision
+        ).ruling.decision
 
     assert [decision(name) for name in ("p95", "short:p95", "encoder-time")] == [
         "keep",
@@ -62,9 +72,12 @@ def test_the_objective_decides():
 
 
 def test_a_challenger_wins_when_only_it_passes_the_gates():
-    verdict = summarise(result(["single", "buckets"], ARTICLE, limits=limits(short=30))).verdict
-    assert (verdict.decision, verdict.policy) == ("adopt", "buckets")
-    assert "single fails gate 4 (class short's p95" in verdict.sentence
+    ruling = summarise(result(["single", "buckets"], ARTICLE, limits=limits(short=30))).ruling
+    assert (ruling.decision, ruling.policy) == ("adopt", "buckets")
+    assert (ruling.reason.baseline.label, ruling.reason.baseline.check.name) == (
+        "single",
+        "short p95",
+    )
 
 
 def test_a_faster_policy_that_fails_a_gate_does_not_win():
@@ -79,13 +92,13 @@ def test_a_faster_policy_that_fails_a_gate_does_not_win():
         mismatches=[Mismatch("r1", "misplaced", 0.2, "r2")],
     )
     summary = summarise(stored)
-    assert (summary.verdict.decision, summary.failed) == ("keep", True)
-    assert "r1 holds the vector of r2" in summary.verdict.sentence
+    assert (summary.ruling.decision, summary.failed) == ("keep", True)
+    assert summary.ruling.reason.check.evidence.first_astray.belongs_to == "r2"
 
 
 def test_none_passes_is_a_failure():
     summary = summarise(result(["single", "buckets"], ARTICLE, limits=limits(long=1)))
-    assert (summary.verdict.decision, summary.verdict.policy, summary.failed) == (
+    assert (summary.ruling.decision, summary.ruling.policy, summary.failed) == (
         "none_passes",
         None,
         True,
@@ -99,14 +112,14 @@ def test_the_error_budget_counts_queue_full_rejections():
 
 def test_dropping_requests_is_no_way_to_save_encoder_time():
     stored = result(["longest", "tei:max_concurrent_requests=2"], ARTICLE, objective="encoder-time")
-    verdict = summarise(stored).verdict
-    assert verdict.decision == "keep"
-    assert "requests undone" in verdict.sentence
+    ruling = summarise(stored).ruling
+    assert ruling.decision == "keep"
+    assert isinstance(ruling.reason.comparison.note, Dropped)
 
 
 def test_a_baseline_that_never_finishes_loses_to_one_that_does():
     stored = result(["fixed", "single"], ARTICLE, conditions={"drain_ms": 100})
-    assert summarise(stored).verdict.decision == "adopt"
+    assert summarise(stored).ruling.decision == "adopt"
 
 
 def test_a_gate_without_evidence_says_so():
@@ -140,28 +153,28 @@ def test_a_starving_policy_fails_with_its_class_and_oldest_age():
     summary = summarise(result(["adaptive", SHORT_FIRST], STREAM, [[1], [1]]))
     found = check(summary, 1, "no starved class")
     assert (check(summary, 0, "no starved class").status, found.status) == ("pass", "fail")
-    assert "class long starved" in found.evidence
-    assert "oldest age was 3,0" in found.evidence
-    assert any("class long starves" in advice.symptom for advice in summary.advice)
+    age_ms = found.evidence.oldest_age_ms
+    assert found.evidence.worst.class_name == "long" and 3000 <= age_ms < 3100
+    assert Starving("long", age_ms) in [advice.symptom for advice in summary.advice]
 
 
 def test_a_review_with_a_gap_in_its_provenance_or_coverage_passes_nobody():
     stored = result(["single"], ARTICLE, kind="review", limits=limits(short=1000))
-    assert summarise(stored).verdict.decision == "keep"
+    assert summarise(stored).ruling.decision == "keep"
     stored.scenarios.append(replace(stored.scenarios[0], name="bursts"))
-    assert "gate 2: not run: single at bursts" in summarise(stored).verdict.sentence
+    assert summarise(stored).ruling.reason.evidence == evidence.NotRun([("single", "bursts")], True)
     stored.provenance = replace(stored.provenance, versions={})
-    assert "gate 1: missing: dependency versions" in summarise(stored).verdict.sentence
+    assert summarise(stored).ruling.reason.evidence == evidence.Unrecorded(["versions"])
 
 
 @pytest.mark.parametrize(
     ("symptom", "cause"),
     [
-        ({"lateness_p95_ms": 40}, "the driver ran late"),
-        ({"other_cpus": 1.0}, "the machine was busy"),
-        ({"stolen_share": 0.3}, "its host took 30%"),
-        ({"throttled_share": 0.2}, "throttled"),
-        ({"cpus": 0.5}, "exceeds the 0.5 CPUs really available"),
+        ({"lateness_p95_ms": 40}, "late_ms"),
+        ({"other_cpus": 1.0}, "other_cpus"),
+        ({"stolen_share": 0.3}, "stolen_share"),
+        ({"throttled_share": 0.2}, "throttled_share"),
+        ({"cpus": 0.5}, "too_few_cpus"),
     ],
 )
 def test_invalid_trials_say_why_and_win_nothing(symptom, cause):
@@ -169,32 +182,31 @@ def test_invalid_trials_say_why_and_win_nothing(symptom, cause):
     for trial in stored.trials:
         trial.health = replace(CALM, **symptom) if trial.policy else CALM
     summary = summarise(stored)
-    assert (summary.verdict.decision, summary.failed) == ("inconclusive", False)
-    assert "5 of 10 trials are invalid" in summary.warnings[0]
-    assert cause in summary.warnings[0]
+    assert (summary.ruling.decision, summary.failed) == ("inconclusive", False)
+    found = summary.caveats[0]
+    assert (found.invalid, found.trials, found.doubts[0].kind) == (5, 10, cause)
+    assert [doubt.figure for doubt in found.doubts] == list(symptom.values())
 
 
 def test_a_thin_class_is_told_how_many_it_needs():
-    (warning,) = summarise(result(["single"], ARTICLE)).warnings
-    assert (
-        "p95 needs 90 counted requests (a run has 64, class short has 32, class long has 16"
-        in warning
-    )
+    (few,) = summarise(result(["single"], ARTICLE)).caveats
+    counted = {figure.class_name: count for figure, count in few.counted.items()}
+    assert (few.needed, counted) == ({"p95": 90}, {None: 64, "short": 32, "long": 16, "medium": 16})
 
 
 @pytest.mark.parametrize(
     ("spec", "arrivals", "change"),
     [
-        ("fixed", ARTICLE, "pad to the longest member"),
-        ("longest", ARTICLE, "keep unlike lengths apart"),
-        ("buckets", [(100 * n, 10) for n in range(20)], "lower max_wait_ms"),
-        ("single", [(n, 50) for n in range(90)], "raise --workers"),
+        ("fixed", ARTICLE, Remedy("pad_to_longest")),
+        ("longest", ARTICLE, Remedy("separate_lengths")),
+        ("buckets", [(100 * n, 10) for n in range(20)], Remedy("lower", "max_wait_ms")),
+        ("single", [(n, 50) for n in range(90)], Remedy("raise", "--workers")),
         ("single", ARTICLE, None),
     ],
 )
 def test_advice_names_the_one_thing_to_change(spec, arrivals, change):
     advice = summarise(result([spec], arrivals)).advice
-    assert [found.change[: len(change or "")] for found in advice] == ([change] if change else [])
+    assert [found.remedy for found in advice] == ([change] if change else [])
 
 
 def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
@@ -202,7 +214,7 @@ def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
 
     def decision():
         speeds = [[math.exp(draw.gauss(0, 0.1 / math.sqrt(2))) for _ in range(5)] for _ in TWINS]
-        return summarise(result(TWINS, arrivals, speeds, limits=limits(short=3))).verdict.decision
+        return summarise(result(TWINS, arrivals, speeds, limits=limits(short=3))).ruling.decision
 
     decisions = [decision() for _ in range(100)]
     assert "inconclusive" in decisions
@@ -211,13 +223,13 @@ def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
 
 def test_a_gross_miss_needs_no_second_round():
     stored = result(["fixed", "single"], ARTICLE, [[1], [1]], limits=limits(short=100))
-    assert summarise(stored).verdict.decision == "adopt"
+    assert summarise(stored).ruling.decision == "adopt"
 
 
 def test_a_baseline_cannot_win_by_dropping_its_traffic():
-    verdict = summarise(result(["tei:max_concurrent_requests=8", "single"], [(0, 20)] * 64)).verdict
-    assert (verdict.decision, verdict.policy) == ("adopt", "single")
-    assert "never completed" in verdict.sentence
+    ruling = summarise(result(["tei:max_concurrent_requests=8", "single"], [(0, 20)] * 64)).ruling
+    assert (ruling.decision, ruling.policy) == ("adopt", "single")
+    assert ruling.reason.comparison.note == "baseline_unbounded"
 
 
 @pytest.mark.parametrize("specs", [["fixed", "single"], ["single", "fixed"]])
@@ -225,7 +237,7 @@ def test_invalid_timings_decide_no_gate(specs):
     stored = result(specs, ARTICLE, limits=limits(short=100))
     for trial in stored.trials:
         trial.health = replace(CALM, other_cpus=trial.policy)
-    assert summarise(stored).verdict.decision == "inconclusive"
+    assert summarise(stored).ruling.decision == "inconclusive"
 
 
 def test_other_work_on_a_large_host_spoils_no_trial_under_a_small_quota():
@@ -235,26 +247,24 @@ def test_other_work_on_a_large_host_spoils_no_trial_under_a_small_quota():
 
 
 def test_a_mistyped_class_is_warned_of():
-    warnings = summarise(result(["single"], ARTICLE, limits=limits(shrot=1))).warnings
-    assert (
-        "class shrot gate nothing: the trace has no such class. Did you mean short" in warnings[0]
-    )
+    found = summarise(result(["single"], ARTICLE, limits=limits(shrot=1))).caveats[0]
+    assert found == warnings.UnknownClass("shrot", ["short", "long", "medium"])
 
 
-def test_lost_requests_are_in_the_sentence_even_without_limits():
-    verdict = summarise(result(["fixed"], script(ARTICLE, dict.fromkeys(range(64), 1)))).verdict
-    assert verdict.decision == "inconclusive"
-    assert "100.0% of requests did not complete" in verdict.sentence
+def test_lost_requests_are_remarked_on_even_without_limits():
+    ruling = summarise(result(["fixed"], script(ARTICLE, dict.fromkeys(range(64), 1)))).ruling
+    assert ruling.decision == "inconclusive"
+    assert ruling.remarks == [Incomplete(1)]
 
 
 def test_verification_fails_when_a_request_gets_no_vector():
     stored = result(["longest"], ARTICLE, [[1]], "verify", {"faults": (Fault("raise", 0),)})
     summary = summarise(stored)
     assert summary.failed
-    assert "8 requests failed or never finished" in summary.verdict.sentence
+    assert len(summary.ruling.reason.first.evidence.lost_ids) == 8
 
 
 def test_a_stored_verdict_that_todays_rules_overturn_is_shown():
     stored = result(["single"], ARTICLE)
     stored.verdict = Verdict("none_passes", None, "No policy passed.")
-    assert summarise(stored).warnings[-1].endswith("judged it otherwise: No policy passed.")
+    assert summarise(stored).caveats[-1] == warnings.Overturned(stored.verdict)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from harness.core.errors import InputError
+from harness.generation.report import show_generation
 from harness.generation.steps import count_steps
-from harness.report.sections.generation import show_generation
 
 
 def test_the_tutorials_outputs_take_545_380_and_200_steps(cli, tmp_path):

@@ -8,20 +8,20 @@ from harness.generation.clients import Prompt
 from harness.generation.engine import Decoder
 from harness.generation.metrics import simulate
 from harness.generation.published import agrees
+from harness.generation.records import Serving
 from harness.generation.servers import plan_servers
 from harness.generation.sweep import sweep
 from harness.generation.traffic import Offer, plan_traffic
-from harness.records.generation import Settings
 
 
 def swept(policy="continuous", slots=32, rate=1.5, requests=300, prompts=None, **settings):
     traffic = plan_traffic(rates=[rate], seeds=[101], requests=requests, prompts=prompts)
-    return sweep(plan_servers(Settings(**settings), [policy], [slots]), traffic).rows
+    return sweep(plan_servers(Serving(**settings), [policy], [slots]), traffic).rows
 
 
 @pytest.fixture(scope="module")
 def studies():
-    return [sweep(plan_servers(Settings(as_published=on)), plan_traffic()) for on in (False, True)]
+    return [sweep(plan_servers(Serving(as_published=on)), plan_traffic()) for on in (False, True)]
 
 
 def test_as_published_matches_every_published_figure(studies):
@@ -48,8 +48,8 @@ def test_only_the_look_ahead_puts_first_tokens_before_their_requests(studies):
 
 
 def test_other_settings_are_not_set_beside_the_study():
-    assert sweep(plan_servers(Settings(step_ms=10)), plan_traffic()).published == []
-    assert sweep(plan_servers(Settings()), plan_traffic(requests=50)).published == []
+    assert sweep(plan_servers(Serving(step_ms=10)), plan_traffic()).published == []
+    assert sweep(plan_servers(Serving()), plan_traffic(requests=50)).published == []
 
 
 def test_both_timelines_show_the_same_requests(studies):
@@ -64,14 +64,14 @@ def test_a_single_slot_waits_as_the_mg1_formula_says(utilisation):
     first, second = (sum(p * (16.2 * n) ** k for n, p in shares.items()) for k in (1, 2))
     per_ms = utilisation / first
     [offer] = plan_traffic(seeds=[101], requests=60_000).offers(1000 * per_ms)
-    row, attempts = simulate(Decoder("sequential", 1, Settings()), offer)
+    row, attempts = simulate(Decoder("sequential", 1, Serving()), offer)
     waited_ms = mean(each.start_ns - each.sent_ns for each in attempts) / 1e6
     assert waited_ms == pytest.approx(per_ms * second / (2 * (1 - utilisation)), rel=0.05)
     assert row.idle_share == pytest.approx(1 - utilisation, abs=0.01)
 
 
 def test_a_small_run_gives_the_figures_worked_out_by_hand():
-    server = Decoder("static", 2, Settings(step_ms=8, sequence_ms=1))
+    server = Decoder("static", 2, Serving(step_ms=8, sequence_ms=1))
     row, _ = simulate(server, Offer([Prompt(0, 0, 2), Prompt(60_000_000, 0, 4)]))
     assert (row.duration_ms, row.idle_share, row.padding_share) == (100, 0.6, 0.25)
     assert (row.useful_tokens_per_s, row.compute_tokens_per_s) == (60, 80)
@@ -120,7 +120,7 @@ def test_retries_make_a_storm_that_is_counted_over_all_offered_requests():
 
 def test_the_highest_rate_holds_the_limit_and_a_higher_one_does_not():
     traffic = plan_traffic(rates=[1])
-    servers = plan_servers(Settings(), ["static", "continuous"], [32])
+    servers = plan_servers(Serving(), ["static", "continuous"], [32])
     static, continuous = sweep(servers, traffic, 100).highest_rates
 
     def worst_p95(rate):
@@ -132,7 +132,7 @@ def test_the_highest_rate_holds_the_limit_and_a_higher_one_does_not():
 
 
 def test_the_highest_rate_is_never_above_capacity():
-    traffic, servers = plan_traffic(rates=[1]), plan_servers(Settings(), ["continuous"])
+    traffic, servers = plan_traffic(rates=[1]), plan_servers(Serving(), ["continuous"])
     [found] = sweep(servers, traffic, 1e8).highest_rates
     ceiling = capacity(servers[0], traffic.offers(1)[0]).requests_per_s
     assert (found.rate, found.bound_by) == (ceiling, "capacity")
@@ -141,7 +141,7 @@ def test_the_highest_rate_is_never_above_capacity():
 def test_a_sweep_reports_progress_after_each_run():
     calls = []
     traffic = plan_traffic(rates=[1, 2], seeds=[1], requests=5)
-    sweep(plan_servers(Settings()), traffic, progress=lambda *call: calls.append(call))
+    sweep(plan_servers(Serving()), traffic, progress=lambda *call: calls.append(call))
     assert calls == [(done, 8) for done in range(1, 9)]
 
 

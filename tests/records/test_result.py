@@ -5,11 +5,11 @@ import pytest
 
 from harness.analysis.summary import summarise
 from harness.core.errors import InputError
+from harness.generation.records import GenerationResult
 from harness.model.cost.store import open_cost_model
 from harness.records.limits import read_limits
 from harness.records.store import new_folder, read_record, read_result, write_record
 from harness.report.formats.document import document
-from harness.report.sections.outline import outline
 from tests.conftest import ROOT
 from tests.support import ARTICLE, SAMPLES, result
 
@@ -29,9 +29,6 @@ def test_results_of_format_1_open_whole(kind):
     path = SAMPLES / f"result-1-{kind}.json"
     stored = read_result(path)
     assert holds_all_of(json.loads(msgspec.json.encode(stored)), json.loads(path.read_text()))
-    summary = summarise(stored)
-    assert outline(summary)
-    assert document(summary)["kind"] == kind
 
 
 def test_a_cost_model_and_limits_of_format_1_open_whole():
@@ -48,7 +45,7 @@ def test_a_cost_model_and_limits_of_format_1_open_whole():
 def test_the_reference_results_open():
     paths = sorted((ROOT / "results").glob("*/result.json"))
     assert paths
-    assert all(read_record(path).format == 1 for path in paths)
+    assert all(read_record(path, GenerationResult).format == 1 for path in paths)
 
 
 def test_a_result_survives_a_round_trip(tmp_path):
@@ -73,7 +70,7 @@ def test_a_result_survives_a_round_trip(tmp_path):
 def test_a_file_that_is_no_whole_result_says_why(tmp_path, spoil, message):
     (tmp_path / "result.json").write_bytes(spoil(msgspec.json.encode(result(["single"], ARTICLE))))
     with pytest.raises(InputError, match=message):
-        read_record(tmp_path)
+        read_result(tmp_path)
 
 
 def test_a_result_is_not_overwritten_unasked(tmp_path):

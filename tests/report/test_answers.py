@@ -11,7 +11,8 @@ from harness.records.findings import Retrieval, RetrievalScore
 from harness.records.store import read_result
 from harness.report.charts.chart import Look
 from harness.report.charts.gallery import gallery
-from harness.report.sections.page import page
+from harness.report.outline import page
+from harness.report.page import Place
 from tests.report import made
 from tests.support import ARTICLE, SAMPLES, result
 
@@ -23,7 +24,7 @@ def sample(kind):
 
 
 def beside_verdict(summary):
-    return " ".join(block.text for block in page(summary).beside_verdict)
+    return " ".join(map(str, page(summary).at(Place.VERDICT)))
 
 
 @pytest.mark.parametrize(
@@ -61,13 +62,13 @@ def test_a_review_names_the_expired_request_for_every_policy():
 
 @pytest.mark.parametrize(("kind", "flag"), [("verify", "--inject swap"), ("run", "--fault")])
 def test_an_injected_failure_is_said_first(kind, flag):
-    first = page(sample(kind)).beside_verdict[0].text
+    first = page(sample(kind)).at(Place.VERDICT)[0].text
     assert "injected on purpose" in first and flag in first
 
 
 def test_a_win_says_who_pays():
     won = summarise(result(["single", "adaptive"], ARTICLE, objective="p50"))
-    assert won.verdict.policy == "adaptive"
+    assert won.ruling.policy == "adaptive"
     assert "the p95 of long requests rises from 44.2 to 53.6 ms" in beside_verdict(won)
     assert "Who pays" not in beside_verdict(summarise(result(["single", "fixed"], ARTICLE)))
 
@@ -78,7 +79,7 @@ def test_capacity_leads_with_the_fastest_and_gives_the_figure_beside_its_limit()
     slow = stored.capacity.policies[0]
     missed = made.replace(slow.points[-1], passed=False, class_p95_ms={"short": 155.2})
     stored.capacity.policies.append(made.replace(slow, policy=1, rate_per_s=50, points=[missed]))
-    rows = page(summarise(stored)).scoreboard[0].rows
+    rows = page(summarise(stored)).at(Place.SUMMARY)[0].rows
     assert rows[0][:3] == ["buckets", "short p95 155 ms, limit 150", "50.0"]
 
 
@@ -115,7 +116,9 @@ def test_retrieval_is_in_the_title_and_the_verdict():
 
 def test_a_policy_that_is_bound_by_tokens_has_no_slots_to_fill():
     summary = summarise(made.make_result(("buckets", "adaptive", "continuous"), rounds=1))
-    grid = next(b for b in page(summary).figures if "slots filled" in getattr(b, "headers", ()))
+    grid = next(
+        b for b in page(summary).at(Place.FIGURES) if "slots filled" in getattr(b, "headers", ())
+    )
     assert [row[4] for row in grid.rows] == ["33%", "token-bound", "token-bound"]
     assert len(gallery(summary).tabs[0].charts[-1].panels[1].traces) == 1
 
@@ -133,18 +136,18 @@ def test_compare_writes_a_page_or_markdown_and_replaces_nothing_unasked(command)
 
 def test_nothing_passes_or_is_correct_without_evidence():
     shown = page(summarise(made.refused_result(limits=made.LIMITS)))
-    assert shown.scoreboard[0].rows[0][1] == "not judged"
-    latency = next(b for b in shown.figures if getattr(b, "title", "") == "Latency, ms")
+    assert shown.at(Place.SUMMARY)[0].rows[0][1] == "not judged"
+    latency = next(b for b in shown.at(Place.FIGURES) if getattr(b, "title", "") == "Latency, ms")
     assert latency.rows[0][-1] == "–"
     verified = page(summarise(made.refused_result(kind="verify")))
-    assert verified.scoreboard[0].rows[0][2] == "not applicable"
+    assert verified.at(Place.SUMMARY)[0].rows[0][2] == "not applicable"
 
 
-@pytest.mark.parametrize(
-    ("basis", "claim"), [("measured", "it is correct"), ("predicted", "no vector was checked")]
-)
-def test_only_checked_vectors_are_called_correct(basis, claim):
-    assert claim in summarise(made.make_result(("single",), rounds=1, basis=basis)).verdict.sentence
+@pytest.mark.parametrize(("basis", "proof"), [("measured", "vectors"), ("predicted", "nothing")])
+def test_only_checked_vectors_are_called_correct(basis, proof):
+    assert (
+        summarise(made.make_result(("single",), rounds=1, basis=basis)).ruling.reason.proof == proof
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,5 +163,5 @@ def test_no_p95_is_predicted_where_no_request_is_counted():
     stored.predictions = [
         made.Prediction(policy=0, utilisation=0.9, p50_ms=None, p95_ms=None, p95_range_ms=(0, 0))
     ]
-    told = repr(page(summarise(stored)))
+    told = repr(page(summarise(stored)).at(Place.FULL))
     assert "Predicted p95" not in told and "near saturation" not in told

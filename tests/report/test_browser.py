@@ -6,10 +6,14 @@ import pytest
 
 from harness.analysis.runs import typical_run
 from harness.analysis.summary import summarise
+from harness.generation import report as generation
+from harness.generation.records import GenerationResult
 from harness.records.result import Result
-from harness.records.store import read_record
-from harness.report.formats.html import write_report
+from harness.records.store import read_record, read_result
+from harness.report import outline
+from harness.report.formats.export import export
 from harness.report.text import printable
+from harness.report.words.verdict import verdict
 from tests.conftest import ROOT
 from tests.report import made
 from tests.support import SAMPLES
@@ -24,7 +28,8 @@ def open_report(browser, tmp_path):
     fetched, logged = [], []
 
     def open_(record, width=LAPTOP, **device):
-        write_report(summarise(record) if isinstance(record, Result) else record, path)
+        measured = isinstance(record, Result)
+        export(outline.page(summarise(record)) if measured else generation.page(record), path)
         contexts.append(browser.new_context(offline=True, **device))
         page = contexts[-1].new_page()
         page.set_viewport_size({"width": width, "height": 800})
@@ -70,7 +75,7 @@ def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
     result = made.make_result(limits=made.LIMITS, loads=(1.0, 2.0))
     page = open_report(result)
     assert page.locator("h2").all_text_contents()[:3] == ["Verdict", "Summary", "Charts"]
-    assert page.locator("#verdict .sentence").text_content() == summarise(result).verdict.sentence
+    assert page.locator("#verdict .sentence").text_content() == verdict(summarise(result)).sentence
     assert charts_drawn(page) == ["differences", "timeline", "latency", "queue", "work"]
 
     before = time_ranges(page)
@@ -107,13 +112,13 @@ def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
     [
         pytest.param(made.overloaded_result, {"timeline", "latency"}, marks=pytest.mark.slow),
         pytest.param(
-            lambda: read_record(SAMPLES / "result-1-tune.json"), {"tuning"}, marks=pytest.mark.slow
+            lambda: read_result(SAMPLES / "result-1-tune.json"), {"tuning"}, marks=pytest.mark.slow
         ),
         pytest.param(made.server_result, {"timeline", "latency", "queue"}, marks=pytest.mark.slow),
         pytest.param(made.capacity_result, {"rates", "capacity"}, marks=pytest.mark.slow),
         pytest.param(made.tuning_result, {"tuning", "differences"}, marks=pytest.mark.slow),
         pytest.param(made.simulated_result, {"predictions", "timeline"}, marks=pytest.mark.slow),
-        (lambda: read_record(ROOT / "results/generation"), {"ttft", "slots"}),
+        (lambda: read_record(ROOT / "results/generation", GenerationResult), {"ttft", "slots"}),
     ],
     ids=["overloaded", "tune, all never", "server", "capacity", "tune", "simulate", "generation"],
 )

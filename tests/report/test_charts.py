@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 
 from harness.analysis.runs import typical_run
 from harness.analysis.summary import summarise
+from harness.generation import charts as generation
+from harness.generation.records import GenerationResult
 from harness.records.store import read_record
 from harness.report.charts.gallery import gallery
 from harness.report.formats.html import render
+from harness.report.outline import page
 from tests.conftest import ROOT
 from tests.report import made
 
@@ -105,20 +108,20 @@ def test_every_figure_is_valid_by_plotlys_own_schema():
         made.simulated_result,
     )
     charts = [chart for make in makers for chart in charts_of(make()).values()]
-    charts += gallery(read_record(ROOT / "results/generation")).overall
+    charts += generation.gallery(read_record(ROOT / "results/generation", GenerationResult)).overall
     assert len({chart.name for chart in charts}) == 11
     for panel in (chart.panels[-1] for chart in charts):
         go.Figure({"data": panel.traces, "layout": panel.layout})
 
 
 def test_a_report_of_100_000_requests_is_under_10_mb_and_says_what_it_leaves_out():
-    page = render(summarise(made.make_result(("longest",), size=100_000, rounds=1)))
-    assert len(page.encode()) < 10e6
-    assert "Only requests 1 to 300 of 100,000 are drawn" in page
+    html = render(page(summarise(made.make_result(("longest",), size=100_000, rounds=1))))
+    assert len(html.encode()) < 10e6
+    assert "Only requests 1 to 300 of 100,000 are drawn" in html
 
 
 def test_many_policies_loads_and_long_ids_stay_under_10_mb():
     specs = [f"longest:max_batch={size}" for size in range(1, 13)]
     names = [f"{n}{'<' * 500}" for n in range(400)]
     result = made.make_result(specs, size=400, rounds=1, loads=(1.0, 2.0, 4.0), names=names)
-    assert len(render(summarise(result)).encode()) < 10e6
+    assert len(render(page(summarise(result))).encode()) < 10e6

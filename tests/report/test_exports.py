@@ -15,8 +15,9 @@ from harness.analysis.summary import summarise
 from harness.report.blocks import Grid, Sentence
 from harness.report.formats.document import document
 from harness.report.formats.markdown import markdown
-from harness.report.sections.page import Page
+from harness.report.page import Page, Place, Section
 from harness.report.text import printable
+from harness.report.words.verdict import verdict
 from tests.conftest import ROOT
 from tests.report import made
 
@@ -46,7 +47,7 @@ def test_report_shows_the_summary_and_writes_the_page_beside_the_result(command)
     summary = summarise(result := made.make_result())
     ran = command("report", made.store(result, STORED), "--full")
     assert ran.status == 0
-    assert ran.out.splitlines()[-2:] == ["Report: stored/report.html", summary.verdict.sentence]
+    assert ran.out.splitlines()[-2:] == ["Report: stored/report.html", verdict(summary).sentence]
     repeat = "<pre>batch-budget run --trace &#39;my bursts.jsonl&#39;</pre>"
     assert repeat in (STORED / "report.html").read_text("utf-8")
 
@@ -169,7 +170,10 @@ def test_any_text_reads_back_from_markdown_as_it_was(text):
         basis="measured",
         verdict=text,
         mood="open",
-        figures=blocks,
-        command=text,
+        subject=blocks,
+        sections=[Section(list, Place.FIGURES)],
+        charts=None,
+        facts={},
+        words=[text],
     )
     assert texts_of(markdown(page)).count(printable(text).strip()) == 4

@@ -22,6 +22,7 @@ from harness.report.charts.chart import (
     rule,
     series,
 )
+from harness.report.words.checks import breach
 
 _TOP = 4
 """The panels end at this many times the limit, or the highest p95 that held."""
@@ -147,7 +148,7 @@ def _curves(
 
 
 def _describe(point: LoadPoint, limits: Limits | None) -> str:
-    told = "held the limits" if point.passed else what_broke(point, limits)
+    told = "held the limits" if point.passed else breach(what_broke(point, limits))
     if point.passed and (nearest := nearest_limit(point, limits)):
         told = f"held: {nearest[0]} p95 {nearest[1]:,.1f} ms, limit {nearest[2]:g}"
     return literal(told, 80) + ", invalid trial" * (not point.valid)

@@ -16,15 +16,18 @@ from harness.report.charts.chart import (
     series,
     whiskers,
 )
+from harness.report.charts.gallery import Gallery, drawn
 
 
-def changes_chart(found: Changes, looks: dict[str, Look]) -> Chart:
+def changes_gallery(found: Changes) -> Gallery:
+    labels = dict.fromkeys(change.policy for change in found.changes)
+    looks = {label: Look(label, number) for number, label in enumerate(labels)}
     groups: dict[tuple[str, str], list[Change]] = {}
     for change in found.changes:
         if change.ratio:
             groups.setdefault((change.policy, change.scenario), []).append(change)
-    drawn = [1 / (1 + found.threshold), 1 + found.threshold]
-    drawn += [end for each in found.changes for end in (each.ratio or 1, *(each.interval or ()))]
+    ends = [1 / (1 + found.threshold), 1 + found.threshold]
+    ends += [end for each in found.changes for end in (each.ratio or 1, *(each.interval or ()))]
     panels = []
     for (policy, scenario), changes in groups.items():
         look, traces = looks[policy], []
@@ -43,7 +46,7 @@ def changes_chart(found: Changes, looks: dict[str, Look]) -> Chart:
             1 - found.threshold if c.unit == "a second" else 1 + found.threshold for c in changes
         }
         layout = frame(
-            log_axis("B over A", drawn),
+            log_axis("B over A", ends),
             row_axis([Look(change.figure + " *" * change.judged, 0) for change in changes]),
             24 * len(changes) + 60,
             shapes=[
@@ -58,4 +61,5 @@ def changes_chart(found: Changes, looks: dict[str, Look]) -> Chart:
         "of 1."
     )
     legend = [Key("figure", "dot", INK), Key("regression", "cross", FAILURE)]
-    return Chart("changes", "From A to B", caption, panels, legend)
+    chart = Chart("changes", "From A to B", caption, panels, legend)
+    return Gallery(drawn([chart]), [], {label: look.colour for label, look in looks.items()})

@@ -6,7 +6,6 @@ from harness.analysis.metrics import Metrics, Objective
 from harness.analysis.queueing import queue_series
 from harness.analysis.runs import Run, typical
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import describe_interval
 from harness.report.charts.chart import (
     INK,
     MUTED,
@@ -25,6 +24,7 @@ from harness.report.charts.chart import (
     whiskers,
 )
 from harness.report.text import percent
+from harness.report.words import verdict
 
 _POINTS = 240
 _ROW_PX, _AXIS_PX = 30, 50
@@ -138,7 +138,7 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
             look,
             [interval.ratio],
             [row],
-            describe_interval(interval),
+            verdict.interval(interval),
             mode="markers",
         )
         drawn.append(interval.ratio)
@@ -146,8 +146,9 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
             point["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
             drawn += [interval.low, interval.high]
         traces.append(point)
-        bounds = f" ({interval.low:.2f}–{interval.high:.2f})" if interval.bounded else ""
-        notes.append(row_note(row, f"<b>{interval.ratio:.2f}×</b>{bounds}"))
+        notes.append(
+            row_note(row, f"<b>{interval.ratio:.2f}×</b>{verdict.bounds(interval, ' ({})')}")
+        )
     words = Objective.parse(plan.objective).words
     layout = frame(
         log_axis("← better · ratio to the baseline · worse →", drawn),
@@ -168,7 +169,7 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
         caption += " A point with no bar has too few rounds for an interval."
     for look, contender in zip(looks, summary.contenders, strict=True):
         if contender.comparison and contender.comparison.note:
-            caption += f" For {look.label}, {contender.comparison.note}."
+            caption += f" For {look.label}, {verdict.note(contender.comparison, plan)}."
     panels = [Panel("", traces, layout)] if traces else []
     return Chart(
         "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted

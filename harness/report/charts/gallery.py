@@ -2,21 +2,17 @@
 
 from dataclasses import dataclass
 
-from harness.analysis.changes import Changes
 from harness.analysis.metrics import has_slots
 from harness.analysis.runs import typical_run
 from harness.analysis.summary import Summary
-from harness.records.generation import GenerationResult
 from harness.report.blocks import Grid
 from harness.report.charts.capacity import capacity_charts
-from harness.report.charts.changes import changes_chart
 from harness.report.charts.chart import Chart, Look
 from harness.report.charts.figures import difference_chart, queue_chart, work_chart
-from harness.report.charts.generation import generation_charts
 from harness.report.charts.latency import latency_chart
 from harness.report.charts.search import prediction_chart, tuning_chart
 from harness.report.charts.timeline import timeline_chart
-from harness.report.sections.outline import describe_scenario
+from harness.report.sections.setting import describe_scenario
 from harness.report.sections.slowest import slowest_table
 
 _REQUESTS_A_TIMELINE = 300
@@ -42,32 +38,22 @@ class Gallery:
     """By each policy's label."""
 
 
-def gallery(record: Summary | GenerationResult) -> Gallery:
-    if isinstance(record, GenerationResult):
-        charts = _drawn(generation_charts(record))
-        keys = [key for chart in charts for key in chart.legend if key.group is not None]
-        return Gallery(charts, [], {key.label: key.colour for key in keys})
-    result = record.result
+def gallery(summary: Summary) -> Gallery:
+    result = summary.result
     predicted = result.basis == "predicted"
     looks = [Look(info.label, n, predicted) for n, info in enumerate(result.plan.policies)]
     overall = [prediction_chart(result.predictions, looks)]
     if result.capacity is not None:
         overall += capacity_charts(result.capacity, result.plan.limits, looks)
     if result.tuning is not None:
-        overall.append(tuning_chart(record, result.tuning, looks))
-    if result.kind != "verify":
-        overall.append(difference_chart(record, looks))
+        overall.append(tuning_chart(summary, result.tuning, looks))
+    overall.append(difference_chart(summary, looks))
     timelines = {(trial.scenario, trial.policy) for trial in result.trials}
     window = min(_REQUESTS_A_TIMELINE, max(16, _REQUESTS_A_PAGE // max(len(timelines), 1)))
-    tabs = [_tab(record, n, looks, window) for n in sorted({scenario for scenario, _ in timelines})]
-    return Gallery(_drawn(overall), tabs, {look.label: look.colour for look in looks})
-
-
-def changes_gallery(found: Changes) -> Gallery:
-    labels = dict.fromkeys(change.policy for change in found.changes)
-    looks = {label: Look(label, number) for number, label in enumerate(labels)}
-    colours = {label: look.colour for label, look in looks.items()}
-    return Gallery(_drawn([changes_chart(found, looks)]), [], colours)
+    tabs = [
+        _tab(summary, n, looks, window) for n in sorted({scenario for scenario, _ in timelines})
+    ]
+    return Gallery(drawn(overall), tabs, {look.label: look.colour for look in looks})
 
 
 def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
@@ -75,11 +61,11 @@ def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
     policies = [
         (look, runs)
         for look, contender in zip(looks, summary.contenders, strict=True)
-        if (runs := [run for run in contender.runs if run.trial.scenario == number])
+        if (runs := contender.runs_at(number))
     ]
     typical = [(look, typical_run(runs)) for look, runs in policies]
     charts = [timeline_chart(typical, window)]
-    if summary.result.kind != "verify":
+    if not summary.verifies:
         limits = summary.result.plan.limits if scenario.role == "load" else None
         slotted = {n for n, each in enumerate(summary.contenders) if has_slots(each.info)}
         charts += [
@@ -92,8 +78,8 @@ def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
         description += " Of each policy's runs, the one with the median p95 is drawn."
     if scenario.role == "check":
         description += " This is a check, and no part of the comparison."
-    return Tab(scenario.name, description, _drawn(charts), slowest_table(summary, number))
+    return Tab(scenario.name, description, drawn(charts), slowest_table(summary, number))
 
 
-def _drawn(charts: list[Chart]) -> list[Chart]:
+def drawn(charts: list[Chart]) -> list[Chart]:
     return [chart for chart in charts if chart.panels]

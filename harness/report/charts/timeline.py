@@ -189,7 +189,9 @@ def _panel(
         )
         traces += _worker_traces(look, run, blocks, window)
     metrics = run.metrics
-    figures = [f"p95 {number(metrics.latency_ms.p95)} ms".replace("inf ms", "never")]
+    figures = [
+        "p95 never" if (p95 := metrics.latency_ms.p95) == np.inf else f"p95 {number(p95)} ms"
+    ]
     if metrics.padding_share is not None:
         figures += [
             f"{percent(metrics.padding_share)} padding",

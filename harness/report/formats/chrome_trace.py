@@ -30,7 +30,7 @@ def _events(summary: Summary) -> Iterator[Event]:
     result, pid = summary.result, 0
     for number, scenario in enumerate(result.scenarios):
         for contender in summary.contenders:
-            if runs := [run for run in contender.runs if run.trial.scenario == number]:
+            if runs := contender.runs_at(number):
                 run, pid = typical_run(runs), pid + 1
                 name = f"{contender.info.label} on {scenario.name} ({result.basis})"
                 yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}

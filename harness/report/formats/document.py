@@ -1,28 +1,34 @@
-"""The `--json` document of a result. Keys are only ever added."""
+"""The `--json` document of a result, and of a comparison. Keys are only ever added."""
 
 from typing import Any
 
 import msgspec
 
+from harness.analysis.changes import Changes
 from harness.analysis.choice import choice
-from harness.analysis.delays import PARTS
+from harness.analysis.gates import Check
 from harness.analysis.queueing import queue_series
-from harness.analysis.reproduction import replicate
+from harness.analysis.reproduction import LOAD, LONGEST_WAIT_MS, Replication, replicate
 from harness.analysis.runs import Run, method_of
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import rollback_criterion
-from harness.core.request import NS_PER_MS
 from harness.records.plan import Plan
+from harness.report.sections import changes
+from harness.report.words.advice import tell
+from harness.report.words.checks import evidence
+from harness.report.words.reproduction import load_in_words, tell_claims
+from harness.report.words.verdict import note, rollback, verdict
+from harness.report.words.warnings import doubt, warning
 
 FORMAT = 1
 _QUEUE_POINTS = 50
+_SCENARIO = ("name", "role", "trace", "trace_digest", "inputs_digest", "origin", "load")
 
 
 def document(summary: Summary) -> dict[str, Any]:
     result = summary.result
     optional = {
-        "rollback": rollback_criterion(result) if result.kind == "review" else None,
-        "reproduction": replicate(summary),
+        "rollback": rollback(summary),
+        "reproduction": (found := replicate(summary)) and _reproduction(found),
         "retrieval": result.retrieval,
         "predictions": result.predictions or None,
         "capacity": result.capacity,
@@ -36,34 +42,50 @@ def document(summary: Summary) -> dict[str, Any]:
         **dict(zip(("method", "clock"), method_of(result), strict=True)),
         "finished": result.finished,
         "policies": [_policy(summary, number) for number in range(len(summary.contenders))],
-        "verdict": summary.verdict,
-        "gates": summary.shared_checks,
-        "warnings": summary.warnings,
-        "advice": summary.advice,
-        "next_steps": summary.next_steps,
+        "verdict": verdict(summary),
+        "gates": list(map(_check, summary.shared_checks)),
+        "warnings": list(map(warning, summary.caveats)),
+        "advice": list(map(tell, summary.advice)),
+        "next_steps": list(map(tell, summary.next_steps)),
         **{
             key: _with_specs(msgspec.to_builtins(value), result.plan)
             for key, value in optional.items()
             if value is not None
         },
-        "scenarios": [
-            {
-                key: getattr(scenario, key)
-                for key in (
-                    "name",
-                    "role",
-                    "trace",
-                    "trace_digest",
-                    "inputs_digest",
-                    "origin",
-                    "load",
-                )
-            }
-            for scenario in result.scenarios
-        ],
+        "scenarios": [{key: getattr(s, key) for key in _SCENARIO} for s in result.scenarios],
         "plan": result.plan,
         "provenance": result.provenance,
         "command": result.command,
+    }
+
+
+def changes_document(found: Changes) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        **vars(found),
+        "changes": [vars(each) | {"note": changes.note(each)} for each in found.changes],
+        "warnings": list(map(changes.warning, found.warnings)),
+        "verdict": {"decision": found.decision, "sentence": changes.conclusion(found)},
+    }
+
+
+def _check(check: Check) -> dict[str, Any]:
+    told = evidence(check)
+    return {"gate": check.gate, "name": check.name, "status": check.status, "evidence": told}
+
+
+def _reproduction(found: Replication) -> dict[str, Any]:
+    keys = ("claim", "held", "evidence")
+    return {
+        "exact": found.exact,
+        "published_longest_wait_ms": LONGEST_WAIT_MS,
+        "longest_wait_ms": found.longest_wait_ms,
+        "full_batch_ms": found.full_batch_ms,
+        "burst_gap_ms": found.burst_gap_ms,
+        "load": found.load,
+        "published_load": LOAD,
+        "load_in_words": load_in_words(found),
+        "findings": [dict(zip(keys, told, strict=True)) for told in tell_claims(found)],
     }
 
 
@@ -79,13 +101,14 @@ def _with_specs(value: Any, plan: Plan) -> Any:
 
 def _policy(summary: Summary, number: int) -> dict[str, Any]:
     contender, capacity = summary.contenders[number], summary.result.capacity
+    compared = contender.comparison
     holds = capacity is None or any(row.load for row in capacity.policies if row.policy == number)
     return {
         "policy": contender.info.spec,
         "label": contender.info.label,
         "passed": holds and not contender.failures,
-        "gates": contender.checks,
-        "comparison": contender.comparison,
+        "gates": list(map(_check, contender.checks)),
+        "comparison": compared and vars(compared) | {"note": note(compared, summary.result.plan)},
         "runs": [_run(run) for run in contender.timed_runs],
         "checks": [_run(run) for run in contender.runs if run.scenario.role == "check"],
     }
@@ -93,18 +116,13 @@ def _policy(summary: Summary, number: int) -> dict[str, Any]:
 
 def _slow_request(run: Run, index: int) -> dict[str, Any]:
     scenario, trial = run.scenario, run.trial
-    parts = (
-        [None] * len(PARTS)
-        if run.delays_ns is None
-        else (run.delays_ns[index] / NS_PER_MS).tolist()
-    )
     return {
         "id": scenario.id[index],
         "class": scenario.class_name[index],
         "outcome": trial.outcome[index],
         "batch": trial.batch[index],
-        "total_ms": (trial.end_ns[index] - scenario.arrival_ns[index]) / NS_PER_MS,
-        **{f"{part.replace(' ', '_')}_ms": ms for part, ms in zip(PARTS, parts, strict=True)},
+        "total_ms": run.took_ms(index),
+        **{f"{part.replace(' ', '_')}_ms": ms for part, ms in run.parts_ms(index).items()},
     }
 
 
@@ -113,7 +131,7 @@ def _run(run: Run) -> dict[str, Any]:
         "scenario": run.scenario.name,
         "round": run.trial.round,
         "valid": run.valid,
-        "invalid_because": run.invalid_because,
+        "invalid_because": list(map(doubt, run.doubts)),
         **vars(run.metrics),
         "equality": run.trial.equality,
         "health": run.trial.health,

@@ -1,19 +1,17 @@
 """Which file `report` writes, and in which format."""
 
 from pathlib import Path
+from typing import Any
 
-from harness.analysis.changes import Changes
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.files.atomic import atomic_writer, refuse_to_overwrite, write_atomically
-from harness.records.generation import GenerationResult
 from harness.records.store import FILE_NAME
-from harness.report.charts.gallery import changes_gallery
 from harness.report.formats.chrome_trace import write_chrome_trace
-from harness.report.formats.html import is_report, render_page, write_report
+from harness.report.formats.html import is_report, render
 from harness.report.formats.markdown import markdown
 from harness.report.formats.requests_csv import write_requests
-from harness.report.sections.page import Page, page
+from harness.report.page import Page
 
 _FILE_NAMES = {
     "html": "report.html",
@@ -49,29 +47,22 @@ def choose_target(
     return out, format_
 
 
-def check_page_target(out: Path, force: bool) -> None:
+def page_format(out: Path, force: bool) -> str:
     """For a comparison, which has a page and Markdown alone."""
     if out.is_dir() or out.suffix.lower() not in (".html", ".md"):
         raise InputError(f"--out {out} is not a page. Name a file that ends in .html or .md.")
     refuse_to_overwrite(out, force)
+    return _BY_SUFFIX[out.suffix.lower()]
 
 
-def export_changes(shown: Page, found: Changes, path: Path) -> None:
-    as_html = path.suffix.lower() == ".html"
-    text = render_page(shown, changes_gallery(found)) if as_html else markdown(shown)
-    write_atomically(path, text.encode())
-
-
-def export(record: Summary | GenerationResult, path: Path, format_: str) -> None:
-    if format_ == "html":
-        write_report(record, path)
-    elif format_ == "markdown":
-        write_atomically(path, markdown(page(record)).encode())
-    elif isinstance(record, GenerationResult) or not record.result.trials:
+def export(page: Page[Any], path: Path, format_: str = "html") -> None:
+    if format_ in ("html", "markdown"):
+        write_atomically(path, (render if format_ == "html" else markdown)(page).encode())
+    elif not isinstance(page.subject, Summary) or not page.subject.result.trials:
         raise InputError(
             f"this result keeps no record of each request, which {format_} needs. "
             "Write html or markdown, or take its figures from --json."
         )
     else:
         with atomic_writer(path) as file:
-            (write_requests if format_ == "csv" else write_chrome_trace)(record, file)
+            (write_requests if format_ == "csv" else write_chrome_trace)(page.subject, file)

@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import msgspec
@@ -12,18 +13,17 @@ from markupsafe import Markup, escape
 
 from harness.analysis.summary import Summary
 from harness.files.atomic import write_atomically
-from harness.records.generation import GenerationResult
-from harness.report.blocks import Grid, Sentence
+from harness.report.blocks import Grid
 from harness.report.charts.chart import DARK, Panel
-from harness.report.charts.gallery import Gallery, gallery
-from harness.report.sections.page import Page, page
+from harness.report.outline import page
+from harness.report.page import Page, Place
 from harness.report.text import joints, printable
 
 _SIGNATURE = b'<meta name="generator" content="batch-budget">'
 
 
-def write_report(record: Summary | GenerationResult, path: Path) -> None:
-    write_atomically(path, render(record).encode())
+def write_report(summary: Summary, path: Path) -> None:
+    write_atomically(path, render(page(summary)).encode())
 
 
 def is_report(path: Path) -> bool:
@@ -32,11 +32,7 @@ def is_report(path: Path) -> bool:
         return _SIGNATURE in file.read(512)
 
 
-def render(record: Summary | GenerationResult) -> str:
-    return render_page(page(record), gallery(record))
-
-
-def render_page(shown: Page, charts: Gallery) -> str:
+def render(shown: Page[Any]) -> str:
     assets = files("harness.report") / "assets"
     scripts = [
         source.read_text("utf-8")
@@ -61,7 +57,8 @@ def render_page(shown: Page, charts: Gallery) -> str:
     environment.tests["grid"] = lambda block: isinstance(block, Grid)
     return environment.from_string((assets / "report.html").read_text("utf-8")).render(
         page=shown,
-        gallery=charts,
+        Place=Place,
+        gallery=shown.charts(shown.subject),
         dark=DARK,
         signature=Markup(_SIGNATURE.decode()),
         style=Markup((assets / "report.css").read_text("utf-8")),
@@ -73,7 +70,7 @@ def render_page(shown: Page, charts: Gallery) -> str:
     )
 
 
-def first_screen(shown: Page) -> str:
+def first_screen(shown: Page[Any]) -> str:
     """The verdict and its table, with no script or style: for a notebook."""
 
     def row(tag: str, cells: Sequence[str]) -> str:
@@ -83,14 +80,10 @@ def first_screen(shown: Page) -> str:
         "".join(
             ["<table>", row("th", grid.headers), *(row("td", r) for r in grid.rows), "</table>"]
         )
-        for grid in shown.scoreboard
+        for grid in shown.at(Place.SUMMARY)
         if isinstance(grid, Grid)
     ]
-    said = [
-        f"<p>{escape(printable(b.text))}</p>"
-        for b in shown.beside_verdict
-        if isinstance(b, Sentence)
-    ]
+    said = [f"<p>{escape(printable(str(block)))}</p>" for block in shown.at(Place.VERDICT)]
     return f"<p><strong>{escape(printable(shown.verdict))}</strong></p>{''.join(said + tables)}"
 
 

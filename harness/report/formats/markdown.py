@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from harness.report.blocks import Block, Grid, Sentence
-from harness.report.sections.page import Page
+from harness.report.page import Page, Place
 from harness.report.text import printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "&#96;"}
@@ -15,7 +16,7 @@ _MARKUP = re.compile(r"[\\*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 _LIST_MARK = re.compile(r"^(\d*)([-+.)])")
 
 
-def markdown(page: Page) -> str:
+def markdown(page: Page[Any]) -> str:
     provenance = [
         [topic, "; ".join(f"{name} = {value}" for name, value in facts)]
         for topic, facts in page.provenance.items()
@@ -25,12 +26,12 @@ def markdown(page: Page) -> str:
     parts = [
         f"## {_escape(page.title)}",
         f"**{_escape(page.verdict)}**",
-        *_blocks(page.beside_verdict),
+        *_blocks(page.at(Place.VERDICT)),
         _paragraph(f"{page.basis.capitalize()} · {page.subtitle}"),
-        *_blocks([*page.scoreboard, *page.warnings, *page.figures]),
-        *_folded("Every check, with its evidence", page.gates),
-        *_folded("The slowest requests", page.slowest),
-        *_folded("More advice", page.advice),
+        *_blocks(page.at(Place.SUMMARY) + page.at(Place.WARNINGS) + page.at(Place.FIGURES)),
+        *_folded("Every check, with its evidence", page.at(Place.GATES)),
+        *_folded("The slowest requests", page.at(Place.SLOWEST)),
+        *_folded("More advice", page.at(Place.ADVICE)),
         *_folded("Provenance", [Grid("", ("topic", "as recorded"), provenance, left=2)]),
         "To repeat it:",
         f"{fence}console\n{command}\n{fence}",
@@ -62,7 +63,7 @@ def _blocks(blocks: Iterable[Block]) -> Iterable[str]:
     for block in blocks:
         if isinstance(block, Sentence):
             opening = {"warning": "> ", "failure": "> ", "heading": "### "}.get(block.tone, "")
-            yield opening + _paragraph(block.text)
+            yield opening + _paragraph(str(block))
         elif block.rows:
             if block.title:
                 yield f"**{_escape(block.title)}**"

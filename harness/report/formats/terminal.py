@@ -7,6 +7,7 @@ from rich.console import Console
 from harness.report.blocks import Block, Grid
 from harness.report.text import BRIEF_WIDTH, say, table
 
+MORE = "The rest is in the report, or printed with --full."
 _STYLES = {"heading": "bold underline", "warning": "yellow", "failure": "red", "note": "dim"}
 
 
@@ -24,7 +25,7 @@ def show(console: Console, blocks: Iterable[Block], *, wrap: bool | None = None)
         else:
             style = _STYLES.get(block.tone, "")
             wrapped = False if block.tone == "command" else wrap
-            say(console, block.text, style, wrap=wrapped, indent="  ")
+            say(console, str(block), style, wrap=wrapped, indent="  ")
         previous = block
 
 

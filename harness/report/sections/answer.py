@@ -1,29 +1,43 @@
 """What stands beside the verdict, on a page's first screen and in the terminal alike."""
 
-from harness.analysis.gates import GATES
+from collections.abc import Iterator
+
+from harness.analysis.gates import failures
 from harness.analysis.metrics import Objective
 from harness.analysis.runs import by_load, typical
 from harness.analysis.summary import Summary
 from harness.analysis.tradeoffs import NOTABLE, Price, prices
-from harness.analysis.verdict import Contender
-from harness.records.plan import Conditions, Fault
-from harness.report.blocks import Grid, Sentence
-from harness.report.sections.tables import milliseconds
-from harness.report.text import NOTHING, number, percent
+from harness.analysis.verdict import Assessment
+from harness.report.blocks import Block, Grid, Sentence, warn
+from harness.report.text import NOTHING, Bad, Good, milliseconds, number, percent
+from harness.report.words.advice import tell
+from harness.report.words.checks import GATES
+from harness.report.words.verdict import bounds, rollback
+from harness.report.words.warnings import warning
 
+_FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
 _PRICES_NAMED = 3
 
 
-def injected(conditions: Conditions) -> list[Sentence]:
+def injected(summary: Summary) -> Iterator[Block]:
+    conditions = summary.result.plan.conditions
     flags = [f"--inject {conditions.inject}"] if conditions.inject else []
-    flags += map(_describe_fault, conditions.faults)
-    told = f"A failure was injected on purpose: {'; '.join(flags)}."
-    return [Sentence(told, "warning")] if flags else []
+    flags += [f"a worker {_FAULTS[f.kind]} at {f.at_ms:,g} ms (--fault)" for f in conditions.faults]
+    if flags:
+        yield Sentence(f"A failure was injected on purpose: {'; '.join(flags)}.", "warning")
 
 
-def _describe_fault(fault: Fault) -> str:
-    verb = {"raise": "raises an error", "die": "dies", "stall": "stalls"}[fault.kind]
-    return f"a worker {verb} at {fault.at_ms:,g} ms (--fault)"
+def warnings(summary: Summary) -> Iterator[Block]:
+    return (warn(warning(found)) for found in summary.caveats)
+
+
+def advice(summary: Summary) -> Iterator[Block]:
+    for a in map(tell, summary.advice):
+        yield Sentence(
+            f"Advice for {a.policy}: {a.symptom}, because {a.mechanism}. Next, {a.change}."
+        )
+    if criterion := rollback(summary):
+        yield Sentence(criterion)
 
 
 def who_pays(summary: Summary) -> list[Sentence]:
@@ -56,42 +70,38 @@ def _describe_price(price: Price, name_the_load: bool) -> str:
     )
 
 
-def next_steps(summary: Summary) -> list[Sentence]:
+def next_steps(summary: Summary) -> Iterator[Block]:
     """Policies that fail alike share a sentence."""
-    labels: dict[str, list[str]] = {}
-    for step in summary.next_steps:
-        told = f"{step.change}. Why: {step.symptom}; {step.mechanism}."
-        labels.setdefault(told, []).append(step.policy)
-    return [
-        Sentence(f"Next, for {', '.join(names)}: {told}", "step") for told, names in labels.items()
-    ]
+    labels: dict[tuple[str, str], list[str]] = {}
+    for step in map(tell, summary.next_steps):
+        why = f"Why: {step.symptom}; {step.mechanism}."
+        labels.setdefault((step.change, why), []).append(step.policy)
+    for (change, why), names in labels.items():
+        yield Sentence(f"Next, for {', '.join(names)}: {change}.", "step", why)
 
 
-def scoreboard(summary: Summary) -> Grid:
+def scoreboard(summary: Summary) -> Iterator[Block]:
     """A row for each policy, with the columns that decide first."""
-    result, objective = summary.result, Objective.parse(summary.result.plan.objective)
-    loads = [n for n, scenario in enumerate(result.scenarios) if scenario.role == "load"]
-    columns = [(Objective("p95"), n, f"{result.scenarios[n].name} p95, ms") for n in loads]
-    if len(loads) == 1:
-        figures = dict.fromkeys(
-            [objective, Objective("p95"), Objective("p50"), Objective("padding")]
-        )
-        columns = [(figure, loads[0], _heading(figure)) for figure in figures]
+    objective, p95 = Objective.parse(summary.result.plan.objective), Objective("p95")
+    columns = [(p95, n, f"{load.name} p95, ms") for n, load in summary.loads.items()]
+    if len(columns) == 1:
+        figures = dict.fromkeys([objective, p95, Objective("p50"), Objective("padding")])
+        columns = [(figure, columns[0][1], _heading(figure)) for figure in figures]
     headers = ["policy", "gates", *(heading for _, _, heading in columns)]
-    rows = []
-    for contender in summary.contenders:
-        row = [contender.info.label, _gates(summary, contender)]
-        for figure, load, _ in columns:
-            value = typical([r for r in contender.runs if r.trial.scenario == load], figure.of)
-            row.append(_amount(figure, value))
-        rows.append(row)
-    if len(rows) > 1:
-        headers.append(
-            f"{objective.words if objective.is_latency else ''} ratio (95% interval)".strip()
-        )
-        for row, contender in zip(rows, summary.contenders, strict=True):
-            row.append(_ratio(contender))
-    return Grid("", headers, rows, left=2)
+    if compared := len(summary.contenders) > 1:
+        headers.append(f"{objective.words} " * objective.is_latency + "ratio (95% interval)")
+    rows = [
+        [each.info.label, _gates(summary, each)]
+        + [_amount(figure, typical(each.runs_at(load), figure.of)) for figure, load, _ in columns]
+        + [_ratio(each)] * compared
+        for each in summary.contenders
+    ]
+    yield Grid("", headers, rows, left=2)
+    gaps = ["latency, since no --slo was given"] if summary.result.plan.limits is None else []
+    if not any(contender.vectors_checked for contender in summary.contenders):
+        gaps.append("vectors, since none was checked")
+    if gaps and summary.result.reproduction is None:
+        yield Sentence(f"The gates do not judge {', or '.join(gaps)}.", "note")
 
 
 def _heading(figure: Objective) -> str:
@@ -106,31 +116,19 @@ def _amount(figure: Objective, value: float | None) -> str:
     return milliseconds(value) if figure.is_latency else number(value, 0)
 
 
-def _gates(summary: Summary, contender: Contender) -> str:
+def _gates(summary: Summary, contender: Assessment) -> str:
     checks = [*summary.shared_checks, *contender.checks]
-    if failed := sorted({check.gate for check in checks if check.status == "fail"}):
-        return f"FAIL {', '.join(GATES[gate].lower() for gate in failed)}"
+    if failed := sorted({check.gate for check in failures(checks)}):
+        return Bad(f"FAIL {', '.join(GATES[gate] for gate in failed)}")
     if not contender.runs:
         return "not run"
-    if any(check.gate == 4 and check.status == "pass" for check in checks):
-        return "pass"
-    return "correct" if contender.vectors_checked else "not judged"
+    if any(check.gate == 4 and check.passed for check in checks):
+        return Good("pass")
+    return Good("correct") if contender.vectors_checked else "not judged"
 
 
-def _ratio(contender: Contender) -> str:
+def _ratio(contender: Assessment) -> str:
     if contender.comparison is None:
         return "baseline"
-    if (interval := contender.comparison.interval) is None:
-        return NOTHING
-    bounds = f" ({interval.low:,.2f}–{interval.high:,.2f})" if interval.bounded else ""
-    return f"{interval.ratio:,.2f}{bounds}"
-
-
-def unjudged(summary: Summary) -> list[Sentence]:
-    """What the gates had no evidence for."""
-    gaps = []
-    if summary.result.plan.limits is None:
-        gaps.append("latency, since no --slo was given")
-    if not any(contender.vectors_checked for contender in summary.contenders):
-        gaps.append("vectors, since none was checked")
-    return [Sentence(f"The gates do not judge {', or '.join(gaps)}.", "note")] if gaps else []
+    ratio = contender.comparison.interval
+    return f"{ratio.ratio:,.2f}{bounds(ratio, ' ({})')}" if ratio else NOTHING

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.core.percentiles import nearest_rank
 from harness.core.request import NS_PER_MS
-from harness.report.blocks import Block, Grid, Sentence
+from harness.report.blocks import Block, Columns, Sentence, grid
 from harness.report.text import number, percent
 
 
@@ -14,29 +14,20 @@ def calibration_blocks(model: Mapping[str, Any], paths: list[str]) -> list[Block
     curves = {name: model[name] for name in ("padded", "packed") if model[name]}
     if model["padded"] == model["packed"]:
         del curves["padded"]  # The manifest runs the packed graph alone.
-    rows = [
-        [
-            name,
-            number(curve["call_ns"] / NS_PER_MS, 2),
-            "–".join(number(end(curve["position_ns"][3:]) / 1000, 0) for end in (min, max)),
-            number(curve["attention_ns"], 0),
-            percent(curve["median_error"]),
-            percent(curve["worst_error"]),
-        ]
-        for name, curve in curves.items()
-    ]
-    headers = (
-        "layout",
-        "ms a call",
-        "µs a position",
-        "ns a squared position",
-        "median error",
-        "worst error",
-    )
+    columns: Columns[str] = {
+        "layout": str,
+        "ms a call": lambda name: number(model[name]["call_ns"] / NS_PER_MS, 2),
+        "µs a position": lambda name: "–".join(
+            number(end(model[name]["position_ns"][3:]) / 1000, 0) for end in (min, max)
+        ),
+        "ns a squared position": lambda name: number(model[name]["attention_ns"], 0),
+        "median error": lambda name: percent(model[name]["median_error"]),
+        "worst error": lambda name: percent(model[name]["worst_error"]),
+    }
     noise = sorted(model["noise"])
     error = max(curve["median_error"] for curve in curves.values())
     return [
-        Grid(f"Cost model for {model['key']['cpu']}", headers, rows),
+        grid(f"Cost model for {model['key']['cpu']}", curves, columns),
         Sentence(
             f"Nine calls in ten took {nearest_rank(noise, 5):.2f} to {nearest_rank(noise, 95):.2f} "
             f"of their shape's usual time, and the machine's speed drifted by {model['drift']:.1%}."

@@ -1,33 +1,54 @@
 """What `compare` says."""
 
 import math
+from collections.abc import Iterator
 from itertools import takewhile
-from typing import Any
 
-from harness.analysis.changes import Change, Changes, Difference
-from harness.report.blocks import Block, Grid, Sentence
-from harness.report.formats.document import FORMAT
-from harness.report.text import NOTHING, number, percent
+from harness.analysis.changes import Change, Changes, Difference, EveryRunHigher, Note, Unlikeness
+from harness.report.blocks import Block, Grid, Sentence, warn
+from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
 
-_STANDINGS = {"worse": "worse", "better": "better", "same": "no worse", "open": "cannot tell"}
+_STANDINGS = {"worse": "worse", "better": Good("better"), "same": "no worse", "open": "cannot tell"}
+_NOTES: dict[Note, str] = {
+    "no_valid_trial": "one result has no valid trial",
+    "never_completed": "it lands on a request that never completed",
+    "too_few_rounds": "too few valid rounds for an interval",
+    "no_rate": "no rate held the limits",
+}
+_UNCORRECTED = ", so no time is corrected: a change may be the machine's drift."
+_WARNINGS = {
+    "lone": "Only {} has {}: not compared.",
+    "unfinished": "{} is unfinished.",
+    "basis": "A is {} and B is {}: a change may be the prediction's error.",
+    "predicted": "Both results are predicted, not measured.",
+    "traffic": "The trace or its load differs: a change may come from the traffic.",
+    "cpu": "The CPU differs: a change may come from the machine.",
+    "method": "A's method is {}, and B's is {}" + _UNCORRECTED,
+    "yardstick": "A and B have no yardstick in common (it needs one version of NumPy)"
+    + _UNCORRECTED,
+}
 _MOST_DIFFERENCES = 40
 _LONGEST_VALUE = 32
 
 
-def outline_changes(found: Changes) -> list[Block]:
-    blocks: list[Block] = [Sentence("Their provenance is the same.")]
+def provenance(found: Changes) -> Iterator[Block]:
+    if found.unlike:
+        yield Sentence(_unlike(found), "warning")
     # A cost model's date stands for all its numbers.
     listed = [d for d in found.differences if d.topic != "cost model" or d.name == "created"]
     if listed := listed or list(found.differences):
         rows = [_difference(each) for each in listed[:_MOST_DIFFERENCES]]
-        blocks = [Grid("What differs in their provenance", ("what", "A", "B"), rows, left=3)]
+        yield Grid("What differs in their provenance", ("what", "A", "B"), rows, left=3)
         if more := len(listed) - len(rows):
-            blocks.append(Sentence(f"And {more:,} more; --json has them all."))
-    if found.unlike:
-        blocks.insert(0, Sentence(_unlike(found), "warning"))
+            yield Sentence(f"And {more:,} more; --json has them all.")
+    else:
+        yield Sentence("Their provenance is the same.")
     if found.drift is not None:
         told = f"The yardstick took {found.drift:.2f} times as long in B."
-        blocks.append(Sentence(f"{told} Times are corrected to the machine's speed in A."))
+        yield Sentence(f"{told} Times are corrected to the machine's speed in A.")
+
+
+def figures(found: Changes) -> Iterator[Block]:
     groups: dict[str, list[Change]] = {}
     for change in sorted(found.changes, key=lambda change: not change.scenario):
         groups.setdefault(change.scenario, []).append(change)
@@ -38,12 +59,25 @@ def outline_changes(found: Changes) -> list[Block]:
         ]
         title = f"From A to B on {scenario}" if scenario else "From A to B, over the whole result"
         headers = ("policy", "figure", "A", "B", "change", "interval", "standing")
-        blocks.append(Grid(title, headers, rows, left=2))
-    blocks.append(Sentence("Only a figure marked * can be a regression."))
-    return blocks + [Sentence(f"Warning: {warning}", "warning") for warning in found.warnings]
+        yield Grid(title, headers, rows, left=2)
+    yield Sentence("Only a figure marked * can be a regression.")
 
 
-def deciding_table(found: Changes) -> Grid:
+def warnings(found: Changes) -> Iterator[Block]:
+    return (warn(warning(each)) for each in found.warnings)
+
+
+def warning(found: Unlikeness) -> str:
+    return _WARNINGS[found.kind].format(found.a, found.b)
+
+
+def note(change: Change) -> str | None:
+    if isinstance(change.note, EveryRunHigher):
+        return f"every run is at least {change.note.factor:,.1f} times as high"
+    return change.note and _NOTES[change.note]
+
+
+def deciding(found: Changes) -> Iterator[Block]:
     judged = [change for change in found.changes if change.judged]
     # A row of no wrong vectors is left out, unless there is nothing else to show.
     judged = [c for c in judged if c.unit != "vectors" or c.a or c.b] or judged
@@ -54,40 +88,27 @@ def deciding_table(found: Changes) -> Grid:
         where = f" on {change.scenario}" if several and change.scenario else ""
         rows.append([policy, change.figure + where, standing, *amounts])
     headers = ("policy", "figure", "standing", "A", "B", "change", "interval")
-    return Grid("The figures that decide", headers, rows, left=3)
+    yield Grid("The figures that decide", headers, rows, left=3)
 
 
-def conclusion(found: Changes) -> tuple[str, str]:
-    """The decision, and its sentence."""
-    decision, sentence = _by_figures(found)
-    return decision, f"{_unlike(found)} {sentence}" if found.unlike else sentence
+def conclusion(found: Changes) -> str:
+    return f"{_unlike(found)} {_by_figures(found)}" if found.unlike else _by_figures(found)
 
 
 def _unlike(found: Changes) -> str:
     return f"The {' and the '.join(found.unlike)} changed, so A and B did not do the same job."
 
 
-def _by_figures(found: Changes) -> tuple[str, str]:
+def _by_figures(found: Changes) -> str:
     beyond = f"beyond {found.threshold * 100:g}%"
     if worse := found.judged("worse"):
-        return "regression", f"Regression: {_describe(worse)}."
+        return f"Regression: {_describe(worse)}."
     if unsettled := found.judged("open"):
         remedy = "; more --repeats may settle it" if unsettled[0].ratio and not found.unlike else ""
         told = f"a regression {beyond} is neither shown nor ruled out: {_describe(unsettled)}"
-        return "inconclusive", f"Inconclusive: {told}{remedy}."
+        return f"Inconclusive: {told}{remedy}."
     better = found.judged("better")
-    return "no_regression", f"No regression {beyond}" + (
-        f", and a gain: {_describe(better)}." if better else "."
-    )
-
-
-def changes_document(found: Changes) -> dict[str, Any]:
-    decision, sentence = conclusion(found)
-    return {
-        "format": FORMAT,
-        **vars(found),
-        "verdict": {"decision": decision, "sentence": sentence},
-    }
+    return f"No regression {beyond}" + (f", and a gain: {_describe(better)}." if better else ".")
 
 
 def _difference(difference: Difference) -> list[str]:
@@ -110,14 +131,14 @@ def _row(change: Change, *, first: bool) -> list[str]:
         _amount(change, change.b),
         NOTHING if change.ratio is None else _signed(change.ratio),
         NOTHING if change.interval is None else " to ".join(map(_signed, change.interval)),
-        "REGRESSION" if change.judged and change.standing == "worse" else standing,
+        Bad("REGRESSION") if change.judged and change.standing == "worse" else standing,
     ]
 
 
 def _describe(changes: list[Change]) -> str:
     change = changes[0]
     where = f" on {change.scenario}" if change.scenario else ""
-    evidence = change.note
+    evidence = note(change)
     if change.ratio and change.interval:
         evidence = f"{_signed(change.ratio)}, interval {' to '.join(map(_signed, change.interval))}"
     return (
@@ -130,7 +151,7 @@ def _describe(changes: list[Change]) -> str:
 
 def _amount(change: Change, value: float | None) -> str:
     if value == math.inf:
-        return "never"
+        return NEVER
     if change.unit == "share":
         return percent(value)
     return (

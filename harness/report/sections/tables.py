@@ -1,274 +1,150 @@
-"""A result's tables as plain cells, for the terminal, Markdown and HTML alike."""
+"""The figures of each load, the comparisons and the gates, as tables."""
 
-import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import attrgetter
 
-from harness.analysis.gates import GATES, Check
-from harness.analysis.metrics import Metrics, Objective, has_slots
-from harness.analysis.runs import Run, by_load, trusted, typical
+from harness.analysis.metrics import Objective, has_slots
+from harness.analysis.runs import Run, trusted, typical
 from harness.analysis.summary import Summary
 from harness.core.percentiles import STATISTICS
 from harness.core.request import Outcome
-from harness.report.blocks import Grid
-from harness.report.text import NOTHING, number, percent
+from harness.records.plan import PolicyInfo
+from harness.report.blocks import Block, Columns, Grid, Sentence, grid
+from harness.report.sections.setting import describe_scenario
+from harness.report.text import NOTHING, Bad, Good, Moot, milliseconds, number, percent
+from harness.report.words.advice import ending
+from harness.report.words.checks import GATES, evidence
+from harness.report.words.verdict import bounds
 
-STATUS_WORDS = {"pass": "pass", "fail": "FAIL", "not_applicable": "not applicable"}
+STATUS_WORDS = {True: Good("pass"), False: Bad("FAIL"), None: Moot("not applicable")}
+_STANDINGS = {"wins": Good("better"), "loses": "not better", "open": "cannot tell"}
 _MOST_CLASSES = 8
 
-
-def milliseconds(value: float | None) -> str:
-    return "never" if value == math.inf else number(value)
+Group = tuple[PolicyInfo, Sequence[Run]]
 
 
-def load_tables(summary: Summary, scenario: int) -> list[Grid]:
-    """Each figure is the median over a policy's valid runs of that scenario."""
-    groups = [
-        (contender.info.label, runs)
-        for contender in summary.contenders
-        for runs in by_load(contender.runs)
-        if runs[0].trial.scenario == scenario
-    ]
-    grids = [_latency(groups), _classes(groups), outcome_table(groups)]
-    seen = [group for group in groups if group[1][0].trial.batches is not None]  # not behind a URL
-    slotted = {each.info.label for each in summary.contenders if has_slots(each.info)}
-    grids += [_batches(seen, slotted), _pauses(seen), _work(seen)]
-    return [grid for grid in grids if grid.rows]
+def _median(path: str, spell: Callable[[float | None], str] = number) -> Callable[[Group], str]:
+    """A column of one of the metrics: its median over each policy's valid runs."""
+    return lambda group: spell(typical(group[1], attrgetter(path)))
 
 
-def comparison_table(summary: Summary) -> Grid:
-    words = Objective.parse(summary.result.plan.objective).words
-    standings = {"wins": "better", "loses": "not better", "open": "cannot tell"}
+def _vectors(group: Group) -> str:
+    checked = [run.vectors_equal for run in group[1] if run.vectors_checked]
+    return NOTHING if not checked else Good("equal") if all(checked) else Bad("WRONG")
+
+
+_whole = partial(number, digits=0)
+_slots = _median("slot_occupancy", partial(percent, digits=0))
+_LATENCY: Columns[Group] = {
+    "n": _median("counted", _whole),
+    **{statistic: _median(f"latency_ms.{statistic}", milliseconds) for statistic in STATISTICS},
+    "req/s": _median("throughput_per_s"),
+    "vectors": _vectors,
+}
+_BATCHES: Columns[Group] = {
+    "used": _median("used_positions", _whole),
+    "occupied": _median("occupied_positions", _whole),
+    "padding": _median("padding_share", percent),
+    "slots filled": lambda group: _slots(group) if has_slots(group[0]) else "token-bound",
+    "mean batch": _median("mean_batch_size", partial(number, digits=2)),
+}
+_PAUSES: Columns[Group] = {
+    "pauses": _median("pauses", _whole),
+    "paused p95": _median("paused_ms.p95"),
+    "paused max": _median("paused_ms.max"),
+}
+_WORK: Columns[Group] = {
+    "queue age p50": _median("queue_age_ms.p50", milliseconds),
+    "queue age max": _median("queue_age_ms.max", milliseconds),
+    "reordered": lambda group: "yes" if any(run.metrics.reordered for run in group[1]) else "no",
+    "encoder": _median("busy_ms", _whole),
+    "resting RSS": _median("resting_rss_mb", _whole),
+    "peak RSS": _median("peak_rss_mb", _whole),
+}
+
+
+def loads(summary: Summary) -> Iterator[Block]:
+    for place, scenario in summary.loads.items():
+        groups = [(each.info, runs) for each in summary.contenders if (runs := each.runs_at(place))]
+        seen = [group for group in groups if group[1][0].trial.batches is not None]  # not by URL
+        pausing = [group for group in seen if any(run.metrics.pauses for run in group[1])]
+        if groups:
+            yield Sentence(describe_scenario(scenario), "heading")
+        yield _by_policy("Latency, ms", groups, _LATENCY)
+        yield _classes(groups)
+        yield outcome_table(groups)
+        yield _by_policy("Positions and batches", seen, _BATCHES)
+        yield _by_policy("Pauses between layers, ms", pausing, _PAUSES)
+        yield _by_policy("Queue and encoder, ms; memory, MB", seen, _WORK)
+
+
+def _by_policy(title: str, groups: Sequence[Group], columns: Columns[Group], left: int = 1) -> Grid:
+    return grid(title, groups, {"policy": lambda group: group[0].label, **columns}, left)
+
+
+def _classes(groups: Sequence[Group]) -> Grid:
     rows = []
-    for contender in summary.contenders:
-        if (comparison := contender.comparison) is not None:
-            interval = comparison.interval
-            bounded = interval is not None and interval.bounded
-            rows.append(
-                [
-                    contender.info.label,
-                    "fails a gate"
-                    if contender.failures
-                    else "worse"
-                    if comparison.worse
-                    else standings[comparison.standing],
-                    number(interval.ratio if interval else None, 2),
-                    f"{interval.low:.2f}–{interval.high:.2f}" if interval and bounded else NOTHING,
-                    str(interval.pairs if interval else 0),
-                ]
-            )
-    title = f"Against {summary.contenders[0].info.label}, on {words} (lower is better)"
-    return Grid(title, ("policy", "standing", "ratio", "95% interval", "pairs"), rows, left=2)
-
-
-def gate_tables(summary: Summary) -> list[Grid]:
-    """One for each gate. A check that reads alike for every policy is given once."""
-    grids = []
-    for gate, name in GATES.items():
-        holders: dict[Check, list[str]] = {c: [] for c in summary.shared_checks if c.gate == gate}
-        for contender in summary.contenders:
-            for check in contender.checks:
-                if check.gate == gate:
-                    holders.setdefault(check, []).append(contender.info.label)
-        names = list(dict.fromkeys(check.name for check in holders))
-        rows = [
-            [
-                check.name,
-                "all"
-                if not labels or len(labels) == len(summary.contenders) > 1
-                else ", ".join(labels),
-                STATUS_WORDS[check.status],
-                check.evidence,
-            ]
-            for check, labels in sorted(holders.items(), key=lambda item: names.index(item[0].name))
-        ]
-        if rows:
-            headers = ("check", "policy", "status", "evidence")
-            grids.append(Grid(f"Gate {gate}: {name.lower()}", headers, rows, left=4))
-    return grids
-
-
-def equality_table(summary: Summary) -> Grid:
-    rows, first = [], summary.result.scenarios[0].name
-    for contender in summary.contenders:
-        for run in contender.timed_runs:
-            if (equality := run.trial.equality) is not None:
-                status = "pass" if equality.passed else "fail"
-                rows.append(
-                    [
-                        contender.info.label + run.scenario.name.removeprefix(first),
-                        ", ".join(run.metrics.graphs or ()) or NOTHING,
-                        STATUS_WORDS[status if run.vectors_checked else "not_applicable"],
-                        number(equality.compared, 0),
-                        number(equality.failed, 0),
-                        _difference(equality.max_abs_diff),
-                        number(equality.min_cosine, 6),
-                    ]
-                )
-    headers = (
-        "policy",
-        "graph",
-        "status",
-        "compared",
-        "failed",
-        "largest difference",
-        "smallest cosine",
-    )
-    return Grid("Vectors, by request ID", headers, rows, left=3)
-
-
-def retrieval_table(summary: Summary, *, brief: bool = False) -> Grid | None:
-    retrieval, policies = summary.result.retrieval, summary.result.plan.policies
-    if retrieval is None:
-        return None
-    depths = list(retrieval.scores[0].recall)
-    if brief:
-        depths = sorted({depths[0], depths[-1]})
-    grid = Grid(
-        f"Retrieval on {retrieval.name}: {retrieval.questions:,} questions, "
-        f"{retrieval.passages:,} passages",
-        (
-            "policy or contract",
-            *(f"recall@{depth}" for depth in depths),
-            "MRR",
-            f"top-{depths[-1]} agreement",
-            "smallest cosine",
-            "refused",
-            "truncated",
-        ),
-        [
-            [
-                score.manifest if score.changes_contract else policies[score.policy].label,
-                *(percent(score.recall[depth]) for depth in depths),
-                number(score.mrr, 3),
-                percent(score.agreement),
-                number(score.min_cosine, 4),
-                number(score.refused, 0),
-                number(score.truncated, 0),
-            ]
-            for score in retrieval.scores
-        ],
-    )
-    if not brief:
-        return grid
-    kept = [n for n, header in enumerate(grid.headers) if header not in ("MRR", "smallest cosine")]
-    headers, *rows = ([row[n] for n in kept] for row in (grid.headers, *grid.rows))
-    return Grid(grid.title, headers, rows)
-
-
-Groups = Sequence[tuple[str, Sequence[Run]]]
-
-
-def _latency(groups: Groups) -> Grid:
-    rows = [
-        [
-            label,
-            number(typical(runs, lambda m: m.counted), 0),
-            *(milliseconds(typical(runs, Objective(statistic).of)) for statistic in STATISTICS),
-            number(typical(runs, lambda m: m.throughput_per_s)),
-            _vectors(runs),
-        ]
-        for label, runs in groups
-    ]
-    return Grid("Latency, ms", ("policy", "n", *STATISTICS, "req/s", "vectors"), rows)
-
-
-def _vectors(runs: Sequence[Run]) -> str:
-    checked = [run.vectors_equal for run in runs if run.vectors_checked]
-    return NOTHING if not checked else "equal" if all(checked) else "WRONG"
-
-
-def _classes(groups: Groups) -> Grid:
-    rows = []
-    for label, runs in groups:
+    for policy, runs in groups:
         sizes = {name: found.latency_ms.n for name, found in runs[0].metrics.classes.items()}
         for name in sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CLASSES]:
-            ages = [
-                run.metrics.classes[name].oldest_age_ms
-                for run in trusted(runs)
-                if name in run.metrics.classes
-            ]
-            figures = [typical(runs, Objective(statistic, name).of) for statistic in ("p50", "p95")]
-            cells = [*map(milliseconds, figures), number(max(ages, default=None))]
-            rows.append([name, label, number(sizes[name], 0), *cells])
+            seen = [own for run in trusted(runs) if (own := run.metrics.classes.get(name))]
+            oldest = number(max((own.oldest_age_ms for own in seen), default=None))
+            times = [milliseconds(typical(runs, Objective(s, name).of)) for s in ("p50", "p95")]
+            rows.append([name, policy.label, number(sizes[name], 0), *times, oldest])
     several = len({row[0] for row in rows}) > 1
     rows.sort(key=lambda row: row[0])
     headers = ("class", "policy", "n", "p50", "p95", "oldest age")
     return Grid("Latency by class, ms", headers, rows if several else [], left=2)
 
 
-def outcome_table(groups: Groups) -> Grid:
-    rows = []
-    for label, runs in groups:
-        tally: Counter[str] = Counter()
-        for run in runs:
-            tally["completed"] += run.metrics.outcomes[Outcome.COMPLETED]
-            tally["of them truncated"] += run.metrics.truncated
-            for outcome, reasons in run.metrics.reasons.items():
-                tally.update(
-                    {f"{outcome} ({why.replace('_', ' ')})": n for why, n in reasons.items()}
-                )
-        offered = sum(run.metrics.offered for run in runs)
-        told = ", ".join(f"{count:,} {what}" for what, count in tally.items() if count)
-        rows.append([label, f"{offered:,} offered: {told}"])
-    eventful = any(
-        run.metrics.truncated or run.metrics.reasons for _, runs in groups for run in runs
+def outcome_table(groups: Sequence[Group]) -> Grid:
+    eventful = any(r.metrics.truncated or r.metrics.reasons for _, runs in groups for r in runs)
+    return _by_policy(
+        "Outcomes, over all runs", groups if eventful else [], {"requests": _tally}, 2
     )
-    return Grid("Outcomes, over all runs", ("policy", "requests"), rows if eventful else [], left=2)
 
 
-def _batches(groups: Groups, slotted: set[str]) -> Grid:
-    rows = [
-        [
-            label,
-            number(typical(runs, lambda m: m.used_positions), 0),
-            number(typical(runs, lambda m: m.occupied_positions), 0),
-            percent(typical(runs, lambda m: m.padding_share)),
-            percent(typical(runs, lambda m: m.slot_occupancy), 0)
-            if label in slotted
-            else "token-bound",
-            number(typical(runs, lambda m: m.mean_batch_size), 2),
+def _tally(group: Group) -> str:
+    tally: Counter[str] = Counter()
+    for run in group[1]:
+        tally["completed"] += run.metrics.outcomes[Outcome.COMPLETED]
+        tally["of them truncated"] += run.metrics.truncated
+        for outcome, reasons in run.metrics.reasons.items():
+            tally.update({ending(outcome, why): count for why, count in reasons.items()})
+    told = ", ".join(f"{count:,} {what}" for what, count in tally.items() if count)
+    return f"{sum(run.metrics.offered for run in group[1]):,} offered: {told}"
+
+
+def comparisons(summary: Summary) -> Iterator[Block]:
+    rows = []
+    for contender in summary.contenders:
+        if (found := contender.comparison) is not None:
+            standing = "worse" if found.worse else _STANDINGS[found.standing]
+            figures = [NOTHING, NOTHING, "0"]
+            if ratio := found.interval:
+                figures = [number(ratio.ratio, 2), bounds(ratio) or NOTHING, str(ratio.pairs)]
+            standing = Bad("fails a gate") if contender.failures else standing
+            rows.append([contender.info.label, standing, *figures])
+    words = Objective.parse(summary.result.plan.objective).words
+    title = f"Against {summary.labels[0]}, on {words} (lower is better)"
+    yield Grid(title, ("policy", "standing", "ratio", "95% interval", "pairs"), rows, left=2)
+
+
+def gates(summary: Summary) -> Iterator[Block]:
+    """A table for each gate. A check that reads alike for every policy is given once."""
+    checks = [("all", check) for check in summary.shared_checks]
+    checks += [(each.info.label, check) for each in summary.contenders for check in each.checks]
+    for gate, title in GATES.items() if summary.result.trials else ():
+        holders: dict[str, dict[tuple[str, str], list[str]]] = {}
+        for label, check in checks:
+            if check.gate == gate:
+                reading = STATUS_WORDS[check.passed], evidence(check)
+                holders.setdefault(check.name, {}).setdefault(reading, []).append(label)
+        rows = [
+            [name, "all" if len(labels) == len(summary.labels) > 1 else ", ".join(labels), *reading]
+            for name, readings in holders.items()
+            for reading, labels in readings.items()
         ]
-        for label, runs in groups
-    ]
-    headers = ("policy", "used", "occupied", "padding", "slots filled", "mean batch")
-    return Grid("Positions and batches", headers, rows)
-
-
-def _pauses(groups: Groups) -> Grid:
-    def paused(statistic: str) -> Callable[[Metrics], float | None]:
-        return lambda metrics: getattr(metrics.paused_ms, statistic, None)
-
-    rows = [
-        [
-            label,
-            number(typical(runs, lambda m: m.pauses), 0),
-            *(number(typical(runs, paused(statistic))) for statistic in ("p95", "max")),
-        ]
-        for label, runs in groups
-        if any(run.metrics.pauses for run in runs)
-    ]
-    return Grid("Pauses between layers, ms", ("policy", "pauses", "paused p95", "paused max"), rows)
-
-
-def _work(groups: Groups) -> Grid:
-    def queue_age(statistic: str) -> Callable[[Metrics], float | None]:
-        return lambda metrics: getattr(metrics.queue_age_ms, statistic, None)
-
-    rows = [
-        [
-            label,
-            *(milliseconds(typical(runs, queue_age(statistic))) for statistic in ("p50", "max")),
-            "yes" if any(run.metrics.reordered for run in runs) else "no",
-            number(typical(runs, lambda m: m.busy_ms), 0),
-            number(typical(runs, lambda m: m.resting_rss_mb), 0),
-            number(typical(runs, lambda m: m.peak_rss_mb), 0),
-        ]
-        for label, runs in groups
-    ]
-    headers = ("queue age p50", "queue age max", "reordered", "encoder", "resting RSS", "peak RSS")
-    return Grid("Queue and encoder, ms; memory, MB", ("policy", *headers), rows)
-
-
-def _difference(value: float | None) -> str:
-    return NOTHING if value is None else f"{value:.2g}"
+        yield Grid(f"Gate {gate}: {title}", ("check", "policy", "status", "evidence"), rows, left=4)

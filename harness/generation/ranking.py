@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from statistics import median
 
-from harness.records.generation import HighestRate, Row, Timeline
+from harness.generation.records import HighestRate, Row, Timeline
 
 Seeds = list[Row]
 """The runs of one server at one rate."""

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from harness.records.generation import GenerationResult, Row, Timeline
+from harness.generation.ranking import server_name
+from harness.generation.records import GenerationResult, Row, Timeline
 from harness.report.charts.chart import (
     INK,
     MUTED,
@@ -20,28 +21,23 @@ from harness.report.charts.chart import (
     rule,
     series,
 )
+from harness.report.charts.gallery import Gallery, drawn
 
 _MOST_SEATS = 1000
-Server = tuple[str, int, bool]
 
 
-def generation_charts(result: GenerationResult) -> list[Chart]:
-    servers = [(row.policy, row.max_batch, row.pools) for row in result.rows]
-    servers += [
-        (timeline.policy, timeline.max_batch, timeline.pools) for timeline in result.timelines
-    ]
-    looks: dict[Server, Look] = {}
-    for number, (policy, slots, pools) in enumerate(dict.fromkeys(servers)):
-        label = policy if policy == "sequential" else f"{policy} {slots}{' pools' * pools}"
-        looks[policy, slots, pools] = Look(label, number, predicted=True)
-    return [_rate_chart(result, looks), _slot_chart(result.timelines, looks)]
+def gallery(result: GenerationResult) -> Gallery:
+    names = dict.fromkeys([*map(server_name, result.rows), *map(server_name, result.timelines)])
+    looks = {name: Look(name, number, predicted=True) for number, name in enumerate(names)}
+    charts = drawn([_rate_chart(result, looks), _slot_chart(result.timelines, looks)])
+    keys = [key for chart in charts for key in chart.legend if key.group is not None]
+    return Gallery(charts, [], {key.label: key.colour for key in keys})
 
 
-def _rate_chart(result: GenerationResult, looks: dict[Server, Look]) -> Chart:
+def _rate_chart(result: GenerationResult, looks: dict[str, Look]) -> Chart:
     groups: dict[Look, dict[float, list[Row]]] = {}
     for row in sorted((row for row in result.rows if row.rate), key=lambda row: row.rate or 0):
-        look = looks[row.policy, row.max_batch, row.pools]
-        groups.setdefault(look, {}).setdefault(row.rate or 0, []).append(row)
+        groups.setdefault(looks[server_name(row)], {}).setdefault(row.rate or 0, []).append(row)
     limits = [found.ttft_limit_ms for found in result.highest_rates[:1]]
     panels = [_ttft_panel(groups, "p50", []), _ttft_panel(groups, "p95", limits)]
     caption = (
@@ -57,7 +53,7 @@ def _rate_chart(result: GenerationResult, looks: dict[Server, Look]) -> Chart:
 def _ttft_panel(
     groups: dict[Look, dict[float, list[Row]]], statistic: str, limits_ms: list[float]
 ) -> Panel:
-    traces, drawn = [], [*limits_ms]
+    traces, shown = [], [*limits_ms]
     for look, by_rate in groups.items():
         points = []
         for rate, rows in by_rate.items():
@@ -66,7 +62,7 @@ def _ttft_panel(
             if 0 < (middle := median(times)) < math.inf:
                 finite = [time for time in times if 0 < time < math.inf]
                 points.append((rate, middle, max(finite) - middle, middle - min(finite)))
-                drawn += finite
+                shown += finite
         x, y, above, below = ([point[n] for point in points] for n in range(4))
         bars = {
             "array": above,
@@ -81,19 +77,16 @@ def _ttft_panel(
             )
         )
     shapes = [rule("y", limit_ms) for limit_ms in limits_ms]
-    layout = frame(axis("requests a second"), log_axis("ms", drawn), 300, shapes=shapes)
+    layout = frame(axis("requests a second"), log_axis("ms", shown), 300, shapes=shapes)
     return Panel(
         f"TTFT {statistic}", traces, layout, "".join(f"limit {ms:,g} ms" for ms in limits_ms)
     )
 
 
-def _slot_chart(timelines: Sequence[Timeline], looks: dict[Server, Look]) -> Chart:
+def _slot_chart(timelines: Sequence[Timeline], looks: dict[str, Look]) -> Chart:
     ends = [seat.end / _scale(each) for each in timelines for seat in each.seats[:_MOST_SEATS]]
     span = (0.0, 1.01 * max(ends, default=1))
-    panels = [
-        _slot_panel(each, looks[each.policy, each.max_batch, each.pools], span)
-        for each in timelines
-    ]
+    panels = [_slot_panel(each, looks[server_name(each)], span) for each in timelines]
     caption = (
         "Each bar is one request's stay in a slot. A static batch holds every slot until its "
         "longest output ends; continuous batching refills a slot at once."

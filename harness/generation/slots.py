@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.core.words import counted
-from harness.records.generation import GenerationResult, Seat, Timeline
+from harness.generation.records import GenerationResult, Seat, Timeline
+from harness.report.blocks import Block, Grid, Sentence
 from harness.report.text import say, table
 
 STEPS_HEADING = "Simulated steps of token generation"
@@ -23,6 +24,14 @@ _MAX_LINES = 40
 def describe_outputs(result: GenerationResult) -> str:
     named = [f"{_name(i)}={tokens:,}" for i, tokens in enumerate(result.outputs[:_MAX_LINES])]
     return f"Output tokens: {'  '.join(named)}{' ...' * (len(result.outputs) > _MAX_LINES)}"
+
+
+def step_counts(result: GenerationResult) -> list[Block]:
+    rows = [[policy, f"{steps:,}"] for policy, steps in result.steps.items()]
+    return [
+        Sentence(describe_outputs(result)),
+        Grid("Steps (simulated)", ("policy", "steps"), rows),
+    ]
 
 
 def steps_answer(result: GenerationResult) -> str:

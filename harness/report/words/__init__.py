@@ -1,0 +1,1 @@
+"""The wording of each finding. Nothing reads these sentences back."""
