@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options.flags import OBJECTIVE_HELP
 from harness.cli.output import Force, Json, output
-from harness.experiments.options import share
+from harness.options.checks import SHARE
+from harness.options.declared import OPTIONS
+from harness.options.option import accepted
 
 
 def command(
@@ -19,7 +20,7 @@ def command(
     objective: Annotated[
         list[str] | None,
         typer.Option(
-            help=f"{OBJECTIVE_HELP} Repeat it.",
+            help=f"{OPTIONS['objective'].help} Repeat it.",
             show_default="A's own",
         ),
     ] = None,
@@ -49,7 +50,9 @@ def command(
 
     format_ = out and page_format(out, force)
     before, after = read_result(a), read_result(b)
-    found = compare_results(before, after, share("threshold", threshold), objective or ())
+    found = compare_results(
+        before, after, accepted("--threshold", SHARE, threshold), objective or ()
+    )
     report = page(found, before, after, f"{a} → {b}", sys.argv[1:])
     proven = report.mood == "settled" and before.finished and after.finished
     failed = found.decision == "regression" or (strict and not proven)
