@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from harness.core.cost import PositionCost
 from harness.core.request import Request, bulk_places, length_band
 from harness.engine.contender import Lineup
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.engine.workers.virtual import exact_timing, play_virtual
 from harness.experiments.runners.base import LocalRunner
 from harness.machine.provenance import provenance
@@ -43,11 +43,11 @@ def script(arrivals, deadlines=None, cancels=None, refusals=None):
     cancellations = [
         (round((arrivals[i][0] + after) * MS), f"r{i}") for i, after in cancels.items()
     ]
-    return Script(requests, 256, refusals or {}, sorted(cancellations), layers=6)
+    return Timetable(requests, 256, refusals or {}, sorted(cancellations), layers=6)
 
 
 def play(policy, arrivals, cost=COST, **conditions):
-    played = arrivals if isinstance(arrivals, Script) else script(arrivals)
+    played = arrivals if isinstance(arrivals, Timetable) else script(arrivals)
     loaded = load_policy(policy) if isinstance(policy, str) else policy
     return play_virtual(played, loaded, "under-test", Conditions(**conditions), exact_timing(cost))
 
@@ -74,7 +74,7 @@ def scenario(played, name="trace", role="load"):
 
 def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
     """`speeds[policy][round]` scales that trial's costs."""
-    played = arrivals if isinstance(arrivals, Script) else script(arrivals)
+    played = arrivals if isinstance(arrivals, Timetable) else script(arrivals)
     manifest, conditions = load_manifest("minilm"), conditions or {}
     speeds = speeds or [[1.0] * 3] * len(specs)
     trials = []

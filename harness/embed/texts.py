@@ -178,7 +178,7 @@ class Offline:
                 Request(str(first + at + 1), n, 0, length_band(n), None, len(texts[at]), at - start)
                 for at, n in enumerate(lengths[start : start + size], start)
             ]
-            for batch in own.play(own.script(requests), _UNHURRIED).batches or ():
+            for batch in own.play(own.timetable(requests), _UNHURRIED).batches or ():
                 yield [start + at for at in batch.members], Layout(batch.layout, batch.width)
 
 

@@ -11,13 +11,13 @@ from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.policy import Policy
 from harness.core.request import Request
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.engine.workers.virtual import Timing, exact_timing, play_virtual
 from harness.machine.watchdog import watched_call
 from harness.model.cost.model import CostModel
 from harness.model.cost.store import cached_cost_model
 from harness.model.engines.engine import Engine
-from harness.model.engines.registry import open_engine
+from harness.model.engines.registry import DEFAULT_ENGINE, open_engine
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.model import Model
@@ -64,19 +64,21 @@ class Contender:
             source = copy.deepcopy(source)
         return replace(self, policy=load_policy(source, self.cost))
 
-    def script(self, requests: Sequence[Request]) -> Script:
+    def timetable(self, requests: Sequence[Request]) -> Timetable:
         """For batches that run whole."""
         model = self.model
-        return Script(requests, model.manifest.max_length, always_packed=model.always_packed)
+        return Timetable(requests, model.manifest.max_length, always_packed=model.always_packed)
 
-    def play(self, script: Script, conditions: Conditions, timing: Timing | None = None) -> Trial:
+    def play(
+        self, timetable: Timetable, conditions: Conditions, timing: Timing | None = None
+    ) -> Trial:
         """On the virtual clock. By default, each batch takes exactly what the cost model says."""
         timing = timing or exact_timing(self.cost or PositionCost())
-        return play_virtual(script, self.policy, self.spec, conditions, timing)
+        return play_virtual(timetable, self.policy, self.spec, conditions, timing)
 
-    def rehearse(self, script: Script, conditions: Conditions) -> Trial:
+    def rehearse(self, timetable: Timetable, conditions: Conditions) -> Trial:
         """Play it, which shows most of a policy's mistakes, and prepare the layouts it used."""
-        trial = self.afresh().play(script, conditions)
+        trial = self.afresh().play(timetable, conditions)
         for kind in sorted({batch.layout for batch in trial.batches or ()}):
             self.engine.prepare(Layout(kind))
         return trial
@@ -90,9 +92,11 @@ class Lineup:
         manifest: str | Path | Manifest,
         threads: int | None = None,
         find_cost: Callable[[Engine[Row]], CostModel | None] = cached_cost_model,
+        engine: str = DEFAULT_ENGINE,
     ) -> None:
-        """The first two are for specs that set none. Without `threads`, a manifest's own count."""
-        self._manifest, self._threads, self._find_cost = manifest, threads, find_cost
+        """All but `find_cost` are for specs that set none. Threads default to the manifest's."""
+        self._manifest, self._threads, self._engine_name = manifest, threads, engine
+        self._find_cost = find_cost
         self._models: dict[str | Path | Manifest, Model] = {}
         self._engines: dict[tuple[Model, int], Engine[Row]] = {}
         self.costs: Costs = {}
@@ -112,7 +116,7 @@ class Lineup:
         model = self._model(own.manifest or self._manifest)
         key = model, own.threads or self._threads or model.manifest.threads
         if key not in self._engines:
-            self._engines[key] = open_engine(*key)
+            self._engines[key] = open_engine(*key, self._engine_name)
         return self._engines[key]
 
     def cost(self, engine: Engine[Row]) -> CostModel | None:

@@ -1,4 +1,4 @@
-"""A script as the loop's traffic, with a record of what becomes of each request and batch.
+"""A timetable as the loop's traffic, with a record of what becomes of each request and batch.
 
 The loop is open: arrivals keep their scheduled times, so a late driver shows up as latency.
 """
@@ -20,7 +20,7 @@ Deliver = Callable[[int, bytes], None]
 
 
 @dataclass(frozen=True)
-class Script:
+class Timetable:
     """What is offered, and when. `requests[i].index` is `i`."""
 
     requests: Sequence[Request]
@@ -35,8 +35,11 @@ class Script:
     """The steps of a packed batch. With 0, nothing can pause."""
 
 
+Script = Timetable  # ALIAS
+
+
 def play(
-    script: Script,
+    timetable: Timetable,
     policy: Policy,
     name: str,
     conditions: Conditions,
@@ -47,16 +50,16 @@ def play(
     on_start: Callable[[], None] | None = None,
 ) -> Trial:
     """`lateness_ns` is filled with how long after its time each request was offered."""
-    replay = _Replay(script, conditions.drain_ms, deliver, lateness_ns)
+    replay = _Replay(timetable, conditions.drain_ms, deliver, lateness_ns)
     Loop(
         policy,
         name,
         conditions,
         replay,
         workers,
-        max_length=script.max_length,
-        always_packed=script.always_packed,
-        layers=script.layers,
+        max_length=timetable.max_length,
+        always_packed=timetable.always_packed,
+        layers=timetable.layers,
     ).run(on_start=on_start)
     return replay.trial(workers.restarts)
 
@@ -64,15 +67,15 @@ def play(
 class _Replay:
     def __init__(
         self,
-        script: Script,
+        timetable: Timetable,
         drain_ms: float,
         deliver: Deliver | None,
         lateness_ns: list[int] | None,
     ) -> None:
-        self.closes_ns: int | None = script.requests[-1].arrival_ns + round(drain_ms * NS_PER_MS)
-        self._script, self._deliver, self._lateness_ns = script, deliver, lateness_ns
+        self.closes_ns: int | None = timetable.requests[-1].arrival_ns + round(drain_ms * NS_PER_MS)
+        self._script, self._deliver, self._lateness_ns = timetable, deliver, lateness_ns
         self._arrived = self._cancelled = self._running = 0
-        size = len(script.requests)
+        size = len(timetable.requests)
         self._outcome: list[Outcome | None] = [None] * size
         self._reason: list[str | None] = [None] * size
         self._dispatch_ns: list[int | None] = [None] * size

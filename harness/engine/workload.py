@@ -1,4 +1,10 @@
-"""A trace, tokenised and admitted beforehand, and then set at a load."""
+"""From a trace to what a trial plays. Each step adds one thing:
+
+- `Trace`: the user's requests, with texts or lengths.
+- `TokenisedTrace`: those as one model reads them. `admit` makes it, once for all loads.
+- `Workload`: that at one load, under some conditions. `stage` makes it, with two views that hold no
+  text: the `Timetable` that the loop plays, and the `Scenario` that a result stores.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,7 +15,7 @@ import numpy as np
 from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, OVERLONG, Request, bulk_places, length_band
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.model.manifest import Manifest
 from harness.model.tokenizer import Tokenizer
 from harness.records.plan import Conditions
@@ -24,7 +30,7 @@ _LONGEST_REPLAY_NS = 2**61
 
 
 @dataclass(frozen=True)
-class Inputs:
+class TokenisedTrace:
     """What the manifest makes of each of a trace's requests."""
 
     trace: Trace
@@ -42,10 +48,21 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Workload:
-    inputs: Inputs
+    tokenised: TokenisedTrace
     scenario: Scenario
-    script: Script
+    timetable: Timetable
     conditions: Conditions
+
+    @property
+    def inputs(self) -> TokenisedTrace:  # ALIAS
+        return self.tokenised
+
+    @property
+    def script(self) -> Timetable:  # ALIAS
+        return self.timetable
+
+
+Inputs = TokenisedTrace  # ALIAS
 
 
 def text_of(arrival: Arrival, index: int, tokenizer: Tokenizer, max_length: int) -> str:
@@ -55,7 +72,9 @@ def text_of(arrival: Arrival, index: int, tokenizer: Tokenizer, max_length: int)
     return tokenizer.text_of_length(min(arrival.tokens or 0, max_length + 1), index)
 
 
-def admit(trace: Trace, manifest: Manifest, tokenizer: Tokenizer, *, make_texts: bool) -> Inputs:
+def admit(
+    trace: Trace, manifest: Manifest, tokenizer: Tokenizer, *, make_texts: bool
+) -> TokenisedTrace:
     """Without `make_texts`, a request that gives only its length gets no token IDs."""
     limit, requests = manifest.max_length, trace.requests
     lengths = [arrival.tokens or 0 for arrival in requests]
@@ -91,14 +110,14 @@ def admit(trace: Trace, manifest: Manifest, tokenizer: Tokenizer, *, make_texts:
     sample = to_tokenise[:: len(to_tokenise) // _CHUNK + 1]
     doubt = tokenizer.unknown_warning(np.frombuffer(rows[index], np.int32) for index in sample)
     packed = manifest.graph == "packed"
-    return Inputs(
+    return TokenisedTrace(
         trace, limit, packed, lengths, rows, refusals, truncated, digest.hexdigest(), doubt
     )
 
 
 @without_collector()
 def stage(
-    inputs: Inputs,
+    tokenised: TokenisedTrace,
     conditions: Conditions,
     *,
     name: str | None = None,
@@ -109,7 +128,7 @@ def stage(
     policies: list[int] | None = None,
 ) -> Workload:
     """Time starts at the first arrival. `load` divides the gaps, and leaves deadlines alone."""
-    trace = inputs.trace
+    trace = tokenised.trace
     given = arrival_ns or trace.arrival_ns
     if (given[-1] - given[0]) / load > _LONGEST_REPLAY_NS:
         raise InputError(f"--load {load:g} stretches trace {trace.name} over decades. Raise it.")
@@ -120,7 +139,7 @@ def stage(
     requests, cancellations = [], []
     named = {arrival.call for arrival in trace.requests}
     for index, (arrival, length, at_ns) in enumerate(
-        zip(trace.requests, inputs.lengths, times, strict=True)
+        zip(trace.requests, tokenised.lengths, times, strict=True)
     ):
         allowed_ns = default_ns if arrival.deadline_ns is None else arrival.deadline_ns
         requests.append(
@@ -142,23 +161,27 @@ def stage(
         role=role,
         trace=trace.name,
         trace_digest=trace.digest,
-        inputs_digest=inputs.digest,
+        inputs_digest=tokenised.digest,
         origin=trace.origin,
         load=load,
         utilisation=utilisation,
-        truncated=inputs.truncated,
+        truncated=tokenised.truncated,
         id=[request.id for request in requests],
         class_name=[request.class_name for request in requests],
-        length=inputs.lengths,
+        length=tokenised.lengths,
         arrival_ns=times,
         policies=policies,
         bulk=bulk_places(requests),
-        doubt=inputs.doubt,
+        doubt=tokenised.doubt,
     )
-    script = Script(
-        requests, inputs.max_length, inputs.refusals, sorted(cancellations), inputs.always_packed
+    timetable = Timetable(
+        requests,
+        tokenised.max_length,
+        tokenised.refusals,
+        sorted(cancellations),
+        tokenised.always_packed,
     )
-    return Workload(inputs, scenario, script, conditions)
+    return Workload(tokenised, scenario, timetable, conditions)
 
 
 def undisturbed(conditions: Conditions) -> Conditions:

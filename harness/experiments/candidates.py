@@ -1,7 +1,7 @@
 """Simulates candidate policies, on every core. Run as a module, it is one such process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Protocol
@@ -14,7 +14,7 @@ from harness.core.errors import HarnessError, MachineError
 from harness.engine.contender import Costs, Lineup
 from harness.engine.workload import Workload
 from harness.experiments.runners.simulator import Simulator
-from harness.machine.child import Child, join_parent
+from harness.machine.child import Child, serve_parent
 from harness.machine.cpus import available_cpus
 from harness.model.manifest import Manifest
 from harness.records.findings import Candidate, finite
@@ -94,12 +94,8 @@ def _serve(parent: Connection) -> None:
     runner = Simulator(Lineup(setup.manifest, setup.plan.conditions.threads))
     runner.lineup.costs = setup.costs
     while True:
-        try:
-            parent.send(predict(runner, setup, *parent.recv()))
-        except HarnessError as error:
-            parent.send(error)
+        parent.send(predict(runner, setup, *parent.recv()))
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _serve(join_parent())
+    serve_parent(_serve)

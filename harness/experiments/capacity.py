@@ -15,7 +15,7 @@ from harness.core.policy import Policy
 from harness.core.progress import Tick
 from harness.core.search import LoadSearch, edge
 from harness.core.words import counted
-from harness.engine.workload import Inputs, Workload, stage
+from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
@@ -54,12 +54,12 @@ def find_capacity(
     options: Options,
 ) -> Summary:
     experiment = experiment.with_policies(runner, specs)
-    plan, inputs = experiment.plan, runner.admit(trace)
+    plan, tokenised = experiment.plan, runner.admit(trace)
     if not trace.duration_ns:
         raise InputError(
             f"trace {trace.name} arrives all at once, so it has no rate to scale. Use another."
         )
-    result = experiment.begin(runner, [stage(inputs, plan.conditions)])
+    result = experiment.begin(runner, [stage(tokenised, plan.conditions)])
     classes = set(result.scenarios[0].class_name)
     if not _limited(plan, result.scenarios[0]):
         raise InputError(
@@ -68,7 +68,7 @@ def find_capacity(
         )
     found: list[PolicyCapacity] = []
     for policy in range(len(plan.policies)):
-        found.append(predict_capacity(plan, runner, inputs, policy))
+        found.append(predict_capacity(plan, runner, tokenised, policy))
         experiment.observer.advance(len(found) * (not options.measure), len(specs), "predicting")
     if options.measure:
         result.basis = "measured"
@@ -111,15 +111,17 @@ def _capacity(plan: Plan, options: Options, rows: list[PolicyCapacity]) -> Capac
     )
 
 
-def predict_capacity(plan: Plan, runner: Simulator, inputs: Inputs, policy: int) -> PolicyCapacity:
-    rate_per_s = offered_per_s(inputs.trace.arrival_ns)
-    top = capacity_per_s(runner, inputs, plan.policies[policy], plan.conditions) / rate_per_s
+def predict_capacity(
+    plan: Plan, runner: Simulator, tokenised: TokenisedTrace, policy: int
+) -> PolicyCapacity:
+    rate_per_s = offered_per_s(tokenised.trace.arrival_ns)
+    top = capacity_per_s(runner, tokenised, plan.policies[policy], plan.conditions) / rate_per_s
 
     def search(scale: float, start: float) -> tuple[float | None, list[LoadPoint]]:
         points: list[LoadPoint] = []
 
         def holds(load: float) -> bool:
-            workload = stage(inputs, plan.conditions, load=load)
+            workload = stage(tokenised, plan.conditions, load=load)
             seeds = range(plan.seed, plan.seed + (plan.repeats or 1))
             runs = [runner.run(plan, workload, policy, seed, scale) for seed in seeds]
             points.append(_point(plan, runs, "predicted", load, rate_per_s))

@@ -6,7 +6,7 @@ from harness.analysis.runs import assess
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S, Outcome
-from harness.engine.workload import Inputs, Workload, stage, undisturbed
+from harness.engine.workload import TokenisedTrace, Workload, stage, undisturbed
 from harness.experiments.experiment import Experiment
 from harness.experiments.runners.base import Runner
 from harness.records.plan import Conditions, Plan, PolicyInfo
@@ -19,27 +19,27 @@ _ATTEMPTS = 2
 
 def capacity_per_s(
     runner: Runner,
-    inputs: Inputs,
+    tokenised: TokenisedTrace,
     policy: PolicyInfo,
     conditions: Conditions,
     observer: Observer = _NOBODY,
 ) -> float:
     """Offered requests a second that `policy` clears when it never runs out of work."""
-    requests = inputs.trace.requests
-    admitted = [index for index in range(len(requests)) if index not in inputs.refusals]
+    requests = tokenised.trace.requests
+    admitted = [index for index in range(len(requests)) if index not in tokenised.refusals]
     if not admitted:
         raise InputError(
-            f"the manifest refuses every request of trace {inputs.trace.name}, so it has no load. "
-            "Map its lengths with `trace import`."
+            f"the manifest refuses every request of trace {tokenised.trace.name}, so it has no "
+            "load. Map its lengths with `trace import`."
         )
     # Evenly through the sorted lengths, so that the sample has the trace's mix.
-    admitted.sort(key=inputs.lengths.__getitem__)
+    admitted.sort(key=tokenised.lengths.__getitem__)
     size = min(_SAMPLE, len(admitted))
     chosen = sorted(admitted[int((n + 0.5) * len(admitted) / size)] for n in range(size))
     sample = tuple(
         replace(requests[i], arrival_ns=0, deadline_ns=None, cancel_ns=None) for i in chosen
     )
-    workload = stage(runner.admit(Trace(inputs.trace.name, sample)), undisturbed(conditions))
+    workload = stage(runner.admit(Trace(tokenised.trace.name, sample)), undisturbed(conditions))
     for _ in range(_ATTEMPTS):
         trial = runner.trial(workload, policy, 0, observer.during("finding the capacity"))
         doubts = assess(
@@ -62,17 +62,17 @@ def offered_per_s(arrival_ns: list[int]) -> float:
 
 def at_own_load(experiment: Experiment, runner: Runner, trace: Trace, load: float) -> Workload:
     """`load` times as fast as the trace says; or, if it names a utilisation, as that comes to."""
-    inputs, conditions = runner.admit(trace), experiment.plan.conditions
+    tokenised, conditions = runner.admit(trace), experiment.plan.conditions
     if trace.utilisation is None:
-        return stage(inputs, conditions, load=load)
+        return stage(tokenised, conditions, load=load)
     utilisation = trace.utilisation * load
     scale = experiment.stored_load(trace.name)
     if scale is None:
         baseline = experiment.plan.policies[0]
-        capacity = capacity_per_s(runner, inputs, baseline, conditions, experiment.observer)
+        capacity = capacity_per_s(runner, tokenised, baseline, conditions, experiment.observer)
         scale = utilisation * capacity / offered_per_s(trace.arrival_ns)
         experiment.observer.note(
             f"{baseline.label} clears {capacity:,.0f} requests a second here, and {trace.name} "
             f"is set to {utilisation:.0%} of that."
         )
-    return stage(inputs, conditions, load=scale, utilisation=utilisation)
+    return stage(tokenised, conditions, load=scale, utilisation=utilisation)

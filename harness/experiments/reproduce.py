@@ -11,7 +11,7 @@ from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.request import NS_PER_MS
 from harness.engine.workers.virtual import exact_timing
-from harness.engine.workload import Inputs, stage
+from harness.engine.workload import TokenisedTrace, stage
 from harness.experiments.command import Command
 from harness.experiments.experiment import Experiment
 from harness.experiments.options import Options
@@ -34,9 +34,9 @@ def reproduce(experiment: Experiment, options: Options) -> Summary:
     runner = ModelRunner(experiment.lineup(load_manifest(builtins("manifest")["minilm"])))
     experiment = experiment.with_policies(runner, POLICIES)
     trace, conditions = read_trace(builtins("trace")["article"]), experiment.plan.conditions
-    inputs = runner.admit(trace)
-    published = stage(inputs, conditions)
-    gap_ms = _full_batch_ms(runner, inputs) / LOAD if match_load else BURST_GAP_MS
+    tokenised = runner.admit(trace)
+    published = stage(tokenised, conditions)
+    gap_ms = _full_batch_ms(runner, tokenised) / LOAD if match_load else BURST_GAP_MS
     # Only the gap between bursts changes: within one, requests stay a millisecond apart.
     bursts = [
         divmod(at_ns, round(BURST_GAP_MS * NS_PER_MS)) for at_ns in published.scenario.arrival_ns
@@ -44,16 +44,16 @@ def reproduce(experiment: Experiment, options: Options) -> Summary:
     times = [round(burst * gap_ms * NS_PER_MS) + offset_ns for burst, offset_ns in bursts]
     # The manifest, and not a policy, refuses the overlong input, so one policy shows that.
     workloads = [
-        stage(inputs, conditions, arrival_ns=times),
+        stage(tokenised, conditions, arrival_ns=times),
         stage(runner.admit(_overlong_among_others(trace)), conditions, role="check", policies=[0]),
     ]
     result = experiment.begin(runner, workloads)
     result.reproduction = Reproduction(burst_gap_ms=gap_ms, matched_load=match_load)
     # The virtual clock keeps the article's gap and speed, so that it is the same everywhere.
-    result.scenarios.append(stage(inputs, conditions, name="virtual", role="virtual").scenario)
+    result.scenarios.append(stage(tokenised, conditions, name="virtual", role="virtual").scenario)
     for number, info in enumerate(experiment.plan.policies):
         own = runner.lineup.contender(info.spec)
-        trial = own.play(published.script, conditions, exact_timing(_ARTICLE_SPEED))
+        trial = own.play(published.timetable, conditions, exact_timing(_ARTICLE_SPEED))
         trial.scenario, trial.policy = len(workloads), number
         result.virtual_trials.append(trial)
     if runner.interleave:
@@ -67,8 +67,8 @@ def reproduce(experiment: Experiment, options: Options) -> Summary:
     return experiment.finish(runner, workloads, result)
 
 
-def _full_batch_ms(runner: ModelRunner, inputs: Inputs) -> float:
-    rows = [np.frombuffer(row, np.int32) for row in inputs.rows[:_BURST]]
+def _full_batch_ms(runner: ModelRunner, tokenised: TokenisedTrace) -> float:
+    rows = [np.frombuffer(row, np.int32) for row in tokenised.rows[:_BURST]]
     times_ms = []
     for _ in range(7):
         started_s = time.perf_counter()

@@ -16,7 +16,7 @@ from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
 from harness.engine.contender import Contender
 from harness.engine.workers.virtual import exact_timing
-from harness.engine.workload import Inputs, stage, text_of, undisturbed
+from harness.engine.workload import TokenisedTrace, stage, text_of, undisturbed
 from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
 from harness.model.engines.registry import open_engine
@@ -95,8 +95,10 @@ def score_retrieval(
     split = len(task.data.questions)
     scores: list[RetrievalScore] = []
     for used, policy in entries:
-        inputs, manifest = runner.admit(trace, used.model), used.model.manifest
-        shuffled = _embed(used, inputs, lambda n: observer.advance(len(scores) + n, len(entries)))
+        tokenised, manifest = runner.admit(trace, used.model), used.model.manifest
+        shuffled = _embed(
+            used, tokenised, lambda n: observer.advance(len(scores) + n, len(entries))
+        )
         vectors = shuffled[np.argsort(order)]
         ranking = rank(vectors[:split], vectors[split:], task.data.relevant)
         if not scores:
@@ -113,24 +115,24 @@ def score_retrieval(
                 agreement=agreement(ranking, baseline_ranking),
                 min_cosine=float(similarity.min()) if len(similarity) else None,
                 mean_cosine=float(similarity.mean()) if len(similarity) else None,
-                refused=len(inputs.refusals),
-                truncated=inputs.truncated,
+                refused=len(tokenised.refusals),
+                truncated=tokenised.truncated,
             )
         )
     return Retrieval(task.name, split, len(task.data.passages), scores)
 
 
-def _embed(own: Contender, inputs: Inputs, advance: Callable[[float], None]) -> Matrix:
+def _embed(own: Contender, tokenised: TokenisedTrace, advance: Callable[[float], None]) -> Matrix:
     """The policy's own batches, cut on the virtual clock and run on the real engine."""
     conditions = undisturbed(Conditions())
-    script = stage(inputs, conditions).script
-    batches = own.afresh().play(script, conditions, exact_timing(PositionCost())).batches or []
-    vectors = np.zeros((len(inputs.rows), 1), np.float32)
+    timetable = stage(tokenised, conditions).timetable
+    batches = own.afresh().play(timetable, conditions, exact_timing(PositionCost())).batches or []
+    vectors = np.zeros((len(tokenised.rows), 1), np.float32)
     for number, batch in enumerate(batches):
-        rows = [np.frombuffer(inputs.rows[index], np.int32) for index in batch.members]
+        rows = [np.frombuffer(tokenised.rows[index], np.int32) for index in batch.members]
         found = own.engine.encode(rows, Layout(batch.layout, batch.width))
         if not number:
-            vectors = np.zeros((len(inputs.rows), found.shape[1]), np.float32)
+            vectors = np.zeros((len(tokenised.rows), found.shape[1]), np.float32)
         vectors[batch.members] = np.nan_to_num(found, posinf=0, neginf=0)
         advance(number / len(batches))
     return vectors

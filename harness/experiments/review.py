@@ -65,7 +65,7 @@ def review(experiment: Experiment, options: Options) -> Summary:
 
 
 def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Workload]:
-    inputs, conditions, baseline = (
+    tokenised, conditions, baseline = (
         runner.admit(trace),
         experiment.plan.conditions,
         experiment.plan.policies[0],
@@ -73,7 +73,7 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
 
     @cache
     def capacity() -> float:
-        found = capacity_per_s(runner, inputs, baseline, conditions, experiment.observer)
+        found = capacity_per_s(runner, tokenised, baseline, conditions, experiment.observer)
         experiment.observer.note(f"{baseline.label} clears {found:,.0f} requests a second here.")
         return found
 
@@ -88,7 +88,12 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
         times = bursts if name == "bursts" else spaced
         workloads.append(
             stage(
-                inputs, conditions, name=name, load=load, utilisation=utilisation, arrival_ns=times
+                tokenised,
+                conditions,
+                name=name,
+                load=load,
+                utilisation=utilisation,
+                arrival_ns=times,
             )
         )
     return workloads
@@ -97,15 +102,15 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
 def _sparse_long(experiment: Experiment, runner: ModelRunner) -> Workload:
     """The trace's opening, in which short requests come without a pause."""
     trace = part(read_trace(builtins("trace")["sparse-long"]), 0, SPARSE_REQUESTS)
-    inputs, name = runner.admit(trace), "the sparse long class"
+    tokenised, name = runner.admit(trace), "the sparse long class"
     conditions = replace(undisturbed(experiment.plan.conditions), drain_ms=SPARSE_DRAIN_MS)
     load = experiment.stored_load(name)
     if load is None:
         capacity = capacity_per_s(
-            runner, inputs, runner.describe(["single"])[0], conditions, experiment.observer
+            runner, tokenised, runner.describe(["single"])[0], conditions, experiment.observer
         )
         load = SPARSE_UTILISATION * capacity / offered_per_s(trace.arrival_ns)
     scaled_ns = [round(arrival.arrival_ns / load) for arrival in trace.requests]
     enough = max(bisect_right(scaled_ns, SPARSE_S * NS_PER_S), SPARSE_REQUESTS // 4)
-    inputs = runner.admit(part(trace, 0, enough))
-    return stage(inputs, conditions, name=name, role="check", load=load)
+    tokenised = runner.admit(part(trace, 0, enough))
+    return stage(tokenised, conditions, name=name, role="check", load=load)

@@ -8,7 +8,7 @@ from harness.analysis.metrics import Objective
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
-from harness.engine.workload import Inputs, Workload, stage
+from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.candidates import SearchSetup, judges
 from harness.experiments.capacity import predict_capacity
 from harness.experiments.command import Command, trace_of
@@ -59,7 +59,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     candidates = _candidates(experiment, runner, options, searched)
     best, pareto = finalists(candidates, options.finalists), front(candidates)
     experiment.observer.note(
-        f"Simulated {len(candidates)} settings on {len(searched.inputs.lengths):,} requests. "
+        f"Simulated {len(candidates)} settings on {len(searched.tokenised.lengths):,} requests. "
         f"The best now meet the baseline on {'the second half' if halves else 'the same trace'}."
     )
 
@@ -76,7 +76,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
             if warning := own.policy.warning(own.model.manifest.max_length):
                 experiment.observer.note(f"{own.spec}: {warning}")
     result.tuning = Tuning(
-        searched_requests=len(searched.inputs.lengths),
+        searched_requests=len(searched.tokenised.lengths),
         held_out=halves is not None,
         candidates=[
             replace(c, on_front=c.passed and place(c) in pareto, finalist=c.spec in best)
@@ -98,7 +98,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
 
 def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
     """Two halves, with no call cut in two. None if one would lack a class that is judged."""
-    trace, requests = whole.inputs.trace, whole.script.requests
+    trace, requests = whole.tokenised.trace, whole.timetable.requests
     size = len(requests)
     cuts = [n for n in range(1, size) if requests[n].call != requests[n - 1].call]
     cut = min(cuts, key=lambda n: abs(n - size // 2), default=0)
@@ -115,20 +115,22 @@ def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
 def _candidates(
     experiment: Experiment, runner: Simulator, options: Options, workload: Workload
 ) -> list[Candidate]:
-    inputs, plan = workload.inputs, experiment.plan
-    lengths = [n for index, n in enumerate(inputs.lengths) if index not in inputs.refusals]
+    tokenised, plan = workload.tokenised, experiment.plan
+    lengths = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
     baseline = plan.policies[0].spec
-    space = families(runner, options, baseline, lengths or [inputs.max_length])
+    space = families(runner, options, baseline, lengths or [tokenised.max_length])
     with judges(SearchSetup(runner.model.manifest, runner.lineup.costs, plan, workload)) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 
-def _sizing(summary: Summary, runner: Simulator, inputs: Inputs, options: Options) -> Sizing | None:
+def _sizing(
+    summary: Summary, runner: Simulator, tokenised: TokenisedTrace, options: Options
+) -> Sizing | None:
     """None where nothing was chosen, or the trace has no rate to scale."""
     plan, target = replace(summary.result.plan, repeats=1), options.target_rate
-    if (chosen := summary.chosen) is None or not inputs.trace.duration_ns:
+    if (chosen := summary.chosen) is None or not tokenised.trace.duration_ns:
         return None
-    rate = predict_capacity(plan, runner, inputs, chosen).rate_per_s
+    rate = predict_capacity(plan, runner, tokenised, chosen).rate_per_s
     return Sizing(
         policy=chosen,
         rate_per_s=rate,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
-from harness.engine.workload import Inputs, Workload, stage
+from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.options import Options
@@ -23,7 +23,7 @@ def default_policies(runner: ModelRunner) -> list[str]:
     return padded if runner.engine.why_not_packed else [*padded, "packed", "adaptive", "continuous"]
 
 
-def probes(runner: ModelRunner, policies: Sequence[PolicyInfo]) -> Inputs:
+def probes(runner: ModelRunner, policies: Sequence[PolicyInfo]) -> TokenisedTrace:
     span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
     contenders = [runner.lineup.contender(policy.spec).afresh() for policy in policies]
     bounds = [n for own in contenders for n in lane_bounds(own.policy, own.spec, *span)]
@@ -38,7 +38,7 @@ def with_pauses(
     pausing = [n for n, own in enumerate(contenders) if own.policy.max_paused]
     name, role = f"{workload.scenario.name}, paused at every layer", workload.scenario.role
     conditions = replace(workload.conditions, pause_always=True)
-    staged = stage(workload.inputs, conditions, name=name, role=role, policies=pausing)
+    staged = stage(workload.tokenised, conditions, name=name, role=role, policies=pausing)
     return [staged] if pausing else []
 
 
@@ -59,8 +59,8 @@ def verify(experiment: Experiment, options: Options) -> Summary:
     runner = ModelRunner(experiment.lineup(manifest))
     experiment = experiment.with_policies(runner, options.policies or default_policies(runner))
     policies = experiment.plan.policies
-    inputs = probes(runner, policies) if trace is None else runner.admit(trace)
-    workload = stage(inputs, experiment.plan.conditions)
+    tokenised = probes(runner, policies) if trace is None else runner.admit(trace)
+    workload = stage(tokenised, experiment.plan.conditions)
     workloads = [workload, *with_pauses(runner, workload, policies)]
     _check_the_fault_can_strike(runner, workloads[-1], policies)
     result = experiment.begin(runner, workloads)
@@ -73,7 +73,7 @@ def _check_the_fault_can_strike(
     runner: ModelRunner, workload: Workload, policies: Sequence[PolicyInfo]
 ) -> None:
     """A pass under a fault that changed nothing would look like a check that cannot fail."""
-    fault, lengths = workload.conditions.inject, workload.inputs.lengths
+    fault, lengths = workload.conditions.inject, workload.tokenised.lengths
     if fault == "no-mask" and not any(
         batch.width and batch.width > min(lengths[index] for index in batch.members)
         for policy in policies
@@ -92,5 +92,5 @@ def _check_the_fault_can_strike(
             "--inject wrong-resume changes nothing here, as no two batches are paused together. "
             "Use --policy continuous, on the default probes."
         )
-    if fault in ("swap", "stale") and len(set(workload.inputs.rows) - {b""}) < 2:
+    if fault in ("swap", "stale") and len(set(workload.tokenised.rows) - {b""}) < 2:
         raise InputError(f"--inject {fault} needs two different texts. Use a longer --trace.")

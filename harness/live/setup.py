@@ -32,7 +32,7 @@ def worker_setup(own: Contender) -> WorkerSetup:
         Request(str(i), n, max(0, i - _BURST) * NS_PER_S, length_band(n), characters=5 * n, index=i)
         for i, n in enumerate(lengths)
     ]
-    trial = replace(own, source=own.policy).rehearse(own.script(requests), Conditions())
+    trial = replace(own, source=own.policy).rehearse(own.timetable(requests), Conditions())
     packs = {batch.layout == "packed" for batch in trial.batches or ()}
     # A layout() of the user's own may choose otherwise under traffic that no rehearsal foresees.
     if not own.policy.layout.__module__.startswith("harness.") and not model.always_packed:

@@ -14,9 +14,11 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+
+from harness.core.errors import HarnessError
 
 # BLAS and the tokenizer would otherwise start threads outside the manifest's budget.
 _ONE_THREAD = {
@@ -36,7 +38,7 @@ _joined = threading.Event()
 
 
 class Child:
-    """Runs `python -m module`, which calls `join_parent` for its end of `connection`."""
+    """Runs `python -m module`, which calls `serve_parent` for its end of `connection`."""
 
     def __init__(self, module: str, pass_fds: Sequence[int] = ()) -> None:
         ours, theirs = socket.socketpair()
@@ -76,10 +78,16 @@ def _import_path() -> list[str]:
     return [entry or "." for entry in sys.path]
 
 
-def join_parent() -> Connection:
+def serve_parent(serve: Callable[[Connection], object]) -> None:
+    """A child's whole life. An error that has words for the user is sent to the parent."""
     _joined.set()
     die_with(0)
-    return Connection(int(sys.argv[1]))
+    parent = Connection(int(sys.argv[1]))
+    with suppress(EOFError, ConnectionError):
+        try:
+            serve(parent)
+        except HarnessError as error:
+            parent.send(error)
 
 
 def die_with(lifeline: int) -> None:

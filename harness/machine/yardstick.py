@@ -8,12 +8,11 @@ it, so it can never change. Run as a module, this is its process.
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import cycle
 from multiprocessing.connection import Connection
 
 from harness.core.errors import MachineError
-from harness.machine.child import Child, join_parent
+from harness.machine.child import Child, serve_parent
 from harness.machine.cpus import pin
 
 _TOKENS, _HIDDEN, _INNER, _LAYERS = 96, 384, 1536, 8
@@ -66,5 +65,4 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        _serve(join_parent())
+    serve_parent(_serve)

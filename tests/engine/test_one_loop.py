@@ -13,7 +13,7 @@ from harness.core.errors import PolicyError
 from harness.core.request import length_band
 from harness.embed.texts import Offline
 from harness.engine.contender import Lineup
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.engine.workers.virtual import VirtualWorkers, exact_timing
 from harness.live.calls import Call
 from harness.live.driver import Live
@@ -86,7 +86,7 @@ def as_script(calls):
                 )
             )
             cancellations += [((at + cancel) * MS, str(n))] if cancel else []
-    return Script(requests, 256, {}, sorted(cancellations), layers=6)
+    return Timetable(requests, 256, {}, sorted(cancellations), layers=6)
 
 
 def serve(name, calls, conditions):

@@ -10,7 +10,7 @@ def builds(tmp_path, monkeypatch):
 
     def build_here(manifest, files):
         built.append(manifest)
-        build.build(manifest, files)
+        build.build(manifest, files, lambda stage: None)
 
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "_build_in_child", build_here)

@@ -13,7 +13,6 @@ from onnx import TensorProto, helper, numpy_helper
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError
 from harness.model import sessions
-from harness.model.architectures.network import UnknownArchitecture
 from harness.model.download import sha256_of
 from harness.model.manifest import Manifest, PinnedFile
 from harness.model.model import Model
@@ -181,7 +180,7 @@ def test_int8_is_near_float32_and_alike_in_any_batch(make, builds, pooling):
 def test_a_model_that_only_looks_like_bert_leaves_no_graph(
     make, builds, tmp_path, settings, spelling, cause
 ):
-    with pytest.raises((UnknownArchitecture, InputError), match=cause):
+    with pytest.raises(NotPackable, match=cause):
         prepare_packed(make(settings, **spelling))
     assert [path.name for path in tmp_path.glob("cache/packed/*/*")] == ["lock"]
 
@@ -209,7 +208,7 @@ def test_the_cache_is_keyed_by_source_and_builder(make, builds, monkeypatch):
 def test_a_stricter_manifest_gets_its_own_check_and_spoils_no_other(make, builds):
     manifest = make()
     prepare_packed(manifest)
-    with pytest.raises(UnknownArchitecture, match="tolerance is 0"):
+    with pytest.raises(NotPackable, match="tolerance is 0"):
         prepare_packed(replace(manifest, tolerance=0.0))
     prepare_packed(manifest)
     assert len(builds) == 2

@@ -7,7 +7,7 @@ from harness.analysis.starvation import worst_starvation
 from harness.analysis.summary import summarise
 from harness.core.errors import InputError
 from harness.core.request import length_band
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.policies.load import load_policy
 from tests.support import MS, play, result, scenario
 
@@ -19,7 +19,7 @@ def calls(*given):
         for _ in range(texts):
             name, n = named[0] if named else length_band(tokens), len(requests)
             requests.append(Request(str(n), tokens, round(at * MS), name, None, 0, n, f"c{number}"))
-    return Script(requests, 256, layers=6)
+    return Timetable(requests, 256, layers=6)
 
 
 def latencies(spec, played, **conditions):

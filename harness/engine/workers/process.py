@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
 from multiprocessing.connection import Connection
 
@@ -19,7 +18,7 @@ from harness.core.errors import HarnessError
 from harness.core.request import WORKER_RAISED
 from harness.engine.workers import messages
 from harness.engine.workers.messages import Ready, WorkerSetup
-from harness.machine.child import join_parent
+from harness.machine.child import serve_parent
 from harness.model.batches import Pass
 from harness.model.pooling import Row
 
@@ -131,5 +130,4 @@ def _strike(kind: str, stall_ms: float | None) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):
-        serve(join_parent())
+    serve_parent(serve)

@@ -13,7 +13,7 @@ from harness.core.errors import InputError
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, WORKER_DIED, WORKER_RAISED, WORKER_STALLED
 from harness.engine.loop import Done
-from harness.engine.replay import Script, play
+from harness.engine.replay import Timetable, play
 from harness.model.cost.model import CostModel
 from harness.records.plan import Conditions, Fault
 from harness.records.trial import Trial
@@ -31,9 +31,9 @@ def exact_timing(cost: Cost) -> Timing:
 
 @without_collector()
 def play_virtual(
-    script: Script, policy: Policy, name: str, conditions: Conditions, timing: Timing
+    timetable: Timetable, policy: Policy, name: str, conditions: Conditions, timing: Timing
 ) -> Trial:
-    trial = play(script, policy, name, conditions, VirtualWorkers(conditions, timing))
+    trial = play(timetable, policy, name, conditions, VirtualWorkers(conditions, timing))
     trial.method, trial.clock = "simulated", "virtual"
     return trial
 

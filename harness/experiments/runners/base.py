@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from harness.core.policy import Policy
 from harness.core.progress import Tick
 from harness.engine.contender import Contender, Lineup
-from harness.engine.workload import Inputs, Workload, admit, stage
+from harness.engine.workload import TokenisedTrace, Workload, admit, stage
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
 from harness.model.model import Model
@@ -36,7 +36,7 @@ class Runner(Protocol):
 
     def describe(self, specs: Sequence[Any]) -> tuple[PolicyInfo, ...]: ...
 
-    def admit(self, trace: Trace) -> Inputs: ...
+    def admit(self, trace: Trace) -> TokenisedTrace: ...
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         """Find out now what would stop the trial, and return about how many seconds it takes."""
@@ -71,11 +71,11 @@ class LocalRunner:
         """`cost` is for `engine`, which the contenders have that set nothing after an @."""
         self.lineup, self.engine = lineup, lineup.engine()
         self.model = self.engine.model
-        self._admitted: dict[Model, Inputs] = {}
+        self._admitted: dict[Model, TokenisedTrace] = {}
         if cost is not None:
             lineup.set_cost(self.engine, cost)
 
-    def admit(self, trace: Trace, model: Model | None = None) -> Inputs:
+    def admit(self, trace: Trace, model: Model | None = None) -> TokenisedTrace:
         model = model or self.model
         if self.makes_texts:
             _ = model.files  # The large download goes first, and fails before any work is spent.
@@ -84,14 +84,14 @@ class LocalRunner:
     def as_met_by(self, workload: Workload, policy: PolicyInfo) -> tuple[Contender, Workload]:
         """The same arrivals, with that contender's workers and threads, read by its model."""
         own, conditions = self.lineup.contender(policy.spec), policy.conditions(workload.conditions)
-        model, trace = own.model, workload.inputs.trace
+        model, trace = own.model, workload.tokenised.trace
         if model is not self.model and model.manifest.digest != self.model.manifest.digest:
             if model not in self._admitted or self._admitted[model].trace is not trace:
                 self._admitted[model] = self.admit(trace, model)
             times = workload.scenario.arrival_ns
             workload = stage(self._admitted[model], conditions, arrival_ns=times)
-        script = dataclasses.replace(workload.script, layers=own.layers)
-        return own, dataclasses.replace(workload, script=script, conditions=conditions)
+        timetable = dataclasses.replace(workload.timetable, layers=own.layers)
+        return own, dataclasses.replace(workload, timetable=timetable, conditions=conditions)
 
     def provenance(self) -> Provenance:
         found = provenance(self.model.manifest, _plain(self.lineup.cost(self.engine)))
@@ -146,11 +146,11 @@ class LocalRunner:
 
 def note_lengths(trial: Trial, shared: Workload, own: Workload) -> Trial:
     """A trial keeps its own lengths only where they are not its scenario's."""
-    if (own.inputs.lengths, own.inputs.truncated) != (
-        shared.inputs.lengths,
-        shared.inputs.truncated,
+    if (own.tokenised.lengths, own.tokenised.truncated) != (
+        shared.tokenised.lengths,
+        shared.tokenised.truncated,
     ):
-        trial.length, trial.truncated = own.inputs.lengths, own.inputs.truncated
+        trial.length, trial.truncated = own.tokenised.lengths, own.tokenised.truncated
     return trial
 
 

@@ -16,7 +16,7 @@ from harness.engine.contender import Contender, Lineup
 from harness.engine.workers.memory import USABLE_MEMORY, check_room
 from harness.engine.workers.messages import Shape, WorkerSetup
 from harness.engine.workers.turns import IDLE_KEPT_NS
-from harness.engine.workload import Inputs, Workload
+from harness.engine.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.trial import TrialSetup, interleave, replay
 from harness.files.vectors import Vector, VectorStore
@@ -52,7 +52,7 @@ class ModelRunner(LocalRunner):
         start_s = START_UP_S * workers / at_once
         if not self.interleave:
             return start_s + max(workload.scenario.duration_ns, *dry.end_ns) / NS_PER_S
-        batches, size = dry.batches or [], len(workload.script.requests)
+        batches, size = dry.batches or [], len(workload.timetable.requests)
         idle_ns = min(IDLE_KEPT_NS * len(batches) / 2, max(dry.end_ns))
         work_ns = sum(batch.busy_ns for batch in batches) / at_once
         return start_s + (work_ns + idle_ns) * size / len(dry.end_ns) / NS_PER_S
@@ -88,7 +88,9 @@ class ModelRunner(LocalRunner):
     def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
         """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
         own, met = self.as_met_by(workload, policy)
-        start = dataclasses.replace(met.script, requests=met.script.requests[:_REHEARSED_REQUESTS])
+        start = dataclasses.replace(
+            met.timetable, requests=met.timetable.requests[:_REHEARSED_REQUESTS]
+        )
         return own.rehearse(start, replace(met.conditions, faults=()))
 
     def _setup(
@@ -97,9 +99,9 @@ class ModelRunner(LocalRunner):
         own, met = self.as_met_by(workload, policy)
         workers = _worker_setup(own, met, self.dry_run(workload, policy), cpu_clock=cpu_clock)
         instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
-        alone, rows = replace(policy, spec=split_contender(policy.spec)[0]), met.inputs.rows
+        alone, rows = replace(policy, spec=split_contender(policy.spec)[0]), met.tokenised.rows
         return TrialSetup(
-            alone, instance, own.cost, met.script, rows, met.conditions, workers, store.fileno()
+            alone, instance, own.cost, met.timetable, rows, met.conditions, workers, store.fileno()
         )
 
     def _checked(
@@ -107,7 +109,11 @@ class ModelRunner(LocalRunner):
     ) -> Trial:
         """Against the one-by-one vectors of its own engine."""
         own, met = self.as_met_by(workload, policy)
-        reference, rows, batches = self.reference(own.engine), met.inputs.rows, trial.batches or []
+        reference, rows, batches = (
+            self.reference(own.engine),
+            met.tokenised.rows,
+            trial.batches or [],
+        )
         store.scan()
 
         def expected(index: int) -> Vector:
@@ -122,33 +128,33 @@ class ModelRunner(LocalRunner):
 
 
 def _worker_setup(own: Contender, met: Workload, dry: Trial, *, cpu_clock: bool) -> WorkerSetup:
-    inject, inputs = met.conditions.inject, met.inputs
+    inject, tokenised = met.conditions.inject, met.tokenised
     return WorkerSetup(
         own.engine,
-        warmups(inputs, dry.batches or [], own.model.manifest.warmups),
+        warmups(tokenised, dry.batches or [], own.model.manifest.warmups),
         in_layers=bool(own.layers),
         cpu_clock=cpu_clock,
         inject=inject,
-        cut_at=max(max(map(len, inputs.rows)) // 8, 1) if inject == "truncate" else None,
+        cut_at=max(max(map(len, tokenised.rows)) // 8, 1) if inject == "truncate" else None,
     )
 
 
-def warmups(inputs: Inputs, batches: Sequence[BatchRecord], calls: int) -> list[Shape]:
+def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: int) -> list[Shape]:
     """For each graph that the policy uses: its largest shape, then its commonest ones."""
     shapes: list[Shape] = []
     for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
         shapes.append(([], Layout.packed() if graph == "packed" else Layout.own()))
-        ranked = _ranked(inputs, [batch for batch in batches if batch.graph == graph])
+        ranked = _ranked(tokenised, [batch for batch in batches if batch.graph == graph])
         shapes += [
-            ([inputs.rows[index] for index in batch.members], Layout(batch.layout, batch.width))
+            ([tokenised.rows[index] for index in batch.members], Layout(batch.layout, batch.width))
             for batch in (ranked * calls)[:calls]
         ]
     return shapes
 
 
-def _ranked(inputs: Inputs, batches: Sequence[BatchRecord]) -> list[BatchRecord]:
+def _ranked(tokenised: TokenisedTrace, batches: Sequence[BatchRecord]) -> list[BatchRecord]:
     def shape(batch: BatchRecord) -> tuple[int, int]:
-        lengths = [inputs.lengths[index] for index in batch.members]
+        lengths = [tokenised.lengths[index] for index in batch.members]
         return Layout(batch.layout, batch.width).occupied_positions(lengths), len(lengths)
 
     examples = {shape(batch): batch for batch in batches}

@@ -32,14 +32,14 @@ class Simulator(LocalRunner):
         return cost
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
-        return len(workload.script.requests) / 30_000
+        return len(workload.timetable.requests) / 30_000
 
     def trial(
         self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick, scale: float = 1.0
     ) -> Trial:
         own, met = self.as_met_by(workload, policy)
         timing = predicted_timing(self.cost(policy), seed, scale)
-        trial = own.afresh().play(met.script, met.conditions, timing)
+        trial = own.afresh().play(met.timetable, met.conditions, timing)
         return note_lengths(trial, workload, met)
 
     def room(self, plan: Plan) -> int:

@@ -18,7 +18,7 @@ from harness.core.cost import Cost
 from harness.core.errors import HarnessError, MachineError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_MS, NS_PER_S
-from harness.engine.replay import Script
+from harness.engine.replay import Timetable
 from harness.engine.workers.messages import WorkerSetup
 from harness.machine.child import SILENCE_S, Child
 from harness.machine.cpus import quietest_cpus
@@ -45,7 +45,7 @@ class TrialSetup:
     instance: bytes | None
     """The pickled policy, if it came as an object and not as a spec."""
     cost: Cost | None
-    script: Script
+    timetable: Timetable
     rows: list[bytes]
     conditions: Conditions
     workers: WorkerSetup
@@ -148,7 +148,7 @@ class _TrialProcess:
 
     def _awaited(self, turn_s: float) -> tuple[str, float]:
         """What we wait for, and the share of the trace that has been played."""
-        label, last_ns = self._setup.policy.label, self._setup.script.requests[-1].arrival_ns
+        label, last_ns = self._setup.policy.label, self._setup.timetable.requests[-1].arrival_ns
         at_ns = self.clock_ns if self._setup.workers.cpu_clock else turn_s * NS_PER_S
         share = min(at_ns / max(last_ns, 1), 1) if self.meter else 0
         if (silent_s := self._silent_ticks * _TICK_S) >= _NOTABLE_SILENCE_S:

@@ -8,17 +8,16 @@ import signal
 import struct
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from harness.core.errors import HarnessError, InputError, MachineError
+from harness.core.errors import InputError, MachineError
 from harness.engine.replay import Deliver, play
 from harness.engine.workers.pool import ProcessWorkers
 from harness.engine.workers.turns import TurnWorkers
 from harness.experiments.runners.trial import TrialSetup
 from harness.files.vectors import frame
-from harness.machine.child import join_parent
+from harness.machine.child import serve_parent
 from harness.machine.cpus import pin
 from harness.machine.pulse import start_pulse
 from harness.machine.watchdog import watched_call
@@ -33,7 +32,7 @@ def run(parent: Connection) -> None:
     setup: TrialSetup
     setup, pulse = parent.recv()
     start_pulse(pulse)
-    script, conditions = setup.script, setup.conditions
+    timetable, conditions = setup.timetable, setup.conditions
     spec = setup.policy.spec
     pickled = setup.instance
     given = watched_call(spec, "loading", lambda: pickle.loads(pickled)) if pickled else spec
@@ -75,7 +74,7 @@ def run(parent: Connection) -> None:
             pin(pid, cpus)
         workers = TurnWorkers(pool, timeout_ms, wait_to_go) if in_turns else pool
         trial = play(
-            script,
+            timetable,
             policy,
             spec,
             conditions,
@@ -124,19 +123,16 @@ def sabotage(fault: Injection | None, deliver: Deliver, rows: Sequence[bytes]) -
     return broken if fault in ("swap", "stale", "nan", "drop") else deliver
 
 
-def main() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the workers are buried
-    parent = join_parent()
-    with suppress(EOFError, ConnectionError):
-        try:
-            run(parent)
-        except HarnessError as error:
-            parent.send(error)
-        except OSError as error:
-            parent.send(
-                MachineError(f"a trial failed: {error}. Check the temporary folder's space.")
-            )
+def _serve(parent: Connection) -> None:
+    try:
+        run(parent)
+    except ConnectionError:
+        raise
+    except OSError as error:
+        remedy = "Check the temporary folder's space."
+        raise MachineError(f"a trial failed: {error}. {remedy}") from None
 
 
 if __name__ == "__main__":
-    main()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that the workers are buried
+    serve_parent(_serve)

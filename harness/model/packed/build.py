@@ -1,17 +1,18 @@
 """The process that writes a model's graphs, checks them, and seals them."""
 
 import fcntl
-import json
-import sys
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core.errors import InputError, MachineError
+from harness.core.blame import describe_exception
+from harness.core.errors import HarnessError, InputError, MachineError
 from harness.files.atomic import write_atomically
+from harness.machine.child import serve_parent
 from harness.model.architectures.network import Network, UnknownArchitecture
 from harness.model.architectures.registry import read_network
 from harness.model.batches import PackedBatch
@@ -27,34 +28,30 @@ MIN_INT8_COSINE = 0.98
 """On random tokens, which quantise worse than text does. A wrong graph stays far below it."""
 
 
-def main() -> None:
-    """A manifest and its files on standard input; progress or a failure on standard output."""
-    manifest, files = msgspec.json.decode(
-        sys.stdin.buffer.read(),
-        type=tuple[Manifest, ModelFiles],
-        dec_hook=lambda kind, value: kind(value),
-    )
+Report = Callable[[str], object]
+
+
+def build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
+    """`report` is told each stage."""
     try:
-        build(manifest, files)
-    except UnknownArchitecture as error:
-        _fail("unpackable", str(error).rstrip("."))
-    except InputError as error:
+        _build(manifest, files, report)
+    except (UnknownArchitecture, InputError) as error:
+        if manifest.config and isinstance(error, InputError):
+            raise
         # A model with a graph of its own can do without ours.
-        cause = str(error)
-        _fail(*(("input", cause) if manifest.config else ("unpackable", cause.rstrip("."))))
-    except CannotLoad as error:
-        _fail("machine", str(error))
+        raise cache.NotPackable(manifest, str(error).rstrip(".")) from None
+    except CannotLoad:
+        raise
     except (MachineError, OSError) as error:
-        _fail(
-            "machine",
+        raise MachineError(
             f"cannot cache the model's graphs: {str(error).rstrip('.')}. "
-            "BATCH_BUDGET_CACHE names another folder for the cache.",
-        )
+            "BATCH_BUDGET_CACHE names another folder for the cache."
+        ) from None
 
 
-def build(manifest: Manifest, files: ModelFiles) -> None:
+def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
     if manifest.config and manifest.quantize:  # Int8 is checked against the float32 graph.
-        build(replace(manifest, quantize=None), files)
+        _build(replace(manifest, quantize=None), files, report)
     folder = cache.folder_of(manifest)
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
@@ -64,10 +61,11 @@ def build(manifest: Manifest, files: ModelFiles) -> None:
         for abandoned in folder.glob(".*.partial"):
             abandoned.unlink()
         try:
-            vocabulary = _derive(manifest, files, folder)
+            vocabulary = _derive(manifest, files, folder, report)
             release_freed_memory()
             # Two float32 graphs from one description have nothing to teach each other.
             if manifest.quantize or not manifest.config:
+                report("checking the vectors")
                 _check(manifest, files, _sample_rows(manifest, vocabulary))
             write_atomically(cache.seal_of(manifest), cache.digest_of(folder))
         finally:
@@ -76,16 +74,7 @@ def build(manifest: Manifest, files: ModelFiles) -> None:
                     file.unlink(missing_ok=True)
 
 
-def _fail(kind: str, cause: str) -> NoReturn:
-    print(json.dumps([kind, cause]))
-    sys.exit(1)
-
-
-def _report(stage: str) -> None:
-    print(f"{cache.PROGRESS_MARK}{stage}", flush=True)
-
-
-def _derive(manifest: Manifest, files: ModelFiles, folder: Path) -> int:
+def _derive(manifest: Manifest, files: ModelFiles, folder: Path, report: Report) -> int:
     """Write the graphs, and return the size of their vocabulary."""
     network = _read(manifest, files)
     if manifest.max_length > network.max_length:
@@ -96,11 +85,11 @@ def _derive(manifest: Manifest, files: ModelFiles, folder: Path) -> int:
     recipe = cache.Recipe.of(manifest)
     calibration = None
     if recipe.calibrated_with:
-        _report("calibrating")
+        report("calibrating")
         calibration = calibrate(network, manifest, folder)
         release_freed_memory()
     write_graphs(
-        network, recipe, calibration, folder, lambda done, of: _report(f"layer {done} of {of}")
+        network, recipe, calibration, folder, lambda done, of: report(f"layer {done} of {of}")
     )
     return len(network.words)
 
@@ -121,7 +110,6 @@ def _sample_rows(manifest: Manifest, vocabulary: int) -> Rows:
 
 
 def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
-    _report("checking the vectors")
     pooler, batch = Pooler(manifest, files), PackedBatch(rows, manifest)
     stock = PaddedSession(cache.stock_graph(manifest, files), manifest, 1)
     expected = np.concatenate([stock.run([row], pooler) for row in rows])
@@ -145,3 +133,19 @@ def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
             f"its packed vectors differ from the stock graph's by {difference:.2g}, "
             f"and its tolerance is {manifest.tolerance:g} (if that is only rounding, raise it)"
         )
+
+
+def _serve(parent: Connection) -> None:
+    manifest, files = parent.recv()
+    warnings.simplefilter("ignore")
+    try:
+        build(manifest, files, parent.send)
+    except HarnessError:
+        raise
+    except Exception as error:
+        raise MachineError(f"the graphs' builder failed: {describe_exception(error)}.") from None
+    parent.send(None)
+
+
+if __name__ == "__main__":
+    serve_parent(_serve)

@@ -6,16 +6,15 @@ The graphs are used only beside a seal, which is written after their check and h
 import hashlib
 import json
 import platform
-import subprocess
 import sys
 import time
 from pathlib import Path
-from tempfile import TemporaryFile
 
 import msgspec
 
-from harness.core.errors import InputError, MachineError
+from harness.core.errors import HarnessError, InputError, MachineError
 from harness.files.places import cache_folder
+from harness.machine.child import Child
 from harness.model.download import ModelFiles, sha256_of
 from harness.model.manifest import Manifest
 
@@ -24,7 +23,6 @@ BUILDER_VERSION = 10
 GRAPH_FILE = "graph.onnx"
 PADDED_FILE = "padded.onnx"
 WEIGHTS_FILE = "weights.bin"
-PROGRESS_MARK = "progress: "
 _PROGRESS_PERIOD_S = 2
 
 
@@ -40,7 +38,10 @@ class NotPackable(InputError):
         if manifest.config:
             remedy = "Remove quantize to run it in float32."
         super().__init__(f"manifest {manifest.name} cannot be packed: {cause}. {remedy}")
-        self.cause = cause
+        self.manifest, self.cause = manifest, cause
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return NotPackable, (self.manifest, self.cause)
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -144,46 +145,21 @@ def _key(*parts: object) -> str:
 
 def _build_in_child(manifest: Manifest, files: ModelFiles) -> None:
     """Building takes more memory than running, and a process never gives it all back."""
-    # -P keeps a `harness` in the user's own folder from being taken for this package.
-    start = (
-        "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-        "from harness.model.packed.build import main; main()"
-    )
-    command = [sys.executable, "-P", "-c", start, json.dumps(list(map(str, sys.path)))]
-    with TemporaryFile() as setup, TemporaryFile() as errors:
-        setup.write(msgspec.json.encode((manifest, files), enc_hook=str))
-        setup.seek(0)
-        with subprocess.Popen(command, stdin=setup, stdout=subprocess.PIPE, stderr=errors) as child:
-            try:
-                last_line = _follow(child, manifest)
-            except BaseException:
-                child.kill()
-                raise
-        errors.seek(0)
-        last_words = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-    if child.returncode == 0:
-        return
-    if not last_line:
-        raise MachineError(
-            f"the graphs' builder ended with status {child.returncode} ({last_words}). "
-            "Check the free memory: it needs about three times the model's size in float32."
-        )
-    kind, cause = json.loads(last_line)
-    if kind == "unpackable":
-        raise NotPackable(manifest, cause)
-    raise InputError(cause) if kind == "input" else MachineError(cause)
-
-
-def _follow(child: "subprocess.Popen[bytes]", manifest: Manifest) -> str:
-    """Show the builder's progress, and return its report of a failure if it makes one."""
     # Deriving from an ONNX file may be only a look at whether the model can be packed.
-    shown = manifest.config is not None or sys.stderr.isatty()
-    due, failure = 0.0, ""
-    for line in map(bytes.decode, child.stdout or ()):
-        if line.startswith("["):
-            failure = line
-        elif shown and line.startswith(PROGRESS_MARK) and time.monotonic() >= due:
-            stage = line.removeprefix(PROGRESS_MARK).strip()
-            print(f"Building the graphs of {manifest.name}: {stage}.", file=sys.stderr)
-            due = time.monotonic() + _PROGRESS_PERIOD_S
-    return failure
+    shown, due_s = manifest.config is not None or sys.stderr.isatty(), 0.0
+    child = Child("harness.model.packed.build")
+    try:
+        child.connection.send((manifest, files))
+        while child.connection.poll(None) and (stage := child.connection.recv()):
+            if isinstance(stage, HarnessError):
+                raise stage
+            if shown and time.monotonic() >= due_s:
+                print(f"Building the graphs of {manifest.name}: {stage}.", file=sys.stderr)
+                due_s = time.monotonic() + _PROGRESS_PERIOD_S
+    except (EOFError, ConnectionError):
+        raise MachineError(
+            "the graphs' builder ended unexpectedly. "
+            "Check the free memory: it needs about three times the model's size in float32."
+        ) from None
+    finally:
+        child.kill()

@@ -57,7 +57,7 @@ def write_graphs(
     recipe: Recipe,
     calibration: Calibration | None,
     folder: Path,
-    on_layer: Callable[[int, int], None],
+    on_layer: Callable[[int, int], object],
 ) -> None:
     hidden, graphs = network.words.shape[1], {}
     with atomic_writer(folder / WEIGHTS_FILE) as weights:
