@@ -1,25 +1,13 @@
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
-
-from harness.cli.options import flags
-from harness.cli.output import Force, Json, output, remark
+from harness.cli.options.flags import with_options
+from harness.cli.output import Json, output, remark
 from harness.cli.progress import progress
+from harness.options.given import checked, complete
 
 
-def command(
-    manifest: flags.ManifestName = "minilm",
-    threads: flags.Threads = None,
-    duration_s: Annotated[
-        float, typer.Option(callback=flags.positive, help="About how long to time shapes.")
-    ] = 45,
-    out: Annotated[
-        Path | None, typer.Option(help="Also write the cost model to this file.")
-    ] = None,
-    force: Force = False,
-    as_json: Json = False,
-) -> None:
+@with_options("calibrate")
+def command(typed: dict[str, Any], as_json: Json = False) -> None:
     """Time the real encoder, and store the cost model that predictions rest on."""
     import msgspec
 
@@ -30,12 +18,13 @@ def command(
     from harness.report.formats.terminal import show
     from harness.report.sections.calibration import calibration_blocks
 
-    engine = Lineup(manifest, threads).engine()
+    options = complete("calibrate", checked("calibrate", typed, as_flags=True))
+    engine, out = Lineup(options.first_manifest, options.threads).engine(), options.out
     if out is not None:
-        refuse_to_overwrite(out, force)
+        refuse_to_overwrite(out, options.force)
     with output(as_json) as shown:
         with progress("Calibrating") as advance:
-            model = calibrate(engine, duration_s, Observer(remark, advance))
+            model = calibrate(engine, options.duration_s, Observer(remark, advance))
         paths = [model.key.path, *([out] if out else [])]
         for path in paths:
             write_cost_model(model, path)

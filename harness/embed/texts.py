@@ -28,6 +28,7 @@ from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokenizer, Tokens
+from harness.options.given import checked, complete
 from harness.policies.load import load_policy
 from harness.policies.spec import spec_of
 from harness.records.plan import Conditions
@@ -195,11 +196,11 @@ def embed_all(
 ) -> Floats:
     if isinstance(texts, str | bytes):
         raise TypeError("texts is one string. Give a list of them: embed([text]).")
-    if threads is not None and not (type(threads) is int and threads > 0):
-        raise InputError(f"threads is {threads!r}. Give a whole number of 1 or more.")
-    pinned = with_prompt(load_manifest(manifest), prompt_name)
+    keywords = {"manifest": manifest, "threads": threads, "prompt_name": prompt_name}
+    options = complete("embed", checked("embed", keywords))
+    pinned = with_prompt(load_manifest(options.first_manifest), prompt_name)
     loaded = None if policy is None else load_policy(policy)
-    offline = Offline(pinned, Tokenizer(pinned), threads, loaded, spec_of(policy or ""))
+    offline = Offline(pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""))
     blocks = list(offline.vectors(texts))
     return np.concatenate(blocks) if blocks else np.empty((0, offline.dimensions()), np.float32)
 

@@ -22,8 +22,10 @@ from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.model import Model
 from harness.model.pooling import Row
+from harness.options.declared import OPTIONS
 from harness.policies.contender import Overrides, split_contender
 from harness.policies.load import load_policy
+from harness.policies.spec import spec_of
 from harness.records.plan import Conditions
 from harness.records.trial import Trial
 
@@ -95,12 +97,20 @@ class Lineup:
         engine: str = DEFAULT_ENGINE,
     ) -> None:
         """All but `find_cost` are for specs that set none. Threads default to the manifest's."""
+        if not isinstance(manifest, Manifest):
+            OPTIONS["manifest"].accept([manifest], "manifest")
         self._manifest, self._threads, self._engine_name = manifest, threads, engine
         self._find_cost = find_cost
         self._models: dict[str | Path | Manifest, Model] = {}
         self._engines: dict[tuple[Model, int], Engine[Row]] = {}
         self.costs: Costs = {}
         self.contenders: dict[str, Contender] = {}
+
+    def resolve(self, policy: str | Policy) -> Contender:
+        """An object goes by its class's name."""
+        if isinstance(policy, Policy):
+            return self.contender(type(policy).__name__, policy)
+        return self.contender(spec_of(policy))
 
     def contender(self, spec: str, policy: Policy | None = None) -> Contender:
         """`policy` is an object, for which `spec` stands from now on."""

@@ -19,10 +19,10 @@ from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
-from harness.experiments.options import Options
 from harness.experiments.runners.base import Runner
 from harness.experiments.runners.simulator import Simulator, measuring
 from harness.experiments.simulate import simulator
+from harness.options.declared import Options
 from harness.records.findings import Basis, Capacity, LoadPoint, PolicyCapacity, finite
 from harness.records.plan import Plan
 from harness.records.result import Scenario

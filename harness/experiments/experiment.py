@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -35,6 +36,7 @@ class Experiment:
     folder: Path | None = None
     observer: Observer = field(default_factory=Observer)
     resumed: Result | None = None
+    options: dict[str, Any] | None = None
 
     def lineup(self, manifest: Manifest) -> Lineup:
         return Lineup(manifest, self.plan.conditions.threads)
@@ -55,6 +57,7 @@ class Experiment:
             kind=self.kind,
             basis=runner.basis,
             command=self.command,
+            options=self.options,
             provenance=runner.provenance(),
             plan=self.plan,
             scenarios=[workload.scenario for workload in workloads],

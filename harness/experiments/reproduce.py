@@ -14,10 +14,10 @@ from harness.engine.workers.virtual import exact_timing
 from harness.engine.workload import TokenisedTrace, stage
 from harness.experiments.command import Command
 from harness.experiments.experiment import Experiment
-from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
 from harness.files.places import builtins
 from harness.model.load import load_manifest
+from harness.options.declared import Options
 from harness.records.findings import Reproduction
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Arrival, Trace

@@ -17,11 +17,11 @@ from harness.core.request import NS_PER_S
 from harness.engine.contender import Contender
 from harness.engine.workers.virtual import exact_timing
 from harness.engine.workload import TokenisedTrace, stage, text_of, undisturbed
-from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
 from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
 from harness.model.model import Model
+from harness.options.declared import Options
 from harness.records.findings import ContractChange, Retrieval, RetrievalScore
 from harness.records.plan import Conditions, PolicyInfo
 from harness.workloads.corpus import RetrievalSet, read_retrieval

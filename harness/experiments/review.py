@@ -13,11 +13,11 @@ from harness.engine.workload import Workload, stage, undisturbed
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
-from harness.experiments.options import Options
 from harness.experiments.retrieval import read_task, score_retrieval
 from harness.experiments.runners.model import ModelRunner
 from harness.experiments.verify import probes, with_pauses
 from harness.files.places import builtins
+from harness.options.declared import Options
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part

@@ -8,9 +8,9 @@ from harness.core.policy import Policy
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
-from harness.experiments.options import Options
 from harness.experiments.runners.base import Runner
 from harness.experiments.runners.model import ModelRunner
+from harness.options.declared import Options
 from harness.workloads.trace import Trace
 
 

@@ -20,10 +20,10 @@ from harness.experiments.calibrate import SECONDS, find_cost_model
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
-from harness.experiments.options import Options
 from harness.experiments.runners.simulator import Simulator, measuring
 from harness.model.cost.store import read_cost_model
 from harness.model.load import load_manifest
+from harness.options.declared import Options
 from harness.policies.contender import split_contender
 from harness.policies.load import load_policy
 from harness.records.findings import Prediction, Range, Replayed, finite

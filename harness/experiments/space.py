@@ -6,9 +6,9 @@ from typing import Any
 from harness.core.errors import InputError
 from harness.engine.contender import Contender
 from harness.engine.workers.memory import USABLE_MEMORY
-from harness.experiments.options import Options
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.cpus import available_cpus, free_memory_bytes
+from harness.options.declared import Options
 from harness.policies.contender import Overrides, split_contender
 from harness.policies.load import load_policy, ranges_of
 from harness.policies.servers import Preset

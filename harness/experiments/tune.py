@@ -14,13 +14,13 @@ from harness.experiments.capacity import predict_capacity
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
-from harness.experiments.options import Options
 from harness.experiments.retrieval import contract_change, read_task, score_retrieval
 from harness.experiments.runners.simulator import Simulator, measuring
 from harness.experiments.search import finalists, front, place, search
 from harness.experiments.simulate import simulator
 from harness.experiments.space import families
 from harness.model.load import load_manifest
+from harness.options.declared import Options
 from harness.policies.servers import Preset
 from harness.records.findings import Candidate, Sizing, Tuning
 from harness.records.plan import Plan

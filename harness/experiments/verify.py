@@ -10,11 +10,11 @@ from harness.core.errors import InputError
 from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
-from harness.experiments.options import Options
 from harness.experiments.probes import lane_bounds, probe_trace
 from harness.experiments.retrieval import read_task, score_retrieval, truncating
 from harness.experiments.runners.model import ModelRunner
 from harness.model.load import load_manifest
+from harness.options.declared import Options
 from harness.records.plan import PolicyInfo
 
 

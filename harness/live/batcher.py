@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from harness.core.errors import InputError
 from harness.core.policy import Policy
 from harness.engine.contender import Contender, Lineup
 from harness.live.calls import CLOSED, NotServed
@@ -20,7 +19,9 @@ from harness.live.options import CallOptions, Side, check_ms
 from harness.model.cost.store import cost_in_words
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
-from harness.policies.spec import spec_of, takes_cost
+from harness.options.declared import Options
+from harness.options.given import checked
+from harness.policies.spec import takes_cost
 from harness.records.plan import Conditions
 
 _LOG = logging.getLogger("harness")
@@ -42,29 +43,18 @@ class Batcher:
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         deadline_ms: float | None = None,
-        drain_ms: float = 30_000,
-        batch_timeout_ms: float = 20_000,
+        drain_ms: float = Options.drain_ms,
+        batch_timeout_ms: float = Options.batch_timeout_ms,
     ) -> None:
-        queues = {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
-        for name, count in {"workers": workers, "threads": threads, **queues}.items():
-            if (count is not None or name == "workers") and not (type(count) is int and count > 0):
-                raise InputError(f"{name} is {count!r}. Give a whole number of 1 or more.")
-        if deadline_ms is not None:
-            check_ms("deadline_ms", deadline_ms)
-        check_ms("drain_ms", drain_ms)
-        check_ms("batch_timeout_ms", batch_timeout_ms)
-        lineup, given = Lineup(manifest, threads), None if isinstance(policy, str) else policy
-        spec = type(policy).__name__ if isinstance(policy, Policy) else spec_of(policy)
-        self._contender = own = lineup.contender(spec, given)
-        self._conditions = Conditions(
-            workers=own.workers or workers,
-            threads=own.engine.threads,
-            max_queue=max_queue,
-            max_bulk_queue=max_bulk_queue,
-            deadline_ms=deadline_ms,
-            drain_ms=drain_ms,
-            batch_timeout_ms=batch_timeout_ms,
+        given = checked(
+            "Batcher",
+            {"workers": workers, "threads": threads, "batch_timeout_ms": batch_timeout_ms}
+            | {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
+            | {"deadline_ms": deadline_ms, "drain_ms": drain_ms},
         )
+        self._contender = own = Lineup(manifest, given.get("threads")).resolve(policy)
+        given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
+        self._conditions = Conditions(**given)
         self._result: Path | None = None
         self._starting = threading.Lock()
         self._closed = False
@@ -79,7 +69,7 @@ class Batcher:
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         deadline_ms: float | None = None,
-        drain_ms: float = 30_000,
+        drain_ms: float = Options.drain_ms,
         warn: Callable[[str], object] = _LOG.warning,
     ) -> Self:
         """What a stored result's verdict names, as it was measured. See docs/tutorial.md.

@@ -10,13 +10,13 @@ import msgspec
 from harness.core.cost import PositionCost
 from harness.core.errors import HarnessError, InputError
 from harness.core.policy import Policy
-from harness.core.words import flag_values
 from harness.files.places import builtins
 from harness.machine.cpus import available_cpus
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
+from harness.options.given import complete, typed_in
 from harness.policies.contender import split_contender
 from harness.policies.load import load_policy, source_digest
 from harness.policies.spec import BUILT_IN, settings_of, split_spec
@@ -106,9 +106,8 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
 
 
 def _typed(result: Result) -> str:
-    """The `--manifest` that counted in the stored command."""
-    names = flag_values(result.command, "--manifest") or ["minilm"]
-    return names[0 if result.kind in ("tune", "verify") else -1]
+    """The `--manifest` that counted."""
+    return str(complete(result.kind, typed_in(result.kind, result.command)).first_manifest)
 
 
 def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str) -> Manifest:

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from harness.core.errors import InputError, suggest
+from harness.options.declared import OPTIONS
 
-_MOST = {"workers": 256, "threads": 1024}
-_KEYS = (*_MOST, "manifest")
+_KEYS = ("workers", "threads", "manifest")
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,8 @@ def split_contender(spec: str) -> tuple[str, Overrides]:
             )
         if key in given:
             raise InputError(f"--policy {spec}: {key} is given twice. Keep one.")
-        if key in _MOST and not (re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= _MOST[key]):
-            raise InputError(
-                f"--policy {spec}: {key} cannot be {text!r}. "
-                f"Give a whole number from 1 to {_MOST[key]}."
-            )
         if not text:
-            raise InputError(f"--policy {spec}: manifest is empty. Give a name or a path.")
-        given[key] = int(text) if key in _MOST else text
+            raise InputError(f"--policy {spec}: {key} is empty. Give it a value.")
+        named = f"--policy {spec}: {key}"
+        given[key] = text if key == "manifest" else OPTIONS[key].accept(text, named)
     return policy, Overrides(**given)

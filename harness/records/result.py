@@ -83,6 +83,8 @@ class Result(Struct, kw_only=True):
     basis: Basis
     finished: bool = False
     command: list[str]
+    options: dict[str, Any] | None = None
+    """As they were given. None in older results."""
     provenance: Provenance
     plan: Plan
     scenarios: list[Scenario]

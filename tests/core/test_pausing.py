@@ -5,7 +5,7 @@ from collections import Counter
 
 import msgspec
 import pytest
-from hypothesis import given
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from harness import Batch, Layout, Policy
@@ -126,16 +126,14 @@ def test_max_paused_is_bounded():
         play(type("Mine", (NearestDeadline,), {"max_paused": 1000})(), [(0, 5)])
 
 
-@pytest.mark.parametrize(
-    "spec",
-    ["continuous", "continuous:priority=short", TIME_SLICES, NearestDeadline()],
-    ids=["continuous", "priority", "slices", "deadline"],
-)
 @given(played=scripts(), conditions=conditions, always=st.booleans())
-def test_each_request_gets_one_outcome_and_paused_batches_stay_bounded(
-    spec, played, conditions, always
-):
-    conditions = msgspec.structs.replace(conditions, pause_always=always)
+def test_each_request_gets_one_outcome_and_paused_batches_stay_bounded(played, conditions, always):
+    for spec in ("continuous", "continuous:priority=short", TIME_SLICES, NearestDeadline()):
+        note(repr(spec))
+        check_pauses(spec, played, msgspec.structs.replace(conditions, pause_always=always))
+
+
+def check_pauses(spec, played, conditions):
     policy, delivered, held = load_policy(spec), [], []
 
     class Watching(Echo):

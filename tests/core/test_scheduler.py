@@ -1,7 +1,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, note
 from hypothesis import strategies as st
 
 from harness.analysis.metrics import running_spans
@@ -135,9 +135,14 @@ conditions = st.builds(
 )
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
 @given(played=scripts(), conditions=conditions)
-def test_invariants_hold_under_cancellations_deadlines_limits_and_faults(name, played, conditions):
+def test_invariants_hold_under_cancellations_deadlines_limits_and_faults(played, conditions):
+    for name in BUILT_IN:  # Drawing an example takes longer than playing it.
+        note(name)
+        check_invariants(name, played, conditions)
+
+
+def check_invariants(name, played, conditions):
     policy, delivered = load_policy(name), []
     workers = Echo(conditions, exact_timing(COST))
     trial = play_loop(
@@ -169,8 +174,8 @@ def test_invariants_hold_under_cancellations_deadlines_limits_and_faults(name, p
     assert len(free_at) <= conditions.workers
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
 @given(played=scripts())
-def test_left_alone_every_policy_completes_everything(name, played):
+def test_left_alone_every_policy_completes_everything(played):
     arrivals = [(r.arrival_ns / MS, r.length) for r in played.requests]
-    assert set(play(name, arrivals).outcome) == {"completed"}
+    for name in BUILT_IN:
+        assert set(play(name, arrivals).outcome) == {"completed"}, name

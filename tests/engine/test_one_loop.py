@@ -126,14 +126,14 @@ conditions = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("name", [*BUILT_IN, "tei:max_concurrent_requests=9"])
 @settings(max_examples=30)
 @given(calls=calls, conditions=conditions)
-def test_live_callers_get_the_batches_and_outcomes_of_a_replay(name, calls, conditions):
-    trial = play(name, as_script(calls), **conditions)
-    batches, fates = serve(name, calls, Conditions(**conditions))
-    assert batches == [(b.members, b.layout, b.dispatch_ns) for b in trial.batches]
-    assert fates == list(zip(trial.outcome, trial.reason, trial.end_ns, strict=True))
+def test_live_callers_get_the_batches_and_outcomes_of_a_replay(calls, conditions):
+    for name in [*BUILT_IN, "tei:max_concurrent_requests=9"]:
+        trial = play(name, as_script(calls), **conditions)
+        batches, fates = serve(name, calls, Conditions(**conditions))
+        assert batches == [(b.members, b.layout, b.dispatch_ns) for b in trial.batches], name
+        assert fates == list(zip(trial.outcome, trial.reason, trial.end_ns, strict=True)), name
 
 
 def test_a_replay_admits_a_call_whole_or_not_at_all():

@@ -17,7 +17,7 @@ from harness.model.pin.init import pin
 from harness.model.tokenizer import Tokenizer
 from tests.model.tiny import SAVED, engine_for, expected_of, in_steps
 
-pytestmark = pytest.mark.usefixtures("builds")
+pytestmark = pytest.mark.usefixtures("shared_builds")
 each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
 
 
@@ -78,6 +78,7 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
 
 @pytest.mark.parametrize("name", ["xlm-roberta", "mpnet", "modernbert", "qwen3"])
 def test_long_texts_in_blocks_of_queries_give_the_same_vectors(name, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path))  # These graphs differ from the usual.
     monkeypatch.setattr(attention, "_LONGEST_AT_ONCE", 5)
     monkeypatch.setattr(attention, "_BLOCK", 3)
     monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)

@@ -171,7 +171,7 @@ def test_a_tensor_that_cannot_be_used_is_named(copy, builds, spoil, message):
         pin("model")
 
 
-def test_a_truncated_or_missing_shard_is_named(copy, cli):
+def test_a_truncated_or_missing_shard_is_named(copy, cli, builds):
     shard = copy("qwen3") / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-9])
     ran = cli("manifest", "init", "model")

@@ -82,7 +82,7 @@ def test_batches_of_one_and_of_equal_lengths_are_right(encoder, tokenizer, lengt
 
 
 @settings(max_examples=15)
-@given(st.lists(st.text(max_size=20), min_size=1, max_size=4))
+@given(st.lists(st.text("ab é泵[PAD].\n", max_size=20), min_size=1, max_size=4))
 def test_a_vector_does_not_depend_on_its_neighbours(encoder, tokenizer, texts):
     rows = rows_of(tokenizer, texts)
     assert np.abs(encoder.encode(rows, LONGEST) - encoder.encode(rows, OWN)).max() < 1e-5

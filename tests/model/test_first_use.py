@@ -2,15 +2,19 @@
 
 import json
 import shutil
+import socket
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from huggingface_hub import constants, hf_api
 
 from harness.core.errors import InputError
 from harness.model.download import sha256_of
 from harness.model.load import load_manifest
+from harness.model.pin import first_use
 from tests.model.tiny import SAVED, expected_of
 
 REVISION = "2" * 40
@@ -49,27 +53,40 @@ class Hub(BaseHTTPRequestHandler):
         return body
 
 
+def only_loopback(look_up, host, *rest, **options):
+    assert host == "127.0.0.1"
+    return look_up(host, *rest, **options)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.asked, server.is_down = [], False
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        address = f"http://127.0.0.1:{server.server_port}"
+        # The hub's client has read its variables already, on import.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        monkeypatch.setattr(socket, "getaddrinfo", partial(only_loopback, socket.getaddrinfo))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "machine/hub"))
         monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-        monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "machine/cache"))
+        monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
 
 
-def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, tmp_path):
+def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, tmp_path, builds):
     texts, by_prompt = expected_of("qwen3")
     (tmp_path / "texts.txt").write_text("\n".join(texts[1:5]))
 
     def embed(manifest):
-        ran = cli("embed", "texts.txt", "--manifest", manifest, "--out", "v.npy", "--force")
+        flags = ["--manifest", manifest, "--out", "v.npy", "--force"]
+        ran = cli("embed", "texts.txt", *flags)
         assert ran.status == 0, ran.err
         np.testing.assert_allclose(np.load(tmp_path / "v.npy"), by_prompt[None][1:5], atol=1e-5)
         return ran.err
@@ -81,11 +98,13 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
     assert 'Assumed prefix: the model mentions "c " or "a b "' in said
 
     asked = len(hub.asked)
+    first_use._repeat_assumptions.cache_clear()  # As in a new process.
     said = embed("example/tiny")
     assert ("Pinned" in said, "Assumed prefix" in said, len(hub.asked)) == (False, True, asked)
 
-    shutil.copy(tmp_path / "machine/cache/manifests/example--tiny.toml", tmp_path / "sent.toml")
+    shutil.copy(tmp_path / "cache/manifests/example--tiny.toml", tmp_path / "sent.toml")
     shutil.rmtree(tmp_path / "machine")
+    shutil.rmtree(tmp_path / "cache")
     embed("sent.toml")
 
 

@@ -11,16 +11,16 @@ from harness.model import sessions
 from harness.model.load import load_manifest
 from tests.model.tiny import engine_for
 
-MINILM = load_manifest("minilm")
+pytestmark = pytest.mark.usefixtures("shared_builds")
 
 
 @pytest.fixture(
     scope="module",
-    params=[MINILM, load_manifest("minilm-int8-stable"), replace(MINILM, pooling="cls")],
+    params=[{}, {"graph": "packed", "quantize": "int8-per-token"}, {"pooling": "cls"}],
     ids=["float32", "int8", "cls"],
 )
-def engine(request):
-    return engine_for(request.param)
+def engine(request, miniature):
+    return engine_for(replace(load_manifest(miniature), **request.param))
 
 
 def rows_of(*lengths):
@@ -65,7 +65,7 @@ def test_a_pass_gives_no_vectors_early_and_takes_no_step_too_many(engine):
         running.step()
 
 
-def test_steps_never_load_the_whole_graph_and_counting_them_loads_nothing(monkeypatch):
+def test_steps_never_load_the_whole_graph_and_counting_them_loads_nothing(monkeypatch, miniature):
     opened, open_session = [], sessions.open_session
 
     def record(path, *args, **options):
@@ -73,7 +73,7 @@ def test_steps_never_load_the_whole_graph_and_counting_them_loads_nothing(monkey
         return open_session(path, *args, **options)
 
     monkeypatch.setattr(sessions, "open_session", record)
-    engine = engine_for(MINILM)
+    engine = engine_for(load_manifest(miniature))
     assert (engine.layers, opened) == (6, [])
     engine.load(Layout.packed(), in_layers=True)
     assert opened == [f"step-000{number}.onnx" for number in range(6)]

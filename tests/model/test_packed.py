@@ -28,7 +28,7 @@ from harness.model.packed.weights import read_bert
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.corpus import read_retrieval
 from tests.conftest import ROOT
-from tests.model.tiny import engine_for, write_graph
+from tests.model.tiny import engine_for, in_steps, write_graph
 
 PACKED = Layout.packed()
 
@@ -80,11 +80,23 @@ def test_packed_vectors_equal_those_of_sentence_transformers(minilm, tokenizer, 
     assert np.abs(minilm.encode(rows, PACKED) - [case["vector"] for case in cases]).max() <= 1e-5
 
 
+def test_layer_by_layer_gives_the_same_bits(minilm, stable, tokenizer):
+    rows = rows_of(tokenizer, [7, 20, 7])
+    for engine in (minilm, stable):
+        assert np.array_equal(in_steps(engine, rows), engine.encode(rows, PACKED))
+
+
+@pytest.fixture(scope="module")
+def alone(stable, tokenizer):
+    rows = rows_of(tokenizer, [2, 3, 3, 7, 7, 16, 17, 45, 130])
+    return list(zip(rows, stable.encode(rows, Layout.own()), strict=True))
+
+
 @settings(max_examples=15)
-@given(lengths=st.lists(st.sampled_from([2, 3, 7, 16, 17, 45, 130]), min_size=2, max_size=6))
-def test_no_neighbour_changes_an_int8_stable_vector(stable, tokenizer, lengths):
-    rows = rows_of(tokenizer, lengths)
-    assert np.array_equal(stable.encode(rows, PACKED), stable.encode(rows, Layout.own()))
+@given(places=st.lists(st.integers(0, 8), min_size=2, max_size=6))
+def test_no_neighbour_changes_an_int8_stable_vector(stable, alone, places):
+    rows, vectors = zip(*(alone[place] for place in places), strict=True)
+    assert np.array_equal(stable.encode(rows, PACKED), vectors)
 
 
 def test_int8_stable_is_the_same_in_every_layout_and_on_two_threads(stable, tokenizer):
@@ -94,13 +106,18 @@ def test_int8_stable_is_the_same_in_every_layout_and_on_two_threads(stable, toke
         assert np.array_equal(threaded.encode(rows, layout), stable.encode(rows, PACKED))
 
 
-@pytest.mark.parametrize("step", [40, pytest.param(1, marks=pytest.mark.slow)])
-def test_int8_stable_keeps_cosine_and_recall_on_xquad(minilm, stable, shared, step):
-    xquad = read_retrieval(shared("data/xquad.en.json"))
+@pytest.fixture(scope="module", params=[40, pytest.param(1, marks=pytest.mark.slow)])
+def in_float32(request, minilm, shared):
+    step, xquad = request.param, read_retrieval(shared("data/xquad.en.json"))
     tokenizer = Tokenizer(replace(minilm.model.manifest, overlong="truncate"))
     asked = xquad.questions[::step]
     rows = [tokens.ids for tokens in tokenizer.encode([*asked, *xquad.passages[::step]])]
-    exact, rounded = in_batches(minilm, rows), in_batches(stable, rows)
+    return step, xquad, asked, rows, in_batches(minilm, rows)
+
+
+def test_int8_stable_keeps_cosine_and_recall_on_xquad(stable, in_float32):
+    step, xquad, asked, rows, exact = in_float32
+    rounded = in_batches(stable, rows)
     assert cosines(rounded, exact).min() >= 0.995
 
     def recall(vectors):
@@ -165,7 +182,7 @@ print([engine.encode(rows, layout).tolist() for layout in (Layout.packed(), Layo
     assert cosines(np.array(together), minilm.encode(rows, PACKED)).min() >= 0.998
 
 
-def test_a_quantised_graph_is_refused_whatever_its_manifest_says():
+def test_a_quantised_graph_is_refused_whatever_its_manifest_says(builds):
     manifest = load_manifest("minilm-int8")
     for each in (manifest, replace(manifest, dtype="float32")):
         with pytest.raises(NotPackable, match="already quantised"):

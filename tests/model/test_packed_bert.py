@@ -227,14 +227,14 @@ def test_a_damaged_cache_is_built_again(make, builds, pattern, damage):
     assert victim.read_bytes() == sound
 
 
-def test_two_builders_at_once_agree(make):
+def test_two_builders_at_once_agree(make, builds):
     manifest = make()
     with ThreadPoolExecutor(2) as pool:
         one, two = pool.map(lambda _: packed_vectors(manifest), range(2))
     assert np.array_equal(one, two)
 
 
-def test_a_cache_that_cannot_be_written_is_the_machines_fault(make, tmp_path):
+def test_a_cache_that_cannot_be_written_is_the_machines_fault(make, builds, tmp_path):
     manifest = make()
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(MachineError, match="BATCH_BUDGET_CACHE"):
