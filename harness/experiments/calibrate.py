@@ -12,7 +12,7 @@ from statistics import fmean, median, pstdev
 import msgspec
 import psutil
 
-from harness.analysis.runs import disturbances
+from harness.analysis.validity import disturbances
 from harness.core.batch import Job, Layout
 from harness.core.errors import MachineError
 from harness.core.progress import Observer
@@ -31,6 +31,7 @@ from harness.model.cost.model import CostModel
 from harness.model.cost.store import cached_cost_model, cost_key
 from harness.model.engines.engine import Engine
 from harness.model.pooling import Row
+from harness.report.words.warnings import doubt
 
 SECONDS = 45.0
 _LEAST_PASSES = 2
@@ -101,7 +102,7 @@ def calibrate(engine: Engine[Row], seconds: float, observer: Observer) -> CostMo
         )
         reasons = disturbances(machine.health(()), threads)
     for reason in reasons:
-        observer.note(f"Warning: this cost model is in doubt, as {reason}.")
+        observer.note(f"Warning: this cost model is in doubt, as {doubt(reason)}.")
     return msgspec.structs.replace(
         _fitted(engine, timings),
         disturbed=bool(reasons),

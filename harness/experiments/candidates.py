@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from harness.analysis.gates import against_limits, broken_limit
+from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
 from harness.engine.contender import Costs, Lineup
@@ -47,7 +47,7 @@ def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Ca
     return Candidate(
         spec=spec,
         family=family,
-        passed=not broken_limit(plan.limits, [run]),
+        passed=first_failure(plan.limits, [run]) is None,
         objective=finite(Objective.parse(plan.objective).of(run.metrics)),
         p95_ms=finite(run.metrics.latency_ms.p95),
         busy_ms=run.metrics.busy_ms or 0.0,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.analysis.gates import broken_limit
+from harness.analysis.gates import first_failure
 from harness.analysis.metrics import Objective
 from harness.analysis.reproduction import POLICIES
 from harness.analysis.runs import Run, assess, typical
-from harness.analysis.summary import Summary, summarise
+from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.policy import Policy
 from harness.core.progress import Tick
@@ -19,13 +19,15 @@ from harness.engine.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
-from harness.experiments.runners.base import Runner
+from harness.experiments.rounds import conclude
+from harness.experiments.runners.base import Runner, run_trials
 from harness.experiments.runners.simulator import Simulator, measuring
 from harness.experiments.simulate import simulator
 from harness.options.declared import Options
 from harness.records.findings import Basis, Capacity, LoadPoint, PolicyCapacity, finite
 from harness.records.plan import Plan
 from harness.records.result import Scenario
+from harness.report.words.checks import symptom
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
 
@@ -90,11 +92,7 @@ def find_capacity(
             experiment.save(result)
     else:
         result.capacity = _capacity(plan, options, found)
-    result.finished = True
-    summary = summarise(result)
-    result.verdict = summary.verdict
-    experiment.save(result)
-    return summary
+    return conclude(result, experiment.save)
 
 
 def _capacity(plan: Plan, options: Options, rows: list[PolicyCapacity]) -> Capacity:
@@ -226,12 +224,7 @@ def _step(plan: Plan, real: Runner, searches: list[MeasuredSearch], tick: Tick) 
         short = [search for search in searches if sum(r.valid for r in runs[search]) < repeats]
         for group in (short[start : start + room] for start in range(0, len(short), room)):
             entries = [(workloads[search], plan.policies[search.policy]) for search in group]
-            trials = (
-                real.together(entries, round_, tick)
-                if real.interleave
-                else [real.trial(*entries[0], round_, tick)]
-            )
-            for search, trial in zip(group, trials, strict=True):
+            for search, trial in zip(group, run_trials(real, entries, round_, tick), strict=True):
                 trial.policy, trial.round = search.policy, round_
                 runs[search].append(assess(plan, workloads[search].scenario, trial))
     for search, load in loads.items():
@@ -247,14 +240,14 @@ def _limited(plan: Plan, scenario: Scenario) -> bool:
 def _point(
     plan: Plan, runs: Sequence[Run], basis: Basis, load: float, rate_per_s: float
 ) -> LoadPoint:
-    broke, health = broken_limit(plan.limits, runs), runs[0].trial.health
+    broke, health = first_failure(plan.limits, runs), runs[0].trial.health
     equal = all(run.vectors_equal for run in runs)
     limited = plan.limits.classes if plan.limits else {}
     return LoadPoint(
         basis=basis,
         load=load,
         rate_per_s=load * rate_per_s,
-        passed=equal and not broke,
+        passed=equal and broke is None,
         p50_ms=finite(typical(runs, Objective("p50").of)),
         p95_ms=finite(typical(runs, Objective("p95").of)),
         class_p95_ms={
@@ -265,6 +258,6 @@ def _point(
         error_share=typical(runs, lambda metrics: metrics.error_share) or 0.0,
         valid=any(run.valid for run in runs),
         vectors_equal=equal,
-        broke=broke,
+        broke=symptom(broke) if broke else None,
         waited_share=health.waited_share if health else None,
     )

@@ -10,6 +10,7 @@ from harness.engine.workload import TokenisedTrace, Workload, stage, undisturbed
 from harness.experiments.experiment import Experiment
 from harness.experiments.runners.base import Runner
 from harness.records.plan import Conditions, Plan, PolicyInfo
+from harness.report.words.warnings import doubt
 from harness.workloads.trace import Trace
 
 _SAMPLE = 256
@@ -40,17 +41,16 @@ def capacity_per_s(
         replace(requests[i], arrival_ns=0, deadline_ns=None, cancel_ns=None) for i in chosen
     )
     workload = stage(runner.admit(Trace(tokenised.trace.name, sample)), undisturbed(conditions))
+    plan = Plan(policies=(policy,), conditions=conditions)
     for _ in range(_ATTEMPTS):
         trial = runner.trial(workload, policy, 0, observer.during("finding the capacity"))
-        doubts = assess(
-            Plan(policies=(policy,), conditions=conditions), workload.scenario, trial
-        ).invalid_because
+        doubts = assess(plan, workload.scenario, trial).doubts
         if not doubts:
             break
     else:
         observer.note(
             f"Warning: {policy.label}'s capacity, and so each load that is set from it, "
-            f"is in doubt: {doubts[0]}."
+            f"is in doubt: {doubt(doubts[0])}."
         )
     completed = max(trial.outcome.count(Outcome.COMPLETED), 1)
     return completed * NS_PER_S / max(trial.end_ns) * len(requests) / len(admitted)

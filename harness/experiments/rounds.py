@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 
-from harness.analysis.runs import runs_of
+from harness.analysis.runs import Run, runs_of
 from harness.analysis.summary import Summary, summarise
 from harness.core.progress import Observer
 from harness.core.words import counted, duration
 from harness.engine.workload import Workload
-from harness.experiments.runners.base import Runner
+from harness.experiments.runners.base import Runner, run_trials
 from harness.records.result import Result
+from harness.report.words.verdict import verdict
 
 _LEAST_ROUNDS = 3
 _ROUNDS_ALONE = 5
@@ -22,6 +23,16 @@ _TRUSTED = 0.9
 
 Slot = tuple[int, int]
 """A scenario and a policy."""
+
+
+def conclude(
+    result: Result, save: Callable[[Result], None], runs: list[Run] | None = None
+) -> Summary:
+    result.finished = True
+    summary = summarise(result, runs)
+    result.verdict = verdict(summary)
+    save(result)
+    return summary
 
 
 class Rounds:
@@ -59,11 +70,7 @@ class Rounds:
             for scenario in dict.fromkeys(scenario for scenario, _ in left):
                 for group in self._groups([p for s, p in left if s == scenario]):
                     self._run_group(round_, scenario, group)
-        result.finished = True
-        summary = summarise(result, self._runs)
-        result.verdict = summary.verdict
-        self._save(result)
-        return summary
+        return conclude(result, self._save, self._runs)
 
     def _contenders(self, round_: int) -> list[int]:
         """Who takes part in this round: nobody, once the plan is carried out."""
@@ -78,7 +85,7 @@ class Rounds:
             for number, each in enumerate(challengers, 1)
             if round_ < 2 or baseline.failures or not each.is_beaten
         ]
-        clear = summary.verdict.decision != "inconclusive"
+        clear = summary.ruling.decision != "inconclusive"
         policies = [0, *unsettled] if unsettled or clear else self._everyone
         if any(done[0] == round_ for done in self._done):
             return policies  # A resumed run finishes the round that it was in.
@@ -119,14 +126,10 @@ class Rounds:
             self._observer.advance(self._shown, 1, f"round {round_ + 1}: {awaited}" * bool(awaited))
 
         entries = [(self._workloads[scenario], plan.policies[policy]) for policy in policies]
-        seed, group = plan.seed * 1000 + round_, 0
-        if runner.interleave:
-            trials = runner.together(entries, seed, tick)
-            group = (0 in policies) * sum(
-                (t.round, t.scenario, t.policy) == (round_, scenario, 0) for t in result.trials
-            )
-        else:
-            trials = [runner.trial(*entries[0], seed, tick)]
+        trials = run_trials(runner, entries, plan.seed * 1000 + round_, tick)
+        group = (runner.interleave and 0 in policies) * sum(
+            (t.round, t.scenario, t.policy) == (round_, scenario, 0) for t in result.trials
+        )
         each_s = (time.monotonic() - started_s) / len(trials)
         for policy, trial in zip(policies, trials, strict=True):
             trial.scenario, trial.policy, trial.round, trial.group = scenario, policy, round_, group

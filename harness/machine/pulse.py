@@ -19,6 +19,8 @@ from harness.core.errors import InputError, PolicyError
 from harness.machine import watchdog
 
 _BEAT, _FAREWELL, _NAME = b"\0", b"\1", b"\2"
+_OVERDUE = "overdue"
+"""It stands where `faulthandler` writes a time."""
 HELD_S = 2
 _FRAME = re.compile(r'File "(.*)", line (\d+) in ')
 
@@ -43,7 +45,7 @@ def _beat(descriptor: int) -> None:
         while True:
             faulthandler.dump_traceback_later(HELD_S, repeat=True, file=descriptor)
             if sum(stopwatches[n].overdue(frame) for n, frame in sys._current_frames().items()):
-                os.write(descriptor, b"Timeout (overdue)!\n")
+                os.write(descriptor, f"Timeout ({_OVERDUE})!\n".encode())
                 faulthandler.dump_traceback(descriptor)
             else:
                 os.write(descriptor, _BEAT)
@@ -84,6 +86,6 @@ class Pulse:
 
 def _last_stacks(sets: list[str]) -> int:
     """An overdue policy has had its time. A C call is given as long."""
-    if sets[0].startswith("overdue"):
+    if sets[0].startswith(_OVERDUE):
         return 3
     return max(math.ceil(watchdog.patience_s() / HELD_S), 3)

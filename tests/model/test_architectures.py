@@ -24,7 +24,7 @@ each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.
 @pytest.fixture
 def manifest(name, tmp_path):
     pinned = pin(str(SAVED / name), out=tmp_path / "m.toml", given={"overlong": "truncate"})
-    assert not [note for note in pinned.notes if note.startswith("Assumed")]
+    assert not pinned.doubts
     return load_manifest(pinned.path)
 
 

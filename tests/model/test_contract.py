@@ -114,7 +114,7 @@ def test_a_setting_that_is_not_followed_is_refused_by_name(copy, builds, changes
 def test_a_doubtful_setting_is_a_marked_assumption(copy, builds, file, key):
     copy("bert", {file: {key: True}})
     pinned = pin("model")
-    assert [note for note in pinned.notes if note.startswith("Assumed") and key in note]
+    assert [note for note in pinned.doubts if key in note and note in pinned.notes]
     assert re.match(f"# Assumed .*{key}", pinned.path.read_text())
 
 

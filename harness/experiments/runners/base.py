@@ -51,6 +51,12 @@ class Runner(Protocol):
         """Trials that take turns."""
 
 
+def run_trials(runner: Runner, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
+    if runner.interleave:
+        return runner.together(entries, seed, tick)
+    return [runner.trial(*entry, seed, tick) for entry in entries]
+
+
 def labels(specs: Sequence[str]) -> list[str]:
     """A spec given twice, to compare a policy with itself, is numbered from its second time on."""
     seen: Counter[str] = Counter()

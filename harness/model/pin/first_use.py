@@ -39,7 +39,7 @@ def _pin(repository: str, path: Path) -> None:
 
 @cache
 def _repeat_assumptions(repository: str, path: Path) -> None:
-    """Once in each process: nobody reads the comments of a file in a cache."""
+    """Once in each process: its comments are its assumptions, and nobody reads them in a cache."""
     for line in path.read_text("utf-8", "replace").split("\n"):
-        if line.startswith("# Assumed"):
+        if line.startswith("#"):
             print(f"{repository}: {line.removeprefix('# ')}", file=sys.stderr)

@@ -28,6 +28,8 @@ class WrittenManifest:
     manifest: Manifest
     settings: dict[str, Setting]
     notes: list[str]
+    doubts: list[str]
+    """Those of the notes that are assumptions."""
     dimensions: int
 
     def as_dict(self) -> dict[str, Any]:
@@ -40,6 +42,7 @@ class WrittenManifest:
             "origins": {key: setting.origin for key, setting in self.settings.items()},
             "assumed": [key for key, setting in self.settings.items() if setting.assumed],
             "notes": self.notes,
+            "doubts": self.doubts,
         }
 
 
@@ -60,7 +63,8 @@ def pin(
     inferred = infer(source, onnx_file, settings_from, given)
     manifest = inferred.manifest
     dimensions, difference = _try(manifest)
-    notes = [*inferred.notes, *(f"Assumed that {each}." for each in inferred.assumptions)]
+    doubts = [f"Assumed that {each}." for each in inferred.assumptions]
+    notes = [*inferred.notes, *doubts]
     if manifest.quantize:
         notes.append(int8_note(manifest))
     if difference > manifest.tolerance:
@@ -69,7 +73,7 @@ def pin(
             f"above the tolerance of {manifest.tolerance:g}: expect `verify` to fail."
         )
     write_atomically(out, as_toml(inferred, out.resolve().parent))
-    return WrittenManifest(out, manifest, inferred.settings, notes, dimensions)
+    return WrittenManifest(out, manifest, inferred.settings, notes, doubts, dimensions)
 
 
 def parse_prompts(flags: list[str]) -> dict[str, str]:
