@@ -1,7 +1,9 @@
 """Runs each page's `sh` blocks in an empty folder, and follows its links.
 
-A fenced block whose first line is `# name.ext` is first written to that file. Slow commands, and
-those that need other data, stand in `console` blocks: of those, only the flags are checked.
+A fenced block whose first line is `# name.ext` is first written to that file. A `text` block after
+an `sh` block is part of what that prints, with `…` for anything. A block must succeed, unless it
+says `# exits with 1`. Slow commands, and those that need other data, stand in `console` blocks: of
+those, only the flags are checked.
 """
 
 import os
@@ -16,7 +18,7 @@ import pytest
 import typer
 
 from harness.cli.app import build_app
-from tests.conftest import ROOT
+from tests.conftest import ROOT, run_cli
 from tests.support import cost_model
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,14 +30,23 @@ def blocks(page):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    """A cache that already has a cost model, so that no example waits for a calibration."""
-    cache = tmp_path_factory.mktemp("cache")
-    model = cost_model()
+def cache(tmp_path_factory, miniature):
+    """It already has a cost model, so that no example waits for a calibration."""
+    cache, model = tmp_path_factory.mktemp("cache"), cost_model(miniature)
     (cache / "costs").mkdir()
     (cache / "costs" / model.key.path.name).write_bytes(msgspec.json.encode(model))
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    return os.environ | {"BATCH_BUDGET_CACHE": str(cache), "PATH": path}
+    return cache
+
+
+def shell(text, folder):
+    """The exit status and the output. Commands that need no shell run in this process."""
+    lines = text.replace("\\\n", " ").splitlines()
+    if all(re.fullmatch(r"batch-budget [^|<>$;]*", line) for line in lines):
+        ran = [run_cli(*shlex.split(line, comments=True)[1:], cwd=folder) for line in lines]
+        return max(each.status for each in ran), "".join(each.err + each.out for each in ran)
+    words = ["bash", "-eo", "pipefail", "-c", text]
+    done = subprocess.run(words, cwd=folder, capture_output=True, text=True, timeout=240)
+    return done.returncode, done.stderr + done.stdout
 
 
 @pytest.mark.parametrize(
@@ -43,21 +54,27 @@ def environment(tmp_path_factory):
     [page for page in PAGES if any(kind == "sh" for kind, _ in blocks(page))],
     ids=lambda page: page.stem,
 )
-def test_the_quick_commands_work(page, tmp_path, environment):
+def test_the_quick_commands_do_what_the_page_says(page, tmp_path, cache, quick_model, monkeypatch):
+    monkeypatch.setenv("BATCH_BUDGET_CACHE", str(cache))
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    printed, compared = None, 0
     for kind, text in blocks(page):
         first, _, rest = text.partition("\n")
-        if kind == "sh":
-            done = subprocess.run(
-                ["bash", "-eo", "pipefail", "-c", text],
-                cwd=tmp_path,
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=240,
-            )
-            assert done.returncode == 0, f"{text}\n{done.stdout}\n{done.stderr}"
-        elif named := re.fullmatch(r"# ([\w-]+\.\w+)", first):
+        if named := re.fullmatch(r"# ([\w-]+\.\w+)", first):
             (tmp_path / named[1]).write_text(rest)
+        elif kind == "text" and printed is not None:
+            for line in text.splitlines():
+                pattern = ".*?".join(map(re.escape, " ".join(line.split()).split("…")))
+                assert re.search(pattern, " ".join(printed.split())), f"{line}\n{printed}"
+            compared += 1
+        printed = None
+        if kind == "sh":
+            assert "||" not in text, "such a block cannot fail"
+            status, printed = shell(text, tmp_path)
+            assert status == ("# exits with 1" in text), f"{text}\n{printed}"
+            for out in re.findall(r"--out (\S+)", text):
+                assert (tmp_path / out).exists(), text
+    assert compared, "show what one of the commands prints"
 
 
 @each_page

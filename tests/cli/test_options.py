@@ -1,0 +1,80 @@
+"""An option is declared once, so the command line, Python and `--resume` agree about it."""
+
+import inspect
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import typer
+
+import harness
+from harness import HarnessError
+from harness.cli.app import build_app
+from harness.options.declared import OPTIONS, Options
+from harness.options.given import checked, complete, taken_by, typed_in
+
+MEANINGLESS = [
+    *(("workers", value) for value in (0, 1000, 1.5, True, "two")),
+    *(("batch_timeout_ms", value) for value in (0, -1, float("nan"), float("inf"), True, "soon")),
+    ("deadline_ms", 0),
+    ("max_queue", 0),
+    ("threads", 2000),
+    ("policy", 7),
+]
+
+
+@pytest.mark.parametrize(("keyword", "value"), MEANINGLESS)
+def test_a_meaningless_value_is_refused_everywhere(keyword, value):
+    with pytest.raises(HarnessError, match=f"--{keyword.replace('_', '-')} "):
+        harness.run(trace="article", **{keyword: value})
+    with pytest.raises(HarnessError, match=keyword):
+        harness.Batcher(**{keyword: value})
+
+
+@pytest.mark.parametrize(
+    ("job", "keywords", "message"),
+    [
+        (harness.run, {"interleave": "no"}, "--interleave no: give True or False"),
+        (harness.run, {"force": "false"}, "--force false: give True or False"),
+        (harness.run, {"no_interleave": "no"}, "give True or False"),
+        (harness.run, {"objective": 95}, "--objective 95: give a string"),
+        (harness.run, {"manifest": ["a", "b"]}, "run takes one --manifest"),
+        (harness.verify, {"urls": [len]}, "--url <built-in function len>: give a string"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_named(job, keywords, message):
+    with pytest.raises(HarnessError, match=message):
+        job(trace="article", **keywords)
+
+
+def test_values_that_worked_keep_working():
+    keywords = {"trace": "t", "workers": "2", "seed": np.int64(3), "force": 1, "resume": "true"}
+    keywords |= {"interleave": np.False_, "policy": "single", "min_gain": "5%", "load": None}
+    options = complete("run", checked("run", keywords))
+    assert (options.workers, options.seed, options.policies) == (2, 3, ("single",))
+    assert (options.force, options.resume, options.interleave) == (True, True, False)
+    assert (options.min_gain, options.load) == (0.05, 1)
+
+
+def test_each_declared_option_is_a_flag_and_a_keyword():
+    commands = typer.main.get_command(build_app()).commands
+    assert [field.name for field in fields(Options)] == list(OPTIONS)
+    for taker in {taker for each in OPTIONS.values() for taker in each.takers.split()}:
+        declared = taken_by(taker).values()
+        if taker in commands:
+            flags = {flag for parameter in commands[taker].params for flag in parameter.opts}
+            assert {each.flag for each in declared} <= flags
+        if taker in harness.__all__:
+            keywords = inspect.signature(getattr(harness, taker)).parameters
+            assert all(each.name in keywords or each.spelt in keywords for each in declared)
+
+
+def test_a_stored_command_gives_its_options_back():
+    words = "run --trace=t --load 2 --load 3 --no-interleave --url a --url b --json --seed 4"
+    assert typed_in("run", words.split()) == {
+        "trace": "t",
+        "load": 3,
+        "interleave": False,
+        "urls": ("a", "b"),
+        "seed": 4,
+    }
