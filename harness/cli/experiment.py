@@ -1,20 +1,15 @@
 """The commands that run an experiment: the typed flags go in, and its result is shown."""
 
-import shlex
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import typer
 
 from harness.cli.options.flags import Function, with_options
-from harness.cli.output import Full, Json, Output, output, remark
+from harness.cli.output import Full, Json, output, remark
 from harness.cli.progress import progress
 from harness.core.progress import Observer
-from harness.report.text import say
-
-if TYPE_CHECKING:
-    from harness.experiments.result import ExperimentResult
 
 EXPERIMENTS = {
     "reproduce": "Run the published experiment, and show it beside the published figures.",
@@ -34,33 +29,15 @@ EXPERIMENTS = {
 
 def experiment_command(kind: str) -> Function:
     def command(typed: dict[str, Any], full: Full = False, as_json: Json = False) -> None:
+        from harness.experiments.result import show_result
+
         job = getattr(import_module(f"harness.experiments.{kind}"), kind)
         with output(as_json) as out:
             with progress("Running") as advance:
                 result = job.carry_out(typed, Observer(remark, advance), sys.argv[1:])
-            present(out, result, full)
+            show_result(out.console, result, full=full, logged=out.is_json)
+            out.document(result.to_dict)
         raise typer.Exit(int(result.failed))
 
     command.__doc__ = EXPERIMENTS[kind]
     return with_options(kind)(command)
-
-
-def present(out: Output, result: "ExperimentResult", full: bool) -> None:
-    from harness.report.formats.terminal import narrow, show
-    from harness.report.sections.brief import brief
-    from harness.report.sections.outline import outline
-
-    # Under --json the text goes to a script's log, where a sentence is searched for on one line.
-    wrap = None if full or out.is_json else narrow(out.console)
-    show(out.console, (outline if full else brief)(result._summary), wrap=wrap)
-    out.console.print()
-    if not full:
-        say(out.console, "The rest is in the report, or printed with --full.", "dim")
-    for name, path in result._paths.items():
-        say(out.console, f"{name.capitalize()}: {path}", "dim", wrap=False)
-    tuning, chosen = result._summary.result.tuning, result.verdict.policy
-    if tuning and chosen and chosen not in tuning.server_flags:
-        folder = shlex.quote(str(result._paths["result"]))
-        say(out.console, f"To serve it: batch-budget serve --from {folder}", "bold", wrap=False)
-    say(out.console, result.verdict.sentence, "bold red" if result.failed else "bold", wrap=wrap)
-    out.document(result.to_dict)
