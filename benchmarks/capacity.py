@@ -10,17 +10,17 @@ import argparse
 from pathlib import Path
 
 from common import MANIFEST, full_request_ms, study, xquad_mix
+from harness.report.sections.outline import outline
 
 from harness.core.progress import Observer
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.capacity import find_capacity
-from harness.experiments.options import Options
 from harness.experiments.runners.model import ModelRunner
 from harness.experiments.runners.simulator import Simulator
+from harness.options.declared import Options
 from harness.policies.spec import BUILT_IN
 from harness.records.plan import ClassLimits, Limits
 from harness.report.formats.terminal import show
-from harness.report.sections.outline import outline
 from harness.report.text import make_console
 from harness.workloads.generate import Arrivals
 from harness.workloads.making import make_trace

@@ -28,10 +28,10 @@ from harness.core.progress import Observer
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.capacity import find_capacity
 from harness.experiments.loads import capacity_per_s
-from harness.experiments.options import Options
 from harness.experiments.run import run_on
 from harness.experiments.runners.model import ModelRunner
 from harness.experiments.runners.simulator import Simulator
+from harness.options.declared import Options
 from harness.policies.spec import BUILT_IN
 from harness.records.plan import ClassLimits, Conditions, Limits
 from harness.workloads.corpus import read_retrieval

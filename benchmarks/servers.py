@@ -29,11 +29,11 @@ from harness.analysis.statistics import paired_interval
 from harness.core.percentiles import spread
 from harness.core.request import NS_PER_S
 from harness.engine.workload import stage
-from harness.experiments.options import Options
 from harness.experiments.runners.server import ServerRunner
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 from harness.machine.provenance import provenance
+from harness.options.declared import Options
 from harness.records.plan import Conditions, Plan
 from harness.report.text import make_console, say, table
 from harness.workloads.corpus import read_retrieval

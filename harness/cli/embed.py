@@ -1,18 +1,22 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from harness.cli.options.flags import with_options
 from harness.cli.options.traces import Encoding
 from harness.cli.output import Force, Json, output
 from harness.cli.progress import progress
 from harness.core.errors import InputError
 from harness.files.doubts import warn
+from harness.options.given import checked, complete
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")
 
 
+@with_options("embed")
 def command(
+    typed: dict[str, Any],
     file: Annotated[
         Path,
         typer.Argument(
@@ -29,21 +33,6 @@ def command(
         str | None, typer.Option(help="Write this column beside the vectors, as OUT.ids.txt.")
     ] = None,
     encoding: Encoding = None,
-    manifest: Annotated[str, typer.Option(help="A manifest's path or built-in name.")] = "minilm",
-    policy: Annotated[
-        str | None,
-        typer.Option(help="Let this policy form the batches.", show_default="the fastest method"),
-    ] = None,
-    threads: Annotated[
-        int | None,
-        typer.Option(min=1, max=1024, help="Threads to use.", show_default="the available CPUs"),
-    ] = None,
-    prompt_name: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="One of the manifest's named prompts, in place of its prefix."
-        ),
-    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the rows that an unfinished run has kept.")
     ] = False,
@@ -55,10 +44,12 @@ def command(
 
     from harness.embed.file import embed_file
     from harness.embed.texts import with_prompt
-    from harness.model.manifest import load_manifest
+    from harness.model.load import load_manifest
     from harness.policies.load import load_policy
     from harness.report.text import say
 
+    options = complete("embed", checked("embed", typed, as_flags=True))
+    policy = typed.get("policies")
     if out.suffix.lower() in (*_TABLES, ".txt", ".parquet", ".npz"):
         raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
     suffix = Path(file.name.lower().removesuffix(".gz")).suffix
@@ -70,7 +61,7 @@ def command(
             "To embed one column, name it with --text-column."
         )
     with output(as_json) as printed:
-        pinned = with_prompt(load_manifest(manifest), prompt_name)
+        pinned = with_prompt(load_manifest(options.first_manifest), options.prompt_name)
         with progress("Embedding") as on_progress:
             embedded = embed_file(
                 file,
@@ -78,7 +69,7 @@ def command(
                 pinned,
                 policy=None if policy is None else load_policy(policy),
                 policy_name=policy,
-                threads=threads,
+                threads=options.threads,
                 text_column=text_column,
                 id_column=id_column,
                 encoding=encoding,

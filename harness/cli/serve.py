@@ -14,7 +14,7 @@ from harness.options.given import checked, complete
 from harness.report.text import printable
 
 if TYPE_CHECKING:
-    from harness.live.batcher import Batcher
+    from harness.live.batcher import Replica
 
 _SET_BY_RESULT = ("policies", "workers", "threads", "batch_timeout_ms")
 _ADMISSION = ("max_queue", "max_bulk_queue", "deadline_ms", "drain_ms")
@@ -41,9 +41,9 @@ def command(typed: dict[str, Any]) -> None:
 
     def announce(url: str) -> None:
         remark(batcher.cost_model)
-        if batcher._conditions.max_queue is None:
+        if batcher.conditions.max_queue is None:
             remark("As in the measurement, the queue has no limit. --max-queue adds one.")
-        served = f"Serving {batcher.model} with policy {batcher._name} at {url}"
+        served = f"Serving {batcher.model} with policy {batcher.contender.spec} at {url}"
         is_logging = str(options.access_log) == "-"
         print(printable(served), file=sys.stderr if is_logging else sys.stdout, flush=True)
 
@@ -51,10 +51,10 @@ def command(typed: dict[str, Any]) -> None:
         raise typer.Exit(130)
 
 
-def _batcher(options: Options, typed: dict[str, Any]) -> "Batcher":
-    from harness.live.batcher import Batcher
+def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
+    from harness.live.batcher import Replica
     from harness.live.setup import sharing_policy
-    from harness.model.manifest import load_manifest
+    from harness.model.load import load_manifest
     from harness.policies.contender import split_contender
 
     keywords = {name: typed[name] for name in (*_ADMISSION, "manifest") if name in typed}
@@ -65,7 +65,7 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Batcher":
                 f"{OPTIONS[name].flag} does not go with --from, which serves what was measured. "
                 "Leave one of them out."
             )
-        return Batcher.from_result(
+        return Replica.from_result(
             options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
         )
     policy = fixed.pop("policies", None) or sharing_policy(load_manifest(options.first_manifest))
@@ -73,4 +73,4 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Batcher":
         if value and name in typed:
             raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")
     queues: dict[str, Any] = {"max_queue": QUEUE, "max_bulk_queue": options.max_queue or BULK_QUEUE}
-    return Batcher(policy, **queues | keywords | fixed)
+    return Replica(policy, **queues | keywords | fixed)

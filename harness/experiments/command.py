@@ -14,9 +14,11 @@ from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.experiments.experiment import Experiment
 from harness.experiments.result import ExperimentResult
-from harness.model.manifest import Manifest, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 from harness.options.declared import OPTIONS, Options
-from harness.options.given import checked, complete, taken_by, typed_in
+from harness.options.given import checked, complete, taken_by
+from harness.options.stored import given_in, to_store
 from harness.policies.spec import spec_of
 from harness.records.limits import read_limits
 from harness.records.plan import Conditions, Plan
@@ -49,12 +51,13 @@ class Command:
         """`words` is the command as it was typed."""
         kind, given = self._kind, checked(self._kind, keywords, as_flags=True)
         stored = self._stored(given) if given.get("resume") else None
-        options = complete(kind, (_begun_with(stored) if stored else {}) | given)
+        options = complete(kind, (given_in(stored) if stored else {}) | given)
         folder = (
             options.out if stored and options.out else new_folder(options.out, kind, options.force)
         )
         words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
-        experiment = Experiment(kind, words, _plan(options, stored), folder, observer, stored)
+        plan = _plan(options, stored)
+        experiment = Experiment(kind, words, plan, folder, observer, stored, to_store(given))
         try:
             summary = self._job(experiment, options)
         except KeyboardInterrupt:
@@ -73,9 +76,7 @@ class Command:
         if "out" not in given:
             raise InputError("--resume needs --out, with the folder of the interrupted result.")
         stored = read_result(given["out"])
-        if stored.kind != self._kind or not (
-            given.get("trace") or _begun_with(stored).get("trace")
-        ):
+        if stored.kind != self._kind or not (given.get("trace") or given_in(stored).get("trace")):
             raise InputError(f"{given['out']} holds no `{self._kind}` result. Check --out.")
         return stored
 
@@ -109,12 +110,6 @@ def _plan(options: Options, stored: Result | None) -> Plan:
         min_gain=options.min_gain,
         limits=read_limits(options.slo) if options.slo else stored.plan.limits if stored else None,
     )
-
-
-def _begun_with(stored: Result) -> dict[str, Any]:
-    """The limits and the policies are the plan's, since their files may have changed or gone."""
-    given = typed_in(stored.kind, stored.command)
-    return given | {"slo": None, "policies": [policy.spec for policy in stored.plan.policies]}
 
 
 def _as_flags(keywords: Mapping[str, Any]) -> list[str]:

@@ -16,7 +16,8 @@ from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
-from harness.options.given import complete, typed_in
+from harness.options.given import complete
+from harness.options.stored import given_in
 from harness.policies.contender import split_contender
 from harness.policies.load import load_policy, source_digest
 from harness.policies.spec import BUILT_IN, settings_of, split_spec
@@ -107,7 +108,7 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
 
 def _typed(result: Result) -> str:
     """The `--manifest` that counted."""
-    return str(complete(result.kind, typed_in(result.kind, result.command)).first_manifest)
+    return str(complete(result.kind, given_in(result)).first_manifest)
 
 
 def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str) -> Manifest:

@@ -96,7 +96,7 @@ def _switch(value: Any) -> bool:
     raise ValueError("give True or False.")
 
 
-def _alias(value: Any) -> str:
+def _model_name(value: Any) -> str:
     if value.strip() and value.isprintable():
         return str(value)
     raise ValueError("it is empty, or not printable. Give the name that clients send.")
@@ -115,7 +115,7 @@ def _fault(value: Any) -> Fault:
 
 POSITIVE, NOT_NEGATIVE = Check(_positive, float), Check(_not_negative, float)
 SHARE, GAIN, SWITCH = Check(_share), Check(_gain), Check(_switch, bool)
-ALIAS, FAULT = Check(_alias), Check(_fault)
+MODEL_NAME, FAULT = Check(_model_name), Check(_fault)
 TEXT = instance_of(str, remedy="give a string.")
 NAME = instance_of(str, Path, remedy="give a name or a path.")
 PATH = Check(lambda value: Path(NAME.accept(value)), Path)

@@ -351,7 +351,7 @@ class Options:
 
     aliases: Sequence[str] = option(
         (),
-        checks.ALIAS,
+        checks.MODEL_NAME,
         "serve",
         "Another name that calls may give the model. Repeatable.",
         spelt="alias",

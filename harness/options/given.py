@@ -1,11 +1,10 @@
-"""From what was typed, passed or stored to `Options`. Every way in has the same checks."""
+"""From what was typed or passed to `Options`. Every way in has the same checks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
 from harness.core.errors import InputError, suggest
-from harness.core.words import flag_values
 from harness.options.checks import SWITCH
 from harness.options.declared import OPTIONS, Options
 from harness.options.option import Option, accepted
@@ -44,19 +43,6 @@ def checked(taker: str, keywords: Mapping[str, Any], *, as_flags: bool = False) 
         if value is not None:
             given[name] = known[name].accept(value, None if as_flags else keyword)
     _check_together(taker, given)
-    return given
-
-
-def typed_in(taker: str, words: Sequence[str]) -> dict[str, Any]:
-    """The options of a stored command, for a result that holds nothing else of them."""
-    given = {}
-    for name, each in taken_by(taker).items():
-        if each.check is SWITCH:
-            values: list[Any] = [not each.default] * (each.flag_when_changed in words)
-        else:
-            values = flag_values(words, each.flag)
-        if values:
-            given[name] = each.accept(values if each.is_list and not each.once else values[-1])
     return given
 
 

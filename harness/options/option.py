@@ -38,11 +38,6 @@ class Option:
         return "--" + (self.spelt or self.name).replace("_", "-")
 
     @property
-    def flag_when_changed(self) -> str:
-        """For a switch: the flag that takes it from its default."""
-        return f"--no-{self.flag[2:]}" if self.default else self.flag
-
-    @property
     def is_list(self) -> bool:
         return isinstance(self.default, tuple)
 

@@ -11,7 +11,10 @@ import harness
 from harness import HarnessError
 from harness.cli.app import build_app
 from harness.options.declared import OPTIONS, Options
-from harness.options.given import checked, complete, taken_by, typed_in
+from harness.options.given import checked, complete, taken_by
+from harness.options.stored import given_in
+from harness.records.store import read_result
+from tests.support import SAMPLES, write_rows
 
 MEANINGLESS = [
     *(("workers", value) for value in (0, 1000, 1.5, True, "two")),
@@ -69,12 +72,19 @@ def test_each_declared_option_is_a_flag_and_a_keyword():
             assert all(each.name in keywords or each.spelt in keywords for each in declared)
 
 
-def test_a_stored_command_gives_its_options_back():
-    words = "run --trace=t --load 2 --load 3 --no-interleave --url a --url b --json --seed 4"
-    assert typed_in("run", words.split()) == {
-        "trace": "t",
-        "load": 3,
-        "interleave": False,
-        "urls": ("a", "b"),
-        "seed": 4,
-    }
+def test_a_released_result_gives_its_options_back():
+    result = read_result(SAMPLES / "result-1-run.json")
+    words = "run --trace=t --load 2 --load 3 --url a --url b --json --allow-truncation --out o"
+    result.command = words.split()
+    options = complete("run", given_in(result))
+    assert (options.trace, options.load, options.urls, options.out) == ("t", 3, ("a", "b"), None)
+    assert (options.allow_truncation, options.interleave) == (True, False)
+
+
+def test_a_result_holds_its_options_and_needs_no_command(quick_model, tmp_path):
+    write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "tokens": 9}])
+    harness.run(trace=tmp_path / "t.jsonl", policy="single", load=2, seed=4, repeats=1, out="out")
+    result = read_result(tmp_path / "out")
+    result.command = []
+    options = complete("run", given_in(result))
+    assert (options.trace, options.load, options.seed) == (str(tmp_path / "t.jsonl"), 2, 4)

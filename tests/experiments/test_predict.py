@@ -13,12 +13,12 @@ from harness.core.request import Request
 from harness.engine.workers.virtual import predicted_timing
 from harness.experiments.capacity import find_capacity
 from harness.experiments.experiment import Experiment
-from harness.experiments.options import Options
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.simulate import simulate_on as simulate
 from harness.model.cost.fit import fit_curve, predict_ns
 from harness.model.cost.store import read_cost_model
 from harness.model.manifest import load_manifest
+from harness.options.declared import Options
 from harness.records.plan import ClassLimits, Limits, Plan
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Arrival, Trace

@@ -6,11 +6,11 @@ from msgspec.structs import replace
 
 from harness.experiments import space
 from harness.experiments import tune as tuning
-from harness.experiments.options import Options
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.search import finalists
 from harness.model.cost.store import cost_key
 from harness.model.manifest import load_manifest
+from harness.options.declared import Options
 from harness.records.findings import Candidate
 from harness.report.sections.choice import choice_blocks
 from tests.support import cost_model

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from harness.options.checks import POSITIVE, SWITCH
+from harness.options.checks import SWITCH
 from harness.options.declared import OPTIONS
 from harness.options.given import taken_by
-from harness.options.option import Option, accepted
+from harness.options.option import Option
 
 _ONLY = inspect.Parameter.KEYWORD_ONLY
 Function = Callable[..., None]
@@ -48,7 +48,7 @@ def _parameter(option: Option) -> inspect.Parameter:
     if option.is_list and not option.once:
         kind = list[kind]  # type: ignore[valid-type]
     if option.check is SWITCH and option.default:
-        flag += f"/{option.flag_when_changed}"
+        flag += f"/--no-{flag[2:]}"
     shown = typer.Option(
         flag,
         help=option.help,
@@ -62,10 +62,3 @@ def _parameter(option: Option) -> inspect.Parameter:
 
 # ALIAS
 TRACE_HELP, ENCODING_HELP = OPTIONS["trace"].help, OPTIONS["encoding"].help
-OBJECTIVE_HELP = OPTIONS["objective"].help
-ManifestName = Annotated[str, typer.Option("--manifest", help=OPTIONS["manifest"].help)]
-Threads = Annotated[int | None, typer.Option(min=1, max=1024, help=OPTIONS["threads"].help)]
-
-
-def positive(value: float) -> float:
-    return float(accepted("--duration-s", POSITIVE, value))

@@ -11,12 +11,12 @@ from harness.core.errors import InputError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.engine.workload import Inputs, Workload, admit, text_of
-from harness.experiments.options import Options
 from harness.experiments.runners.base import Entry, labels
 from harness.files.vectors import Vector, VectorStore
 from harness.machine.health import HealthMeter
 from harness.machine.provenance import provenance
 from harness.model.manifest import Manifest, load_manifest
+from harness.options.declared import Options
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.result import Provenance

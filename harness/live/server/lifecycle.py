@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from harness.core.errors import InputError, MachineError
 from harness.files.places import KEY_VARIABLE
-from harness.live.batcher import Batcher
+from harness.live.batcher import Replica
 from harness.live.server.access_log import AccessLog
 from harness.live.server.connections import Connections, connection_limit
 from harness.live.server.recorder import Recorder
@@ -37,7 +37,7 @@ def _api_key() -> str | None:
     return key and key.strip()
 
 
-def serve(batcher: Batcher, options: Options, on_ready: Say, remark: Say) -> signal.Signals:
+def serve(batcher: Replica, options: Options, on_ready: Say, remark: Say) -> signal.Signals:
     """Returns the signal that ended it. `on_ready` is given the route's URL."""
     with ExitStack() as stack:
         # First what fails the soonest.
@@ -53,7 +53,7 @@ def serve(batcher: Batcher, options: Options, on_ready: Say, remark: Say) -> sig
         recorder = stack.enter_context(closing(Recorder(record, remark))) if record else None
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}"
         connections = Connections(
-            connection_limit(batcher._conditions.workers),
+            connection_limit(batcher.conditions.workers),
             options.client_timeout_ms / 1000,
             options.keep_alive_ms / 1000,
             remark,
@@ -66,7 +66,7 @@ async def _run(
     app: web.Application,
     listener: socket.socket,
     connections: Connections,
-    batcher: Batcher,
+    batcher: Replica,
     on_ready: Callable[[], None],
     remark: Say,
 ) -> signal.Signals:

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from harness.core.request import SMALL_CALL
-from harness.live.batcher import Batcher
+from harness.live.batcher import Replica
 from harness.live.calls import BadInput, NotServed, check_class
 from harness.live.server.access_log import AccessLog, LogEntry
 from harness.live.server.body import read_body
@@ -29,7 +29,7 @@ _MONITORING = ("/health", "/live", "/metrics")
 class Routes:
     def __init__(
         self,
-        batcher: Batcher,
+        batcher: Replica,
         limits: Options,
         api_key: str | None,
         connections: Connections,
@@ -40,8 +40,9 @@ class Routes:
         self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
         self._metrics = Exporter(batcher, connections)
         self._names = list(dict.fromkeys([batcher.model, *limits.aliases]))
-        self._info = tei_info(batcher._manifest, limits.max_inputs, connections.most)
-        self._has_prompts = bool(batcher._manifest.prefix or batcher._manifest.prompts)
+        manifest = batcher.contender.model.manifest
+        self._info = tei_info(manifest, limits.max_inputs, connections.most)
+        self._has_prompts = bool(manifest.prefix or manifest.prompts)
         self._entries: dict[Connection, LogEntry] = {}
 
     def app(self) -> web.Application:
@@ -112,7 +113,7 @@ class Routes:
             options["class_name"] = request.headers.get("X-Request-Class")
         check_class(options["class_name"])
         # A call may ask for less time than the server allows, and not for more.
-        if options["deadline_ms"] and (most_ms := self._batcher._conditions.deadline_ms):
+        if options["deadline_ms"] and (most_ms := self._batcher.conditions.deadline_ms):
             options["deadline_ms"] = min(options["deadline_ms"], most_ms)
         if options["normalize"] is None:
             options["normalize"] = protocol.normalize
