@@ -1,6 +1,6 @@
 """The measured capacity of every built-in policy and preset, on XQuAD's 80/20 mix.
 
-python benchmarks/capacity.py xquad.en.json [--out results/capacity]
+python -m benchmarks.capacity xquad.en.json [--out results/capacity]
 
 Arrivals are Poisson. The p95 limits are twice (questions) and four times (passages) the time of
 one 256-token request on the stock graph, measured first.
@@ -9,9 +9,9 @@ one 256-token request on the stock graph, measured first.
 import argparse
 from pathlib import Path
 
-from common import MANIFEST, full_request_ms, study, xquad_mix
 from harness.report.sections.outline import outline
 
+from benchmarks.common import MANIFEST, full_request_ms, study, xquad_mix
 from harness.core.progress import Observer
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.capacity import find_capacity

@@ -1,6 +1,6 @@
 """From a log to a server in three commands; `tune`'s choice against a grid; and an ingestion.
 
-python benchmarks/choice.py AzureLLMInferenceTrace_conv.csv xquad.en.json --out results/choice.json
+python -m benchmarks.choice AzureLLMInferenceTrace_conv.csv xquad.en.json --out results/choice.json
 """
 
 import argparse
@@ -14,8 +14,7 @@ import urllib.request
 from pathlib import Path
 from statistics import geometric_mean
 
-from common import publish
-
+from benchmarks.common import publish
 from harness.experiments.space import shapes
 from harness.machine.cpus import available_cpus
 

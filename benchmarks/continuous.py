@@ -1,6 +1,6 @@
 """The policy `continuous` beside the others, on XQuAD's questions and passages.
 
-python benchmarks/continuous.py xquad.en.json [PART ...] [--out results/continuous.json]
+python -m benchmarks.continuous xquad.en.json [PART ...] [--out results/continuous.json]
 
 The parts are: latency, capacity, saturation, sharing and serving. T is the time of one 256-token
 request on the stock graph. Each ratio between policies is from one interleaved run.
@@ -19,8 +19,8 @@ from statistics import median
 
 import aiohttp
 import msgspec
-from common import MANIFEST, full_request_ms, publish, study, xquad_mix
 
+from benchmarks.common import MANIFEST, full_request_ms, publish, study, xquad_mix
 from harness.analysis.metrics import Objective, running_spans
 from harness.analysis.statistics import paired_interval
 from harness.core.percentiles import spread

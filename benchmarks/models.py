@@ -1,6 +1,6 @@
 """Real models by their name: speed beside sentence-transformers, int8's cost, and build memory.
 
-python benchmarks/models.py xquad.en.json --out results/models.json
+python -m benchmarks.models xquad.en.json --out results/models.json
 
 Speed: all contenders run on one and the same CPU, and take turns on the same 32 questions and 8
 passages, which are drawn afresh for each round. A first round, which does not count, picks
@@ -129,7 +129,7 @@ def peer_on_our_cpu(python, manifest):
 
 
 def speed(manifest, xquad, args):
-    from peers_setup import python_for
+    from benchmarks.peers.install import python_for
 
     python = args.python or python_for("st-torch", cache_folder())
     draw = random.Random(0)

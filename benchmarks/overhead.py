@@ -1,6 +1,6 @@
 """What the harness adds to the encoder's time, and what a decision costs as the queue grows.
 
-python benchmarks/overhead.py [--out results/overhead.json]
+python -m benchmarks.overhead [--out results/overhead.json]
 """
 
 import argparse
@@ -11,8 +11,8 @@ import time
 from statistics import median
 
 import numpy as np
-from common import MANIFEST, publish, study
 
+from benchmarks.common import MANIFEST, publish, study
 from harness.analysis.runs import trusted
 from harness.core.batch import Layout
 from harness.core.request import NS_PER_MS, Request

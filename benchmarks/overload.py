@@ -1,6 +1,6 @@
 """Does `serve` stay correct and level at three times its capacity, and how soon does it recover?
 
-    python benchmarks/overload.py xquad.en.json --out results/overload.json
+    python -m benchmarks.overload xquad.en.json --out results/overload.json
 
 Starts its own server on loopback and finds its capacity on XQuAD's questions and passages, mixed
 80/20. Then come Poisson arrivals: calm, overload, and calm again with no pause. In the overload,

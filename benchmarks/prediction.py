@@ -1,13 +1,12 @@
 """Predicted p50 and p95 against the median of real replays, after the yardstick's correction.
 
-python benchmarks/prediction.py xquad.en.json AzureLLMInferenceTrace_conv.csv [--out FILE]
+python -m benchmarks.prediction xquad.en.json AzureLLMInferenceTrace_conv.csv [--out FILE]
 """
 
 import argparse
 from statistics import median
 
-from common import MANIFEST, publish, study, xquad_mix
-
+from benchmarks.common import MANIFEST, publish, study, xquad_mix
 from harness.core.progress import Observer
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.loads import capacity_per_s, offered_per_s

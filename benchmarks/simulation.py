@@ -1,6 +1,6 @@
 """How much faster than real time the simulator runs, and how it scales with a trace.
 
-python benchmarks/simulation.py [--out results/simulation.json]
+python -m benchmarks.simulation [--out results/simulation.json]
 
 Each case runs in a fresh process. Its time covers staging the trace, the simulation and its
 figures; its memory is the growth of the process's peak RSS over those and the trace itself.
@@ -11,8 +11,7 @@ import multiprocessing
 import resource
 import time
 
-from common import MANIFEST, publish
-
+from benchmarks.common import MANIFEST, publish
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
 from harness.engine.workload import stage

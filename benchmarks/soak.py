@@ -1,6 +1,6 @@
 """Does `serve` stay correct and level for ten minutes among unruly clients and dying workers?
 
-    python benchmarks/soak.py xquad.en.json --out results/soak.json
+    python -m benchmarks.soak xquad.en.json --out results/soak.json
 
 Starts its own server on loopback, with the default policy and limits. Queries, bulk calls, slow
 clients and clients that hang up arrive at steady rates, and once a minute the worker is killed.
@@ -26,8 +26,8 @@ from urllib.parse import urlsplit
 import aiohttp
 import numpy as np
 import psutil
-from overload import texts_with_vectors
 
+from benchmarks.overload import texts_with_vectors
 from harness.machine.cpus import available_cpus, cpu_name
 from harness.model.manifest import load_manifest
 

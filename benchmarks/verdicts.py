@@ -1,6 +1,6 @@
 """How often the verdict is clear and right, on an idle machine and beside three busy loops.
 
-python benchmarks/verdicts.py [PART ...] [--runs 10] [--out results/verdicts.json]
+python -m benchmarks.verdicts [PART ...] [--runs 10] [--out results/verdicts.json]
 
 Every figure but those of `synthetic` comes from real trials. The parts are: synthetic, equal,
 gain, reproduce, bias, gate and memory. The statistics were fixed before any was run.
@@ -18,9 +18,8 @@ from collections import Counter
 from pathlib import Path
 from statistics import fmean, median
 
-from common import MANIFEST, busy_loops, publish, study
-
 import harness
+from benchmarks.common import MANIFEST, busy_loops, publish, study
 from harness.analysis.comparison import standing_of
 from harness.analysis.drift import at_speed
 from harness.analysis.runs import assess

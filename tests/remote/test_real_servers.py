@@ -1,12 +1,10 @@
 """Against real llama.cpp and Ollama. docs/servers.md has the commands that install and run them."""
 
 import os
-import sys
 from pathlib import Path
 
 import pytest
 
-from tests.conftest import ROOT
 from tests.support import write_rows
 
 pytestmark = pytest.mark.slow
@@ -16,15 +14,12 @@ ROUNDING = "--tolerance", 0.002
 
 @pytest.fixture(scope="module")
 def start():
-    sys.path.insert(0, str(ROOT / "benchmarks"))
-    try:
-        import servers_setup
-    finally:
-        sys.path.remove(str(ROOT / "benchmarks"))
-    if "SERVERS" not in os.environ or not servers_setup.isolated():
+    from benchmarks.servers import install
+
+    if "SERVERS" not in os.environ or not install.isolated():
         pytest.skip("needs SERVERS, and a network namespace with only loopback")
     folder = Path(os.environ["SERVERS"]).resolve()
-    return lambda name, **settings: servers_setup.running(name, folder, settings=settings)
+    return lambda name, **settings: install.running(name, folder, settings=settings)
 
 
 @pytest.fixture(scope="module")

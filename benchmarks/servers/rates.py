@@ -1,4 +1,4 @@
-"""The statistic of benchmarks/servers.py: the rate at which 5% of a class's requests are late.
+"""The statistic of benchmarks/servers: the rate at which 5% of a class's requests are late.
 
 A trial is a dict with `rate_per_s` and, by class, `requests`; and by limits and class, `late`.
 """

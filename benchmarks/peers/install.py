@@ -1,4 +1,4 @@
-"""What benchmarks/peers.py needs before it measures: environments, model folders and texts."""
+"""What benchmarks/peers needs before it measures: environments, model folders and texts."""
 
 import json
 import math
@@ -135,7 +135,7 @@ def convert(folder: Path, python: Path, texts: list[str]) -> None:
     done, wanted = folder / "converted.txt", "\n".join(_REQUIREMENTS["peers"])
     if not done.is_file() or done.read_text() != wanted:
         print(f"Converting the model in {folder}.", file=sys.stderr)
-        command = [python, Path(__file__).with_name("peers_convert.py"), folder]
+        command = [python, Path(__file__).with_name("convert.py"), folder]
         given = json.dumps(texts).encode()
         subprocess.run(
             command, input=given, stdout=sys.stderr, env=os.environ | OFFLINE, check=True

@@ -1,6 +1,6 @@
 """Writes a BERT model folder as a float32 GGUF file, which llama.cpp and Ollama both load.
 
-    python servers_gguf.py FOLDER OUT.gguf
+    python write_gguf.py FOLDER OUT.gguf
 
 It runs in an environment that has the `gguf` package.
 """

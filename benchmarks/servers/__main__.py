@@ -1,6 +1,6 @@
 """`serve` beside Infinity, llama.cpp and Ollama on one core: rates held, and p95 in an ingestion.
 
-    python benchmarks/servers.py xquad.en.json --out results/servers.json
+    python -m benchmarks.servers xquad.en.json --out results/servers.json
 
 It installs the other servers, and starts itself again in a network namespace that has only
 loopback. It needs Linux and two CPUs. docs/servers.md has the method.
@@ -19,10 +19,20 @@ from pathlib import Path
 
 import msgspec
 import psutil
-from common import MANIFEST, full_request_ms
-from servers_rates import beyond_trials, estimates, next_rate
-from servers_setup import CONDA, MODEL, OTHERS, PIP, QUIET, ROUTES, install, isolated, running
 
+from benchmarks.common import MANIFEST, full_request_ms
+from benchmarks.servers.install import (
+    CONDA,
+    MODEL,
+    OTHERS,
+    PIP,
+    QUIET,
+    ROUTES,
+    install,
+    isolated,
+    running,
+)
+from benchmarks.servers.rates import beyond_trials, estimates, next_rate
 from harness.analysis.metrics import latencies_ms
 from harness.analysis.runs import assess
 from harness.analysis.statistics import paired_interval
@@ -296,7 +306,7 @@ def main():
         parser.error("this needs two CPUs: one for the servers, and one for the client")
     if not options.inside:
         install(options.environments, options.beside)
-        again = [sys.executable, __file__, *sys.argv[1:], "--inside"]
+        again = [sys.executable, "-m", "benchmarks.servers", *sys.argv[1:], "--inside"]
         env = {k: v for k, v in os.environ.items() if k != "BATCH_BUDGET_API_KEY"} | QUIET
         return subprocess.run(["unshare", "--map-root-user", "--net", *again], env=env).returncode
     if isolated():

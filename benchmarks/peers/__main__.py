@@ -1,6 +1,6 @@
 """`embed` beside other engines and the floor, float32 with float32 and int8 with int8. For Linux.
 
-    python benchmarks/peers.py xquad.en.json --out results/peers.json
+    python -m benchmarks.peers xquad.en.json --out results/peers.json
 
 Each contender has a process, and all take short turns on the same CPUs. Trial turns choose each
 peer's best setting, and do not count. In every round after them each contender has one turn, in a
@@ -23,10 +23,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from peers_report import FLOORS, OURS, compare, precision_of, show
-from peers_setup import MODELS, OFFLINE, Texts, convert, model_folder, python_for
-from peers_worker import CONTENDERS
 
+from benchmarks.peers.install import MODELS, OFFLINE, Texts, convert, model_folder, python_for
+from benchmarks.peers.report import FLOORS, OURS, compare, precision_of, show
+from benchmarks.peers.worker import CONTENDERS
 from harness.analysis.retrieval import cosines
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
@@ -72,7 +72,7 @@ class Worker:
         self.name, self._out, self._log = name, scratch / "out.npy", scratch / f"{name}.log"
         self._threads, self._cpu_clock = threads, cpu_clock
         self.loaded = set()  # The options for which it has loaded a model.
-        script = Path(__file__).with_name("peers_worker.py")
+        script = Path(__file__).with_name("worker.py")
         limits = {f"{n}_NUM_THREADS": str(threads) for n in ("OMP", "MKL", "OPENBLAS", "RAYON")}
         cpus = ",".join(map(str, allowed_cpus()[-threads:]))
         with self._log.open("w") as log:

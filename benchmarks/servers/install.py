@@ -1,8 +1,8 @@
 """Installs and starts other embedding servers, each with all-MiniLM-L6-v2 in float32 on one thread.
 
-    python benchmarks/servers_setup.py FOLDER [SERVER ...]
+    python -m benchmarks.servers.install FOLDER [SERVER ...]
 
-benchmarks/servers.py and the slow tests use it. llama.cpp and Ollama need `micromamba`.
+benchmarks/servers and the slow tests use it. llama.cpp and Ollama need `micromamba`.
 """
 
 import json
@@ -18,7 +18,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from peers_setup import fill_model_folder
+from benchmarks.peers.install import fill_model_folder
 
 _TORCH = "torch==2.13.0"
 PIP = {
@@ -70,7 +70,7 @@ def install(folder, names=OTHERS):
             fill_model_folder(Path(scratch) / "model")
             (Path(scratch) / "model").rename(folder / "model")
     if needs_gguf and not (folder / "minilm.gguf").exists():
-        writer = [folder / "gguf/bin/python", Path(__file__).with_name("servers_gguf.py")]
+        writer = [folder / "gguf/bin/python", Path(__file__).with_name("write_gguf.py")]
         subprocess.run([*writer, folder / "model", folder / "minilm.part"], check=True)
         (folder / "minilm.part").rename(folder / "minilm.gguf")
 

@@ -1,4 +1,4 @@
-"""One contender of benchmarks/peers.py, in a process of its own.
+"""One contender of benchmarks/peers, in a process of its own.
 
 It reads a JSON request a line, embeds the texts, saves the vectors and answers with the time.
 A peer's environment has no `harness`, so each contender imports what it needs.

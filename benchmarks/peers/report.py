@@ -1,4 +1,4 @@
-"""The ratios and tables of benchmarks/peers.py. With a stored result's path, it prints that."""
+"""The ratios and tables of benchmarks/peers. With a stored result's path, it prints that."""
 
 import json
 import sys
