@@ -10,18 +10,20 @@ from harness.report.charts.chart import (
     INK,
     MUTED,
     PADDING,
-    Bars,
     Chart,
     Key,
     Look,
     Panel,
+)
+from harness.report.charts.gallery import Gallery, drawn
+from harness.report.charts.plot import (
+    Bars,
     axis,
     frame,
     log_axis,
     rule,
     series,
 )
-from harness.report.charts.gallery import Gallery, drawn
 
 _MOST_SEATS = 1000
 

@@ -52,7 +52,7 @@ def test_the_default_runs_three_rounds_even_beyond_its_budget():
 
 
 @pytest.mark.parametrize("spread", [0.03, 0.1])
-def test_at_most_one_equal_challenger_in_a_hundred_wins(spread):
+def test_at_most_one_equal_challenger_in_a_hundred_wins(spread, float_variance):
     draw, plan = random.Random(0), Plan(policies=(), repeats=None)
 
     def wins():

@@ -7,6 +7,7 @@ from scipy import stats
 from harness.analysis.statistics import paired_interval, standing, unpaired_interval
 
 EXPERIMENTS = 1000
+by_the_thousand = pytest.mark.usefixtures("float_variance")
 
 
 def log_ratios(draw, rounds, ratio):
@@ -36,18 +37,22 @@ def share(experiment):
     return sum(experiment(draw) for _ in range(EXPERIMENTS)) / EXPERIMENTS
 
 
+@by_the_thousand
 def test_a_policy_rarely_beats_itself():
     assert share(lambda draw: wins(log_ratios(draw, 5, 1))) <= 0.05
 
 
+@by_the_thousand
 def test_nor_do_any_of_five_copies():
     assert share(lambda draw: any(wins(log_ratios(draw, 5, 1), 5) for _ in range(5))) <= 0.05
 
 
+@by_the_thousand
 def test_nor_does_it_when_the_run_looks_after_every_round():
     assert share(lambda draw: wins_under_repeated_looks(log_ratios(draw, 40, 1))) <= 0.05
 
 
+@by_the_thousand
 def test_a_true_gain_of_a_fifth_is_found():
     assert share(lambda draw: wins(log_ratios(draw, 5, 0.8))) >= 0.9
     assert share(lambda draw: wins_under_repeated_looks(log_ratios(draw, 40, 0.8))) >= 0.9

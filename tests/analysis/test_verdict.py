@@ -210,11 +210,12 @@ def test_advice_names_the_one_thing_to_change(spec, arrivals, change):
 
 
 def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
-    draw, arrivals = random.Random(0), [(0, 20)]
+    draw, stored = random.Random(0), result(TWINS, [(0, 20)], [[1] * 5] * 2, limits=limits(short=3))
 
     def decision():
-        speeds = [[math.exp(draw.gauss(0, 0.1 / math.sqrt(2))) for _ in range(5)] for _ in TWINS]
-        return summarise(result(TWINS, arrivals, speeds, limits=limits(short=3))).ruling.decision
+        for trial in stored.trials:
+            trial.end_ns = [round(3e6 * math.exp(draw.gauss(0, 0.1 / math.sqrt(2))))]
+        return summarise(stored).ruling.decision
 
     decisions = [decision() for _ in range(100)]
     assert "inconclusive" in decisions

@@ -20,6 +20,7 @@ from tests.support import SAMPLES
 
 LAPTOP, PHONE = 1280, 390
 DRAWN = "body[data-drawn]"
+ALL_BUT_THE_TIMELINE = ".chart:not(.timeline)"
 
 
 @pytest.fixture
@@ -27,9 +28,13 @@ def open_report(browser, tmp_path):
     path, contexts = tmp_path / "report.html", []
     fetched, logged = [], []
 
-    def open_(record, width=LAPTOP, **device):
+    def open_(record, width=LAPTOP, hide=None, **device):
+        """Drawing takes most of the time, and what `hide` selects is never drawn."""
         measured = isinstance(record, Result)
         export(outline.page(summarise(record)) if measured else generation.page(record), path)
+        if hide:
+            style = f"<style>{hide} {{ display: none }}".encode()
+            path.write_bytes(path.read_bytes().replace(b"<style>", style, 1))
         contexts.append(browser.new_context(offline=True, **device))
         page = contexts[-1].new_page()
         page.set_viewport_size({"width": width, "height": 800})
@@ -72,8 +77,8 @@ def time_ranges(page):
 
 
 def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
-    result = made.make_result(limits=made.LIMITS, loads=(1.0, 2.0))
-    page = open_report(result)
+    result = made.make_result(limits=made.LIMITS, loads=(1.0, 2.0), size=24)
+    page = open_report(result, hide="#scenario-2 .chart:not(.timeline), .latency .panel + .panel")
     assert page.locator("h2").all_text_contents()[:3] == ["Verdict", "Summary", "Charts"]
     assert page.locator("#verdict .sentence").text_content() == verdict(summarise(result)).sentence
     assert charts_drawn(page) == ["differences", "timeline", "latency", "queue", "work"]
@@ -159,7 +164,7 @@ def marks_in_view(page):
 
 def test_every_member_and_every_cross_in_view_is_drawn(open_report):
     result = made.overloaded_result()
-    page = open_report(result)
+    page = open_report(result, hide=ALL_BUT_THE_TIMELINE)
     assert page.locator(".view").text_content().startswith("Showing only")
     for move in ("in", "in", "later", "later", "out", "all"):
         page.locator(f"[data-move={move}]").click()
@@ -181,7 +186,9 @@ def test_every_member_and_every_cross_in_view_is_drawn(open_report):
 
 def test_on_a_phone_a_tap_keeps_the_zoom_and_the_deciding_columns_are_on_screen(open_report):
     result = made.make_result(("single", "fixed"), size=16, rounds=1, limits=made.LIMITS)
-    page = open_report(result, PHONE, has_touch=True, is_mobile=True, color_scheme="dark")
+    page = open_report(
+        result, PHONE, ALL_BUT_THE_TIMELINE, has_touch=True, is_mobile=True, color_scheme="dark"
+    )
     page.locator("[data-move=in]").tap()
     zoomed = time_ranges(page)
     for _ in range(2):
@@ -203,7 +210,7 @@ def test_on_a_phone_a_tap_keeps_the_zoom_and_the_deciding_columns_are_on_screen(
 
 def test_a_slow_request_far_outside_the_first_view_is_reached_by_keyboard(open_report):
     result = made.make_result(("fixed",), size=400, rounds=1, loads=(2.0,))
-    page = open_report(result)
+    page = open_report(result, hide=ALL_BUT_THE_TIMELINE)
     page.locator("#to-slowest").press("Enter")
     page.keyboard.press("Tab")  # The table, which can be scrolled.
     page.keyboard.press("Tab")
@@ -226,7 +233,7 @@ def test_a_slow_request_far_outside_the_first_view_is_reached_by_keyboard(open_r
 
 
 def test_users_text_stays_text_in_the_page_its_labels_and_its_hovers(open_report):
-    page = open_report(made.hostile_result())
+    page = open_report(made.hostile_result(), hide=".panel + .panel")
     for name in made.HOSTILE:
         assert printable(name) in page.locator("#figures td").all_text_contents()
     ticks = page.locator(".work .ytick text").all_text_contents()

@@ -14,12 +14,16 @@ from harness.report.charts.chart import (
     Look,
     Panel,
     Plotly,
+)
+from harness.report.charts.plot import (
     axis,
+    bar,
     frame,
     literal,
     log_axis,
     row_axis,
     rule,
+    scatter,
     series,
 )
 from harness.report.words.checks import breach
@@ -37,20 +41,9 @@ def capacity_charts(
 
 def _rate_chart(rows: Sequence[tuple[Look, PolicyCapacity]], target: float | None) -> Chart:
     traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "x": [row.rate_per_s or 0],
-            "y": [place],
-            "width": 0.62,
-            "marker": look.fill(),
-            "text": [f"{row.rate_per_s:,.1f}" if row.rate_per_s else "none"],
-            "textposition": "outside",
-            "textfont": {"color": INK},
-            "cliponaxis": False,
-            "hoverinfo": "text",
-            "hovertext": [literal(look.label, 80)],
-        }
+        bar(
+            look, place, row.rate_per_s or 0, f"{row.rate_per_s:,.1f}" if row.rate_per_s else "none"
+        )
         for place, (look, row) in enumerate(rows)
     ]
     fastest = max((row.rate_per_s or 0 for _, row in rows), default=0)
@@ -139,8 +132,7 @@ def _curves(
         )
         ring = {"symbol": "circle-open", "size": 16, "color": INK, "line": {"width": 1.5}}
         traces += [
-            {"type": "scatter", "mode": "markers", "hoverinfo": "skip", "marker": ring}
-            | {"x": [point.rate_per_s], "y": [height]}
+            scatter([point.rate_per_s], [height], hoverinfo="skip", marker=ring)
             for point, height in zip(points, heights, strict=True)
             if basis == row.basis and point.load == row.load
         ]

@@ -4,19 +4,20 @@ from harness.analysis.changes import Change, Changes
 from harness.report.charts.chart import (
     FAILURE,
     INK,
-    MUTED,
     Chart,
     Key,
     Look,
     Panel,
-    frame,
-    log_axis,
-    row_axis,
-    rule,
-    series,
-    whiskers,
 )
 from harness.report.charts.gallery import Gallery, drawn
+from harness.report.charts.plot import (
+    frame,
+    log_axis,
+    point,
+    ratio_rules,
+    row_axis,
+    whiskers,
+)
 
 
 def changes_gallery(found: Changes) -> Gallery:
@@ -35,12 +36,10 @@ def changes_gallery(found: Changes) -> Gallery:
             ratio, marker = change.ratio or 1, look.marker(11 if change.judged else 7)
             if change.judged and change.standing == "worse":
                 marker |= {"color": FAILURE, "symbol": "x"}
-            point = series(
-                look, [ratio], [row], "B is %{x:,.3f} times A", mode="markers", marker=marker
-            )
+            mark = point(look, ratio, row, "B is %{x:,.3f} times A", marker=marker)
             if change.interval:
-                point["error_x"] = whiskers(look, ratio, *change.interval)
-            traces.append(point)
+                mark["error_x"] = whiskers(look, ratio, *change.interval)
+            traces.append(mark)
         # A rate regresses by falling, and every other figure by rising.
         edges = {
             1 - found.threshold if c.unit == "a second" else 1 + found.threshold for c in changes
@@ -49,10 +48,7 @@ def changes_gallery(found: Changes) -> Gallery:
             log_axis("B over A", ends),
             row_axis([Look(change.figure + " *" * change.judged, 0) for change in changes]),
             24 * len(changes) + 60,
-            shapes=[
-                rule("x", 1) | {"line": {"color": MUTED, "width": 1.2}},
-                *(rule("x", edge) for edge in sorted(edges)),
-            ],
+            shapes=ratio_rules(*sorted(edges)),
         )
         panels.append(Panel(policy, traces, layout, scenario, look.colour))
     caption = (

@@ -7,19 +7,20 @@ from harness.analysis.queueing import queue_series
 from harness.analysis.runs import Run, typical
 from harness.analysis.summary import Summary
 from harness.report.charts.chart import (
-    INK,
-    MUTED,
     Chart,
     Look,
     Panel,
     Plotly,
+)
+from harness.report.charts.plot import (
     axis,
+    bar,
     frame,
-    literal,
     log_axis,
+    point,
+    ratio_rules,
     row_axis,
     row_note,
-    rule,
     series,
     whiskers,
 )
@@ -98,31 +99,13 @@ def _shares(
     figure: Callable[[Metrics], float | None],
 ) -> Panel:
     traces = [
-        {
-            "type": "bar",
-            "orientation": "h",
-            "x": [share],
-            "y": [row],
-            "width": 0.62,
-            "marker": look.fill(),
-            "text": [percent(share)],
-            "textposition": "outside",
-            "textfont": {"color": INK},
-            "cliponaxis": False,
-            "hoverinfo": "text",
-            "hovertext": [f"{literal(look.label, 80)}: {percent(share)}"],
-        }
+        bar(look, row, share, percent(share), f": {percent(share)}")
         for row, (look, runs) in enumerate(policies)
         if (share := typical(runs, figure)) is not None
     ]
     x = axis(range=[0, 1.2], tickvals=[0, 0.25, 0.5, 0.75, 1], tickformat=".0%", fixedrange=True)
     rows = row_axis([look for look, _ in policies])
-    return Panel(
-        title,
-        traces,
-        frame(x, rows, _ROW_PX * (len(policies) + 1)),
-        note,
-    )
+    return Panel(title, traces, frame(x, rows, _ROW_PX * (len(policies) + 1)), note)
 
 
 def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
@@ -134,18 +117,12 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     ]
     traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
     for row, (look, interval) in enumerate(judged):
-        point = series(
-            look,
-            [interval.ratio],
-            [row],
-            verdict.interval(interval),
-            mode="markers",
-        )
+        mark = point(look, interval.ratio, row, verdict.interval(interval))
         drawn.append(interval.ratio)
         if interval.bounded:
-            point["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
+            mark["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
             drawn += [interval.low, interval.high]
-        traces.append(point)
+        traces.append(mark)
         notes.append(
             row_note(row, f"<b>{interval.ratio:.2f}×</b>{verdict.bounds(interval, ' ({})')}")
         )
@@ -155,10 +132,7 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
         row_axis([look for look, _ in judged]),
         (_ROW_PX + 18) * len(judged) + _AXIS_PX + 10,
         annotations=notes,
-        shapes=[
-            rule("x", 1) | {"line": {"color": MUTED, "width": 1.2}},
-            rule("x", 1 - plan.min_gain),
-        ],
+        shapes=ratio_rules(1 - plan.min_gain),
     )
     caption = (
         f"Each policy's {words} over the baseline's, with its 95% interval. To win, the point "

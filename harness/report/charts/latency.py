@@ -19,10 +19,13 @@ from harness.report.charts.chart import (
     Look,
     Panel,
     Plotly,
+)
+from harness.report.charts.plot import (
     axis,
     frame,
     log_axis,
     rule,
+    scatter,
     series,
 )
 from harness.report.text import shorten
@@ -36,9 +39,9 @@ _SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 
 def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | None) -> Chart:
     limited = limits.classes if limits else {}
-    sizes = Counter(policies[0][1][0].scenario.class_name)
-    names = sorted(sizes, key=lambda name: (name not in limited, -sizes[name]))
     scenario = policies[0][1][0].scenario
+    sizes = Counter(scenario.class_name)
+    names = sorted(sizes, key=lambda name: (name not in limited, -sizes[name]))
     lengths: Counter[str] = Counter()
     for each, length in zip(scenario.class_name, scenario.length, strict=True):
         lengths[each] += length
@@ -128,23 +131,10 @@ def _panel(
             series(look, x, y, "%{y:.1%} within %{x:,.1f} ms", line=look.line(shape="hv"))
         )
     if limits:
-        traces.append(
-            {
-                "type": "scatter",
-                "mode": "markers",
-                "name": "limits",
-                "hoverinfo": "text",
-                "x": list(limits.values()),
-                "y": [_SHARES[statistic] for statistic in limits],
-                "hovertext": [f"limit: {statistic} {ms:g} ms" for statistic, ms in limits.items()],
-                "marker": {
-                    "symbol": "diamond",
-                    "size": 10,
-                    "color": INK,
-                    "line": {"color": PAPER, "width": 1},
-                },
-            }
-        )
+        x, y = list(limits.values()), [_SHARES[statistic] for statistic in limits]
+        told = [f"limit: {statistic} {ms:g} ms" for statistic, ms in limits.items()]
+        mark = {"symbol": "diamond", "size": 10, "color": INK, "line": {"color": PAPER, "width": 1}}
+        traces.append(scatter(x, y, name="limits", hoverinfo="text", hovertext=told, marker=mark))
     layout = frame(
         log_axis("latency, ms", [*drawn, edge]),
         axis(range=[0, 1.05], tickformat=".0%", dtick=0.25),

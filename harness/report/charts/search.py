@@ -15,13 +15,16 @@ from harness.report.charts.chart import (
     Look,
     Panel,
     Plotly,
+)
+from harness.report.charts.plot import (
     axis,
     frame,
     literal,
     log_axis,
+    point,
     row_axis,
     row_note,
-    series,
+    scatter,
     whiskers,
 )
 
@@ -42,9 +45,7 @@ def prediction_chart(predictions: Sequence[Prediction], looks: Sequence[Look]) -
                 look = replace(looks[found.policy], predicted=basis == "predicted")
                 y = row + 0.36 * (place - (len(points) - 1) / 2)
                 bar = whiskers(look, p95, low or p95, high or p95)
-                traces.append(
-                    series(look, [p95], [y], basis + ": %{x:,.1f} ms", mode="markers", error_x=bar)
-                )
+                traces.append(point(look, p95, y, basis + ": %{x:,.1f} ms", error_x=bar))
                 drawn += [low or p95, p95, high or p95]
     rows = row_axis([looks[found.policy] for found in predictions])
     layout = frame(
@@ -104,33 +105,13 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
         keys.append(look.key)
         if (found := by_spec.get(contender.info.spec)) is not None:
             guess = replace(look, predicted=True)
-            traces.append(
-                series(
-                    guess,
-                    [found.busy_ms],
-                    [found.p95_ms],
-                    "predicted" + _PLACE,
-                    mode="markers",
-                    marker=guess.marker(13) | {"line": {"width": 2.5}},
-                )
-            )
-        if runs := contender.timed_runs:
-            p95, busy = (
-                typical(runs, lambda m: m.latency_ms.p95),
-                typical(runs, lambda m: m.busy_ms),
-            )
-            if p95 and p95 < float("inf"):
-                latencies.append(p95)
-                replayed.append(
-                    series(
-                        look,
-                        [busy],
-                        [p95],
-                        summary.result.basis + _PLACE,
-                        mode="markers",
-                        marker=look.marker(13),
-                    )
-                )
+            ring, hover = guess.marker(13) | {"line": {"width": 2.5}}, "predicted" + _PLACE
+            traces.append(point(guess, found.busy_ms, found.p95_ms, hover, marker=ring))
+        p95 = typical(contender.timed_runs, lambda m: m.latency_ms.p95)
+        if p95 and p95 < float("inf"):
+            busy, basis = typical(contender.timed_runs, lambda m: m.busy_ms), summary.result.basis
+            latencies.append(p95)
+            replayed.append(point(look, busy, p95, basis + _PLACE, marker=look.marker(13)))
 
     y = log_axis("p95, ms", [*(candidate.p95_ms or 1 for candidate in placed), top_ms])
     if not finite:
@@ -159,12 +140,10 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
 
 
 def _candidates(candidates: Sequence[Candidate], marker: Plotly) -> Plotly:
-    return {
-        "type": "scatter",
-        "mode": "markers",
-        "x": [round(candidate.busy_ms, 2) for candidate in candidates],
-        "y": [candidate.p95_ms for candidate in candidates],
-        "text": [literal(candidate.spec, 80) for candidate in candidates],
-        "hovertemplate": "<b>%{text}</b><br>predicted" + _PLACE + "<extra></extra>",
-        "marker": marker,
-    }
+    return scatter(
+        [round(candidate.busy_ms, 2) for candidate in candidates],
+        [candidate.p95_ms for candidate in candidates],
+        text=[literal(candidate.spec, 80) for candidate in candidates],
+        hovertemplate="<b>%{text}</b><br>predicted" + _PLACE + "<extra></extra>",
+        marker=marker,
+    )

@@ -20,15 +20,18 @@ from harness.report.charts.chart import (
     MUTED,
     PADDING,
     PAUSED,
-    Bars,
     Chart,
     Key,
     Look,
     Panel,
     Plotly,
+)
+from harness.report.charts.plot import (
+    Bars,
     axis,
     frame,
     literal,
+    scatter,
 )
 from harness.report.text import number, percent
 
@@ -249,32 +252,23 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
         if batch:
             size = len(block.members)
             boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
-    crosses = {
-        "type": "scatter",
-        "mode": "markers",
-        "name": "lost",
-        "hoverinfo": "skip",
-        "x": [time for time, _ in lost],
-        "y": [row for _, row in lost],
-        "marker": {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}},
-    }
+    cross = {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}}
+    crosses = _marks("lost", lost, marker=cross)
     drawn = {
         "tokens": tokens,
         "padding": padding,
         **({"pauses": paused} if paused.spans else {}),
         "batches": boxes,
     }
-    lines = {
-        "type": "scatter",
-        "mode": "lines",
-        "name": "waits",
-        "hoverinfo": "skip",
-        "x": [time for time, _ in waits],
-        "y": [row for _, row in waits],
-        "line": {"color": MUTED, "width": 1, "dash": "1.5px,2px"},
-    }
+    dotted = {"color": MUTED, "width": 1, "dash": "1.5px,2px"}
+    lines = _marks("waits", waits, mode="lines", line=dotted)
     rows = targets.trace(name="rows", customdata=[i for block in blocks for i in block.members])
     return [lines, *(bars.trace(name=name) for name, bars in drawn.items()), rows, crosses]
+
+
+def _marks(name: str, places: Sequence[tuple[float | None, int]], **more: object) -> Plotly:
+    times, rows = [time for time, _ in places], [row for _, row in places]
+    return scatter(times, rows, name=name, hoverinfo="skip", **more)
 
 
 def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range) -> list[Plotly]:
@@ -322,9 +316,7 @@ def _describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
     size = f"{literal(scenario.class_name[index], 32)}, {length} tokens"
     if batch and batch.width and batch.width > length:
         size += f" padded to {batch.width}"
-    ending = (
-        f"{trial.outcome[index]} after {(trial.end_ns[index] - arrival_ns) / NS_PER_MS:,.1f} ms"
-    )
+    ending = f"{trial.outcome[index]} after {run.took_ms(index):,.1f} ms"
     if reason := trial.reason[index]:
         ending += f" ({literal(reason.replace('_', ' '))})"
     waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""

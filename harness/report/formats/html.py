@@ -3,6 +3,7 @@
 import base64
 import hashlib
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,11 @@ def is_report(path: Path) -> bool:
 
 
 def render(shown: Page[Any]) -> str:
+    return _template().render(page=shown, gallery=shown.charts(shown.subject))
+
+
+@cache
+def _template() -> jinja2.Template:
     assets = files("harness.report") / "assets"
     scripts = [
         source.read_text("utf-8")
@@ -55,10 +61,8 @@ def render(shown: Page[Any]) -> str:
     )
     environment.filters["jointed"] = lambda spec: Markup("<wbr>").join(joints(printable(spec)))
     environment.tests["grid"] = lambda block: isinstance(block, Grid)
-    return environment.from_string((assets / "report.html").read_text("utf-8")).render(
-        page=shown,
+    environment.globals.update(
         Place=Place,
-        gallery=shown.charts(shown.subject),
         dark=DARK,
         signature=Markup(_SIGNATURE.decode()),
         style=Markup((assets / "report.css").read_text("utf-8")),
@@ -68,6 +72,7 @@ def render(shown: Page[Any]) -> str:
             for script in scripts
         ],
     )
+    return environment.from_string((assets / "report.html").read_text("utf-8"))
 
 
 def first_screen(shown: Page[Any]) -> str:

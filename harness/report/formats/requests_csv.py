@@ -43,15 +43,10 @@ def _inert(text: str) -> str:
 
 def _requests(run: Run) -> Iterator[tuple[object, ...]]:
     scenario, trial, paused = run.scenario, run.trial, paused_ns(run.trial)
-    for index, (arrival_ns, length) in enumerate(
-        zip(scenario.arrival_ns, scenario.length, strict=True)
-    ):
+    for index, arrival_ns in enumerate(scenario.arrival_ns):
+        length, place = scenario.length[index], trial.batch[index]
         outcome, reason = trial.outcome[index], trial.reason[index]
-        dispatch_ns, end_ns, place = (
-            trial.dispatch_ns[index],
-            trial.end_ns[index],
-            trial.batch[index],
-        )
+        dispatch_ns, end_ns = trial.dispatch_ns[index], trial.end_ns[index]
         batch = trial.batches[place] if trial.batches and place is not None else None
         yield (
             _inert(scenario.id[index]),
@@ -64,7 +59,7 @@ def _requests(run: Run) -> Iterator[tuple[object, ...]]:
             None if dispatch_ns is None else dispatch_ns / NS_PER_MS,
             end_ns / NS_PER_MS,
             None if dispatch_ns is None else (dispatch_ns - arrival_ns) / NS_PER_MS,
-            (end_ns - arrival_ns) / NS_PER_MS if outcome is Outcome.COMPLETED else None,
+            run.took_ms(index) if outcome is Outcome.COMPLETED else None,
             *(
                 (batch.worker, place, len(batch.members), batch.width or length)
                 if batch

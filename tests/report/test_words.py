@@ -1,0 +1,133 @@
+"""The wording of findings. Other tests check the findings themselves."""
+
+import pkgutil
+import re
+from pathlib import Path
+from typing import get_args
+
+import pytest
+from msgspec.structs import replace
+
+from harness.analysis import advice, evidence, verdict, warnings
+from harness.analysis.findings import Finding
+from harness.analysis.gates import Check
+from harness.analysis.starvation import Starvation
+from harness.analysis.summary import summarise
+from harness.analysis.validity import Doubt
+from harness.records.findings import Retrieval, RetrievalScore, Verdict
+from harness.records.plan import Conditions, Fault
+from harness.report import words
+from harness.report.formats.document import document
+from harness.report.words import checks
+from harness.report.words.advice import tell
+from harness.report.words.warnings import doubt, warning
+from tests.analysis.test_verdict import EVEN, FASTER, TWINS, check, limits
+from tests.support import ARTICLE, result
+
+
+def test_every_finding_of_the_analysis_has_a_wording():
+    source = "".join(path.read_text() for path in Path(*words.__path__).parent.rglob("*.py"))
+    kinds = [kind for kind in Finding.__subclasses__() if ".analysis." in kind.__module__]
+    assert len(kinds) > 40
+    # A probe is worded as a field of its replication.
+    assert [k.__name__ for k in kinds if not re.search(rf"\b{k.__name__}\b", source)] == ["Probe"]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "table"),
+    [
+        (advice.Cause, "advice:_CAUSES"),
+        (advice.Action, "advice:_ACTIONS"),
+        (evidence.Plain, "checks:_PLAIN"),
+        (verdict.Plain, "verdict:_PLAIN"),
+        (warnings.Plain, "warnings:_PLAIN"),
+        (Doubt.__annotations__["kind"], "warnings:_DOUBTS"),
+    ],
+)
+def test_so_has_every_fact_without_a_figure(kinds, table):
+    assert set(get_args(kinds)) == set(pkgutil.resolve_name(f"{words.__name__}.{table}"))
+
+
+@pytest.mark.parametrize(
+    ("specs", "options", "sentence"),
+    [
+        (
+            TWINS,
+            {"speeds": [EVEN, FASTER]},
+            "Adopt single #2: its p95 is 23% lower than single's (",
+        ),
+        (TWINS, {"speeds": [[1], [0.5]]}, "stay with single, though more --repeats may settle it."),
+        (["fixed:max_batch=1", "single"], {"objective": "outcomes"}, "Keep fixed:max_batch=1: "),
+        (
+            ["single", "buckets"],
+            {"limits": limits(short=30)},
+            "Adopt buckets: it passes the gates, and single fails gate 4 (class short's p95 is ",
+        ),
+        (
+            ["single", "buckets"],
+            {"objective": "padding"},
+            "Keep single: buckets does not win, as the baseline's figure is already zero. "
+            "Worse than single on padding share: buckets.",
+        ),
+        (
+            ["longest"],
+            {"conditions": {"faults": (Fault("raise", 0),)}},
+            "and had no challenger. Under it, 12.5% of requests did not complete.",
+        ),
+        (
+            ["longest"],
+            {"conditions": {"faults": (Fault("raise", 0),)}, "kind": "verify", "speeds": [[1]]},
+            "Verification failed for longest: 8 requests failed or never finished, first r0.",
+        ),
+    ],
+)
+def test_a_verdict_reads_as_a_sentence(specs, options, sentence):
+    assert sentence in document(summarise(result(specs, ARTICLE, **options)))["verdict"].sentence
+
+
+@pytest.mark.parametrize(
+    ("finding", "told"),
+    [
+        (warnings.UnknownClass("shrot", ["short"]), "no such class. Did you mean short"),
+        (warnings.WaitedForCpu(0.5, False), "waited for a CPU 50% of their time"),
+        (warnings.Overturned(Verdict("keep", "a", "Keep a.")), "judged it otherwise: Keep a."),
+        (
+            warnings.InvalidTrials(5, 10, [Doubt("late_ms", 40), Doubt("stolen_share", 0.3)]),
+            "5 of 10 trials are invalid, and left out of comparisons: the driver ran late (p95 40.0"
+            " ms); leave it a free CPU, or lower --load. Also, the machine was busy (its host "
+            "took 30%",
+        ),
+    ],
+)
+def test_a_warning_gives_its_figures(finding, told):
+    assert told in warning(finding)
+
+
+def test_a_doubt_and_a_next_step_name_the_flags_to_change():
+    assert "--workers 2 exceeds the 0.5" in doubt(Doubt("too_few_cpus", 0.5, Conditions(workers=2)))
+    stored = result(["single"], ARTICLE, conditions={"max_queue": 2}, limits=limits(short=999))
+    told = tell(summarise(stored).next_steps[0])
+    assert told.mechanism.endswith("met a full queue")
+    assert told.change == "raise --max-queue, or else raise --workers"
+
+
+def test_starvation_gives_the_figure_that_is_judged_beside_what_is_allowed():
+    found = evidence.Unserved(Starvation("long", 1056, 40, 1000), "bursts", 1100)
+    told = checks.evidence(Check(3, "no starved class", True, found))
+    assert told.endswith("had 1,056 ms in bursts (40 ms of it out of turn, 1,000 ms allowed)")
+
+
+def test_rounding_never_puts_a_latency_on_the_other_side_of_its_limit():
+    summary = summarise(result(["single"], [(0, 20)], [[1.007]], limits=limits(short=3)))
+    assert checks.symptom(check(summary, 0, "short p95")).endswith("is 3.02 ms, limit 3 ms")
+
+
+def test_recall_is_given_at_the_depth_at_which_it_fell():
+    score = RetrievalScore(
+        policy=0, manifest="m", changes_contract=False, recall={1: 0.7, 10: 0.9}, mrr=0.8,
+        agreement=1, min_cosine=1, mean_cosine=1, refused=0, truncated=0,
+    )  # fmt: skip
+    stored, worse = result(TWINS, [(0, 20)]), replace(score, policy=1, recall={1: 0.6, 10: 0.9})
+    stored.retrieval = Retrieval("set", 9, 9, [score, worse])
+    told = checks.evidence(check(summarise(stored), 1, "retrieval quality"))
+    assert told.startswith("recall@1 60.0% against the baseline's 70.0%")
