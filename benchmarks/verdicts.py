@@ -24,6 +24,7 @@ from harness.analysis.comparison import standing_of
 from harness.analysis.drift import at_speed
 from harness.analysis.runs import assess
 from harness.analysis.statistics import paired_interval
+from harness.engine.contender import Lineup
 from harness.engine.workload import stage
 from harness.experiments.loads import capacity_per_s
 from harness.experiments.runners.model import ModelRunner
@@ -45,7 +46,7 @@ def poisson(policy, count, long_share, load=0.6):
         at_s += draw.expovariate(1)
         tokens = draw.randint(100, 256) if draw.random() < long_share else draw.randint(8, 24)
         arrivals.append((str(number), at_s, tokens))
-    runner = ModelRunner(MANIFEST, 1)
+    runner = ModelRunner(Lineup(MANIFEST, 1))
     runner.interleave = True
     at_once = Trace("t", tuple(Arrival(name, 0, tokens=n) for name, _, n in arrivals))
     rate = load * capacity_per_s(
@@ -135,7 +136,7 @@ def reproduce(options):
 
 def bias(options):
     """Each interleaved trial over the real-time one beside it, both at one yardstick speed."""
-    runner, pairs = ModelRunner(MANIFEST, 1), []
+    runner, pairs = ModelRunner(Lineup(MANIFEST, 1)), []
     plan = Plan(policies=runner.describe(["single", "buckets", "adaptive", "continuous"]))
     for trace in ("article", poisson("single", 150, 0.2, load=0.5)):
         workload = stage(runner.admit(read_trace(trace)), plan.conditions)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from harness.analysis import evidence
 from harness.analysis.equality import ROUNDING, excuses
-from harness.analysis.findings import Finding, worded
+from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.runs import Run, by_load, trusted, typical
 from harness.core.request import OVERLONG, Outcome
@@ -69,11 +69,6 @@ def probes(runs: Sequence[Run]) -> list[Run]:
 def first_failure(limits: Limits | None, runs: Sequence[Run]) -> Check | None:
     """For a search: the first of the checks that timing decides to fail."""
     return next(iter(failures([*_limits(limits, runs), _starvation(runs)])), None)
-
-
-def broken_limit(limits: Limits | None, runs: Sequence[Run]) -> str | None:  # ALIAS
-    failed = first_failure(limits, runs)
-    return worded("checks", "symptom", failed) if failed else None
 
 
 def against_limits(

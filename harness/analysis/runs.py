@@ -15,7 +15,7 @@ from harness.analysis.starvation import Starvation, worst_starvation
 from harness.core.request import NS_PER_MS
 from harness.records.plan import Plan
 from harness.records.result import Result, Scenario
-from harness.records.trial import Clock, Health, Method, Trial
+from harness.records.trial import Clock, Method, Trial
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,3 @@ def typical_run(runs: Sequence[Run]) -> Run:
     """The trusted run with the median p95: the one to draw."""
     ordered = sorted(trusted(runs), key=lambda run: run.metrics.latency_ms.p95 or 0)
     return ordered[len(ordered) // 2]
-
-
-def disturbances(health: Health, wanted: int) -> list[str]:  # ALIAS
-    return [worded("warnings", "doubt", each) for each in validity.disturbances(health, wanted)]

@@ -21,7 +21,7 @@ def show_pinned(console: Console, pinned: Mapping[str, Any]) -> None:
     console.print(table(("Key", "Value", "From"), rows, left=3))
     console.print()
     for note in pinned["notes"]:
-        say(console, note, "yellow" if note.startswith("Assumed") else "")
+        say(console, note, "yellow" if note in pinned["doubts"] else "")
     for key in assumed:
         say(console, f"Could not infer {key}, and assumed {values[key]}: {origins[key]}.", "yellow")
     path = shlex.quote(pinned["path"])
