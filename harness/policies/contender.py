@@ -39,8 +39,8 @@ def split_contender(spec: str) -> tuple[str, Overrides]:
             )
         if key in given:
             raise InputError(f"--policy {spec}: {key} is given twice. Keep one.")
-        if not text:
-            raise InputError(f"--policy {spec}: {key} is empty. Give it a value.")
+        if key == "manifest" and not text:
+            raise InputError(f"--policy {spec}: manifest is empty. Give a name or a path.")
         named = f"--policy {spec}: {key}"
         given[key] = text if key == "manifest" else OPTIONS[key].accept(text, named)
     return policy, Overrides(**given)
