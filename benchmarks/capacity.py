@@ -9,18 +9,18 @@ one 256-token request on the stock graph, measured first.
 import argparse
 from pathlib import Path
 
-from harness.report.sections.outline import outline
-
 from benchmarks.common import MANIFEST, full_request_ms, study, xquad_mix
 from harness.core.progress import Observer
+from harness.execution.contender import Lineup
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.capacity import find_capacity
-from harness.experiments.runners.model import ModelRunner
 from harness.experiments.runners.simulator import Simulator
 from harness.options.declared import Options
 from harness.policies.spec import BUILT_IN
 from harness.records.plan import ClassLimits, Limits
 from harness.report.formats.terminal import show
+from harness.report.outline import page
+from harness.report.page import Place
 from harness.report.text import make_console
 from harness.workloads.generate import Arrivals
 from harness.workloads.making import make_trace
@@ -35,13 +35,13 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
 
-    runner = Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer()))
-    unit_ms = full_request_ms(ModelRunner(MANIFEST, 1))
+    runner = Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer())))
+    unit_ms = full_request_ms(Lineup(MANIFEST, 1).engine())
     classes = {
         "question": ClassLimits(p95_ms=2 * unit_ms),
         "passage": ClassLimits(p95_ms=4 * unit_ms),
     }
-    mix = xquad_mix(options.xquad, runner.tokenizer)
+    mix = xquad_mix(options.xquad, runner.model.tokenizer)
     trace = make_trace(Arrivals("poisson", 100), mix, requests=3000, name="XQuAD, 80/20")
     summary = find_capacity(
         study("capacity", options.out, limits=Limits(classes=classes), repeats=options.repeats),
@@ -50,5 +50,5 @@ if __name__ == "__main__":
         trace,
         Options(measure=not options.predict_only, replay_s=options.replay_s),
     )
-    show(make_console(), outline(summary))
-    print(f"\nOne 256-token request took {unit_ms:.1f} ms.\n{summary.verdict.sentence}")
+    show(make_console(), page(summary).at(Place.FULL))
+    print(f"\nOne 256-token request took {unit_ms:.1f} ms.\n{page(summary).verdict}")

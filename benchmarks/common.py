@@ -14,7 +14,7 @@ from harness.core.batch import Layout
 from harness.experiments.experiment import Experiment
 from harness.files.atomic import write_atomically
 from harness.machine.provenance import provenance
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.records.plan import Plan
 from harness.report.text import make_console, table
 from harness.workloads.making import load_texts
@@ -57,13 +57,14 @@ def xquad_mix(path, tokenizer):
     )
 
 
-def full_request_ms(runner):
+def full_request_ms(engine):
     """One 256-token request on the stock graph: the unit of the capacity comparison's limits."""
-    (tokens,) = runner.tokenizer.encode([runner.tokenizer.text_of_length(256, 0)])
+    tokenizer = engine.model.tokenizer
+    (tokens,) = tokenizer.encode([tokenizer.text_of_length(256, 0)])
     times_ms = []
     for _ in range(45):
         started = time.perf_counter()
-        runner.reference.encoder.encode([tokens.ids], Layout.own())
+        engine.encode([tokens.ids], Layout.own())
         times_ms.append((time.perf_counter() - started) * 1000)
     return median(times_ms[5:])
 

@@ -25,6 +25,7 @@ from harness.analysis.metrics import Objective, running_spans
 from harness.analysis.statistics import paired_interval
 from harness.core.percentiles import spread
 from harness.core.progress import Observer
+from harness.execution.contender import Lineup
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.capacity import find_capacity
 from harness.experiments.loads import capacity_per_s
@@ -76,8 +77,8 @@ def saturation(_options):
 
 def capacity(options):
     """Every policy is predicted. `continuous`, `adaptive` and the next best are then measured."""
-    simulator = Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer()))
-    unit_ms, trace, rows = full_request_ms(RUNNER), mix_at(100, 1500), []
+    simulator = Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer())))
+    unit_ms, trace, rows = full_request_ms(RUNNER.engine), mix_at(100, 1500), []
     for name, share in (("T/3 and 4 T", 1 / 3), ("2 T and 4 T", 2)):
         p95_ms = {"question": share * unit_ms, "passage": 4 * unit_ms}
         limits = Limits(classes={key: ClassLimits(p95_ms=ms) for key, ms in p95_ms.items()})
@@ -106,8 +107,14 @@ def capacity(options):
 
 def sharing(_options):
     """What sharing a step could save: how often a batch passes a layer at which another waits."""
-    simulator, rows = Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer())), []
-    step_ns = (2 * simulator.model.packed_ns([16]) - simulator.model.packed_ns([16, 16])) / 6
+    simulator, rows = (
+        Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))),
+        [],
+    )
+    step_ns = (
+        2 * simulator.lineup.cost(simulator.engine).packed_ns([16])
+        - simulator.lineup.cost(simulator.engine).packed_ns([16, 16])
+    ) / 6
     trace = half_loaded()
     for load in (1, 1.6):
         (contender,) = run_on(study(repeats=1), simulator, ["continuous"], trace, load).contenders
@@ -187,9 +194,12 @@ if __name__ == "__main__":
     parser.add_argument("--replay-s", type=float, default=10)
     parser.add_argument("--out")
     options = parser.parse_args()
-    RUNNER = ModelRunner(MANIFEST, 1)
-    MIX, data = xquad_mix(options.xquad, RUNNER.tokenizer), read_retrieval(Path(options.xquad))
+    RUNNER = ModelRunner(Lineup(MANIFEST, 1))
+    MIX, data = (
+        xquad_mix(options.xquad, RUNNER.model.tokenizer),
+        read_retrieval(Path(options.xquad)),
+    )
     QUESTIONS = data.questions
-    PASSAGES = [text for text in data.passages if RUNNER.tokenizer.count(text) <= 256]
+    PASSAGES = [text for text in data.passages if RUNNER.model.tokenizer.count(text) <= 256]
     for name in options.parts:
         publish(options.out, **{name: parts[name](options)})

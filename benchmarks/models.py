@@ -32,11 +32,12 @@ from harness.core.batch import Layout
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 from harness.machine.provenance import provenance
-from harness.model.checkpoint import Checkpoint
 from harness.model.download import fetch
-from harness.model.encoder import Encoder
-from harness.model.manifest import load_manifest
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.pooling import unit_length
+from harness.model.tensors import Tensors
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.corpus import read_retrieval
 
@@ -71,11 +72,10 @@ for line in sys.stdin:
 """
 BUILD = """
 import resource, sys, msgspec
-from harness.model.download import fetch
 from harness.model.manifest import Manifest
-from harness.model.packed.encoder import prepare_packed
+from harness.model.model import Model
 manifest = msgspec.json.decode(sys.argv[1], type=Manifest)
-prepare_packed(manifest, fetch(manifest))
+Model(manifest).packed_graphs()
 unit = 1 if sys.platform == "darwin" else 1024
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
 """
@@ -83,7 +83,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
 
 class Ours:
     def __init__(self, manifest):
-        self.tokenizer, self.encoder = Tokenizer(manifest), Encoder(manifest, fetch(manifest))
+        self.tokenizer, self.encoder = Tokenizer(manifest), open_engine(Model(manifest))
         self.embed(["Warm up."])
 
     def embed(self, texts, prompt_name=None, each=map):
@@ -185,7 +185,7 @@ def int8(manifest, xquad, _args):
 
 def memory(manifest, _xquad, _args):
     """The builder's whole peak RSS, its interpreter included, from an empty cache."""
-    size = 4 * sum(map(prod, Checkpoint(fetch(manifest).model).shapes.values()))
+    size = 4 * sum(map(prod, Tensors(fetch(manifest).model).shapes.values()))
     row = {"float32_weights_mb": size / 1e6}
     with tempfile.TemporaryDirectory() as cache:
         for name, each in (("float32", manifest), ("int8", in_int8(manifest))):

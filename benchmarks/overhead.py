@@ -17,6 +17,7 @@ from harness.analysis.runs import trusted
 from harness.core.batch import Layout
 from harness.core.request import NS_PER_MS, Request
 from harness.core.scheduler import Scheduler
+from harness.execution.contender import Lineup
 from harness.experiments.run import run_on
 from harness.experiments.runners.model import ModelRunner
 from harness.policies.load import load_policy
@@ -70,14 +71,14 @@ def stepping_ratio(run, rows, encoder):
 
 def overhead(policies, repeats):
     """In real time. A figure is the median of the valid rounds, beside the least and the most."""
-    runner, trace = ModelRunner(MANIFEST, 1), read_trace("article")
+    runner, trace = ModelRunner(Lineup(MANIFEST, 1)), read_trace("article")
     summary = run_on(study(repeats=repeats, interleave=False), runner, policies, trace, 1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     rows, tokens = [], runner.admit(trace).rows
     for contender in summary.contenders:
         info, runs = contender.info, trusted(contender.runs)
         pauses = load_policy(info.spec).max_paused
-        steps = [stepping_ratio(r, tokens, runner.reference.encoder) if pauses else 1 for r in runs]
+        steps = [stepping_ratio(r, tokens, runner.engine) if pauses else 1 for r in runs]
         added = [(1 + added_share(r, info)) * s - 1 for r, s in zip(runs, steps, strict=True)]
         rows.append(
             {

@@ -26,8 +26,10 @@ import numpy as np
 import psutil
 
 from harness.machine.cpus import available_cpus, cpu_name
-from harness.model.manifest import load_manifest
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.corpus import read_retrieval
 
@@ -178,7 +180,11 @@ async def measure(url, server, texts, tolerance, seconds) -> dict:
 
 def texts_with_vectors(xquad: Path, manifest) -> list[list[tuple[str, np.ndarray]]]:
     """Questions, and the passages that fit."""
-    found, tokenizer, reference = read_retrieval(xquad), Tokenizer(manifest), Reference(manifest, 1)
+    found, tokenizer, reference = (
+        read_retrieval(xquad),
+        Tokenizer(manifest),
+        Reference(open_engine(Model(manifest), 1)),
+    )
     return [
         [
             (text, reference.vector(tokens.ids.tobytes()))

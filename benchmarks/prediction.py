@@ -8,6 +8,7 @@ from statistics import median
 
 from benchmarks.common import MANIFEST, publish, study, xquad_mix
 from harness.core.progress import Observer
+from harness.execution.contender import Lineup
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.loads import capacity_per_s, offered_per_s
 from harness.experiments.runners.simulator import Simulator
@@ -24,7 +25,7 @@ SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}
 
 def cases(options, runner):
     """Each policy at shares of its own capacity; and, apart, `longest` overloaded."""
-    mix = xquad_mix(options.xquad, runner.tokenizer)
+    mix = xquad_mix(options.xquad, runner.model.tokenizer)
     shapes = {
         "XQuAD": make_trace(Arrivals("poisson", 1), mix, requests=options.requests),
         "Azure": import_trace(options.azure, window=Window(limit=options.requests), contents=mix),
@@ -83,7 +84,10 @@ if __name__ == "__main__":
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out")
     options = parser.parse_args()
-    runner, rows = Simulator(MANIFEST, find_cost_model(MANIFEST, 1, None, Observer())), []
+    runner, rows = (
+        Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))),
+        [],
+    )
     for name, trace, spec, load, share in cases(options, runner):
         plan = study("simulate", repeats=options.repeats, interleave=True)
         case = {"trace": name, "policy": spec, "share": share}

@@ -14,7 +14,8 @@ import time
 from benchmarks.common import MANIFEST, publish
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
-from harness.engine.workload import stage
+from harness.execution.contender import Lineup
+from harness.execution.workload import stage
 from harness.experiments.calibrate import find_cost_model
 from harness.experiments.loads import capacity_per_s
 from harness.experiments.runners.simulator import Simulator
@@ -27,7 +28,7 @@ LIKE_XQUAD = parse_lengths("mixed:8-22=0.8,70-225=0.2")
 
 
 def case(model, spec, requests, utilisation):
-    runner = Simulator(MANIFEST, model)
+    runner = Simulator(Lineup(MANIFEST), model)
     sample = runner.admit(make_trace(Arrivals("poisson", 1), LIKE_XQUAD, requests=1000))
     rate = utilisation * capacity_per_s(
         runner, sample, runner.describe(["single"])[0], Conditions()
@@ -52,7 +53,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out")
     options = parser.parse_args()
-    model = find_cost_model(MANIFEST, 1, None, Observer())
+    model = find_cost_model(Lineup(MANIFEST, 1).engine(), Observer())
     speed, scale = [], []
     for spec in ("single", "longest", "buckets", "adaptive"):
         seconds, _, replay_s = fresh(model, spec, 100_000, 0.7)

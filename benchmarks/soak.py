@@ -29,7 +29,7 @@ import psutil
 
 from benchmarks.overload import texts_with_vectors
 from harness.machine.cpus import available_cpus, cpu_name
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 
 BULK_TEXTS = 48
 PATIENCE_S = 120
@@ -136,7 +136,7 @@ class Soak:
     def processes(self):
         """The server's own, and its workers."""
         found = [self.server, *self.server.children(recursive=True)]
-        workers = [each for each in found if "harness.engine.workers.process" in each.cmdline()]
+        workers = [each for each in found if "harness.execution.workers.process" in each.cmdline()]
         return [each for each in found if each not in workers], workers
 
     async def kill_worker(self):

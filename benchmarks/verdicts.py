@@ -24,8 +24,8 @@ from harness.analysis.comparison import standing_of
 from harness.analysis.drift import at_speed
 from harness.analysis.runs import assess
 from harness.analysis.statistics import paired_interval
-from harness.engine.contender import Lineup
-from harness.engine.workload import stage
+from harness.execution.contender import Lineup
+from harness.execution.workload import stage
 from harness.experiments.loads import capacity_per_s
 from harness.experiments.runners.model import ModelRunner
 from harness.records.plan import Conditions, Plan

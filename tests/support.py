@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from harness.core.cost import PositionCost
 from harness.core.request import Request, bulk_places, length_band
-from harness.engine.contender import Lineup
-from harness.engine.replay import Timetable
-from harness.engine.workers.virtual import exact_timing, play_virtual
+from harness.execution.contender import Lineup
+from harness.execution.replay import Timetable
+from harness.execution.workers.virtual import exact_timing, play_virtual
 from harness.experiments.runners.base import LocalRunner
 from harness.machine.provenance import provenance
 from harness.model.cost.store import cost_key, open_cost_model

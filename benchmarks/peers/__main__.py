@@ -32,7 +32,7 @@ from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 from harness.machine.cpus import allowed_cpus
 from harness.model.download import fetch
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 
 LIBRARIES = ("fastembed", "st-torch", "st-onnx")
 CONVERTED = ("ctranslate2", "openvino")

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from harness.core.batch import Layout
+from harness.execution.contender import Lineup
 from harness.files.places import locate
 from harness.model.download import fetch, hub_file
-from harness.model.encoder import Encoder
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.corpus import read_retrieval
 
@@ -148,7 +148,7 @@ class Texts:
 
     def __init__(self, xquad: Path, folder: Path) -> None:
         manifest = load_manifest(folder / "manifest.toml")
-        self._tokenizer, self._encoder = Tokenizer(manifest), Encoder(manifest, fetch(manifest))
+        self._tokenizer, self._encoder = Tokenizer(manifest), Lineup(manifest).engine()
         found = read_retrieval(xquad)
         self._questions, self._passages = map(self._shuffled, (found.questions, found.passages))
         self.calibration = self._questions[-100:] + self._passages[-28:]

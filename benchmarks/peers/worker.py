@@ -24,16 +24,16 @@ def ours(folder, threads, quantize=None):
 
     from harness.core.batch import Layout
     from harness.embed.texts import Offline
-    from harness.model.download import fetch
-    from harness.model.encoder import Encoder
-    from harness.model.manifest import load_manifest
+    from harness.model.engines.registry import open_engine
+    from harness.model.load import load_manifest
+    from harness.model.model import Model
     from harness.model.tokenizer import Tokenizer
 
     manifest = load_manifest(folder / "manifest.toml")
     if quantize:
         manifest = replace(manifest, graph="packed", quantize=quantize)
     tokenizer = Tokenizer(manifest)
-    offline, encoder = Offline(manifest, tokenizer, threads), Encoder(manifest, fetch(manifest))
+    offline, encoder = Offline(manifest, tokenizer, threads), open_engine(Model(manifest))
 
     def embed(texts, setting, tokens):
         if len(texts) == 1:  # As a server's worker runs it, with no pool of threads to start.
@@ -122,7 +122,7 @@ def onnxruntime_int8(folder, threads):
     import onnxruntime as ort
 
     from harness.model.download import fetch
-    from harness.model.manifest import load_manifest
+    from harness.model.load import load_manifest
 
     @cache
     def load(shared, *chosen):

@@ -38,7 +38,7 @@ from harness.analysis.runs import assess
 from harness.analysis.statistics import paired_interval
 from harness.core.percentiles import spread
 from harness.core.request import NS_PER_S
-from harness.engine.workload import stage
+from harness.execution.workload import stage
 from harness.experiments.runners.server import ServerRunner
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
@@ -46,6 +46,7 @@ from harness.machine.provenance import provenance
 from harness.options.declared import Options
 from harness.records.plan import Conditions, Plan
 from harness.report.text import make_console, say, table
+from harness.report.words.warnings import doubt
 from harness.workloads.corpus import read_retrieval
 from harness.workloads.trace import Arrival, Trace
 
@@ -139,7 +140,7 @@ def checks_of(run):
         "errors": run.metrics.errors,
         "wrong_vectors": equality.failed,
         "largest_difference": equality.max_abs_diff,
-        "invalid_because": run.invalid_because,
+        "invalid_because": [doubt(each) for each in run.doubts],
     }
 
 
@@ -213,7 +214,7 @@ def measure(options, stack):
     client = Client(
         {name: root + ROUTES[name] for name, (root, _) in servers.items()}, options.xquad
     )
-    unit_ms = full_request_ms(client.runner.contract)
+    unit_ms = full_request_ms(client.runner.contract.reference.engine)
     os.sched_setaffinity(0, {own_cpu})
     limits_ms = {kind: {c: n * unit_ms for c, n in each.items()} for kind, each in LIMITS.items()}
     one_by_one, cycles, ingestions, longest_s = client.rates_one_by_one(), [], [], 0

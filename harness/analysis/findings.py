@@ -4,9 +4,6 @@ Each type stands beside the code that finds it, and holds the very figures that 
 with no figure is a member of a `Literal` instead. So no code need ever read a sentence.
 """
 
-from importlib import import_module
-from typing import Any
-
 from msgspec import Struct
 
 
@@ -18,7 +15,3 @@ class Quoted(Finding, frozen=True):
     """A sentence that a result stored. It is shown as it is."""
 
     sentence: str
-
-
-def worded(module: str, function: str, found: object) -> Any:  # ALIAS: it serves the other aliases
-    return getattr(import_module(f"harness.report.words.{module}"), function)(found)

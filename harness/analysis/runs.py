@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from harness.analysis import validity
 from harness.analysis.delays import PARTS, Part, Times, delays_ns, slowest
-from harness.analysis.findings import worded
 from harness.analysis.metrics import Metrics, measure
 from harness.analysis.starvation import Starvation, worst_starvation
 from harness.core.request import NS_PER_MS
@@ -31,10 +30,6 @@ class Run:
     @property
     def valid(self) -> bool:
         return not self.doubts
-
-    @property
-    def invalid_because(self) -> list[str]:  # ALIAS
-        return [worded("warnings", "doubt", each) for each in self.doubts]
 
     @property
     def vectors_equal(self) -> bool:

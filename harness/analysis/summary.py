@@ -7,12 +7,10 @@ from harness.analysis import warnings
 from harness.analysis.advice import Advice, advise
 from harness.analysis.capacity import decide_capacity
 from harness.analysis.comparison import compare
-from harness.analysis.findings import worded
 from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.remedies import capacity_steps, next_steps
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
 from harness.analysis.verdict import Assessment, Ruling, decide, decide_verification
-from harness.records.findings import Verdict
 from harness.records.result import Result, Scenario
 
 
@@ -27,11 +25,6 @@ class Summary:
     advice: list[Advice]
     next_steps: list[Advice]
     """For each policy that fails, the baseline included."""
-
-    @property
-    def verdict(self) -> Verdict:  # ALIAS
-        found: Verdict = worded("verdict", "verdict", self)
-        return found
 
     @property
     def verifies(self) -> bool:

@@ -12,7 +12,7 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
     import msgspec
 
     from harness.core.progress import Observer
-    from harness.engine.contender import Lineup
+    from harness.execution.contender import Lineup
     from harness.experiments.calibrate import calibrate, write_cost_model
     from harness.files.atomic import refuse_to_overwrite
     from harness.report.formats.terminal import show

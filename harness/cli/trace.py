@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from harness.cli import trace_import, trace_make
-from harness.cli.options.flags import TRACE_HELP
 from harness.cli.options.traces import Encoding, ManifestName, Ruler
 from harness.cli.output import Json, output
+from harness.options.declared import OPTIONS
 
 app = typer.Typer(help="Generate, convert and describe workloads.")
 app.command("make")(trace_make.command)
@@ -16,7 +16,7 @@ app.command("import")(trace_import.command)
 
 @app.command()
 def show(
-    trace: Annotated[str, typer.Argument(help=TRACE_HELP, show_default=False)],
+    trace: Annotated[str, typer.Argument(help=OPTIONS["trace"].help, show_default=False)],
     manifest: ManifestName = "minilm",
     encoding: Encoding = None,
     as_json: Json = False,

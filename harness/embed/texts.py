@@ -20,7 +20,7 @@ from harness.core.errors import InputError
 from harness.core.groups import in_groups
 from harness.core.policy import Policy
 from harness.core.request import OVERLONG, Request, length_band
-from harness.engine.contender import Contender, Lineup
+from harness.execution.contender import Contender, Lineup
 from harness.files.doubts import warn
 from harness.machine.cpus import available_cpus
 from harness.model.dimensions import vector_size

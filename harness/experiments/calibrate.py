@@ -18,9 +18,9 @@ from harness.core.errors import MachineError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_MS, NS_PER_S, Request
 from harness.core.words import counted
-from harness.engine.workers.messages import WorkerSetup
-from harness.engine.workers.pool import ProcessWorkers
-from harness.engine.workers.turns import UNDISTURBED_NS
+from harness.execution.workers.messages import WorkerSetup
+from harness.execution.workers.pool import ProcessWorkers
+from harness.execution.workers.turns import UNDISTURBED_NS
 from harness.files.atomic import write_atomically
 from harness.machine.cpus import pin, quietest_cpus
 from harness.machine.health import HealthMeter

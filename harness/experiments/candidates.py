@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
-from harness.engine.contender import Costs, Lineup
-from harness.engine.workload import Workload
+from harness.execution.contender import Costs, Lineup
+from harness.execution.workload import Workload
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.child import Child, serve_parent
 from harness.machine.cpus import available_cpus

@@ -15,7 +15,7 @@ from harness.core.policy import Policy
 from harness.core.progress import Tick
 from harness.core.search import LoadSearch, edge
 from harness.core.words import counted
-from harness.engine.workload import TokenisedTrace, Workload, stage
+from harness.execution.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s

@@ -14,8 +14,8 @@ from harness.analysis.summary import Summary
 from harness.core.errors import InputError, suggest
 from harness.core.policy import Policy
 from harness.core.progress import Observer
-from harness.engine.contender import Lineup
-from harness.engine.workload import Workload
+from harness.execution.contender import Lineup
+from harness.execution.workload import Workload
 from harness.experiments.rounds import Rounds
 from harness.experiments.runners.base import LocalRunner, Runner
 from harness.model.manifest import Manifest

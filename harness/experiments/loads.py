@@ -6,7 +6,7 @@ from harness.analysis.runs import assess
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S, Outcome
-from harness.engine.workload import TokenisedTrace, Workload, stage, undisturbed
+from harness.execution.workload import TokenisedTrace, Workload, stage, undisturbed
 from harness.experiments.experiment import Experiment
 from harness.experiments.runners.base import Runner
 from harness.records.plan import Conditions, Plan, PolicyInfo

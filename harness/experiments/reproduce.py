@@ -10,8 +10,8 @@ from harness.analysis.summary import Summary
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.request import NS_PER_MS
-from harness.engine.workers.virtual import exact_timing
-from harness.engine.workload import TokenisedTrace, stage
+from harness.execution.workers.virtual import exact_timing
+from harness.execution.workload import TokenisedTrace, stage
 from harness.experiments.command import Command
 from harness.experiments.experiment import Experiment
 from harness.experiments.runners.model import ModelRunner

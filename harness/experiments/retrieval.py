@@ -14,9 +14,9 @@ from harness.core.cost import PositionCost
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
-from harness.engine.contender import Contender
-from harness.engine.workers.virtual import exact_timing
-from harness.engine.workload import TokenisedTrace, stage, text_of, undisturbed
+from harness.execution.contender import Contender
+from harness.execution.workers.virtual import exact_timing
+from harness.execution.workload import TokenisedTrace, stage, text_of, undisturbed
 from harness.experiments.runners.model import ModelRunner
 from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest

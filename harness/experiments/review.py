@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from harness.analysis.summary import Summary
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, NS_PER_S
-from harness.engine.workload import Workload, stage, undisturbed
+from harness.execution.workload import Workload, stage, undisturbed
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s

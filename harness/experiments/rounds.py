@@ -9,7 +9,7 @@ from harness.analysis.runs import Run, runs_of
 from harness.analysis.summary import Summary, summarise
 from harness.core.progress import Observer
 from harness.core.words import counted, duration
-from harness.engine.workload import Workload
+from harness.execution.workload import Workload
 from harness.experiments.runners.base import Runner, run_trials
 from harness.records.result import Result
 from harness.report.words.verdict import verdict

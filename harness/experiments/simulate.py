@@ -14,8 +14,8 @@ from harness.analysis.summary import Summary
 from harness.core.batch import Layout
 from harness.core.cost import batch_ns
 from harness.core.policy import Policy
-from harness.engine.contender import Lineup
-from harness.engine.workload import Workload, stage
+from harness.execution.contender import Lineup
+from harness.execution.workload import Workload, stage
 from harness.experiments.calibrate import SECONDS, find_cost_model
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment

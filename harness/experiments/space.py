@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.core.errors import InputError
-from harness.engine.contender import Contender
-from harness.engine.workers.memory import USABLE_MEMORY
+from harness.execution.contender import Contender
+from harness.execution.workers.memory import USABLE_MEMORY
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.cpus import available_cpus, free_memory_bytes
 from harness.options.declared import Options

@@ -8,7 +8,7 @@ from harness.analysis.metrics import Objective
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
-from harness.engine.workload import TokenisedTrace, Workload, stage
+from harness.execution.workload import TokenisedTrace, Workload, stage
 from harness.experiments.candidates import SearchSetup, judges
 from harness.experiments.capacity import predict_capacity
 from harness.experiments.command import Command, trace_of

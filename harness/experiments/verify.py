@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
-from harness.engine.workload import TokenisedTrace, Workload, stage
+from harness.execution.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.probes import lane_bounds, probe_trace

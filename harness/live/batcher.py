@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from harness.core.policy import Policy
-from harness.engine.contender import Contender, Lineup
+from harness.execution.contender import Contender, Lineup
 from harness.live.calls import CLOSED, NotServed
 from harness.live.driver import Stats
 from harness.live.intake import Intake, OnLengths
@@ -227,9 +227,6 @@ class Batcher:
                 _LOG.info("%s", self.cost_model)
                 weakref.finalize(self, self._intake.live.drain, 0)
             return self._intake
-
-    _name = property(lambda self: self._contender.spec)  # ALIAS
-    _manifest = property(lambda self: self._contender.model.manifest)  # ALIAS
 
 
 class Replica(Batcher):

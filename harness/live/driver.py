@@ -19,9 +19,9 @@ from harness.core.cost import PositionCost
 from harness.core.errors import HarnessError, MachineError
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, Request, length_band
 from harness.core.scheduler import Scheduler
-from harness.engine.contender import Contender
-from harness.engine.loop import Done, Loop
-from harness.engine.workers.pool import ProcessWorkers, RowOf
+from harness.execution.contender import Contender
+from harness.execution.loop import Done, Loop
+from harness.execution.workers.pool import ProcessWorkers, RowOf
 from harness.live.calls import BROKEN, CLOSED, EXPIRED, Call, NotServed
 from harness.records.plan import Conditions
 

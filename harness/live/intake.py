@@ -14,9 +14,9 @@ import numpy as np
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
-from harness.engine.contender import Contender
-from harness.engine.workers.memory import check_room
-from harness.engine.workers.pool import ProcessWorkers
+from harness.execution.contender import Contender
+from harness.execution.workers.memory import check_room
+from harness.execution.workers.pool import ProcessWorkers
 from harness.live.calls import (
     BROKEN,
     CLOSED,

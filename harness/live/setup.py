@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from harness.core.batch import Layout
 from harness.core.request import NS_PER_S, Request, length_band
-from harness.engine.contender import Contender
-from harness.engine.workers.messages import Shape, WorkerSetup
+from harness.execution.contender import Contender
+from harness.execution.workers.messages import Shape, WorkerSetup
 from harness.model.manifest import Manifest
 from harness.model.model import Model
 from harness.records.plan import Conditions

@@ -241,8 +241,3 @@ def _check_stays_inside(file: str, place: str) -> None:
     path = PurePosixPath(file)
     if path.is_absolute() or ".." in path.parts:
         raise ValueError(f"file {file} must be a relative path inside {place}")
-
-
-def load_manifest(name_or_path: str | Path) -> Manifest:  # ALIAS
-    found: Manifest = __import__("harness.model.load", fromlist="_").load_manifest(name_or_path)
-    return found

@@ -19,10 +19,12 @@ from harness.analysis.equality import (
 )
 from harness.core.progress import Tick
 from harness.core.request import OVERLONG, Outcome
-from harness.engine.workload import Workload
+from harness.execution.workload import Workload
 from harness.files.vectors import Vector, VectorStore
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
-from harness.model.reference import Reference
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from harness.records.trial import Equality, Mismatch, Trial
 from harness.remote.protocols import REPEATED_INDEX, WRONG_RESULTS
@@ -39,14 +41,14 @@ class Contract:
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
-        self.reference = Reference(manifest, manifest.threads)
+        self.reference = Reference(open_engine(Model(manifest), manifest.threads))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.manifest)
 
     def vector(self, row: bytes) -> Vector:
-        return self.reference.vector(row, self.manifest.graph)
+        return self.reference.vector(row)
 
     def truncations(self, text: str, length: int) -> Iterator[Vector]:
         """The text's vector when cut at each limit that servers tend to have, the longest first."""
@@ -84,7 +86,7 @@ def check_vectors(
     exchange: Exchange, contract: Contract | None, tolerance: float, tick: Tick
 ) -> Equality:
     """Against the manifest's vectors or, with no contract, the server's one-by-one answers."""
-    server, texts, inputs = exchange.server, exchange.texts, exchange.workload.inputs
+    server, texts, inputs = exchange.server, exchange.texts, exchange.workload.tokenised
     ids = exchange.workload.scenario.id
     comparable = [index for index in exchange.completed if index not in inputs.refusals]
     faults = _wrong_results(exchange)
@@ -142,7 +144,7 @@ def _wrong_results(exchange: Exchange) -> list[Mismatch]:
 
 
 def _overlong_answers(exchange: Exchange, contract: Contract, tolerance: float) -> list[Mismatch]:
-    ids, refusals = exchange.workload.scenario.id, exchange.workload.inputs.refusals
+    ids, refusals = exchange.workload.scenario.id, exchange.workload.tokenised.refusals
     overlong = [index for index in exchange.completed if refusals.get(index) == OVERLONG]
     cut = {i for i in overlong[:_MOST_DIAGNOSED] if _was_cut(exchange, i, contract, tolerance)}
     return [Mismatch(ids[i], TRUNCATED if i in cut else OVERLONG_ACCEPTED) for i in overlong]
@@ -150,7 +152,7 @@ def _overlong_answers(exchange: Exchange, contract: Contract, tolerance: float) 
 
 def _was_cut(exchange: Exchange, index: int, contract: Contract, tolerance: float) -> bool:
     got, text = exchange.received.get(index), exchange.texts[index]
-    cuts = contract.truncations(text, exchange.workload.inputs.lengths[index])
+    cuts = contract.truncations(text, exchange.workload.tokenised.lengths[index])
     return any(agree(got, cut, tolerance) for cut in cuts)
 
 

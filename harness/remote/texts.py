@@ -3,7 +3,7 @@
 import hashlib
 
 from harness.core.request import NOT_TEXT
-from harness.engine.workload import Inputs
+from harness.execution.workload import TokenisedTrace
 from harness.model.manifest import MAX_LENGTH_LIMIT
 from harness.model.synthetic import Words, compose
 from harness.workloads.trace import Arrival, Trace
@@ -27,7 +27,7 @@ def plain_text_of(arrival: Arrival, index: int) -> str:
     return plain_text(arrival.tokens or 0, index) if arrival.text is None else arrival.text
 
 
-def admit_unseen(trace: Trace) -> Inputs:
+def admit_unseen(trace: Trace) -> TokenisedTrace:
     """Only the server can refuse a text for its length. A row is a text's digest."""
     lengths, rows, refusals = [], [], {}
     for index, arrival in enumerate(trace.requests):
@@ -39,4 +39,4 @@ def admit_unseen(trace: Trace) -> Inputs:
             rows.append(b"")
             lengths[index], refusals[index] = 0, NOT_TEXT
     digest = hashlib.sha256(b"".join(rows)).hexdigest()
-    return Inputs(trace, max(lengths), False, lengths, rows, refusals, 0, digest)
+    return TokenisedTrace(trace, max(lengths), False, lengths, rows, refusals, 0, digest)

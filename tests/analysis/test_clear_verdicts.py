@@ -13,9 +13,9 @@ from harness.analysis.runs import runs_of
 from harness.analysis.summary import summarise
 from harness.analysis.verdict import Incomplete, Worse
 from harness.analysis.warnings import WaitedForCpu
+from harness.execution.contender import Lineup
 from harness.experiments.capacity import MeasuredSearch, _step
 from harness.experiments.runners.simulator import Simulator
-from harness.model.manifest import load_manifest
 from harness.records.findings import PolicyCapacity
 from harness.records.plan import Fault, Plan
 from harness.records.trial import Equality, Mismatch
@@ -136,7 +136,7 @@ def test_a_miss_at_a_lower_load_is_said_with_the_limit_that_broke():
 
 @pytest.mark.parametrize("predicted", [0.05, 0.3, 5.0])
 def test_the_measured_search_steps_from_a_wrong_prediction_and_bisects(predicted):
-    runner, trace = Simulator(load_manifest("minilm"), cost_model()), read_trace("near-capacity")
+    runner, trace = Simulator(Lineup("minilm"), cost_model()), read_trace("near-capacity")
     plan = Plan(policies=runner.describe(["single"]), repeats=1, limits=limits(short=150))
     guess = PolicyCapacity(policy=0, basis="predicted", load=predicted, rate_per_s=1, points=[])
     search = MeasuredSearch(plan, runner, trace, guess, 1e6)

@@ -1,9 +1,9 @@
 import harness
 from harness.cli.progress import describe
 from harness.core.progress import Observer
+from harness.execution.contender import Lineup
 from harness.experiments import calibrate
 from harness.experiments.runners import trial
-from harness.model.manifest import load_manifest
 from tests.conftest import ROOT
 
 
@@ -30,6 +30,6 @@ def test_a_calibration_that_cannot_keep_its_time_says_so_and_counts_its_work(
     monkeypatch.setattr(calibrate, "_widths", lambda low, high: [4, 8, 12])
     notes, shares = [], []
     observer = Observer(notes.append, lambda done, total, awaited: shares.append(done / total))
-    calibrate.calibrate(load_manifest("minilm"), 1, 0.001, observer)
+    calibrate.calibrate(Lineup("minilm").engine(), 0.001, observer)
     assert any("and not 0.001" in note for note in notes)
     assert shares == sorted(shares) and shares.count(1) == 1 and 0.5 in shares

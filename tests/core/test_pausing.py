@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from harness import Batch, Layout, Policy
 from harness.analysis.metrics import paused_ns, running_spans
 from harness.core.errors import PolicyError
-from harness.engine.replay import play as play_loop
-from harness.engine.workers.virtual import exact_timing
+from harness.execution.replay import play as play_loop
+from harness.execution.workers.virtual import exact_timing
 from harness.policies.load import load_policy
 from harness.records.plan import Fault
 from tests.conftest import ROOT

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from harness.analysis.metrics import running_spans
 from harness.core.request import Outcome
-from harness.engine.replay import play as play_loop
-from harness.engine.workers.virtual import VirtualWorkers, exact_timing
+from harness.execution.replay import play as play_loop
+from harness.execution.workers.virtual import VirtualWorkers, exact_timing
 from harness.policies.load import load_policy
 from harness.policies.spec import BUILT_IN
 from harness.records.plan import Conditions, Fault

@@ -16,7 +16,8 @@ from harness.embed import file as offline_file
 from harness.embed import texts as offline
 from harness.embed.file import embed_file
 from harness.embed.texts import Offline, cut_sorted
-from harness.model.manifest import load_manifest
+from harness.model.engines.onnxruntime import OnnxRuntime
+from harness.model.load import load_manifest
 from harness.model.tokenizer import Tokenizer
 from harness.policies.load import load_policy
 from tests.model import tiny
@@ -29,7 +30,7 @@ OVERLONG = "Inspect the bearing temperature. " * 60
 @cache
 def alone(manifest, *texts):
     rows = [tokens.ids for tokens in Tokenizer(manifest).encode(texts)]
-    return tiny.encoder_for(manifest).encode(rows, Layout.own())
+    return tiny.engine_for(manifest).encode(rows, Layout.own())
 
 
 @pytest.fixture
@@ -128,7 +129,7 @@ def test_a_vector_that_is_not_finite_names_its_line(embed, small, monkeypatch):
     def encode(self, rows, layout):
         return np.array([[np.nan if len(row) == 4 else 1] for row in rows], np.float32)
 
-    monkeypatch.setattr(offline.Encoder, "encode", encode)
+    monkeypatch.setattr(OnnxRuntime, "run", encode)
     with pytest.raises(InputError, match="line 2: the model gave NaN"):
         embed(["a", "a b"], small, policy=load_policy("single"))
 

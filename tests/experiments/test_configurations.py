@@ -7,10 +7,10 @@ from msgspec.structs import replace
 import harness
 from harness.analysis.runs import assess
 from harness.core.errors import InputError
+from harness.execution.contender import Lineup
 from harness.experiments.runners import model
 from harness.experiments.runners.model import ModelRunner
 from harness.model.cost.store import cost_key
-from harness.model.manifest import load_manifest
 from harness.policies.contender import Overrides, split_contender
 from harness.policies.load import load_policy
 from harness.policies.spec import with_settings
@@ -67,7 +67,7 @@ def test_a_wrong_or_misplaced_suffix_is_refused(spec, cause):
 def test_each_is_simulated_with_its_own_workers_and_cost_model(folder, monkeypatch):
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(folder / "cache"))
     usual = cost_model()
-    slow = replace(usual, key=cost_key(load_manifest("minilm"), 2), handover_ns=1e8)
+    slow = replace(usual, key=cost_key(Lineup("minilm", 2).engine()), handover_ns=1e8)
     (folder / "cache/costs").mkdir(parents=True)
     for each in (usual, slow):
         each.key.path.write_bytes(msgspec.json.encode(each))
@@ -90,9 +90,7 @@ def test_each_is_measured_against_its_own_reference_and_resumes(folder):
     stored = read_result(folder / "out")
     trial = next(trial for trial in stored.trials if trial.policy == 1)
     trial.health = Health(lateness_p50_ms=0, lateness_p95_ms=0, lateness_max_ms=0, cpus=1)
-    assert (
-        "--workers 2 exceeds" in assess(stored.plan, stored.scenarios[0], trial).invalid_because[0]
-    )
+    assert assess(stored.plan, stored.scenarios[0], trial).doubts[0].kind == "too_few_cpus"
 
     stored.finished = False
     write_record(folder / "out", stored)
@@ -103,10 +101,8 @@ def test_each_is_measured_against_its_own_reference_and_resumes(folder):
 
 
 def test_the_room_for_turns_counts_each_contenders_workers(monkeypatch):
-    runner = ModelRunner(load_manifest("minilm"), 1)
-    monkeypatch.setattr(
-        model, "free_memory_bytes", lambda: 6 * model.most_worker_bytes(runner.files)
-    )
+    runner = ModelRunner(Lineup("minilm", 1))
+    monkeypatch.setattr(model, "free_memory_bytes", lambda: 6 * runner.model.most_worker_bytes)
     assert runner.room(Plan(policies=runner.describe(["single"] * 4))) == 4
     assert runner.room(Plan(policies=runner.describe(["single"] * 3 + ["single@workers=2"]))) == 3
 

@@ -10,16 +10,17 @@ from harness.core.batch import Job, Layout
 from harness.core.cost import PositionCost
 from harness.core.errors import InputError
 from harness.core.request import Request
-from harness.engine.workers.virtual import predicted_timing
+from harness.execution.contender import Lineup
+from harness.execution.workers.virtual import predicted_timing
 from harness.experiments.capacity import find_capacity
 from harness.experiments.experiment import Experiment
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.simulate import simulate_on as simulate
 from harness.model.cost.fit import fit_curve, predict_ns
 from harness.model.cost.store import read_cost_model
-from harness.model.manifest import load_manifest
 from harness.options.declared import Options
 from harness.records.plan import ClassLimits, Limits, Plan
+from harness.report.words.verdict import verdict
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Arrival, Trace
 from harness.workloads.windows import busiest_stretch, densest_requests
@@ -32,7 +33,7 @@ def experiment(kind, **plan):
 
 @pytest.fixture(scope="module")
 def runner():
-    return Simulator(load_manifest("minilm"), cost_model())
+    return Simulator(Lineup("minilm"), cost_model())
 
 
 @pytest.mark.parametrize("load", [0.3, 0.7])
@@ -69,7 +70,7 @@ def test_a_cost_model_made_for_something_else_is_refused(tmp_path, change):
     path.write_bytes(msgspec.json.encode(replace(model, key=replace(model.key, **change))))
     name = next(iter(change)).replace("_", " ")
     with pytest.raises(InputError, match=f"its {name} is .*Run `batch-budget calibrate"):
-        read_cost_model(path, load_manifest("minilm"), 1)
+        read_cost_model(path, Lineup("minilm").engine())
 
 
 def test_a_prediction_is_labelled_and_its_range_widens_near_saturation(runner):
@@ -77,7 +78,7 @@ def test_a_prediction_is_labelled_and_its_range_widens_near_saturation(runner):
         summary = simulate(
             experiment("simulate"), runner, ["single"], read_trace("near-capacity"), load, False
         )
-        assert summary.verdict.sentence.startswith("Predicted")
+        assert verdict(summary).sentence.startswith("Predicted")
         (found,) = summary.result.predictions
         low, high = found.p95_range_ms
         assert low <= found.p95_ms <= high
@@ -87,7 +88,7 @@ def test_a_prediction_is_labelled_and_its_range_widens_near_saturation(runner):
 
 
 def test_a_packing_policy_is_refused_for_a_model_that_cannot_be_packed():
-    runner = Simulator(load_manifest("minilm"), replace(cost_model(), packed=None))
+    runner = Simulator(Lineup("minilm"), replace(cost_model(), packed=None))
     with pytest.raises(InputError, match="cannot be packed"):
         simulate(experiment("simulate"), runner, ["adaptive"], read_trace("article"), 1, False)
 
@@ -113,7 +114,7 @@ def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner
         <= single.workers_needed * single.rate_per_s
     )
     assert adaptive.rate_per_s > single.rate_per_s > 5 * (fixed.rate_per_s or 0)
-    assert (summary.verdict.decision, summary.verdict.policy) == ("adopt", "adaptive")
+    assert (summary.ruling.decision, summary.ruling.policy) == ("adopt", "adaptive")
 
 
 def test_capacity_stops_at_saturation_and_fails_where_no_load_holds(runner):

@@ -12,11 +12,11 @@ import pytest
 import harness
 from harness import HarnessError, Policy
 from harness.core.progress import Observer
-from harness.engine.workload import stage
+from harness.execution.contender import Lineup
+from harness.execution.workload import stage
 from harness.experiments.loads import capacity_per_s
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.tune import tune
-from harness.model.manifest import load_manifest
 from harness.policies.load import load_policy, ranges_of
 from harness.records.plan import Conditions
 from harness.records.trial import Health
@@ -143,9 +143,9 @@ def test_capacity_is_measured_with_the_classes_and_says_when_it_is_in_doubt():
             )
             return trial
 
-    classes, notes, runner = set(), [], Busy(load_manifest("minilm"), cost_model())
+    classes, notes, runner = set(), [], Busy(Lineup("minilm"), cost_model())
     trace = Trace("t", tuple(Arrival(name, 0, tokens=9, class_name=name) for name in "ab"))
-    inputs = stage(runner.admit(trace), Conditions()).inputs
+    inputs = stage(runner.admit(trace), Conditions()).tokenised
     capacity_per_s(
         runner, inputs, runner.describe(["single"])[0], Conditions(), Observer(notes.append)
     )

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from harness.core.errors import InputError
+from harness.execution.contender import Lineup
 from harness.experiments.experiment import Experiment
 from harness.experiments.run import run_on
 from harness.experiments.runners.simulator import Simulator
-from harness.model.manifest import load_manifest
 from harness.records.plan import ClassLimits, Limits, Plan
 from harness.records.store import read_result
 from harness.workloads.reading import read_trace
@@ -19,7 +19,7 @@ class Runner(Simulator):
     basis = "measured"
 
     def __init__(self, stop_after=None, noise=0.0):
-        super().__init__(load_manifest("minilm"), cost_model())
+        super().__init__(Lineup("minilm"), cost_model())
         self.ran, self.stop_after, self.noise = [], stop_after, noise
 
     def trial(self, workload, policy, seed, tick):
@@ -72,7 +72,7 @@ def test_resuming_something_else_is_refused(tmp_path):
 def test_auto_stops_once_the_verdict_is_clear_and_takes_longer_in_noise():
     def rounds(specs, noise):
         summary = run(Runner(noise=noise), specs, repeats=None)
-        assert summary.verdict.decision != "inconclusive"
+        assert summary.ruling.decision != "inconclusive"
         return len(summary.result.trials) // 2
 
     assert rounds(["single", "fixed"], 0) <= 5 < rounds(["single", "single"], 0.3)
@@ -80,7 +80,7 @@ def test_auto_stops_once_the_verdict_is_clear_and_takes_longer_in_noise():
 
 def test_auto_stops_when_its_budget_is_spent():
     summary = run(Runner(noise=0.3), ["single", "single"], repeats=None, budget_s=1e-9)
-    assert (len(summary.result.trials), summary.verdict.decision) == (2, "inconclusive")
+    assert (len(summary.result.trials), summary.ruling.decision) == (2, "inconclusive")
 
 
 def test_near_capacity_is_set_from_the_baselines_own_capacity():
@@ -101,9 +101,9 @@ def test_an_objective_for_a_class_that_is_not_there_is_refused():
 def test_a_resumed_policy_keeps_the_cost_model_that_it_began_with(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         run(Runner(stop_after=1), ["adaptive"], tmp_path)
-    (later := Runner()).cost = None
+    (later := Runner()).lineup.set_cost(later.engine, None)
     assert run(later, ["adaptive"], tmp_path, read_result(tmp_path)).result.finished
-    assert later.cost == cost_model()
+    assert later.lineup.contender("adaptive").cost == cost_model()
 
 
 def test_a_typo_cannot_switch_every_limit_off_but_an_absent_class_is_allowed():

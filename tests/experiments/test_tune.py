@@ -4,12 +4,13 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from harness.execution.contender import Lineup
 from harness.experiments import space
 from harness.experiments import tune as tuning
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.search import finalists
 from harness.model.cost.store import cost_key
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.options.declared import Options
 from harness.records.findings import Candidate
 from harness.report.sections.choice import choice_blocks
@@ -27,7 +28,7 @@ def predicted(tmp_path, monkeypatch):
     (tmp_path / "cache/costs").mkdir(parents=True)
     for name in ("minilm", "minilm-int8-stable"):
         for threads in (1, 2):
-            model = replace(cost_model(), key=cost_key(load_manifest(name), threads))
+            model = replace(cost_model(), key=cost_key(Lineup(name, threads).engine()))
             model.key.path.write_bytes(msgspec.json.encode(model))
 
 
@@ -86,18 +87,18 @@ def test_finalists_cover_the_configurations_and_keep_clear_of_the_limits():
 
 
 def test_a_model_that_cannot_be_packed_shares_in_whole_batches():
-    runner = Simulator(MINILM, replace(cost_model(), packed=None))
+    runner = Simulator(Lineup(MINILM), replace(cost_model(), packed=None))
     found = space.families(runner, Options(workers=1, threads=1), "single", [5, 50])
     assert [family.spec for family in found] == [*space.PADDED, "continuous:pack=false"]
 
 
 def test_what_a_family_fixes_narrows_its_other_choices(predicted):
     options = Options(policies=["single", "packed@threads=2"])
-    found = space.families(Simulator(MINILM, cost_model()), options, "single", [5])
+    found = space.families(Simulator(Lineup(MINILM), cost_model()), options, "single", [5])
     assert [family.spec for family in found] == ["packed@workers=1,threads=2"]
 
 
 def test_teis_budget_is_never_below_the_models_limit():
-    runner = Simulator(replace(MINILM, max_length=600), cost_model())
+    runner = Simulator(Lineup(replace(MINILM, max_length=600)), cost_model())
     (family,) = space.families(runner, Options(), "tei", [5, 50])
     assert min(family.ranges["max_batch_tokens"]) == 600

@@ -9,7 +9,7 @@ import pytest
 
 from harness.core.errors import HarnessError
 from harness.files.toml import read_toml
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.records.plan import Limits
 from harness.workloads.corpus import read_corpus
 from harness.workloads.importing import Window, import_trace

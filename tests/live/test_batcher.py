@@ -18,13 +18,15 @@ from msgspec.structs import replace
 
 from harness import BadInput, Batcher, HarnessError, NotServed, Policy
 from harness.core.cost import PositionCost
-from harness.engine.workers import pool
+from harness.execution.workers import pool
 from harness.live import intake
 from harness.live.calls import Call, tokenise
 from harness.machine import watchdog
 from harness.machine.child import Child
-from harness.model.manifest import load_manifest
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from harness.policies.load import load_policy as live_policy
 from harness.policies.packing import Adaptive
@@ -49,7 +51,7 @@ class Holding(Policy):
 @pytest.fixture(scope="module")
 def check():
     manifest = load_manifest("minilm")
-    tokenizer, reference = Tokenizer(manifest), Reference(manifest, 1)
+    tokenizer, reference = Tokenizer(manifest), Reference(open_engine(Model(manifest), 1))
 
     def check(texts, vectors):
         expected = [reference.vector(each.ids.tobytes()) for each in tokenizer.encode(texts)]
@@ -318,7 +320,7 @@ def test_errors_cross_process_boundaries():
 
 
 def test_importing_the_package_loads_no_driver():
-    code = "import sys, harness; sys.exit(bool({'numpy', 'harness.engine'} & set(sys.modules)))"
+    code = "import sys, harness; sys.exit(bool({'numpy', 'harness.execution'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -10,7 +10,7 @@ import harness
 from harness import BadInput, Batcher, Policy
 from harness.live.server.metrics import MOST_CLASSES
 from harness.live.setup import sharing_policy
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.workloads.reading import read_trace
 from tests.conftest import ROOT
 from tests.live.test_serve import answer, refusal, serving

@@ -34,7 +34,10 @@ def test_it_serves_the_whole_configuration():
         assert batcher.embed_blocking(["a text"]).shape == (1, 384)
     conditions = batcher._conditions
     assert (conditions.workers, conditions.max_queue, conditions.deadline_ms) == (2, 40, 60_000)
-    assert (batcher._policy.max_batch, batcher._policy.cost) == (5, cost_model())
+    assert (batcher._contender.policy.max_batch, batcher._contender.policy.cost) == (
+        5,
+        cost_model(),
+    )
 
 
 def test_a_verdicts_spec_can_be_pasted():
@@ -54,7 +57,7 @@ def test_a_changed_manifest_is_refused_and_a_missing_one_comes_from_the_result(f
     with pytest.raises(InputError, match="differs in pooling"):
         Batcher.from_result("out")
     file.unlink()
-    assert Batcher.from_result("out")._manifest.pooling == "mean"
+    assert Batcher.from_result("out")._contender.model.manifest.pooling == "mean"
 
 
 def test_another_cpu_is_warned_of_and_no_winner_is_refused(folder):

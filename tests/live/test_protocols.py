@@ -17,8 +17,10 @@ from harness.live.server.access_log import AccessLog, LogEntry
 from harness.live.server.body import decode_body
 from harness.live.server.errors import ApiError
 from harness.live.server.fields import read_call
-from harness.model.manifest import load_manifest
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.importing import import_trace
 from harness.workloads.layouts import Columns
@@ -49,7 +51,10 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="module")
 def unscaled():
     """A text's vector before normalising, from the stock graph alone."""
-    tokenizer, reference = Tokenizer(MINILM), Reference(replace(MINILM, normalize=False), 1)
+    tokenizer, reference = (
+        Tokenizer(MINILM),
+        Reference(open_engine(Model(replace(MINILM, normalize=False)), 1)),
+    )
     return lambda text: reference.vector(tokenizer.encode([text])[0].ids.tobytes())
 
 

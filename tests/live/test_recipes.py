@@ -9,8 +9,10 @@ import sys
 import numpy as np
 import pytest
 
-from harness.model.manifest import load_manifest
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from tests.conftest import ROOT
 from tests.live.test_serve import serving
@@ -30,7 +32,10 @@ def origin(tmp_path_factory):
 @pytest.fixture(scope="module")
 def expected():
     manifest = load_manifest("minilm")
-    reference, texts = Reference(manifest, 1), ["Where is the pump?", "In the hall."]
+    reference, texts = (
+        Reference(open_engine(Model(manifest), 1)),
+        ["Where is the pump?", "In the hall."],
+    )
     return [reference.vector(each.ids.tobytes()) for each in Tokenizer(manifest).encode(texts)]
 
 

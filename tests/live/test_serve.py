@@ -17,8 +17,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.live.server import recorder
-from harness.model.manifest import load_manifest
-from harness.model.reference import Reference
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from harness.workloads.reading import read_trace
 from tests.cli.test_supervision import CATCHING, HASTY, ONE_C_CALL, policy_file
@@ -65,7 +67,7 @@ class Server:
 
     def workers(self):
         below = psutil.Process(self.process.pid).children(recursive=True)
-        return [each for each in below if "harness.engine.workers.process" in each.cmdline()]
+        return [each for each in below if "harness.execution.workers.process" in each.cmdline()]
 
     def await_queue(self, depth):
         limit = time.monotonic() + 20
@@ -123,7 +125,7 @@ def tokens():
 
 @pytest.fixture(scope="module")
 def expected(tokens):
-    reference = Reference(load_manifest("minilm"), 1)
+    reference = Reference(open_engine(Model(load_manifest("minilm")), 1))
     return np.array([reference.vector(each.ids.tobytes()) for each in tokens])
 
 

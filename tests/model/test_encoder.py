@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError
-from harness.engine.workers.messages import WorkerSetup
-from harness.engine.workers.process import Worker
+from harness.execution.workers.messages import WorkerSetup
+from harness.execution.workers.process import Worker
 from harness.model.batches import pad
 from harness.model.download import fetch
 from harness.model.load import load_manifest
@@ -206,7 +206,7 @@ from harness.model.load import load_manifest
 manifest = load_manifest("minilm")
 fetch(manifest)
 report()
-from harness.engine.workers.process import Layout
+from harness.execution.workers.process import Layout
 from harness.model.engines.registry import Model, open_engine
 report()
 open_engine(Model(manifest)).load(Layout.own())

@@ -8,8 +8,8 @@ import pytest
 from harness.core.batch import Layout
 from harness.core.errors import InputError
 from harness.core.progress import unheard
-from harness.engine.contender import Lineup
-from harness.engine.workload import stage
+from harness.execution.contender import Lineup
+from harness.execution.workload import stage
 from harness.experiments.runners.model import ModelRunner
 from harness.model import download
 from harness.model.cost.store import cost_key

@@ -171,7 +171,7 @@ def test_int8_stable_holds_on_a_cpu_without_vnni(minilm, stable, tokenizer):
     code = f"""
 import numpy as np
 from harness import Layout
-from harness.engine.contender import Lineup
+from harness.execution.contender import Lineup
 engine = Lineup("{stable.model.manifest.name}").engine()
 rows = [np.array(row, np.int32) for row in {[row.tolist() for row in rows]}]
 print([engine.encode(rows, layout).tolist() for layout in (Layout.packed(), Layout.own())])

@@ -7,7 +7,7 @@ from harness.analysis.starvation import worst_starvation
 from harness.analysis.summary import summarise
 from harness.core.errors import InputError
 from harness.core.request import length_band
-from harness.engine.replay import Timetable
+from harness.execution.replay import Timetable
 from harness.policies.load import load_policy
 from harness.report.words.verdict import verdict
 from tests.support import MS, play, result, scenario

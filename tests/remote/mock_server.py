@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from harness.cli.app import main
 from harness.core.batch import Layout
-from harness.model.download import fetch
-from harness.model.encoder import Encoder
-from harness.model.manifest import load_manifest
+from harness.model.engines.registry import open_engine
+from harness.model.load import load_manifest
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer
 from tests.conftest import Ran
 
@@ -48,7 +48,7 @@ class Hashed:
 class MiniLM:
     def __init__(self):
         self.manifest = load_manifest("minilm")
-        self.encoder = Encoder(self.manifest, fetch(self.manifest))
+        self.encoder = open_engine(Model(self.manifest))
         self.tokenizer = cache(
             lambda limit, side: Tokenizer(
                 replace(self.manifest, max_length=limit, overlong="truncate", truncation_side=side)

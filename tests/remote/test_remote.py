@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from harness.core.request import NS_PER_MS, NS_PER_S, Outcome
-from harness.model.manifest import load_manifest
+from harness.model.load import load_manifest
 from harness.remote import client
 from harness.remote.client import Post, play_in_blocks
 from harness.remote.protocols import Route

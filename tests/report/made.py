@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from harness.core.cost import PositionCost, batch_ns
 from harness.core.request import NS_PER_MS, OVERLONG, Outcome, Request, length_band
-from harness.engine.replay import Script
-from harness.engine.workers.virtual import play_virtual
+from harness.execution.replay import Timetable
+from harness.execution.workers.virtual import play_virtual
 from harness.policies.load import load_policy
 from harness.policies.spec import settings_of
 from harness.records.findings import (
@@ -89,7 +89,7 @@ def make_result(
                     return round(factor * batch_ns(PositionCost(), job.lengths, job.layout)), 0
 
                 trial = play_virtual(
-                    Script(requests, 256), policy, specs[place], conditions, timing
+                    Timetable(requests, 256), policy, specs[place], conditions, timing
                 )
                 trial.scenario, trial.policy, trial.round = number, place, round_
                 if basis == "measured":

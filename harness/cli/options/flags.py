@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from harness.options.checks import SWITCH
-from harness.options.declared import OPTIONS
 from harness.options.given import taken_by
 from harness.options.option import Option
 
@@ -58,7 +57,3 @@ def _parameter(option: Option) -> inspect.Parameter:
     )
     default = None if option.default in ((), "") else option.default
     return inspect.Parameter(option.name, _ONLY, default=default, annotation=Annotated[kind, shown])
-
-
-# ALIAS
-TRACE_HELP, ENCODING_HELP = OPTIONS["trace"].help, OPTIONS["encoding"].help

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.cli.options.flags import ENCODING_HELP
 from harness.cli.output import Output
 from harness.core.cost import COUNTED_CHARACTERS
 from harness.core.errors import InputError
 from harness.files.doubts import warn
+from harness.options.declared import OPTIONS
 
 if TYPE_CHECKING:
     from harness.workloads.making import Texts
@@ -35,7 +35,7 @@ TextsPaths = Annotated[
         rich_help_panel=CONTENTS,
     ),
 ]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help=ENCODING_HELP)]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help=OPTIONS["encoding"].help)]
 TextsColumn = Annotated[
     str | None,
     typer.Option(help="The column of --texts that holds them.", rich_help_panel=CONTENTS),
@@ -61,7 +61,7 @@ class Ruler:
     """Counts tokens. The tokenizer is fetched at the first text, so lengths need no model."""
 
     def __init__(self, manifest: str) -> None:
-        from harness.model.manifest import load_manifest
+        from harness.model.load import load_manifest
 
         self._manifest = load_manifest(manifest)
         self.max_length = self._manifest.max_length

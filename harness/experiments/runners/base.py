@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from harness.core.policy import Policy
 from harness.core.progress import Tick
-from harness.engine.contender import Contender, Lineup
-from harness.engine.workload import TokenisedTrace, Workload, admit, stage
+from harness.execution.contender import Contender, Lineup
+from harness.execution.workload import TokenisedTrace, Workload, admit, stage
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
 from harness.model.model import Model
@@ -25,7 +25,6 @@ from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 
 Entrant = tuple[Workload, PolicyInfo]
-Entry = Entrant  # ALIAS
 
 
 class Runner(Protocol):

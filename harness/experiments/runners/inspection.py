@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from harness.analysis.equality import TRUNCATED
 from harness.core.progress import Tick
 from harness.core.request import NOT_TEXT, NS_PER_MS, QUEUE_FULL, Outcome
-from harness.engine.workload import Workload
+from harness.execution.workload import Workload
 from harness.experiments.probes import probe_trace
 from harness.experiments.runners.server import ServerRunner
 from harness.records.trial import Equality, Mismatch
@@ -45,7 +45,7 @@ class Inspection(ServerRunner):
     def calls(self, workload: Workload) -> list[list[int]]:
         if self._probes is None:
             return list(_mixed_calls(workload, super().calls(workload)))
-        place = {request.id: request.index for request in workload.script.requests}
+        place = {request.id: request.index for request in workload.timetable.requests}
         return [[place[arrival.id] for arrival in probe] for probe in self._probes]
 
     def check(self, exchange: Exchange, tick: Tick) -> Equality:
@@ -122,9 +122,9 @@ def _mixed_calls(workload: Workload, own: list[list[int]]) -> Iterator[list[int]
     """
     sharing = []
     for index, *others in own:
-        arrival = workload.inputs.trace.requests[index]
+        arrival = workload.tokenised.trace.requests[index]
         timed = arrival.deadline_ns is not None or arrival.cancel_ns is not None
-        if others or timed or arrival.text == "" or index in workload.inputs.refusals:
+        if others or timed or arrival.text == "" or index in workload.tokenised.refusals:
             yield [index, *others]
         else:
             sharing.append(index)
@@ -139,14 +139,14 @@ def _failures(exchange: Exchange) -> Iterator[Mismatch]:
     """An error for what is not text costs no vector. The gate on failed requests counts it."""
     trial, workload = exchange.trial, exchange.workload
     for index, (outcome, reason) in enumerate(zip(trial.outcome, trial.reason, strict=True)):
-        excused = workload.inputs.refusals.get(index) == NOT_TEXT and reason not in SILENCES
+        excused = workload.tokenised.refusals.get(index) == NOT_TEXT and reason not in SILENCES
         if outcome is Outcome.FAILED and not excused:
             yield Mismatch(workload.scenario.id[index], reason or "")
 
 
 def _refused_for_others(exchange: Exchange, tick: Tick) -> list[Mismatch]:
     """Single calls that were refused among others, though the server takes their text alone."""
-    trial, refusals = exchange.trial, exchange.workload.inputs.refusals
+    trial, refusals = exchange.trial, exchange.workload.tokenised.refusals
     refused = [
         index
         for index, *others in exchange.calls
@@ -181,7 +181,7 @@ def _without_reference(exchange: Exchange) -> list[Mismatch]:
     return [
         Mismatch(exchange.workload.scenario.id[index], "no_answer_alone")
         for index in exchange.completed
-        if index not in exchange.workload.inputs.refusals
+        if index not in exchange.workload.tokenised.refusals
         and exchange.server.alone(exchange.texts[index]) is None
     ]
 
@@ -191,5 +191,5 @@ def _refused_everything(exchange: Exchange) -> list[Mismatch]:
     return [
         Mismatch(workload.scenario.id[index], trial.reason[index] or "")
         for index, outcome in enumerate(trial.outcome)
-        if outcome is Outcome.REJECTED and index not in workload.inputs.refusals
+        if outcome is Outcome.REJECTED and index not in workload.tokenised.refusals
     ]

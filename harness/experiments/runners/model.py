@@ -12,11 +12,11 @@ from harness.analysis.equality import Vectors, check_equality
 from harness.core.batch import Layout
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
-from harness.engine.contender import Contender, Lineup
-from harness.engine.workers.memory import USABLE_MEMORY, check_room
-from harness.engine.workers.messages import Shape, WorkerSetup
-from harness.engine.workers.turns import IDLE_KEPT_NS
-from harness.engine.workload import TokenisedTrace, Workload
+from harness.execution.contender import Contender, Lineup
+from harness.execution.workers.memory import USABLE_MEMORY, check_room
+from harness.execution.workers.messages import Shape, WorkerSetup
+from harness.execution.workers.turns import IDLE_KEPT_NS
+from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.trial import TrialSetup, interleave, replay
 from harness.files.vectors import Vector, VectorStore

@@ -10,12 +10,13 @@ from harness.analysis.equality import cosine
 from harness.core.errors import InputError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
-from harness.engine.workload import Inputs, Workload, admit, text_of
-from harness.experiments.runners.base import Entry, labels
+from harness.execution.workload import TokenisedTrace, Workload, admit, text_of
+from harness.experiments.runners.base import Entrant, labels
 from harness.files.vectors import Vector, VectorStore
 from harness.machine.health import HealthMeter
 from harness.machine.provenance import provenance
-from harness.model.manifest import Manifest, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import Manifest
 from harness.options.declared import Options
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
@@ -71,7 +72,7 @@ class ServerRunner:
             for url, label in zip(specs, labels(specs), strict=True)
         )
 
-    def admit(self, trace: Trace) -> Inputs:
+    def admit(self, trace: Trace) -> TokenisedTrace:
         if self.contract is None:
             return admit_unseen(trace)
         return admit(trace, self.contract.manifest, self.contract.tokenizer, make_texts=True)
@@ -85,7 +86,7 @@ class ServerRunner:
     def room(self, plan: Plan) -> int:
         return len(self.servers)
 
-    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         ready = [self._prepare(self.servers[policy.label], load) for load, policy in entries]
         machine = HealthMeter(None)
         replays = [(exchange.server.route, posts, deliver) for exchange, posts, deliver in ready]
@@ -101,8 +102,8 @@ class ServerRunner:
         One connection ends at one time, so requests share it only if they would end together.
         """
         calls = defaultdict(list)
-        for request in workload.script.requests:
-            cancel_ns = workload.inputs.trace.requests[request.index].cancel_ns
+        for request in workload.timetable.requests:
+            cancel_ns = workload.tokenised.trace.requests[request.index].cancel_ns
             times = request.arrival_ns, request.deadline_ns, cancel_ns
             calls[request.call, times].append(request.index)
         return list(calls.values())
@@ -111,7 +112,7 @@ class ServerRunner:
         return check_vectors(exchange, self.contract, self.tolerance, tick)
 
     def _prepare(self, server: Server, workload: Workload) -> tuple[Exchange, list[Post], Deliver]:
-        texts, refusals = self._texts(workload.inputs.trace), workload.inputs.refusals
+        texts, refusals = self._texts(workload.tokenised.trace), workload.tokenised.refusals
         groups = sorted(self.calls(workload), key=max)
         calls = [_call(workload, members, texts, server.timeout_ms) for members in groups]
         size, received = len(texts), VectorStore()
@@ -206,8 +207,11 @@ def _promised(options: Options) -> Manifest:
 def _call(
     workload: Workload, members: Sequence[int], texts: Sequence[str], timeout_ms: float
 ) -> Post:
-    request = workload.script.requests[max(members)]
-    at_ns, cancel_ns = request.arrival_ns, workload.inputs.trace.requests[request.index].cancel_ns
+    request = workload.timetable.requests[max(members)]
+    at_ns, cancel_ns = (
+        request.arrival_ns,
+        workload.tokenised.trace.requests[request.index].cancel_ns,
+    )
     drained_ns = workload.scenario.arrival_ns[-1] + round(workload.conditions.drain_ms * NS_PER_MS)
     ends = [
         (None if cancel_ns is None else at_ns + cancel_ns, Answer(Outcome.CANCELLED, IN_FLIGHT)),

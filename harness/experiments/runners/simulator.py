@@ -1,17 +1,14 @@
 """Predicted trials: the same loop and policies, on the virtual clock."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from harness.analysis.runs import Run, assess
 from harness.core.progress import Tick, unheard
-from harness.engine.contender import Lineup
-from harness.engine.workers.virtual import predicted_timing
-from harness.engine.workload import Workload
+from harness.execution.workers.virtual import predicted_timing
+from harness.execution.workload import Workload
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.model import ModelRunner
 from harness.model.cost.model import CostModel
-from harness.model.manifest import Manifest
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.trial import Trial
@@ -20,11 +17,6 @@ from harness.records.trial import Trial
 class Simulator(LocalRunner):
     basis: Basis = "predicted"
     makes_texts = False
-
-    def __init__(self, lineup: Any, cost: CostModel | None = None) -> None:  # ALIAS
-        if isinstance(lineup, Manifest):
-            lineup = Lineup(lineup, cost.key.threads if cost else None)
-        super().__init__(lineup, cost)
 
     def cost(self, policy: PolicyInfo) -> CostModel:
         cost = self.lineup.contender(policy.spec).cost

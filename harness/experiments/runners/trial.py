@@ -18,8 +18,8 @@ from harness.core.cost import Cost
 from harness.core.errors import HarnessError, MachineError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_MS, NS_PER_S
-from harness.engine.replay import Timetable
-from harness.engine.workers.messages import WorkerSetup
+from harness.execution.replay import Timetable
+from harness.execution.workers.messages import WorkerSetup
 from harness.machine.child import SILENCE_S, Child
 from harness.machine.cpus import quietest_cpus
 from harness.machine.health import HealthMeter, MemorySampler

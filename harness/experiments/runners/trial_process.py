@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from harness.core.errors import InputError, MachineError
-from harness.engine.replay import Deliver, play
-from harness.engine.workers.pool import ProcessWorkers
-from harness.engine.workers.turns import TurnWorkers
+from harness.execution.replay import Deliver, play
+from harness.execution.workers.pool import ProcessWorkers
+from harness.execution.workers.turns import TurnWorkers
 from harness.experiments.runners.trial import TrialSetup
 from harness.files.vectors import frame
 from harness.machine.child import serve_parent

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from harness.live.batcher import Batcher
+from harness.live.batcher import Replica
 from harness.live.server.connections import Connections
 
 MOST_CLASSES = 32
@@ -14,7 +14,7 @@ _BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30
 
 
 class Exporter(Collector):
-    def __init__(self, batcher: Batcher, connections: Connections) -> None:
+    def __init__(self, batcher: Replica, connections: Connections) -> None:
         self._batcher, self._connections = batcher, connections
         self._registry = CollectorRegistry()
         self._registry.register(self)

@@ -11,8 +11,8 @@ from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.policy import Policy
 from harness.core.request import Request
-from harness.engine.replay import Timetable
-from harness.engine.workers.virtual import Timing, exact_timing, play_virtual
+from harness.execution.replay import Timetable
+from harness.execution.workers.virtual import Timing, exact_timing, play_virtual
 from harness.machine.watchdog import watched_call
 from harness.model.cost.model import CostModel
 from harness.model.cost.store import cached_cost_model

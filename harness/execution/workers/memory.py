@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import psutil
 
 from harness.core.errors import InputError
-from harness.engine.workers.messages import WorkerSetup
-from harness.engine.workers.pool import ProcessWorkers
+from harness.execution.workers.messages import WorkerSetup
+from harness.execution.workers.pool import ProcessWorkers
 from harness.machine.cpus import free_memory_bytes
 
 USABLE_MEMORY = 0.8

@@ -7,9 +7,9 @@ import pytest
 
 import harness
 from harness.core.errors import InputError, MachineError
-from harness.engine.contender import Lineup
-from harness.engine.workers import memory, pool
-from harness.engine.workers.messages import WorkerSetup
+from harness.execution.contender import Lineup
+from harness.execution.workers import memory, pool
+from harness.execution.workers.messages import WorkerSetup
 
 
 def start(on_spawn):

@@ -20,8 +20,8 @@ from dataclasses import dataclass, replace
 
 from harness.core.batch import Job
 from harness.core.request import NS_PER_MS, WORKER_DIED, WORKER_STALLED
-from harness.engine.loop import Done
-from harness.engine.workers.pool import ProcessWorkers
+from harness.execution.loop import Done
+from harness.execution.workers.pool import ProcessWorkers
 from harness.machine.cpus import ran_and_waited_ns
 from harness.records.plan import Fault
 

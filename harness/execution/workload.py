@@ -15,7 +15,7 @@ import numpy as np
 from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, OVERLONG, Request, bulk_places, length_band
-from harness.engine.replay import Timetable
+from harness.execution.replay import Timetable
 from harness.model.manifest import Manifest
 from harness.model.tokenizer import Tokenizer
 from harness.records.plan import Conditions
@@ -52,17 +52,6 @@ class Workload:
     scenario: Scenario
     timetable: Timetable
     conditions: Conditions
-
-    @property
-    def inputs(self) -> TokenisedTrace:  # ALIAS
-        return self.tokenised
-
-    @property
-    def script(self) -> Timetable:  # ALIAS
-        return self.timetable
-
-
-Inputs = TokenisedTrace  # ALIAS
 
 
 def text_of(arrival: Arrival, index: int, tokenizer: Tokenizer, max_length: int) -> str:

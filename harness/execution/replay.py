@@ -11,7 +11,7 @@ from harness.core.batch import Job
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, Outcome, Request
 from harness.core.scheduler import Scheduler
-from harness.engine.loop import Done, Loop, Workers
+from harness.execution.loop import Done, Loop, Workers
 from harness.records.plan import Conditions
 from harness.records.trial import BatchRecord, Pause, Trial
 
@@ -33,9 +33,6 @@ class Timetable:
     """The manifest runs the packed graph whatever the layout."""
     layers: int = 0
     """The steps of a packed batch. With 0, nothing can pause."""
-
-
-Script = Timetable  # ALIAS
 
 
 def play(

@@ -12,8 +12,8 @@ from harness.core.cost import Cost, batch_ns
 from harness.core.errors import InputError
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, WORKER_DIED, WORKER_RAISED, WORKER_STALLED
-from harness.engine.loop import Done
-from harness.engine.replay import Timetable, play
+from harness.execution.loop import Done
+from harness.execution.replay import Timetable, play
 from harness.model.cost.model import CostModel
 from harness.records.plan import Conditions, Fault
 from harness.records.trial import Trial

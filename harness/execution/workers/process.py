@@ -16,8 +16,8 @@ import psutil
 from harness.core.batch import Layout
 from harness.core.errors import HarnessError
 from harness.core.request import WORKER_RAISED
-from harness.engine.workers import messages
-from harness.engine.workers.messages import Ready, WorkerSetup
+from harness.execution.workers import messages
+from harness.execution.workers.messages import Ready, WorkerSetup
 from harness.machine.child import serve_parent
 from harness.model.batches import Pass
 from harness.model.pooling import Row

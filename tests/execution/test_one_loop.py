@@ -12,9 +12,9 @@ from harness import Batcher, Layout, Policy, Request
 from harness.core.errors import PolicyError
 from harness.core.request import length_band
 from harness.embed.texts import Offline
-from harness.engine.contender import Lineup
-from harness.engine.replay import Timetable
-from harness.engine.workers.virtual import VirtualWorkers, exact_timing
+from harness.execution.contender import Lineup
+from harness.execution.replay import Timetable
+from harness.execution.workers.virtual import VirtualWorkers, exact_timing
 from harness.live.calls import Call
 from harness.live.driver import Live
 from harness.live.setup import worker_setup

@@ -16,9 +16,9 @@ import psutil
 from harness.core.batch import Job
 from harness.core.errors import HarnessError, MachineError
 from harness.core.request import NS_PER_MS, NS_PER_S, WORKER_DIED, WORKER_STALLED, Request
-from harness.engine.loop import Done
-from harness.engine.workers import messages
-from harness.engine.workers.messages import Ready, WorkerSetup
+from harness.execution.loop import Done
+from harness.execution.workers import messages
+from harness.execution.workers.messages import Ready, WorkerSetup
 from harness.machine.child import Child
 from harness.machine.cpus import allowed_cpus
 from harness.records.plan import Fault
@@ -212,7 +212,7 @@ class ProcessWorkers:
         self._spawn(worker.number, worker.attempts + 1)
 
     def _spawn(self, number: int, attempts: int) -> None:
-        child = Child("harness.engine.workers.process")
+        child = Child("harness.execution.workers.process")
         worker = _Worker(
             number, child, child.connection.fileno(), self.now_ns() + LOOK_NS, attempts
         )

@@ -1,4 +1,0 @@
-# ALIAS: the whole file.
-from harness.model.tensors import Tensors
-
-Checkpoint = Tensors
