@@ -97,6 +97,7 @@ def test_no_interleave_is_real_time_with_a_yardstick():
 
 
 def test_a_worker_that_really_dies_takes_its_paused_batch_and_is_replaced(tmp_path):
+    (tmp_path / "minilm").unlink()  # The long batch must still be running at 7 ms.
     rows = [{"arrival_ms": at, "tokens": n} for at, n in ((0, 256), (7, 9), (60_000, 9))]
     write_rows(tmp_path / "t.jsonl", rows)
     (each,) = run(policy="continuous", fault="die@7")[0]["policies"][0]["runs"]
