@@ -1,0 +1,119 @@
+"""The two engines. Only a process that prepares or runs one imports OpenVINO."""
+
+from functools import cached_property
+from importlib.util import find_spec
+from threading import Lock
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from harness.core.batch import Layout
+from harness.core.errors import InputError, MachineError, missing_extra
+from harness.model.batches import PackedBatch, Pass, pad
+from harness.model.engines.engine import Engine
+from harness.model.engines.openvino.store import StoredNetwork, prepare_store
+from harness.model.model import Model
+from harness.model.pooling import Floats, Row
+
+if TYPE_CHECKING:
+    from harness.model.engines.openvino.layers import Layers
+    from harness.model.engines.openvino.runtime import Precision
+
+BFLOAT16_TOLERANCE = 1e-2
+
+
+class OpenVino(Engine[Row]):
+    name = "openvino"
+    layouts = frozenset({"own", "longest", "fixed", "packed"})
+    packages = ("openvino",)
+    precision: ClassVar["Precision"] = "f32"
+
+    def __init__(self, model: Model, threads: int) -> None:
+        if not find_spec("openvino"):
+            raise missing_extra(f"engine {self.name}", "openvino")
+        super().__init__(model, threads)
+        self._loading, self._loaded = Lock(), list["Layers"]()
+
+    def run(self, inputs: list[Row], layout: Layout) -> Floats:
+        manifest, pooler, lengths = self.model.manifest, self.model.pooler, list(map(len, inputs))
+        rows, mask, width = inputs, None, layout.padded_width(lengths)
+        if width and width > min(lengths):
+            ids, mask = pad(inputs, width, manifest)
+            rows = list(ids.astype(np.int32))
+        batch, (first, *others) = PackedBatch(rows, manifest), self._compiled().steps
+        states = first(batch, None, mask)
+        for step in others:
+            states = step(batch, states, mask)
+        if mask is None or manifest.pools_first_token:
+            return batch.vectors(states, pooler)
+        each = zip(np.split(states, len(inputs)), lengths, strict=True)
+        return pooler.pool((own[:length] for own, length in each), inputs)
+
+    def prepare(self, layout: Layout) -> None:
+        _ = self._prepared
+
+    def load(self, layout: Layout, in_layers: bool = False) -> None:
+        self._compiled()
+
+    @cached_property
+    def layers(self) -> int:
+        return self._stored().network.depth
+
+    def begin(self, inputs: list[Row]) -> Pass:
+        return Pass(inputs, self._compiled().steps, self.model.manifest, self.model.pooler)
+
+    @cached_property
+    def _prepared(self) -> StoredNetwork:
+        return self._stored(checked=True)
+
+    def _stored(self, checked: bool = False) -> StoredNetwork:
+        """Only the process that prepares checks the file, so that no worker hashes it again."""
+        self._refuse_unfit()
+        if checked:
+            prepare_store(self.model)
+        manifest, stored = self.model.manifest, StoredNetwork(self.model)
+        if manifest.max_length > stored.network.max_length:
+            raise InputError(
+                f"manifest {manifest.name}: max_length is {manifest.max_length}, and the model "
+                f"has {stored.network.max_length} positions; lower max_length."
+            )
+        return stored
+
+    def _refuse_unfit(self) -> None:
+        manifest = self.model.manifest
+        # An ONNX file that can be packed is one whose `Network` was seen to give its vectors.
+        cause = "it asks for int8" if manifest.quantize else self.model.why_not_packed
+        if cause:
+            raise InputError(
+                f"engine {self.name} cannot run manifest {manifest.name}: {cause}. It takes "
+                "safetensors, or a plain float32 export of a BERT model, with no quantize. "
+                "Pin one of those, or use engine onnxruntime."
+            )
+
+    def _compiled(self) -> "Layers":
+        with self._loading:
+            if not self._loaded:
+                from harness.model.engines.openvino.layers import Layers
+
+                manifest = self.model.manifest
+                self._loaded.append(Layers(self._stored(), manifest, self.precision, self.threads))
+            return self._loaded[0]
+
+
+class OpenVinoBfloat16(OpenVino):
+    name = "openvino-bf16"
+    precision = "bf16"
+
+    @property
+    def tolerance(self) -> float:
+        return max(super().tolerance, BFLOAT16_TOLERANCE)
+
+    def _refuse_unfit(self) -> None:
+        from harness.model.engines.openvino.runtime import has_bfloat16
+
+        if not has_bfloat16():
+            raise MachineError(
+                f"engine {self.name} needs a CPU with bfloat16 instructions (avx512_bf16 or "
+                "amx_bf16), and this one has none. Use engine openvino, which runs in float32."
+            )
+        super()._refuse_unfit()

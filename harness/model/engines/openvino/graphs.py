@@ -1,0 +1,120 @@
+"""A layer as three graphs: before attention, attention, and after it.
+
+The first and the last take a row for each token, and hold the weights. Attention has none, so all
+layers share its graph, and the kernels that OpenVINO compiles for each length.
+
+In bfloat16, OpenVINO leaves in float32 whatever reaches an output without passing a product. Cut
+this way, that is the states from layer to layer, with their sums and norms, and the heads' norms
+and rotation. Positions and the rotation's angles are worked out in NumPy.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from harness.model.architectures.network import Activation, Attention, Dense, Layer, Network, Norm
+from harness.model.engines.openvino.runtime import op, ov
+from harness.model.pooling import Floats
+
+Node = Any
+
+
+def before_attention(network: Network, layer: Layer) -> Any:
+    """From states, and any rotation's cosines and sines, to queries, keys and values."""
+    attention, states = layer.attention, _input(-1, network.words.shape[1])
+    size = attention.head_size
+    waves = [_input(-1, 1, size // 2), _input(-1, 1, size // 2)] if attention.rotary_base else []
+    entered = _norm(states, layer.attention_norm) if network.norm_first else states
+    queries, keys, values = (
+        op.reshape(_dense(entered, dense), [0, dense.weight.shape[1] // size, size], True)
+        for dense in (attention.query, attention.key, attention.value)
+    )
+    if attention.head_norms:
+        queries, keys = map(_norm, (queries, keys), attention.head_norms)
+    if waves:
+        queries, keys = _rotate(queries, *waves), _rotate(keys, *waves)
+    if attention.key_heads != attention.heads:
+        shared = np.arange(attention.heads) // (attention.heads // attention.key_heads)
+        keys, values = op.gather(keys, shared, 1), op.gather(values, shared, 1)
+    return ov.Model([queries, keys, values], [states, *waves])
+
+
+def attend(attention: Attention, biased: bool) -> Any:
+    """One rectangle, [texts, length, heads, size]. A bias is added to the scores.
+
+    OpenVINO fuses this into one kernel. Its own operator would cost a pass more, for the scale.
+    """
+    inputs = [_input(-1, -1, attention.heads, attention.head_size) for _ in range(3)]
+    queries, keys, values = (op.transpose(each, [0, 2, 1, 3]) for each in inputs)
+    scores = op.multiply(_product(queries, keys), np.float32(attention.head_size**-0.5))
+    if biased:
+        inputs.append(_input(-1, -1, -1, -1))
+        scores = op.add(scores, inputs[-1])
+    context = _product(op.softmax(scores, 3), values, transposed=False)
+    return ov.Model([op.transpose(context, [0, 2, 1, 3])], inputs)
+
+
+def after_attention(network: Network, layer: Layer, is_last: bool) -> Any:
+    """From the states that entered the layer and attention's result, to those that leave it."""
+    attention, block = layer.attention, layer.feed_forward
+    inputs = [_input(-1, size) for size in reversed(attention.output.weight.shape)]
+    states = op.add(_dense(inputs[1], attention.output), inputs[0])
+    entered = _norm(states, layer.feed_forward_norm if network.norm_first else layer.attention_norm)
+    inner = _activate(_dense(entered, block.gate or block.up), block.activation)
+    if block.gate:
+        inner = op.multiply(inner, _dense(entered, block.up))
+    change = _dense(inner, block.down)
+    if network.norm_first:
+        states = op.add(change, states)
+    else:
+        states = _norm(op.add(change, entered), layer.feed_forward_norm)
+    return ov.Model([_norm(states, network.final_norm if is_last else None)], inputs)
+
+
+def norm_alone(norm: Norm) -> Any:
+    rows = _input(-1, len(norm.scale))
+    return ov.Model([_norm(rows, norm)], [rows])
+
+
+def _input(*shape: int) -> Node:
+    return op.parameter(list(shape), np.float32)
+
+
+def _product(left: Node, right: Node, transposed: bool = True) -> Node:
+    return op.matmul(left, right, False, transposed)
+
+
+def _dense(rows: Node, dense: Dense) -> Node:
+    product = _product(rows, op.constant(dense.weight.T, shared_memory=True))
+    return _plus(product, dense.bias)
+
+
+def _plus(rows: Node, bias: Floats | None) -> Node:
+    return rows if bias is None else op.add(rows, bias[None])
+
+
+def _norm(rows: Node, norm: Norm | None) -> Node:
+    if norm is None:
+        return rows
+    if norm.rms:
+        squares = op.reduce_mean(op.power(rows, np.float32(2)), [-1], True)
+        root = op.sqrt(op.add(squares, np.float32(norm.epsilon)))
+        rows = op.multiply(rows, op.power(root, np.float32(-1)))
+    else:
+        rows = op.mvn(rows, [-1], True, norm.epsilon, "inside_sqrt")
+    return _plus(op.multiply(rows, norm.scale[None]), norm.bias)
+
+
+def _rotate(heads: Node, cosines: Node, sines: Node) -> Node:
+    left, right = op.split(heads, 2, 2).outputs()
+    turned = [
+        op.subtract(op.multiply(left, cosines), op.multiply(right, sines)),
+        op.add(op.multiply(right, cosines), op.multiply(left, sines)),
+    ]
+    return op.concat(turned, 2)
+
+
+def _activate(rows: Node, activation: Activation) -> Node:
+    if activation in ("relu", "silu"):
+        return op.relu(rows) if activation == "relu" else op.swish(rows)
+    return op.gelu(rows, "erf" if activation == "gelu" else "tanh")

@@ -1,0 +1,112 @@
+"""A network, compiled. Padded, packed and paused batches all go through the same graphs."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.core.errors import InputError
+from harness.model.architectures.network import Layer
+from harness.model.batches import PackedBatch
+from harness.model.engines.openvino import graphs
+from harness.model.engines.openvino.attention import Attender
+from harness.model.engines.openvino.runtime import Graph, Precision
+from harness.model.engines.openvino.store import StoredNetwork
+from harness.model.manifest import Manifest
+from harness.model.pooling import Floats
+
+_MOST_ROWS = 256
+"""In one call. Each graph keeps buffers for its largest, and more rows are no faster."""
+
+
+class Layers:
+    def __init__(
+        self, stored: StoredNetwork, manifest: Manifest, precision: Precision, threads: int
+    ) -> None:
+        network = self._network = stored.network
+        self._manifest = manifest
+        build = partial(Graph, precision=precision, threads=threads)
+        norm = network.embedding_norm
+        self._embedding_norm = norm and Graph(graphs.norm_alone(norm), "f32", threads)
+        first = stored.layers[0].attention
+        shared = [build(graphs.attend(first, biased)) for biased in (False, True)]
+        self._layers: list[tuple[Layer, Graph, Attender, Graph]] = []
+        for number, layer in enumerate(stored.layers, 1):
+            before = build(graphs.before_attention(network, layer))
+            after = build(graphs.after_attention(network, layer, number == network.depth))
+            self._layers.append((layer, before, Attender(network, layer.attention, shared), after))
+            stored.release()
+        self.steps = [partial(self.step, number) for number in range(network.depth)]
+
+    def step(
+        self,
+        number: int,
+        batch: PackedBatch,
+        states: Floats | None,
+        mask: NDArray[np.bool_] | None = None,
+    ) -> Floats:
+        """One layer. `mask` is for a batch whose rows have been padded to one length."""
+        layer, before, attender, after = self._layers[number]
+        attention, positions = layer.attention, batch.inputs["positions"]
+        count = len(positions)
+        states = self._embed(batch.inputs) if states is None else _filled(states)
+        inputs = [states]
+        if attention.rotary_base:
+            tables = _waves(attention.rotary_base, attention.head_size, self._network.max_length)
+            inputs += [_filled(table[positions]) for table in tables]
+        parts = _by_rows(before, inputs, [(attention.heads, attention.head_size)] * 3)
+        context = attender.run(parts, batch.inputs["groups"].tolist(), mask)
+        if number == len(self._layers) - 1 and self._manifest.pools_first_token:
+            firsts = np.flatnonzero(positions == 0)  # From here on no token affects another.
+            count, states, context = len(firsts), _filled(states[firsts]), _filled(context[firsts])
+        return _by_rows(after, [states, context], [states.shape[1:]])[0][:count]
+
+    def _embed(self, inputs: dict[str, NDArray[Any]]) -> Floats:
+        network, ids, places = self._network, inputs["ids"], inputs["positions"]
+        if ids.max() >= len(network.words) or places.max() >= network.max_length:
+            raise InputError(
+                f"manifest {self._manifest.name}: a batch has token IDs up to {ids.max()} and a "
+                f"width of {places.max() + 1}, and the model has {len(network.words)} tokens and "
+                f"{network.max_length} positions. Check that the tokenizer is the model's own, "
+                "and the policy's width."
+            )
+        if network.padding_id is not None:
+            counted = ids != network.padding_id
+            before = np.cumsum(counted) - counted
+            before_text = before[np.arange(len(ids)) - places]
+            places = network.padding_id + counted * (before - before_text + 1)
+        states = network.words[ids]
+        if network.positions is not None:
+            states += network.positions[places]
+        states = _filled(states)
+        if self._embedding_norm:
+            (states,) = _by_rows(self._embedding_norm, [states], [states.shape[1:]])
+        return states
+
+
+def _filled(rows: Floats) -> Floats:
+    """With rows of zeros up to one of a few counts, since each new count costs a compilation."""
+    step = min(max(1 << (len(rows) - 1).bit_length() >> 4, 1), 8)
+    if spare := -len(rows) % step:
+        return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), np.float32)])
+    return rows
+
+
+def _by_rows(graph: Graph, inputs: list[Floats], shapes: list[tuple[int, ...]]) -> list[Floats]:
+    """A graph's outputs, whose rows have these shapes."""
+    count = len(inputs[0])
+    outputs = [np.empty((count, *shape), np.float32) for shape in shapes]
+    for start in range(0, count, _MOST_ROWS):
+        some = slice(start, start + _MOST_ROWS)
+        graph.run([each[some] for each in inputs], [each[some] for each in outputs])
+    return outputs
+
+
+@lru_cache(maxsize=4)
+def _waves(base: float, size: int, length: int) -> list[Floats]:
+    """Rounded to float32 at the same points as in PyTorch, or far positions would differ."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    speeds = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+    angles = np.arange(length, dtype=np.float32)[:, None, None] * speeds
+    return [np.cos(angles), np.sin(angles)]
