@@ -1,4 +1,4 @@
-"""Attention, a rectangle of equally long texts at a time, so that no text meets another's tokens."""
+"""Attention, a rectangle of equally long texts at a time, so that no text meets another."""
 
 from collections.abc import Iterator
 
@@ -38,6 +38,10 @@ class Attender:
             for some, queries, keys in self._pieces(texts, length):
                 spans = zip(shaped, (queries, keys, keys), strict=True)
                 inputs = [each[some, span] for each, span in spans]
+                if keys.stop - keys.start == 1:
+                    # If OpenVINO's first call has one key, it reuses that kernel for more, wrongly.
+                    out[some, queries] = inputs[2]
+                    continue
                 bias = self._bias(queries, keys, None if padding is None else padding[some])
                 (self._biased if bias else self._plain).run(inputs + bias, [out[some, queries]])
             start = end
