@@ -89,7 +89,10 @@ def test_every_layout_gives_the_vectors_of_sentence_transformers(name, saved, mo
 @needs_bfloat16
 @each_model
 def test_bfloat16_is_near_float32_and_within_its_tolerance(name, saved):
-    running, (texts, by_prompt) = OpenVinoBfloat16(saved(name, normalize=True), 1), expected_of(name)
+    running, (texts, by_prompt) = (
+        OpenVinoBfloat16(saved(name, normalize=True), 1),
+        expected_of(name),
+    )
     rows = rows_of(running.model, texts)
     exact = OpenVino(running.model, 1).encode(rows, PACKED)
     # Random weights, 16 wide, magnify rounding far more than a trained model does.

@@ -42,7 +42,7 @@ def before_attention(network: Network, layer: Layer) -> Any:
 def attend(attention: Attention, biased: bool) -> Any:
     """One rectangle, [texts, length, heads, size]. A bias is added to the scores.
 
-    OpenVINO fuses this into one kernel. Its own operator would cost a pass more, for the scale.
+    OpenVINO fuses the products and the softmax into one kernel.
     """
     inputs = [_input(-1, -1, attention.heads, attention.head_size) for _ in range(3)]
     queries, keys, values = (op.transpose(each, [0, 2, 1, 3]) for each in inputs)
