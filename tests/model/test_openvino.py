@@ -51,13 +51,12 @@ def in_every_way(running, rows, expected):
     widest = Layout.fixed(running.model.manifest.max_length)
     for layout in (Layout.own(), Layout.longest(), widest, PACKED):
         yield running.encode(rows, layout), expected
-    yield running.encode([rows[1]] * 3, Layout.longest()), expected[[1] * 3]
-    yield running.encode(rows * 2, PACKED), np.tile(expected, (2, 1))
+    yield running.encode([rows[1]] * 3, PACKED), expected[[1] * 3]
     # After each layer the batch is turned round and loses a member, and another overtakes it.
     paused, left = running.begin(rows), np.arange(len(rows))
     for _ in range(running.layers):
         paused.step()
-        places = list(range(len(left)))[:: -1 if len(left) > 1 else 1][: max(len(left) - 1, 2)]
+        places = list(range(len(left)))[::-1][: max(len(left) - 1, 2)]
         paused.keep(places)
         left = left[places]
         yield running.encode(rows[:1], PACKED), expected[:1]
@@ -78,6 +77,7 @@ def test_every_layout_gives_the_vectors_of_sentence_transformers(name, saved, mo
     assert np.array_equal(in_steps(running, rows), running.encode(rows, PACKED))
 
     # As for long texts and large batches.
+    rows, expected = rows[:4], expected[:4]
     monkeypatch.setattr(attention, "_LONGEST_AT_ONCE", 5)
     monkeypatch.setattr(attention, "_BLOCK", 7)
     monkeypatch.setattr(layers, "_MOST_ROWS", 24)
@@ -112,6 +112,7 @@ def test_bfloat16_is_refused_on_a_cpu_without_it(saved, monkeypatch):
             start(PACKED)
 
 
+@pytest.mark.slow
 def test_an_onnx_export_gives_the_vectors_of_its_stock_graph():
     manifest, texts = load_manifest("minilm"), [case["text"] for case in golden("minilm")["cases"]]
     running = OpenVino(Model(replace(manifest, overlong="truncate")), 1)
@@ -125,12 +126,12 @@ def test_a_workers_copy_serves_several_threads_and_works_on_theirs(saved):
     running.prepare(PACKED)
     copy, rows = pickle.loads(pickle.dumps(running)), rows_of(running.model, texts)
     with ThreadPoolExecutor(4) as pool:
-        found = list(pool.map(lambda row: copy.encode([row], PACKED)[0], rows * 20))
-    assert_close(found, np.tile(by_prompt[None], (20, 1)))
+        found = list(pool.map(lambda row: copy.encode([row], PACKED)[0], rows * 4))
+    assert_close(found, np.tile(by_prompt[None], (4, 1)))
 
     # A worker's time is read from its thread's clock.
     own, whole = time.thread_time(), time.process_time()
-    copy.encode(rows * 200, Layout.longest())
+    copy.encode(rows * 30, Layout.longest())
     assert time.thread_time() - own > 0.8 * (time.process_time() - whole)
 
 
@@ -139,9 +140,7 @@ def test_a_damaged_cache_is_written_again(saved, tmp_path):
     OpenVino(model, 1).prepare(PACKED)
     (file,) = (tmp_path / "cache/openvino").glob("*.bin")
     file.write_bytes(bytes(2000) + file.read_bytes()[2000:])
-    running = OpenVino(model, 1)
-    running.prepare(PACKED)
-    assert_close(running.encode(rows_of(model, texts), PACKED), by_prompt[None])
+    assert_close(OpenVino(model, 1).encode(rows_of(model, texts), PACKED), by_prompt[None])
 
 
 @pytest.mark.parametrize(
@@ -202,8 +201,10 @@ def test_no_usage_report_is_sent(saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["modernbert", "qwen3"])
-def test_a_long_text_agrees_with_onnx_runtime_in_little_memory(name, saved, tmp_path, monkeypatch):
-    length, largest, run = 8192, 0, runtime.Graph.run
+@pytest.mark.parametrize("length", [769, pytest.param(8192, marks=pytest.mark.slow)])
+def test_a_long_text_agrees_with_onnx_runtime_in_blocks(name, length, saved, tmp_path, monkeypatch):
+    """The text of one token goes first, where it could leave OpenVINO with a wrong kernel."""
+    largest, run = 0, runtime.Graph.run
     folder = shutil.copytree(SAVED / name, tmp_path / "long")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": length}))

@@ -3,7 +3,7 @@
 from functools import cached_property
 from importlib.util import find_spec
 from threading import Lock
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from harness.model.engines.openvino.layers import Layers
     from harness.model.engines.openvino.runtime import Precision
 
-BFLOAT16_TOLERANCE = 1e-2
+_BFLOAT16_TOLERANCE = 0.1
+"""Of a typical component. Rounding to 8 bits moves one by a few hundredths, and differently in
+another batch. Another text's vector differs by more than a whole one."""
 
 
 class OpenVino(Engine[Row]):
@@ -32,7 +34,8 @@ class OpenVino(Engine[Row]):
         if not find_spec("openvino"):
             raise missing_extra(f"engine {self.name}", "openvino")
         super().__init__(model, threads)
-        self._loading, self._loaded = Lock(), list["Layers"]()
+        self._loading, self._is_checked = Lock(), False
+        self._loaded: Layers | None = None
 
     def run(self, inputs: list[Row], layout: Layout) -> Floats:
         manifest, pooler, lengths = self.model.manifest, self.model.pooler, list(map(len, inputs))
@@ -50,7 +53,7 @@ class OpenVino(Engine[Row]):
         return pooler.pool((own[:length] for own, length in each), inputs)
 
     def prepare(self, layout: Layout) -> None:
-        _ = self._prepared
+        self._stored()
 
     def load(self, layout: Layout, in_layers: bool = False) -> None:
         self._compiled()
@@ -62,15 +65,15 @@ class OpenVino(Engine[Row]):
     def begin(self, inputs: list[Row]) -> Pass:
         return Pass(inputs, self._compiled().steps, self.model.manifest, self.model.pooler)
 
-    @cached_property
-    def _prepared(self) -> StoredNetwork:
-        return self._stored(checked=True)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy knows that the cache has been checked, so no worker hashes the weights again."""
+        return *super().__reduce__(), {"_is_checked": self._is_checked}
 
-    def _stored(self, checked: bool = False) -> StoredNetwork:
-        """Only the process that prepares checks the file, so that no worker hashes it again."""
+    def _stored(self) -> StoredNetwork:
         self._refuse_unfit()
-        if checked:
+        if not self._is_checked:
             prepare_store(self.model)
+            self._is_checked = True
         manifest, stored = self.model.manifest, StoredNetwork(self.model)
         if manifest.max_length > stored.network.max_length:
             raise InputError(
@@ -96,8 +99,8 @@ class OpenVino(Engine[Row]):
                 from harness.model.engines.openvino.layers import Layers
 
                 manifest = self.model.manifest
-                self._loaded.append(Layers(self._stored(), manifest, self.precision, self.threads))
-            return self._loaded[0]
+                self._loaded = Layers(self._stored(), manifest, self.precision, self.threads)
+            return self._loaded
 
 
 class OpenVinoBfloat16(OpenVino):
@@ -106,7 +109,9 @@ class OpenVinoBfloat16(OpenVino):
 
     @property
     def tolerance(self) -> float:
-        return max(super().tolerance, BFLOAT16_TOLERANCE)
+        manifest, size = self.model.manifest, self.model.dimensions or 1
+        typical = size**-0.5 if manifest.normalize else 1.0  # Unscaled states leave a norm.
+        return max(manifest.tolerance, float(f"{_BFLOAT16_TOLERANCE * typical:.1g}"))
 
     def _refuse_unfit(self) -> None:
         from harness.model.engines.openvino.runtime import has_bfloat16

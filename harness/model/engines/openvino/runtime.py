@@ -17,7 +17,7 @@ _KERNELS_KEPT = 512
 
 def _import_without_reports() -> Any:
     """Importing OpenVINO sends a usage report, unless the reporter seems not to be installed."""
-    before = {name: module for name, module in sys.modules.copy().items() if name == _REPORTER}
+    before = {_REPORTER: sys.modules[_REPORTER]} if _REPORTER in sys.modules else {}
     sys.modules[_REPORTER] = None  # type: ignore[assignment]
     try:
         return import_module("openvino")
