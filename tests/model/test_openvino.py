@@ -20,11 +20,14 @@ if not find_spec("openvino"):  # `importorskip` would import it with its usage r
 from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError
+from harness.model.download import sha256_of
 from harness.model.engines.openvino import attention, engine, graphs, layers, runtime
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
 from harness.model.load import load_manifest
+from harness.model.manifest import Manifest, PinnedFile
 from harness.model.model import Model
 from harness.model.pin.init import pin
+from tests.model.test_packed_bert import ROWS, write_bert
 from tests.model.tiny import SAVED, engine_for, expected_of, golden, in_steps, write_model
 
 each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
@@ -89,11 +92,8 @@ def test_every_layout_gives_the_vectors_of_sentence_transformers(name, saved, mo
 @needs_bfloat16
 @each_model
 def test_bfloat16_is_near_float32_and_within_its_tolerance(name, saved):
-    running, (texts, by_prompt) = (
-        OpenVinoBfloat16(saved(name, normalize=True), 1),
-        expected_of(name),
-    )
-    rows = rows_of(running.model, texts)
+    running = OpenVinoBfloat16(saved(name, normalize=True), 1)
+    rows = rows_of(running.model, expected_of(name)[0])
     exact = OpenVino(running.model, 1).encode(rows, PACKED)
     # Random weights, 16 wide, magnify rounding far more than a trained model does.
     for found, expected in in_every_way(running, rows, exact):
@@ -112,13 +112,14 @@ def test_bfloat16_is_refused_on_a_cpu_without_it(saved, monkeypatch):
             start(PACKED)
 
 
-@pytest.mark.slow
-def test_an_onnx_export_gives_the_vectors_of_its_stock_graph():
-    manifest, texts = load_manifest("minilm"), [case["text"] for case in golden("minilm")["cases"]]
-    running = OpenVino(Model(replace(manifest, overlong="truncate")), 1)
-    rows = rows_of(running.model, texts)
-    assert len(set(map(len, rows))) > 2
-    assert_close(running.encode(rows, PACKED), engine_for(manifest).encode(rows, Layout.own()))
+def test_an_onnx_export_gives_the_vectors_of_its_stock_graph(builds, tmp_path):
+    write_bert(path := tmp_path / "model.onnx")
+    pinned = PinnedFile(file=str(path), sha256=sha256_of(path))
+    settings = {"max_length": 20, "pooling": "mean", "normalize": True}
+    manifest = Manifest(format=1, model=pinned, tokenizer=pinned, **settings)
+    expected = engine_for(manifest).encode(ROWS, Layout.own())
+    for pair in in_every_way(OpenVino(Model(manifest), 1), ROWS, expected):
+        assert_close(*pair)
 
 
 def test_a_workers_copy_serves_several_threads_and_works_on_theirs(saved):
@@ -263,6 +264,7 @@ def test_a_real_model_in_bfloat16_keeps_its_cosine(name, kind, monkeypatch):
     assert 1e-4 < off < tolerance
     assert cosine > 0.9999
     assert apart < tolerance
+    assert np.abs(together[0] - together[1]).max() > 5 * tolerance  # A swap would be caught.
 
 
 def emulate_bfloat16(monkeypatch):
