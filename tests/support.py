@@ -69,6 +69,7 @@ def scenario(played, name="trace", role="load"):
         length=[r.length for r in requests],
         arrival_ns=[r.arrival_ns for r in requests],
         bulk=bulk_places(requests),
+        calls={},
     )
 
 

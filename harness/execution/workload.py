@@ -126,7 +126,10 @@ def stage(
         None if conditions.deadline_ms is None else round(conditions.deadline_ms * NS_PER_MS)
     )
     requests, cancellations = [], []
-    named = {arrival.call for arrival in trace.requests}
+    named: dict[str, list[int]] = {}
+    for index, arrival in enumerate(trace.requests):
+        if arrival.call:
+            named.setdefault(arrival.call, []).append(index)
     for index, (arrival, length, at_ns) in enumerate(
         zip(trace.requests, tokenised.lengths, times, strict=True)
     ):
@@ -161,6 +164,7 @@ def stage(
         arrival_ns=times,
         policies=policies,
         bulk=bulk_places(requests),
+        calls=named,
         doubt=tokenised.doubt,
     )
     timetable = Timetable(

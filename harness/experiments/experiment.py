@@ -123,7 +123,8 @@ def _differences(stored: Result, fresh: Result) -> list[str]:
             "CPU": provenance.cpu,
             "versions": provenance.versions | {"batch-budget": ""},
             "trace or load": [
-                replace(scenario, origin={}, doubt=None) for scenario in result.scenarios
+                replace(scenario, origin={}, doubt=None, calls=None)
+                for scenario in result.scenarios
             ],
         }
 

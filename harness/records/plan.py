@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 Milliseconds = Annotated[float, Meta(gt=0)]
 Injection = Literal["swap", "stale", "nan", "drop", "truncate", "no-mask", "wrong-resume"]
@@ -40,15 +40,18 @@ class ClassLimits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     p95_ms: Milliseconds | None = None
     p99_ms: Milliseconds | None = None
     max_ms: Milliseconds | None = None
+    call_p50_ms: Milliseconds | None = None
+    call_p95_ms: Milliseconds | None = None
+    call_p99_ms: Milliseconds | None = None
+    call_max_ms: Milliseconds | None = None
 
     def given(self) -> dict[str, float]:
         """The limits that are set, keyed by statistic: `{"p95": 50.0}`."""
-        limits = {"p50": self.p50_ms, "p95": self.p95_ms, "p99": self.p99_ms, "max": self.max_ms}
-        return {statistic: limit for statistic, limit in limits.items() if limit is not None}
+        return {key[:-3]: ms for key, ms in asdict(self).items() if key.endswith("_ms") and ms}
 
 
-class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The `--slo` file."""
+class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
+    """The `--slo` file. A limit outside `classes` is on all requests together."""
 
     format: int = 1
     error_budget: Annotated[float, Meta(ge=0, le=1)] = 0.0

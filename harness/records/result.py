@@ -67,6 +67,8 @@ class Scenario(Struct, frozen=True, kw_only=True):
     """Those that run it, if not all do."""
     bulk: list[int] = []
     """The requests that belong to bulk calls, by their place."""
+    calls: dict[str, list[int]] | None = None
+    """The places of each named call's requests. None in older results, which cannot tell."""
     id: list[str]
     class_name: list[str]
     length: list[int]
