@@ -11,6 +11,7 @@ from harness.execution.replay import Timetable
 from harness.execution.workers.virtual import exact_timing, play_virtual
 from harness.experiments.runners.base import LocalRunner
 from harness.machine.provenance import provenance
+from harness.model.cost.model import ReplicaCost
 from harness.model.cost.store import cost_key, open_cost_model
 from harness.model.load import load_manifest
 from harness.policies.load import load_policy
@@ -22,6 +23,15 @@ MS = 1_000_000
 SAMPLES = ROOT / "tests" / "samples"
 SHORT_FIRST = f"{ROOT}/examples/short_first.py:ShortFirst"
 COST = PositionCost(call_ns=1 * MS, position_ns=MS // 10)
+REPLICA = ReplicaCost(
+    call_ns=MS,
+    text_ns=MS / 10,
+    token_ns=2000,
+    front_rss_mb=110,
+    other_core=1.05,
+    same_core=1.6,
+    same_cpu=1.05,
+)
 ARTICLE = [(400 * (n // 8) + n % 8, (7, 162, 12, 82)[n % 4]) for n in range(64)]
 
 
@@ -101,7 +111,7 @@ def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
 def cost_model(manifest="minilm", threads=1):
     """The sample cost model, as if it had been made on this machine."""
     model = open_cost_model(SAMPLES / "cost-model-1.json")
-    return replace(model, key=cost_key(Lineup(manifest, threads).engine()))
+    return replace(model, key=cost_key(Lineup(manifest, threads).engine()), replica=REPLICA)
 
 
 def write_rows(path, rows):

@@ -91,7 +91,7 @@ class Batcher:
             threads=found.conditions.threads,
             drain_ms=drain_ms,
             batch_timeout_ms=found.conditions.batch_timeout_ms,
-            **admission(Path(result), found.conditions, added),
+            **admission(Path(result), found, added),
         )
         batcher._contender = replace(batcher._contender, spec=found.spec)
         batcher._result = Path(result)

@@ -38,6 +38,8 @@ class Measured:
     manifest: Manifest
     conditions: Conditions
     warnings: list[str]
+    changeable: list[str]
+    """The limits that nobody asked for, as `tune` chose them."""
 
 
 def measured(path: Path, manifest: str | Path | None = None) -> Measured:
@@ -64,18 +66,20 @@ def measured(path: Path, manifest: str | Path | None = None) -> Measured:
         _manifest(path, then, manifest, split_contender(info.spec)[1].manifest or _typed(result)),
         conditions,
         _warnings(path, result, verdict, conditions),
+        result.tuning.chosen_bounds if result.tuning else [],
     )
 
 
-def admission(path: Path, conditions: Conditions, added: dict[str, Any]) -> dict[str, Any]:
+def admission(path: Path, found: Measured, added: dict[str, Any]) -> dict[str, Any]:
     """The result's limits, and those of `added` that it left open."""
     for name, value in added.items():
-        if value is not None and (then := getattr(conditions, name)) not in (None, value):
+        then = getattr(found.conditions, name)
+        if value is not None and then not in (None, value) and name not in found.changeable:
             raise InputError(
                 f"{path} was measured with --{name.replace('_', '-')} {then:g}, not {value}. "
                 "Leave it out, or measure again."
             )
-    return {name: getattr(conditions, name) or value for name, value in added.items()}
+    return {name: value or getattr(found.conditions, name) for name, value in added.items()}
 
 
 def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:

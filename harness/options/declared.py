@@ -336,6 +336,9 @@ class Options:
     replay_s: float = option(
         20, POSITIVE, "capacity tune", "The longest that one real replay may last."
     )
+    quick: bool = option(
+        False, SWITCH, "tune", "Only predict a replica's rate, and do not start the real server."
+    )
     candidates: int = option(200, whole(1, 10_000), "tune", "Settings to simulate.")
     finalists: int | None = option(
         None,

@@ -83,6 +83,8 @@ class PolicyCapacity(Struct, frozen=True, kw_only=True):
     """The limits held up to the policy's saturated throughput, above which no load can last."""
     predicted_rate_per_s: float | None = None
     """Beside a measured rate."""
+    replica_rate_per_s: float | None = None
+    """Beside a measured rate: what is predicted to be left of it with the front process."""
     workers_needed: int | None = None
     points: list[LoadPoint]
 
@@ -90,6 +92,8 @@ class PolicyCapacity(Struct, frozen=True, kw_only=True):
 class Capacity(Struct, frozen=True, kw_only=True):
     target_rate_per_s: float | None
     policies: list[PolicyCapacity]
+    replica_cpus: float | None = None
+    """The CPUs that the front process and the workers share. None if the front is left out."""
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -118,14 +122,47 @@ class ContractChange(Struct, frozen=True, kw_only=True):
     mean_cosine: float | None
 
 
+class Offer(Struct, frozen=True):
+    """One run of the held-out traffic against the real server."""
+
+    rate_per_s: float
+    held: bool
+
+
+class Served(Struct, frozen=True, kw_only=True):
+    """What an open-loop client saw of the real server, over HTTP on loopback."""
+
+    server_cpus: list[int]
+    client_cpus: list[int]
+    """The same as the server's, where none was left over."""
+    own_rate_per_s: float
+    held_own_rate: bool
+    latency_ms: list[float | None]
+    """At the trace's own rate, for each limit that applies."""
+    edge_per_s: float | None
+    """Where it held the limits about every second time."""
+    offers: list[Offer]
+    disturbed: bool
+    """Other programs, the host or a quota took CPU time meanwhile."""
+
+
 class Sizing(Struct, frozen=True, kw_only=True):
-    """Predicted, for the contender that the verdict names."""
+    """One replica of the contender that the verdict names."""
 
     policy: int
     rate_per_s: float | None
     """The highest at which one replica holds the limits. None if none does."""
     target_rate_per_s: float | None
     replicas: int | None
+    basis: Literal["served", "predicted"] = "predicted"
+    predicted_rate_per_s: float | None = None
+    predicted_ms: list[float | None] = []
+    """At the trace's own rate, for each limit that applies."""
+    front_rss_mb: float | None = None
+    """None where these figures leave the front process out."""
+    served: Served | None = None
+    not_served: str | None = None
+    """Why the rate is only predicted."""
 
 
 class Tuning(Struct, frozen=True, kw_only=True):
@@ -138,6 +175,8 @@ class Tuning(Struct, frozen=True, kw_only=True):
     """The replays ran on requests that the search never saw."""
     contracts: list[ContractChange] = []
     sizing: Sizing | None = None
+    chosen_bounds: list[str] = []
+    """The plan's queue bounds that `tune` chose, and which a server may therefore change."""
 
 
 class Replayed(Struct, frozen=True, kw_only=True):

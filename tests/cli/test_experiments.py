@@ -138,7 +138,7 @@ def test_capacity_can_be_measured(cli, inputs, tmp_path):
 
 def test_tune_searches_one_half_and_replays_the_other(cli, inputs, tmp_path):
     quick = ("--cost-model", "cost.json", "--candidates", 24, "--finalists", 1, "--repeats", 1)
-    ran = cli("tune", *inputs, *quick, "--policy", "longest", "--out", "out")
+    ran = cli("tune", *inputs, *quick, "--quick", "--policy", "longest", "--out", "out")
     baseline, *others = ran.json["tuning"]["candidates"]
     (finalist,) = (candidate for candidate in others if candidate["finalist"])
     assert finalist["objective"] == min(c["objective"] for c in others) < baseline["objective"]
@@ -151,7 +151,7 @@ def test_tune_searches_one_half_and_replays_the_other(cli, inputs, tmp_path):
 
 def test_tuning_a_preset_stays_within_it_and_prints_the_servers_flags(cli, inputs):
     quick = ("--cost-model", "cost.json", "--candidates", 8, "--finalists", 1, "--repeats", 1)
-    ran = cli("tune", *inputs, *quick, "--policy", "infinity")
+    ran = cli("tune", *inputs, *quick, "--quick", "--policy", "infinity")
     assert {candidate["family"] for candidate in ran.json["tuning"]["candidates"]} == {"infinity"}
     assert "For the real server: infinity_emb v2 --batch-size" in ran.err
 
@@ -159,7 +159,7 @@ def test_tuning_a_preset_stays_within_it_and_prints_the_servers_flags(cli, input
 @pytest.mark.slow
 def test_tune_warns_of_a_tei_budget_that_would_cut_texts(cli, inputs):
     quick = ("--cost-model", "cost.json", "--candidates", 4, "--finalists", 1, "--repeats", 1)
-    ran = cli("tune", *inputs, *quick, "--policy", "tei:max_batch_tokens=200")
+    ran = cli("tune", *inputs, *quick, "--quick", "--policy", "tei:max_batch_tokens=200")
     assert "cuts texts at 200 tokens" in " ".join(ran.err.split())
 
 

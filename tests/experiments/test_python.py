@@ -121,7 +121,8 @@ def test_tune_searches_the_ranges_that_a_policy_declares(tmp_path):
         "    def tuning_ranges(self, lengths): return {'cut': [min(lengths), 50]}\n"
     )
     quick = {"cost_model": "cost.json", "candidates": 8, "finalists": 1, "repeats": 1}
-    found = tune(trace="t.jsonl", policies=["longest", "mine.py:Mine"], **quick).to_dict()["tuning"]
+    policies = ["longest", "mine.py:Mine"]
+    found = tune(trace="t.jsonl", policies=policies, quick=True, **quick).to_dict()["tuning"]
     specs = {candidate["spec"] for candidate in found["candidates"]}
     assert specs == {"longest", "mine.py:Mine", "mine.py:Mine:cut=6", "mine.py:Mine:cut=50"}
 

@@ -52,6 +52,19 @@ class CostKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return cache_folder() / "costs" / f"{name}.json"
 
 
+class ReplicaCost(Struct, frozen=True, kw_only=True):
+    """What serving adds: the front process's CPU time, and what processes cost each other."""
+
+    call_ns: float
+    text_ns: float
+    token_ns: float
+    front_rss_mb: float
+    other_core: float
+    """A batch's CPU time while another runs on another core, over its time alone."""
+    same_core: float
+    same_cpu: float
+
+
 class CostModel(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     kind: str = "cost_model"
@@ -75,6 +88,8 @@ class CostModel(Struct, frozen=True, kw_only=True):
     """How much longer a call takes after its worker was idle for each of `idle_ns`."""
     yardstick_ns: float | None = None
     """The fixed workload's time during the calibration."""
+    replica: ReplicaCost | None = None
+    """None until a command needs it, and without the `http` extra."""
 
     def padded_ns(self, size: int, width: int) -> float:
         return self.padded.time_ns(size, size * width, size * width * width)
