@@ -207,7 +207,7 @@ def _limits(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
         return [Check(4, "latency limits", None, "no_limits")]
     loads = [trusted(own) for own in by_load(runs)]
     checks = [
-        Check(4, f"{figure.class_name} {figure.figure}", *_latency_limit(loads, figure, limit_ms))
+        Check(4, figure.name, *_latency_limit(loads, figure, limit_ms))
         for figure, limit_ms in latency_limits(limits).items()
     ]
     return [*checks, Check(4, "error budget", *_error_budget(loads, limits.error_budget))]
@@ -218,7 +218,8 @@ def _latency_limit(loads: list[Sequence[Run]], figure: Objective, limit_ms: floa
     if not values:
         return None, evidence.EmptyClass(figure.class_name)
     value, runs = max(values, key=lambda pair: pair[0])
-    classes = [run.metrics.classes.get(figure.class_name or "") for run in runs]
+    median_run = next(run for run in runs if figure.of(run.metrics) == value)
+    classes = median_run.metrics.classes
     return value <= limit_ms, evidence.Latency(
         figure=figure,
         value_ms=value,
@@ -226,8 +227,10 @@ def _latency_limit(loads: list[Sequence[Run]], figure: Objective, limit_ms: floa
         load=runs[0].scenario.name if len(loads) > 1 else None,
         held=sum((figure.of(run.metrics) or 0) <= limit_ms for run in runs),
         runs=len(runs),
-        oldest_age_ms=max(own.oldest_age_ms for own in classes if own),
-        median_run=next(run for run in runs if figure.of(run.metrics) == value),
+        oldest_age_ms=max(
+            own.oldest_age_ms for name, own in classes.items() if figure.class_name in (None, name)
+        ),
+        median_run=median_run,
     )
 
 

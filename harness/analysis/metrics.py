@@ -11,10 +11,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from harness.analysis.calls import whole_calls
 from harness.core.collector import without_collector
 from harness.core.errors import InputError
-from harness.core.percentiles import STATISTICS, Spread, spread
+from harness.core.percentiles import Spread, spread
 from harness.core.request import NS_PER_MS, NS_PER_S, REFUSED_BY_MANIFEST, Outcome
+from harness.records.limits import LATENCIES
 from harness.records.plan import Limits, Plan, PolicyInfo
 from harness.records.result import Scenario
 from harness.records.trial import BatchRecord, Trial
@@ -26,6 +28,8 @@ class ClassMetrics:
     latency_ms: Spread
     oldest_age_ms: float
     """The longest that one of its requests waited, whether or not it ever ran."""
+    call_latency_ms: Spread | None = None
+    """Of the calls that hold one of its texts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,7 @@ class Metrics:
     error_share: float
     truncated: int
     latency_ms: Spread
+    call_latency_ms: Spread | None
     completed_only_latency_ms: Spread
     queue_age_ms: Spread | None
     classes: dict[str, ClassMetrics]
@@ -108,6 +113,14 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
         if reason is not None:
             reasons.setdefault(outcome.value, {})[reason] = count
 
+    calls = whole_calls(scenario, latency, counted)
+
+    def spreads(members: list[int]) -> dict[str, Any]:
+        texts = whole = spread([latency[i] for i in members])
+        if calls:
+            whole = spread(dict(calls.get(i, (i, latency[i])) for i in members).values())
+        return {"latency_ms": texts, "call_latency_ms": None if scenario.calls is None else whole}
+
     offered, cancelled = len(latency), tally[Outcome.CANCELLED]
     errors = len(counted) - len(completed)
     # A batch whose members were all cancelled runs on after the last outcome.
@@ -123,13 +136,13 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
         errors=errors,
         error_share=errors / len(counted) if counted else 0.0,
         truncated=scenario.truncated,
-        latency_ms=spread([latency[i] for i in counted]),
+        **spreads(counted),
         completed_only_latency_ms=spread([latency[i] for i in completed]),
         queue_age_ms=None if trial.batches is None else spread(ages),
         classes={
             name: ClassMetrics(
                 completed=sum([latency[i] < math.inf for i in members]),
-                latency_ms=spread([latency[i] for i in members]),
+                **spreads(members),
                 oldest_age_ms=max([waited[i] for i in members]),
             )
             for name, members in by_class.items()
@@ -217,16 +230,33 @@ class Objective:
     @staticmethod
     def parse(text: str) -> "Objective":
         class_name, colon, figure = text.rpartition(":")
-        if figure in STATISTICS or (figure in _COSTS and not colon):
+        if figure in LATENCIES or (figure in _COSTS and not colon):
             return Objective(figure, class_name or None)
         raise InputError(
-            f"--objective {text} is unknown. Choose from: {', '.join((*STATISTICS, *_COSTS))}, "
+            f"--objective {text} is unknown. Choose from: {', '.join((*LATENCIES, *_COSTS))}, "
             "or a class's latency, as in short:p95."
         )
 
     @property
     def is_latency(self) -> bool:
-        return self.figure in STATISTICS
+        return self.figure in LATENCIES
+
+    @property
+    def of_calls(self) -> bool:
+        return self.figure.startswith("call_")
+
+    @property
+    def statistic(self) -> str:
+        return self.figure.removeprefix("call_")
+
+    @property
+    def percent(self) -> float:
+        return 100 if self.statistic == "max" else float(self.statistic[1:])
+
+    @property
+    def name(self) -> str:
+        """As a table heads it: `query call_p95`."""
+        return f"{self.class_name} {self.figure}" if self.class_name else self.figure
 
     @property
     def unit(self) -> str:
@@ -243,16 +273,18 @@ class Objective:
             return _COSTS[self.figure][1]
         return f"{self.figure} for class {self.class_name}" if self.class_name else self.figure
 
+    def spread_in(self, metrics: Metrics) -> Spread | None:
+        """The latencies that it is a statistic of."""
+        own = metrics if self.class_name is None else metrics.classes.get(self.class_name)
+        return None if own is None else own.call_latency_ms if self.of_calls else own.latency_ms
+
     def of(self, metrics: Metrics) -> float | None:
         """None where the run holds no such figure."""
-        source: object = metrics.latency_ms
-        if not self.is_latency:
-            source = metrics
-        elif self.class_name is not None:
-            found = metrics.classes.get(self.class_name)
-            source = found and found.latency_ms
-        name = self.figure if self.is_latency else _COSTS[self.figure][0]
-        value: float | None = getattr(source, name, None)
+        value: float | None = (
+            getattr(self.spread_in(metrics), self.statistic, None)
+            if self.is_latency
+            else getattr(metrics, _COSTS[self.figure][0])
+        )
         return value
 
 
@@ -260,6 +292,12 @@ def latency_limits(limits: Limits | None) -> dict[Objective, float]:
     """Each figure that has a limit, with that limit in ms."""
     return {
         Objective(statistic, name): limit_ms
-        for name, wanted in (limits.classes if limits else {}).items()
+        for name, wanted in ([(None, limits), *limits.classes.items()] if limits else [])
         for statistic, limit_ms in wanted.given().items()
     }
+
+
+def limits_on(limits: Limits | None, scenario: Scenario) -> dict[Objective, float]:
+    """Those of the latency limits that apply to some of these requests."""
+    classes = {None, *scenario.class_name}
+    return {each: ms for each, ms in latency_limits(limits).items() if each.class_name in classes}

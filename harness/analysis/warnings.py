@@ -1,12 +1,14 @@
 """What weakens a result: in its inputs, in its timings, and in its method."""
 
 from collections.abc import Iterator, Sequence
+from itertools import combinations, islice, product
 from statistics import fmean
 from typing import Literal
 
+from harness.analysis.calls import has_calls
 from harness.analysis.findings import Finding, Quoted
-from harness.analysis.metrics import Objective, latency_limits
-from harness.analysis.runs import Run
+from harness.analysis.metrics import Objective, limits_on
+from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.validity import Doubt
 from harness.analysis.verdict import Refused
 from harness.core.percentiles import samples_needed
@@ -43,6 +45,16 @@ class TooFew(Finding, frozen=True):
     needed: dict[str, int]
     """By statistic."""
     counted: dict[Objective, int]
+
+
+class RankedOtherwise(Finding, frozen=True):
+    """In each pair, the policy that leads by text comes first."""
+
+    text: Objective
+    call: Objective
+    text_ms: tuple[float, float]
+    call_ms: tuple[float, float]
+    labels: tuple[str, str]
 
 
 class WaitedForCpu(Finding, frozen=True):
@@ -90,6 +102,7 @@ def about_timings(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
     # The published experiment's size is not the user's to change.
     if timed and result.kind != "reproduce" and (few := _too_few(result, timed[0])).counted:
         yield few
+    yield from islice(_ranked_otherwise(result, timed), 1)
 
 
 def about_method(result: Result) -> Iterator[Caveat]:
@@ -105,14 +118,33 @@ def about_method(result: Result) -> Iterator[Caveat]:
 
 
 def _too_few(result: Result, run: Run) -> TooFew:
-    limited, wanted = latency_limits(result.plan.limits), [Objective.parse(result.plan.objective)]
-    for name in run.metrics.classes:
-        wanted += [each for each in limited if each.class_name == name] or [Objective("p95", name)]
+    limited = limits_on(result.plan.limits, run.scenario)
+    wanted = [Objective.parse(result.plan.objective), *limited]
+    if all(each.class_name for each in limited):
+        named = {each.class_name for each in limited}
+        wanted += [Objective("p95", name) for name in run.metrics.classes if name not in named]
     few = TooFew({}, {})
     for figure in wanted:
-        if figure.is_latency and figure.figure != "max":
-            found = run.metrics.classes.get(figure.class_name or "")
-            have = found.latency_ms.n if found else run.metrics.counted
-            if have < (need := samples_needed(float(figure.figure[1:]))):
+        if figure.is_latency and figure.percent < 100:
+            have = found.n if (found := figure.spread_in(run.metrics)) else 0
+            if have < (need := samples_needed(figure.percent)):
                 few.needed[figure.figure], few.counted[figure] = need, have
     return few
+
+
+def _ranked_otherwise(result: Result, timed: Sequence[Run]) -> Iterator[RankedOtherwise]:
+    """Pairs of policies of which each leads by the minimum gain: one by text, and one by call."""
+    plan, objective = result.plan, Objective.parse(result.plan.objective)
+    statistics = dict.fromkeys([objective.statistic if objective.is_latency else "p95", "p50"])
+    for runs, statistic in product(by_load(timed), statistics):
+        if not has_calls(runs[0].scenario):
+            continue
+        text, call = (Objective(of + statistic, objective.class_name) for of in ("", "call_"))
+        rows = []
+        for number, policy in enumerate(plan.policies):
+            own = [run for run in runs if run.trial.policy == number]
+            if (text_ms := typical(own, text.of)) and (call_ms := typical(own, call.of)):
+                rows.append((text_ms, call_ms, policy.label))
+        for a, b in combinations(sorted(rows), 2):
+            if max(a[0] / b[0], b[1] / a[1]) < 1 - plan.min_gain:
+                yield RankedOtherwise(text, call, (a[0], b[0]), (a[1], b[1]), (a[2], b[2]))

@@ -4,12 +4,16 @@ import math
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from harness.core.errors import InputError
 from harness.core.percentiles import STATISTICS
 from harness.files.decode import read_text
 from harness.files.toml import read_toml
-from harness.records.plan import ClassLimits, Limits
+from harness.records.plan import Limits
 
+LATENCIES = (*STATISTICS, *(f"call_{statistic}" for statistic in STATISTICS))
+"""Of texts, and of whole calls."""
 _BUDGET = "error_budget"
 
 
@@ -25,9 +29,7 @@ def read_limits(given: str | Path) -> Limits:
 def _from_file(path: Path) -> Limits:
     limits = read_toml(path, Limits)
     if limits == Limits() and _BUDGET not in read_text(path):
-        raise InputError(
-            f"{path} sets no limit. Add a table such as [classes.short], with p95_ms = 50."
-        )
+        raise InputError(f"{path} sets no limit. Add p95_ms = 50, alone or under [classes.short].")
     for name, wanted in limits.classes.items():
         if not wanted.given():
             raise InputError(
@@ -42,23 +44,23 @@ def _inline(text: str) -> Limits:
     for item in text.split(","):
         key, equals, value = (part.strip() for part in item.rpartition("="))
         name, _, statistic = (part.strip() for part in key.rpartition(":"))
-        if not equals or not (key == _BUDGET or (name and statistic in STATISTICS)):
+        if not equals or not (key == _BUDGET or statistic in LATENCIES):
             raise InputError(
                 f"--slo {text}: {item.strip()!r} is neither a file nor a limit. Write "
-                f"CLASS:STATISTIC=MS with one of {', '.join(STATISTICS)}, as in "
-                f"query:p95=50,ingest:p95=5000, or {_BUDGET}=0.01."
+                f"STATISTIC=MS or CLASS:STATISTIC=MS with one of {', '.join(LATENCIES)}, as in "
+                f"query:p95=50,ingest:call_p95=5000, or {_BUDGET}=0.01."
             )
-        target, field = (classes.setdefault(name, {}), f"{statistic}_ms") if name else (shared, key)
-        if field in target:
+        timed = key != _BUDGET
+        target = classes.setdefault(name, {}) if name else shared
+        if (field := f"{statistic}_ms" if timed else key) in target:
             raise InputError(f"--slo {text}: {key} is given twice. Keep one.")
-        number = target[field] = _number(value.removesuffix("ms") if name else value)
-        if not (0 < number < math.inf if name else 0 <= number <= 1):
-            wanted = "milliseconds above 0, as in 50" if name else "a share from 0 to 1, as in 0.01"
+        number = target[field] = _number(value.removesuffix("ms") if timed else value)
+        if not (0 < number < math.inf if timed else 0 <= number <= 1):
+            wanted = (
+                "milliseconds above 0, as in 50" if timed else "a share from 0 to 1, as in 0.01"
+            )
             raise InputError(f"--slo {text}: {key} cannot be {value!r}. Give {wanted}.")
-    return Limits(
-        error_budget=shared.get(_BUDGET, 0.0),
-        classes={name: ClassLimits(**limits) for name, limits in classes.items()},
-    )
+    return msgspec.convert({**shared, "classes": classes}, Limits)
 
 
 def _number(text: str) -> float:

@@ -106,10 +106,12 @@ def test_a_resumed_policy_keeps_the_cost_model_that_it_began_with(tmp_path):
     assert later.lineup.contender("adaptive").cost == cost_model()
 
 
-def test_a_typo_cannot_switch_every_limit_off_but_an_absent_class_is_allowed():
-    def limits(name):
-        return Limits(classes={name: ClassLimits(p95_ms=1)})
+def test_some_limit_must_apply_but_an_absent_class_is_allowed_beside_one_that_does():
+    def limits(name, **overall):
+        return Limits(classes={name: ClassLimits(p95_ms=1)}, **overall)
 
-    with pytest.raises(InputError, match=r"classes\.shrot.*Did you mean short"):
+    with pytest.raises(InputError, match=r"no class shrot.*Did you mean short"):
         run(Runner(), limits=limits("shrot"))
-    assert not run(Runner(), limits=limits("document"), repeats=1).failed
+    with pytest.raises(InputError, match="no class query, so no limit would apply"):
+        run(Runner(), limits=limits("query"))
+    assert not run(Runner(), limits=limits("query", p95_ms=9000), repeats=1).failed

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.analysis.calls import has_calls
 from harness.analysis.gates import failures
 from harness.analysis.metrics import Objective
 from harness.analysis.runs import by_load, typical
@@ -85,7 +86,8 @@ def scoreboard(summary: Summary) -> Iterator[Block]:
     objective, p95 = Objective.parse(summary.result.plan.objective), Objective("p95")
     columns = [(p95, n, f"{load.name} p95, ms") for n, load in summary.loads.items()]
     if len(columns) == 1:
-        figures = dict.fromkeys([objective, p95, Objective("p50"), Objective("padding")])
+        calls = [Objective("call_p95")] * has_calls(summary.loads[columns[0][1]])
+        figures = dict.fromkeys([objective, p95, *calls, Objective("p50"), Objective("padding")])
         columns = [(figure, columns[0][1], _heading(figure)) for figure in figures]
     headers = ["policy", "gates", *(heading for _, _, heading in columns)]
     if compared := len(summary.contenders) > 1:

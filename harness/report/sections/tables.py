@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
+from harness.analysis.calls import has_calls
 from harness.analysis.metrics import Objective, has_slots
 from harness.analysis.runs import Run, trusted, typical
 from harness.analysis.summary import Summary
@@ -43,6 +44,10 @@ _LATENCY: Columns[Group] = {
     "req/s": _median("throughput_per_s"),
     "vectors": _vectors,
 }
+_CALLS: Columns[Group] = {
+    "calls": _median("call_latency_ms.n", _whole),
+    **{f"call_{each}": _median(f"call_latency_ms.{each}", milliseconds) for each in STATISTICS},
+}
 _BATCHES: Columns[Group] = {
     "used": _median("used_positions", _whole),
     "occupied": _median("occupied_positions", _whole),
@@ -73,7 +78,8 @@ def loads(summary: Summary) -> Iterator[Block]:
         if groups:
             yield Sentence(describe_scenario(scenario), "heading")
         yield _by_policy("Latency, ms", groups, _LATENCY)
-        yield _classes(groups)
+        yield _by_policy("Latency of whole calls, ms", groups * has_calls(scenario), _CALLS)
+        yield _classes(groups, has_calls(scenario))
         yield outcome_table(groups)
         yield _by_policy("Positions and batches", seen, _BATCHES)
         yield _by_policy("Pauses between layers, ms", pausing, _PAUSES)
@@ -84,18 +90,18 @@ def _by_policy(title: str, groups: Sequence[Group], columns: Columns[Group], lef
     return grid(title, groups, {"policy": lambda group: group[0].label, **columns}, left)
 
 
-def _classes(groups: Sequence[Group]) -> Grid:
-    rows = []
+def _classes(groups: Sequence[Group], calls: bool) -> Grid:
+    rows, figures = [], ("p50", "p95", *("call_p50", "call_p95") * calls)
     for policy, runs in groups:
         sizes = {name: found.latency_ms.n for name, found in runs[0].metrics.classes.items()}
         for name in sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CLASSES]:
             seen = [own for run in trusted(runs) if (own := run.metrics.classes.get(name))]
             oldest = number(max((own.oldest_age_ms for own in seen), default=None))
-            times = [milliseconds(typical(runs, Objective(s, name).of)) for s in ("p50", "p95")]
+            times = [milliseconds(typical(runs, Objective(s, name).of)) for s in figures]
             rows.append([name, policy.label, number(sizes[name], 0), *times, oldest])
     several = len({row[0] for row in rows}) > 1
     rows.sort(key=lambda row: row[0])
-    headers = ("class", "policy", "n", "p50", "p95", "oldest age")
+    headers = ("class", "policy", "n", *figures, "oldest age")
     return Grid("Latency by class, ms", headers, rows if several else [], left=2)
 
 

@@ -7,6 +7,7 @@ from harness.analysis.capacity import Breach
 from harness.analysis.equality import OVERLONG_ACCEPTED, TRUNCATED, Excuse
 from harness.analysis.findings import Finding, Quoted
 from harness.analysis.gates import Check
+from harness.analysis.metrics import Objective
 from harness.core.words import counted
 from harness.records.plan import PolicyInfo
 from harness.records.trial import Mismatch
@@ -91,7 +92,11 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
         case found.Unserved():
             return [_unserved(finding)]
         case found.EmptyClass(name):
-            return [f"the trace has no counted request of class {name}"]
+            return [
+                f"the trace has no counted request of class {name}"
+                if name
+                else _PLAIN["none_counted"]
+            ]
         case found.Latency():
             return _latency(finding)
         case found.Errors(errors, total, budget, at):
@@ -114,20 +119,31 @@ def _unserved(finding: found.Unserved) -> str:
 
 
 def _latency(finding: found.Latency) -> list[str]:
-    name, statistic, where = finding.figure.class_name, finding.figure.figure, _at(finding.load)
+    figure, where = finding.figure, _at(finding.load)
     value_ms, limit_ms, run = finding.value_ms, finding.limit_ms, finding.median_run
     missed = value_ms > limit_ms
     # Rounded, a figure could read as if it were on the other side of its limit.
     digits = next((n for n in range(1, 6) if (round(value_ms, n) > limit_ms) == missed), 6)
-    told = f"class {name}'s {statistic} is {value_ms:,.{digits}f} ms{where}, limit {limit_ms:g} ms"
+    told = f"{subject(figure)} is {value_ms:,.{digits}f} ms{where}, limit {limit_ms:g} ms"
     if value_ms == math.inf:
-        some = "some" if statistic == "max" else f"over {100 - int(statistic[1:])}% of"
-        told = f"{some} {name} requests never completed{where}, "
-        told += f"so their {statistic} misses its {limit_ms:g} ms limit"
+        some = "some" if figure.percent == 100 else f"over {100 - figure.percent:g}% of"
+        told = f"{some} {requests(figure)} never completed{where}, "
+        told += f"so their {figure.figure} misses its {limit_ms:g} ms limit"
     held = f"held in {finding.held} of {finding.runs} runs"
     held += ", by each trial's CPU clock" if run.trial.clock == "cpu" else ""
     held += "" if run.valid else ", none of them valid"
     return [told, held, *([f"oldest age {finding.oldest_age_ms:,.0f} ms"] if missed else [])]
+
+
+def subject(figure: Objective) -> str:
+    """A figure as a sentence names it."""
+    if figure.class_name:
+        return f"class {figure.class_name}'s {figure.figure}"
+    return f"the {figure.words}"
+
+
+def requests(figure: Objective) -> str:
+    return f"{figure.class_name or ''} {'calls' if figure.of_calls else 'requests'}".lstrip()
 
 
 def _at(load: str | None) -> str:

@@ -11,7 +11,7 @@ from harness.analysis.summary import Summary
 from harness.core.words import counted
 from harness.records.findings import Retrieval, Verdict
 from harness.records.plan import Plan
-from harness.report.words.checks import breach, configuration, evidence
+from harness.report.words.checks import breach, configuration, evidence, subject
 
 _OPENINGS = {
     "adopt": "Adopt {}: ",
@@ -96,9 +96,9 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
             )
         case found.Loses(label, Comparison(interval=Interval() as ratio, note=None), saves):
             saved = "cut padding" if saves == "padding" else "used less encoder time"
-            subject = f"{label} {saved}, but its" if saves else f"{label}'s"
+            whose = f"{label} {saved}, but its" if saves else f"{label}'s"
             margin = f" by {plan.min_gain:.0%}" if ratio.ratio < 1 else ""
-            return f"{subject} {objective} is not better{margin} ({interval(ratio)})."
+            return f"{whose} {objective} is not better{margin} ({interval(ratio)})."
         case found.Loses(label, comparison):
             return f"{label} does not win, as {note(comparison, plan)}."
         case found.Verified(labels, compared, largest):
@@ -152,7 +152,7 @@ def rollback(summary: Summary) -> str | None:
     if plan.limits is not None:
         triggers.append(f"more than {plan.limits.error_budget:.2%} of requests do not complete")
     for figure, limit_ms in latency_limits(plan.limits).items():
-        triggers.append(f"class {figure.class_name}'s {figure.figure} exceeds {limit_ms:g} ms")
+        triggers.append(f"{subject(figure)} exceeds {limit_ms:g} ms")
     return f"Roll back to {configuration(plan.policies[0])} if {', or '.join(triggers)}."
 
 

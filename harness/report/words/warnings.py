@@ -5,6 +5,7 @@ from harness.analysis.findings import Quoted
 from harness.analysis.validity import Doubt
 from harness.analysis.verdict import Refused
 from harness.core.errors import suggest
+from harness.report.text import milliseconds
 
 _CLASSES_NAMED = 4
 _DOUBTS = {
@@ -60,6 +61,13 @@ def warning(finding: found.Caveat) -> str:
         case found.TooFew(needed):
             needs = "; ".join(_needs(finding, statistic) for statistic in needed)
             return f"To be confirmed with 99% confidence, {needs}. Use a longer trace."
+        case found.RankedOtherwise(text, call, text_ms, call_ms, (first, second)):
+            return (
+                f"Texts and whole calls rank the policies differently. {first} has the lower "
+                f"{text.words} ({_against(*text_ms)}), but {second} the lower {call.words} "
+                f"({_against(*call_ms[::-1])}). A caller waits for the whole call: to judge by "
+                f"that, use {call.figure} in --objective or --slo."
+            )
         case found.WaitedForCpu(share, threads):
             left = (
                 "Threads still wait for each other" if threads else "Shared caches still slow them"
@@ -73,6 +81,10 @@ def warning(finding: found.Caveat) -> str:
     raise NotImplementedError(finding)
 
 
+def _against(ours: float, theirs: float) -> str:
+    return f"{milliseconds(ours)} ms against {milliseconds(theirs)}"
+
+
 def _needs(few: found.TooFew, statistic: str) -> str:
     who = [
         f"class {figure.class_name} has {count}" if figure.class_name else f"a run has {count}"
@@ -80,4 +92,5 @@ def _needs(few: found.TooFew, statistic: str) -> str:
         if figure.figure == statistic
     ]
     named = ", ".join(who[:_CLASSES_NAMED]) + ", ..." * (len(who) > _CLASSES_NAMED)
-    return f"{statistic} needs {few.needed[statistic]} counted requests ({named})"
+    what = "calls" if statistic.startswith("call_") else "requests"
+    return f"{statistic} needs {few.needed[statistic]} counted {what} ({named})"
