@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from harness.analysis.metrics import Objective
+from harness.analysis.metrics import Objective, limits_on
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError, suggest
 from harness.core.policy import Policy
@@ -97,15 +96,15 @@ def _check_objective(result: Result) -> None:
 
 
 def _check_limits(result: Result) -> None:
-    """A limit for an absent class is not applicable; but a typo must not switch every limit off."""
-    limited = result.plan.limits.classes if result.plan.limits else {}
-    classes = dict.fromkeys(result.scenarios[0].class_name)
-    for name in limited if classes.keys().isdisjoint(limited) else ():
-        if get_close_matches(name.lower(), classes, cutoff=0.75):
-            raise InputError(
-                f"--slo: [classes.{name}] names no class of the trace, so no limit would apply. "
-                f"{suggest(name.lower(), classes)}"
-            )
+    """A limit for an absent class is not applicable, but some limit must apply."""
+    limits, scenario = result.plan.limits, result.scenarios[0]
+    if limits and limits.classes and not limits_on(limits, scenario):
+        name = next(iter(limits.classes))
+        raise InputError(
+            f"--slo: trace {scenario.trace} has no class {name}, so no limit would apply. "
+            f"{suggest(name.lower(), dict.fromkeys(scenario.class_name))} "
+            "A limit with no class, as in p95=400, is on all requests."
+        )
 
 
 def _differences(stored: Result, fresh: Result) -> list[str]:

@@ -106,7 +106,7 @@ class Options:
         None,
         NAME,
         f"{_COMPARE} capacity",
-        "Limits in ms, as in query:p95=50,ingest:p95=5000; or a TOML file of them.",
+        "Limits in ms, as in p95=400 or query:p95=50,ingest:call_p95=5000; or a TOML file of them.",
         metavar="LIMITS",
         own={"review capacity": {"required": True}},
     )
@@ -243,7 +243,7 @@ class Options:
         _PLAN.objective,
         TEXT,
         _COMPARE,
-        "p95, p50, p99, max, CLASS:p95, encoder-time, peak-rss, padding, "
+        "p95, p50, p99, max, call_p95 and so on, CLASS:p95, encoder-time, peak-rss, padding, "
         "occupied-positions or outcomes.",
         panel=_VERDICT,
     )

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import BinaryIO
 
+from harness.analysis.calls import call_names
 from harness.analysis.metrics import is_counted, paused_ns
 from harness.analysis.runs import Run, method_of
 from harness.analysis.summary import Summary
@@ -16,7 +17,7 @@ COLUMNS = (
     *("basis", "policy", "scenario", "round", "valid", "id", "class", "tokens"),
     *("outcome", "reason", "counted", "arrival_ms", "dispatch_ms", "end_ms"),
     *("queue_age_ms", "latency_ms", "worker", "batch", "batch_size", "occupied_positions"),
-    *("paused_ms", "method", "clock"),
+    *("paused_ms", "method", "clock", "call"),
 )
 
 
@@ -29,7 +30,8 @@ def write_requests(summary: Summary, file: BinaryIO) -> None:
             names = map(_inert, (contender.info.label, run.scenario.name))
             trial = (summary.result.basis, *names, run.trial.round, int(run.valid))
             writer.writerows(
-                trial + request + method_of(summary.result) for request in _requests(run)
+                (*trial, *request, *method_of(summary.result), call and _inert(call))
+                for request, call in zip(_requests(run), call_names(run.scenario), strict=True)
             )
     text.detach()
 
