@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -31,6 +31,19 @@ def command(
     ] = None,
     id_column: Annotated[
         str | None, typer.Option(help="Write this column beside the vectors, as OUT.ids.txt.")
+    ] = None,
+    no_header: Annotated[
+        bool,
+        typer.Option(
+            "--no-header", help="The first row is data. Give the columns' positions, from 1."
+        ),
+    ] = False,
+    quoting: Annotated[
+        Literal["csv", "none"] | None,
+        typer.Option(
+            help="Whether quotation marks enclose cells, as in CSV, or are part of the texts.",
+            show_default="what the file shows",
+        ),
     ] = None,
     encoding: Encoding = None,
     resume: Annotated[
@@ -73,6 +86,8 @@ def command(
                 text_column=text_column,
                 id_column=id_column,
                 encoding=encoding,
+                no_header=no_header,
+                quoting=quoting,
                 resume=resume,
                 force=force,
                 on_progress=on_progress,

@@ -22,12 +22,17 @@ def command(
     file: Annotated[
         str,
         typer.Argument(
-            help="A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of nginx, Apache, an AWS "
-            "load balancer or TEI; OpenTelemetry spans; an OpenAI batch file; or a built-in trace.",
+            help="A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of serve, nginx, Apache, "
+            "Envoy, Traefik, an AWS load balancer, Ollama or TEI; OpenTelemetry spans; an OpenAI "
+            "batch file; or a built-in trace.",
             show_default=False,
         ),
     ],
     out: shared.Out,
+    pattern: Annotated[
+        str | None,
+        _reading("Read any log of lines. The named groups are the columns.", metavar="REGEX"),
+    ] = None,
     time_column: Annotated[str | None, _reading("The column of arrival times.")] = None,
     time_unit: Annotated[Unit | None, _reading("The unit of times that are numbers.")] = None,
     duration_column: Annotated[
@@ -124,6 +129,7 @@ def command(
         where=tuple(where or ()),
         spread=spread,
         encoding=encoding,
+        pattern=pattern,
     )
     with output(as_json) as printer:
         ruler = shared.Ruler(manifest)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from harness.embed.feed import Feed
 from harness.embed.partial import Checkpoint, PartialOutput, ids_path
 from harness.embed.source import Entry, Source
 from harness.embed.texts import Method, Offline, Tally, refusal_cause
-from harness.files.atomic import refuse_to_overwrite
+from harness.files.atomic import destination, refuse_to_overwrite
 from harness.files.decode import can_read_twice, iter_lines
 from harness.files.doubts import warn
 from harness.model.manifest import Manifest
@@ -84,12 +85,15 @@ def embed_file(
     text_column: str | None = None,
     id_column: str | None = None,
     encoding: str | None = None,
+    no_header: bool = False,
+    quoting: Literal["csv", "none"] | None = None,
     resume: bool = False,
     force: bool = False,
     on_progress: Callable[[float, float | None], None] = lambda done, total: None,
 ) -> Embedded:
     path = Path("/dev/stdin") if str(source) == "-" else source
-    texts, output = Source(path, text_column, id_column, encoding), PartialOutput(out)
+    texts = Source(path, text_column, id_column, encoding, no_header, quoting)
+    output = PartialOutput(out)
     _check_paths(texts, out)
 
     def keep_ids(entries: list[Entry]) -> None:
@@ -128,8 +132,11 @@ def embed_file(
         done = replace(done, dimensions=done.dimensions or offline.dimensions())
         _check_targets(texts, out, force)  # They may have appeared in the meantime.
         output.publish(done)
-    if not id_column and ids_path(out).exists():
-        warn(f"{ids_path(out)} is from another run, and may not fit these vectors. Remove it.")
+    # Through a link, the vectors have two names, and there may be IDs beside either.
+    stale = {path.resolve(): path for path in map(ids_path, (destination(out), out))}
+    for real, ids in stale.items():
+        if real.exists() and not (id_column and real == ids_path(out).resolve()):
+            warn(f"{ids} is from another run, and may not fit these vectors. Remove it.")
     tally = done.tally
     return Embedded(
         out=str(out),
@@ -163,6 +170,7 @@ def _check_paths(texts: Source, out: Path) -> None:
     if out.exists() and not out.is_file():
         raise InputError(f"--out {out} is not a regular file. Give a file's name, such as V.npy.")
     for target in _targets(texts, out):
+        destination(target)
         if target.exists() and target.samefile(texts.path):
             raise InputError(f"{target} is the input itself. Give another --out, such as V.npy.")
 

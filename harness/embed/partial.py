@@ -19,7 +19,7 @@ from numpy.lib.format import write_array_header_1_0
 from harness.core.errors import InputError, MachineError
 from harness.core.words import counted
 from harness.embed.texts import Tally
-from harness.files.atomic import write_atomically
+from harness.files.atomic import destination, publish, write_atomically
 from harness.files.doubts import warn
 from harness.model.pooling import Floats
 
@@ -99,8 +99,8 @@ class PartialOutput:
             found = msgspec.json.decode(self._checkpoint.read_bytes(), type=Checkpoint)
             # The last run may have ended between publishing the vectors and tidying up.
             if not self._vectors.exists() and self.out.stat().st_size == _size(found):
-                self.out.replace(self._vectors)
-                ids_path(self.out).unlink(missing_ok=True)
+                shutil.move(destination(self.out), self._vectors)
+                destination(ids_path(self.out)).unlink(missing_ok=True)
             if min(found.rows, found.threads) > 0 and self._vectors.stat().st_size >= _size(found):
                 return found
         raise InputError(
@@ -122,12 +122,9 @@ class PartialOutput:
     def publish(self, last: Checkpoint) -> None:
         with self._writing():
             self._write(last, 0, _header(last))
+            publish(self._vectors, self.out)
             if self._ids.exists():
-                with self._ids.open("ab") as file:
-                    os.fsync(file.fileno())
-            self._vectors.replace(self.out)
-            if self._ids.exists():
-                self._ids.replace(ids_path(self.out))
+                publish(self._ids, ids_path(self.out))
             self.discard()
 
     def _write(self, checkpoint: Checkpoint, offset: int, data: bytes) -> None:

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from harness.core.errors import InputError
 from harness.core.words import counted
 from harness.files.decode import iter_lines
 from harness.files.doubts import warn
-from harness.files.table import Table
-from harness.files.tabular import read_steps
+from harness.files.headers import NO_HEADER
+from harness.files.table import Query, Table, Unsettled
+from harness.files.tabular import JSON_SUFFIXES, read_steps, suffix_of
 from harness.workloads.cells import read_strings
+
+_MOST_WAITING = 1_000_000
 
 
 class Entry(NamedTuple):
@@ -27,10 +30,21 @@ class Source:
     text_column: str | None = None
     id_column: str | None = None
     encoding: str | None = None
+    no_header: bool = False
+    quoting: Literal["csv", "none"] | None = None
 
     def __post_init__(self) -> None:
-        if self.id_column and not self.text_column:
-            raise InputError("--id-column needs a table. Name its texts too, with --text-column.")
+        flags = {"id-column": self.id_column, "no-header": self.no_header, "quoting": self.quoting}
+        for flag, given in flags.items():
+            if given and not self.text_column:
+                raise InputError(f"--{flag} needs a table. Name its texts too, with --text-column.")
+        if self.no_header and suffix_of(self.path) in (*JSON_SUFFIXES, ".parquet"):
+            raise InputError(f"--no-header is for CSV and TSV. {self.path} names its columns.")
+        for flag, name in (("text", self.text_column), ("id", self.id_column)):
+            if self.no_header and name and not name.isdecimal():
+                raise InputError(
+                    f"--{flag}-column {name}: with --no-header, give a position from 1."
+                )
 
     @property
     def noun(self) -> str:
@@ -45,10 +59,7 @@ class Source:
     def _cells(self, column: str) -> Iterator[Entry]:
         """An empty cell keeps its row, so that the vectors line up with the table."""
         empty, first_empty = 0, ""
-        wanted = [column, *filter(None, [self.id_column])]
-        for step in read_steps(self.path, wanted, encoding=self.encoding):
-            if not (step or step.names):
-                continue
+        for step in self._steps(column):
             texts = read_strings(step, step.find(column, "--text-column"))
             for row, (text, name) in enumerate(zip(texts, self._ids(step), strict=True)):
                 if text is None:
@@ -59,6 +70,26 @@ class Source:
                 f"{self.path}: {column} is missing in {counted(empty, 'row')}, first "
                 f"{first_empty}. Each gets the vector of the empty text."
             )
+
+    def _steps(self, column: str) -> Iterator[Table]:
+        """In JSON, the first rows may lack the key, so they wait until a row shows it."""
+        wanted = list(dict.fromkeys(filter(None, [column, self.id_column])))
+        query = Query(
+            wanted, "corpus", self.encoding, header=not self.no_header, quoting=self.quoting
+        )
+        waiting = Table(self.path, query)
+        for step in read_steps(self.path, query):
+            rows = waiting.extended(step)
+            try:
+                if rows.names:
+                    rows.find(column, "--text-column")
+                    yield rows
+                waiting = Table(self.path, query)
+            except Unsettled:
+                if not step or len(waiting := rows) > _MOST_WAITING:
+                    raise
+            except InputError as error:
+                raise InputError(str(error) if self.no_header else f"{error} {NO_HEADER}") from None
 
     def _ids(self, step: Table) -> list[str | None]:
         """To the letter, since they are keys in somebody's database."""

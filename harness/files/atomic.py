@@ -1,6 +1,8 @@
 """Writes that a kill cannot leave half done."""
 
+import errno
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,22 +11,24 @@ from typing import BinaryIO
 from harness.core.errors import InputError, MachineError
 
 
+def destination(path: Path) -> Path:
+    """The file that a writer replaces. A link stays a link."""
+    if path.exists() and not path.is_file():
+        what = "a folder" if path.is_dir() else "a pipe or a device"
+        raise InputError(f"{path} is {what}. Give the name of a file to write.")
+    return Path(os.path.realpath(path))
+
+
 @contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only when the block ends well."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give the name of a file to write.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device. Give the name of a file to write.")
-    target = Path(os.path.realpath(path))  # A link stays a link.
+    target = destination(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("w+b") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        publish(partial, path)
     except OSError as error:
         raise MachineError(
             f"cannot write {path}: {error.strerror or error}. Free some space, or write elsewhere."
@@ -32,6 +36,19 @@ def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def publish(finished: Path, path: Path) -> None:
+    """Move a finished file into place: the one way in which an output appears."""
+    with finished.open("rb") as file:
+        os.fsync(file.fileno())
+        try:
+            finished.replace(destination(path))
+        except OSError as error:
+            if error.errno != errno.EXDEV or finished.parent == destination(path).parent:
+                raise
+            with atomic_writer(path) as copy:  # A link leads to another disk.
+                shutil.copyfileobj(file, copy)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

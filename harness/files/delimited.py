@@ -1,130 +1,138 @@
-"""Rows from CSV and TSV, as spreadsheets and people save them."""
+"""Rows from CSV and TSV. Python's `csv` splits them.
+
+A pasted table may have spaces, fences and short rows. In a corpus these are texts, or faults.
+"""
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain, islice, tee
 
 from harness.core.errors import InputError
+from harness.core.words import counted
 from harness.files.decode import MAX_LINE_CHARACTERS
-from harness.files.table import ROWS_PER_STEP, Table, column_key
+from harness.files.doubts import warn
+from harness.files.headers import Header, two_quotings
+from harness.files.table import ROWS_PER_STEP, Step, Table
 
-MAX_LINES_ABOVE_HEADER = 50
-_SEPARATORS = "\t,;|"  # A tab first, so that commas are plain text in a file of one column.
+Rows = Iterator[tuple[int, list[str]]]
+"""Each row's cells, with the line on which it starts."""
+_NO_SEPARATOR = "\ud800"  # No decoded text has it.
+_ROWS_AHEAD = 1000
 _TOTAL = re.compile(r"(grand )?totals?:?|sum(me)?:?|gesamt:?", re.IGNORECASE)
 
 
-def fill_from_delimited(
-    table: Table, lines: Iterator[str], unnamed: Sequence[str]
-) -> Iterator[None]:
-    """Yields after each step of rows."""
+class _Misquoted(InputError):
+    pass
+
+
+def delimited_steps(
+    table: Table, lines: Iterator[str], header: Header, suffix: str
+) -> Iterator[Step]:
+    """`lines` are those after the header, with their endings."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    top = list(islice(lines, MAX_LINES_ABOVE_HEADER + 1))
-    skipped, separator, header = _find_header(top, table.wanted, unnamed)
-    table.separator = separator
-    table.names.update({column_key(name): name.strip() for name in header if name.strip()})
-    kept = [(index, name) for index, name in enumerate(header) if table.keeps(name)]
-    table.extend([], [(name, []) for _, name in kept])
-    if not kept:
-        return
-    rows = _rows(table, chain(top[skipped:], lines), skipped, len(header))
+    exact, width = table.query.kind == "corpus", len(header.names)
+    table.separator = separator = header.separator
+    table.note(header.names)
+    kept = [(index, name) for index, name in enumerate(header.names) if table.query.keeps(name)]
+    yield [], [(name, []) for _, name in kept]
+    if exact and width == 1 and suffix != ".tsv":
+        separator = _NO_SEPARATOR
+    if not exact:
+        lines = (line.replace("\r\n", "\n") for line in lines)
+    # Most programs write TSV without quoting, so there a cell may well open with a quote.
+    in_doubt = separator == "\t" or (separator == _NO_SEPARATOR and suffix != ".csv")
+    if table.query.quoting == "none":
+        rows = _plain(table, lines, separator, header.end + 1)
+    elif table.query.quoting == "csv" or header.quoted or not in_doubt:
+        rows = _quoted(table, lines, separator, header.end + 1)
+    else:
+        rows = _either(table, lines, separator, header.end + 1, width)
+    rows = _full(table, rows, header.names)
     last: list[str] = []
-    while step := list(islice(rows, ROWS_PER_STEP)):
+    while kept and (step := list(islice(rows, ROWS_PER_STEP))):
         cells = [(name, [row[index] or None for _, row in step]) for index, name in kept]
-        table.extend([place for place, _ in step], cells)
-        last_line, last = step[-1]
-        yield
+        yield [place for place, _ in step], cells
+        place, last = step[-1]
     filled = [cell.strip() for cell in last if cell.strip()]
-    if len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and filled[1][0].isdigit():
-        raise InputError(
-            f"{table.path}, line {last_line}: this looks like a row of totals. Remove it."
-        )
+    if not exact and len(filled) > 1 and _TOTAL.fullmatch(filled[0]) and filled[1][0].isdigit():
+        raise InputError(f"{table.path}, line {place}: this looks like a row of totals. Remove it.")
 
 
-def has_header(top: Sequence[str], wanted: frozenset[str]) -> bool:
-    """Whether one of a file's first lines names two of the wanted columns."""
-    return any(
-        len(wanted.intersection(map(column_key, _cells(line, separator)))) > 1
-        for line in top[: MAX_LINES_ABOVE_HEADER + 1]
-        for separator in _SEPARATORS
-    )
+def _plain(table: Table, lines: Iterator[str], separator: str, start: int) -> Rows:
+    texts = (line.rstrip("\r\n") for line in lines)
+    return enumerate((text.split(separator) if text else [] for text in texts), start)
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def _quoted(table: Table, lines: Iterator[str], separator: str, start: int) -> Rows:
+    loose = table.query.kind != "corpus"
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=loose, strict=True)
+    place = start
     try:
-        return next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return []
+        for cells in reader:
+            yield place, cells
+            place = start + reader.line_num
+    except csv.Error as error:
+        raise _Misquoted(
+            f"{table.path}, line {place}: a quote or a line break is out of place ({error}). Put "
+            "the whole cell in quotes, and double each quote within it. If quotation marks are "
+            "part of the texts, say embed --quoting none."
+        ) from None
 
 
-def _find_header(
-    top: list[str], wanted: frozenset[str], unnamed: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    """The number of lines before the data, the separator, and the names of the columns."""
-    splits = [
-        (number, separator, _cells(line, separator))
-        for number, line in enumerate(top, 1)
-        if line.strip()
-        for separator in _SEPARATORS
-    ]
-    if not splits:
-        return 0, ",", []
-
-    def merit(split: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        """A line such as `Date,2024-01-31` above the table has one known name, and a value."""
-        # `,text` is a nameless index and a column, though its key is that of the name alone.
-        names = [cell for cell in split[2] if cell.strip() == cell.strip().strip(_SEPARATORS)]
-        known = len(wanted.intersection(map(column_key, names)))
-        return known, not any(cell[:1].isdigit() for cell in split[2])
-
-    best = max(splits, key=merit)
-    if merit(best)[0]:
-        return best
-    first = splits[: len(_SEPARATORS)]
-    widest = max(first, key=lambda split: len(split[2]))
-    for number, separator, cells in [widest, *first[:1]]:
-        bare = all(cell[:1].isdigit() for cell in cells)
-        if bare and len(cells) == len(unnamed) == len(widest[2]):
-            return number - 1, separator, list(unnamed)
-    return max(splits[: 5 * len(_SEPARATORS)], key=lambda split: len(split[2]))
-
-
-def _rows(
-    table: Table, lines: Iterator[str], skipped: int, width: int
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts."""
-    line = ""
-
-    def feed() -> Iterator[str]:
-        nonlocal line
-        for line in lines:
-            yield line + "\n"
-
-    assert table.separator
-    reader = csv.reader(feed(), delimiter=table.separator, skipinitialspace=True, strict=True)
-    while True:
-        place = skipped + reader.line_num + 1
-        try:
-            row = next(reader, None)
-        except csv.Error as error:
-            # Most programs write TSV without quoting, so a cell may well open with a quote.
-            if table.separator != "\t" or skipped + reader.line_num != place:
-                raise InputError(
-                    f"{table.path}, line {place}: a quote or a line break is out of place "
-                    f"({error}). Put the whole cell in quotes, and double each quote within it."
-                ) from None
-            row = line.split("\t")
-        if row is None:
+def _either(table: Table, lines: Iterator[str], separator: str, start: int, width: int) -> Rows:
+    """The two readings agree until a cell opens with a quote."""
+    for place, line in enumerate(lines, start):
+        cells = text.split(separator) if (text := line.rstrip("\r\n")) else []
+        if '"' in line and any(cell.startswith('"') for cell in cells):
+            yield from _likelier(table, chain([line], lines), separator, place, width)
             return
-        blank = not (row and row[0][:1].isalnum()) and "".join(row).strip() in ("", "```")
-        # Quotes alone are how a table of one column tells an empty cell from a blank line.
-        if blank and not (width == 1 and line == '""'):
-            continue
-        if len(row) != width:
-            if "".join(row[width:]).strip():
+        yield place, cells
+
+
+def _likelier(table: Table, lines: Iterator[str], separator: str, start: int, width: int) -> Rows:
+    """The reading under which the next rows fit the header."""
+
+    def misfits(rows: list[tuple[int, list[str]]]) -> int:
+        return sum(0 < len(row) < width or any(row[width:]) for _, row in rows)
+
+    lines, one, other = tee(lines, 3)
+    plain = list(islice(_plain(table, one, separator, start), _ROWS_AHEAD))
+    try:
+        quoted = list(islice(_quoted(table, other, separator, start), _ROWS_AHEAD))
+    except _Misquoted:
+        return _plain(table, lines, separator, start)
+    lead = misfits(plain) - misfits(quoted)
+    joins_lines = [place for place, _ in plain] != [place for place, _ in quoted]
+    if not lead and (joins_lines or (separator == "\t" and not table.query.quoting)):
+        raise two_quotings(table, start)
+    return (_plain if lead < 0 else _quoted)(table, lines, separator, start)
+
+
+def _full(table: Table, rows: Rows, names: list[str]) -> Rows:
+    """Each row that is not blank, with a cell for each name."""
+    exact, width, blank_line = table.query.kind == "corpus", len(names), 0
+    # In a corpus, a short row may be half of a text with a line break.
+    least = exact * max((number for number, name in enumerate(names, 1) if name), default=0)
+    for place, cells in rows:
+        if len(cells) != width or not cells[0][:1].isalnum():
+            text = "".join(cells)
+            if exact:
+                blank = not text or (text.isspace() and len(cells) < width)
+            else:
+                blank = text.strip() in ("", "```")
+            # Quotes alone are how a table of one column tells an empty cell from a blank line.
+            if blank and (width > 1 or cells != [""]):
+                blank_line = blank_line or place
+                continue
+            if len(cells) < least or "".join(cells[width:]).strip("" if exact else None):
                 raise InputError(
-                    f"{table.path}, line {place}: the row has {len(row)} cells and the header "
-                    f"{width}. Put quotes around each cell that holds {table.separator!r}."
+                    f"{table.path}, line {place}: the row has {counted(len(cells), 'cell')}, and "
+                    f"the table {width}. Put quotes around each cell that holds "
+                    f"{table.separator!r} or a line break."
                 )
-            row += [""] * (width - len(row))
-        yield place, row
+            cells += [""] * (width - len(cells))
+        if blank_line > 0 and exact and width == 1:
+            warn(f'{table.path}, line {blank_line}: a blank line is no row. An empty text is "".')
+            blank_line = -1
+        yield place, cells

@@ -1,112 +1,151 @@
-"""Opening a file of rows, whichever format it has."""
+"""Opening a file of rows: JSON Lines, JSON, CSV, TSV, Parquet or a log. The content decides."""
 
 import re
-from collections.abc import Collection, Generator, Iterator, Sequence
-from itertools import chain
+from array import array
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from harness.core.errors import InputError, missing_extra
-from harness.files.decode import iter_chunks, split_lines
-from harness.files.delimited import fill_from_delimited, has_header
-from harness.files.json_rows import PREAMBLE, fill_from_objects, json_steps
-from harness.files.logs.lines import find_line_format, log_steps
+from harness.core.groups import in_groups
+from harness.files.decode import MAX_LINE_CHARACTERS, iter_pieces, joined, whole_lines
+from harness.files.delimited import delimited_steps
+from harness.files.headers import check_header, find_header, numbered_header
+from harness.files.json_rows import Records, document_records, line_records, object_steps, skip
+from harness.files.logs.envelopes import unwrap
+from harness.files.logs.lines import FORMATS, matches, pattern_records, unknown_log, users_format
 from harness.files.logs.records import flatten_records
-from harness.files.table import ROWS_PER_STEP, Table, column_key
+from harness.files.table import ROWS_PER_STEP, Query, Step, Table, column_key
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_LINES_TO_SNIFF = 200
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LINES_TO_SNIFF = 1000
 _OPENS_JSON = re.compile(r"""\{\s*["'}]|\{\s*\w+\s*:|\[\s*(?:[\[{\]"]|[-\d.e]+\s*[,\]])""")
+_OBJECT = re.compile(r"[\s\ufeff]*+\{\s*+(\"|\}).*(?<=\})[\s,]*+$", re.DOTALL)
 
 
-def read_table(
-    path: Path,
-    wanted: Collection[str],
-    unnamed: Sequence[str] = (),
-    *,
-    prose: bool = False,
-    encoding: str | None = None,
-) -> Table:
-    """The `wanted` columns that the file has. A dotted name reaches into nested JSON.
-
-    `unnamed` names the columns of a file of bare values. With `prose`, a file that is neither
-    JSON nor named as CSV or TSV holds one value on each line.
-    """
-    table = Table(path, frozenset(map(column_key, wanted)))
-    for _ in _fill(table, wanted, unnamed, encoding, prose=prose):
-        pass
-    return table
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_steps(
-    path: Path,
-    wanted: Collection[str],
-    unnamed: Sequence[str] = (),
-    *,
-    also: Collection[str] = (),
-    logs: bool = False,
-    encoding: str | None = None,
-) -> Generator[Table, None, None]:
-    """As `read_table`, but some thousand rows at a time, and then a last table with no rows.
-
-    `also` names columns to keep that say nothing of where the rows are. With `logs`,
-    servers' own formats are read too.
-    """
-    table = Table(path, frozenset(map(column_key, wanted)), frozenset(map(column_key, also)))
-    for _ in _fill(table, [*wanted, *also], unnamed, encoding, logs=logs):
-        yield table.take()
-    yield table
+def read_table(path: Path, query: Query) -> Table:
+    return reduce(Table.extended, read_steps(path, query), Table(path, query))
 
 
-def _fill(
-    table: Table,
-    wanted: Collection[str],
-    unnamed: Sequence[str],
-    encoding: str | None,
-    *,
-    prose: bool = False,
-    logs: bool = False,
-) -> Iterator[None]:
-    """Yields after each step of rows."""
-    path, nested = table.path, [name for name in wanted if "." in name]
+def read_steps(path: Path, query: Query) -> Generator[Table, None, None]:
+    """Some thousand rows at a time, and then a last table with no rows."""
+    table = Table(path, query)
+    for places, cells in chain(_steps(table), [((), [])]):
+        numbers = array("q", range(table.rows_read + 1, table.rows_read + 1 + len(places)))
+        table.rows_read += len(places)
+        step = replace(table, places=array("q", places), numbers=numbers, columns={})
+        (_fill_exactly if query.kind == "corpus" else _fill)(step, cells)
+        table.columns = {key: [] for key in table.columns | step.columns}
+        step.columns = {key: step.columns.get(key) or [None] * len(step) for key in table.columns}
+        yield step
+
+
+def _fill(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
+    """Rows may spell one name in several ways."""
+    for name, values in cells:
+        step.names.setdefault(key := column_key(name), name.strip())
+        column = step.columns.setdefault(key, values)
+        for row, value in enumerate(values if column is not values else ()):
+            if column[row] is None:
+                column[row] = value
+            elif value not in (None, column[row]):
+                raise step.fault(row, f"two columns are named {name}. Rename or remove one.")
+
+
+def _fill_exactly(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
+    """One column for each wanted name: the one spelled so, or else the only one like it."""
+    for wanted in step.query.wanted:
+        alike = [
+            (name.strip(), each) for name, each in cells if column_key(name) == column_key(wanted)
+        ]
+        for name, values in sorted(alike, key=lambda pair: pair[0] != wanted):
+            chosen = step.names[wanted] = step.settled.setdefault(("name", wanted), name)
+            if name == chosen and wanted not in step.columns:
+                step.columns[wanted] = values
+                continue
+            column = step.columns.get(wanted) or [None] * len(step)
+            for row, value in enumerate(values):
+                beside = chosen == wanted != name and (step.separator or column[row] is not None)
+                if value is not None and not beside:
+                    cause = f"{name} and {chosen} may both be {wanted}. Rename or remove one."
+                    raise step.fault(row, cause)
+
+
+def _steps(table: Table) -> Iterator[Step]:
+    path, query, suffix = table.path, table.query, suffix_of(table.path)
     if _is_parquet(path):
-        yield from _fill_from_parquet(table)
-        return
-    chunks = iter_chunks(path, encoding)
-    head = next(chunks, "")
-    chunks = chain([head], chunks)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    start = PREAMBLE.match(head)
-    opens_json = start and _OPENS_JSON.match(head, start.end())
-    if suffix in _JSON_SUFFIXES and head.lstrip().startswith(("{", "[")):
-        opens_json = start
-    if opens_json and not (prose and suffix in (".txt", ".md")):
-        steps = json_steps(table, chunks, unnamed, named_lines=suffix in _JSON_SUFFIXES[1:])
-        yield from fill_from_objects(
-            table, flatten_records(table, steps) if logs else steps, nested
-        )
-        return
-    lines, top = split_lines(chunks, path), head.split("\n", _LINES_TO_SNIFF)[:_LINES_TO_SNIFF]
-    if prose and suffix not in (".csv", ".tsv", *_JSON_SUFFIXES):
-        kept = {number: text for number, line in enumerate(lines, 1) if (text := line.strip())}
-        table.extend(list(kept), [(unnamed[0], list(kept.values()))])
-    elif logs and (found := find_line_format(top)) and not has_header(top, table.wanted):
-        yield from fill_from_objects(table, log_steps(table, found, lines), ())
-    else:
-        yield from fill_from_delimited(table, lines, unnamed)
+        return _parquet_steps(table)
+    pieces = iter_pieces(path, query.encoding)
+    top = next(in_groups(pieces, _LINES_TO_SNIFF, MAX_LINE_CHARACTERS), [])
+    pieces = chain(top, pieces)
+    lines = whole_lines(pieces, path)
+    if not query.header:
+        return delimited_steps(table, lines, numbered_header(table, top, suffix == ".tsv"), suffix)
+    prose = query.kind == "corpus" and query.unnamed
+    records = None if prose and suffix in (".txt", ".md") else _records(table, top, pieces, suffix)
+    if records:
+        flat = flatten_records(table, records) if query.kind == "log" else records
+        return object_steps(table, flat)
+    if prose and suffix not in (".csv", ".tsv", *JSON_SUFFIXES):
+        texts = list(lines)
+        return iter([(range(1, len(texts) + 1), [(query.unnamed[0], texts)])])
+    if not (header := find_header(top, query)):
+        raise unknown_log(table, *next(pair for pair in enumerate(top, 1) if pair[1].strip()))
+    if query.kind == "corpus":
+        check_header(table, header, top)
+    return delimited_steps(table, islice(lines, header.end, None), header, suffix)
+
+
+def _records(
+    table: Table, top: list[str], pieces: Iterator[str], suffix: str
+) -> Iterator[Records] | None:
+    """None if the file is neither JSON nor a log."""
+    query, lines = table.query, whole_lines(pieces, table.path)
+    inner = list(unwrap(top)) if query.kind == "log" else top
+    if query.pattern:
+        chosen = users_format(query.pattern)
+        # The pattern may be after an envelope's time.
+        wrapped = matches(chosen, top) and not matches(chosen, inner)
+        return pattern_records(table, chosen, lines if wrapped else unwrap(lines))
+    filled = [line for line in inner if skip(line) < len(line)]
+    start = "".join(filled[:3])[:1000].lstrip("\ufeff \t")
+    opens_json = _OPENS_JSON.match(start) or (suffix in JSON_SUFFIXES and start[:1] in ("{", "["))
+    one_a_line = len(filled) > 1 and _OBJECT.match(filled[0])
+    if opens_json and not one_a_line and inner == top:
+        return iter([document_records(table, joined(pieces, table.path))])
+    if query.kind != "log":
+        return line_records(table, lines, False) if opens_json else None
+    if not opens_json and (header := find_header(top, query)) and header.known > 1:
+        return None
+    objects = sum(bool(_OBJECT.match(line)) for line in filled)
+    if not (opens_json and objects > len(filled) / 2):
+        chosen = max(FORMATS, key=lambda each: matches(each, inner))
+        if matches(chosen, inner) > objects:
+            return pattern_records(table, chosen, unwrap(lines))
+    if not objects:
+        return None
+    # A log has other lines between its records, and a trace has none.
+    return line_records(table, lines if inner == top else unwrap(lines), "arrival_ms" not in start)
 
 
 def _is_parquet(path: Path) -> bool:
-    try:
-        # A look into a pipe would use up its first bytes.
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(5) == b"PAR1\x15"
-    except OSError:
-        return False  # The text reader meets the same fault, and explains it.
+    # A look into a pipe would use up its first bytes. The text reader explains any fault.
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(5) == b"PAR1\x15"
+    return False
 
 
-def _fill_from_parquet(table: Table) -> Iterator[None]:
+def _parquet_steps(table: Table) -> Iterator[Step]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -121,12 +160,11 @@ def _fill_from_parquet(table: Table) -> Iterator[None]:
     table.unit = "row"
     try:
         file = pyarrow.parquet.ParquetFile(table.path)
-        table.names.update({column_key(name): name for name in file.schema_arrow.names})
-        names = [name for name in file.schema_arrow.names if table.keeps(name)]
-        table.extend([], [(name, []) for name in names])
+        table.note(file.schema_arrow.names)
+        names = list(filter(table.query.keeps, file.schema_arrow.names))
+        yield [], [(name, []) for name in names]
         for batch in file.iter_batches(ROWS_PER_STEP, columns=names):
             places = range(table.rows_read + 1, table.rows_read + 1 + batch.num_rows)
-            table.extend(places, zip(batch.schema.names, map(cells, batch.columns), strict=True))
-            yield
+            yield places, list(zip(batch.schema.names, map(cells, batch.columns), strict=True))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"cannot read {table.path} as Parquet: {error} Export it again.") from None

@@ -1,35 +1,21 @@
 """A row with a list of inputs is one call of several requests."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from harness.files.table import MAX_ROWS, Table
 from harness.workloads.cells import is_input_list
-from harness.workloads.layouts import ColumnMap
 
-_Content = tuple[Any, Any]
-"""A request's text and length, as the file spelled them."""
-
-
-@dataclass(frozen=True)
-class Unpacked:
-    """For each request, in the order of the file."""
-
-    rows: list[int]
-    members: list[int | None]
-    """Its number in its row's call, from 1. None if the row is a single request."""
-    texts: list[Any]
-    lengths: list[Any]
+Request = tuple[int, int | None, Any, Any]
+"""Its row, its number in the row's call if it has company, and its text and length as spelled."""
 
 
 def with_lists(table: Table) -> Table:
     """CSV has no lists, so an export from a database spells a call's inputs as JSON in a cell."""
-    for key in ("input", "inputs"):
-        if table.separator and key in table.columns:
-            table = table.with_column(key, list(map(_as_list, table.columns[key])))
+    for key in {"input", "inputs"}.intersection(table.columns if table.separator else ()):
+        table = table.with_column(key, list(map(_as_list, table.columns[key])))
     return table
 
 
@@ -40,44 +26,31 @@ def _as_list(cell: str | None) -> object:
     return cell
 
 
-def unpack_calls(table: Table, layout: ColumnMap) -> Unpacked | None:
-    """None if no row holds a list."""
-    keys = (layout.text, layout.length)
+def unpack_calls(table: Table, *keys: str | None) -> list[Request]:
+    """From the columns of texts and of lengths. Empty if no row holds a list."""
+    requests: list[Request] = []
     if not any(any(map(is_input_list, table.columns[key])) for key in keys if key):
-        return None
+        return requests
     texts, lengths = (table.columns[key] if key else [None] * len(table) for key in keys)
-    unpacked = Unpacked([], [], [], [])
-    for row, cells in enumerate(zip(texts, lengths, strict=True)):
-        try:
-            contents = _contents(*cells)
-        except ValueError:
-            raise table.fault(
-                row, "the texts and the lengths differ in number. Give one length for each text."
-            ) from None
-        if len(unpacked.rows) + len(contents) > MAX_ROWS:
+    for row, (text, length) in enumerate(zip(texts, lengths, strict=True)):
+        inputs = (text or [None]) if is_input_list(text) and not is_token_ids(text) else [text]
+        if not (isinstance(length, list) and length):
+            # Beside several inputs, the one length is that of the whole call.
+            length = [None if len(inputs) > 1 or length == [] else length] * len(inputs)
+        elif text is None:
+            inputs *= len(length)
+        if len(inputs) != len(length):
+            raise table.fault(row, "the texts and the lengths differ in number. Give one for each.")
+        for member, (each, size) in enumerate(zip(inputs, length, strict=True), 1):
+            content = (None, len(each)) if is_token_ids(each) else (each, size)
+            requests.append((row, member if len(inputs) > 1 else None, *content))
+        if len(requests) > MAX_ROWS:
             raise table.fault(
                 row, f"the calls hold over {MAX_ROWS:,} requests. Use a part of them."
             )
-        for member, (text, length) in enumerate(contents, 1):
-            unpacked.rows.append(row)
-            unpacked.members.append(member if len(contents) > 1 else None)
-            unpacked.texts.append(text)
-            unpacked.lengths.append(length)
-    return unpacked
+    return requests
 
 
-def _contents(text: Any, length: Any) -> list[_Content]:
-    inputs = text if is_input_list(text) and not _is_token_ids(text) else [text]
-    pairs: list[_Content]
-    if isinstance(length, list) and length:
-        pairs = list(zip([None] * len(length) if text is None else inputs, length, strict=True))
-    elif len(inputs) > 1:
-        pairs = [(each, None) for each in inputs]  # The one length is that of the whole call.
-    else:
-        pairs = [(next(iter(inputs), None), None if length == [] else length)]
-    return [(None, len(each)) if _is_token_ids(each) else (each, size) for each, size in pairs]
-
-
-def _is_token_ids(value: Any) -> bool:
+def is_token_ids(value: Any) -> bool:
     """OpenAI's API takes a list of token IDs in place of a text."""
     return isinstance(value, list) and set(map(type, value)) == {int}

@@ -2,6 +2,9 @@
 
 import unicodedata
 
+from harness.core.errors import InputError
+from harness.files.decode import MAX_LINE_CHARACTERS
+from harness.files.doubts import warn
 from harness.files.table import Table
 
 
@@ -16,6 +19,8 @@ def read_strings(table: Table, key: str) -> list[str | None]:
     for row, cell in enumerate(cells):
         if cell is not None and not isinstance(cell, str):
             raise table.bad_cell(row, key, "not a text. Give each row one string in quotes.")
+        if cell and len(cell) > MAX_LINE_CHARACTERS:
+            raise table.fault(row, f"a text has over {MAX_LINE_CHARACTERS:,} characters. Split it.")
     return cells
 
 
@@ -39,13 +44,20 @@ def read_names(table: Table, key: str) -> list[str | None]:
 
 
 def read_classes(table: Table, key: str) -> list[str | None]:
-    """Two spellings of one class would let some of its requests slip past its latency limit."""
+    """Two spellings of one class would let some of its requests slip past its latency limit.
+
+    In a typed table that is a slip. JSON says what a server's clients sent, so it is kept.
+    """
     names = read_names(table, key)
     distinct = {name: name for name in names}
     spellings: dict[str, str] = {}
     for name in filter(None, distinct):
         plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
         if (other := spellings.setdefault(plain, name)) != name:
-            cause = f"but {table.place(names.index(other))} spells it {other!r}. Use one spelling."
-            raise table.bad_cell(names.index(name), key, cause)
+            cause = f"but {table.place(names.index(other))} spells it {other!r}. Use one spelling"
+            fault = table.bad_cell(names.index(name), key, cause)
+            if table.separator:
+                raise InputError(f"{fault}.")
+            warn(f"{fault}, or they count as two classes.")
+            break
     return [distinct[name] for name in names]

@@ -1,7 +1,7 @@
 """Real texts: plain lines, a table, SQuAD's layout, a BEIR folder or a folder of documents."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -11,15 +11,16 @@ from harness.core.words import counted
 from harness.files.decode import read_text
 from harness.files.doubts import warn
 from harness.files.numbers import is_number
-from harness.files.table import Table
+from harness.files.table import Query, Table
 from harness.files.tabular import read_table
+from harness.workloads.calls import is_token_ids
 from harness.workloads.cells import read_classes, read_names, read_strings
-from harness.workloads.layouts import TEXT_KEYS
+from harness.workloads.layouts import NESTED_TEXTS, TEXT_KEYS
 
 Corpus = dict[str | None, list[str]]
 """Texts by class. Those without one are under None."""
 
-_TEXT_KEYS = (*TEXT_KEYS, "question", "passage", "context", "document", "body")
+_TEXT_KEYS = (*TEXT_KEYS, "question", "passage", "context", "document", "body", *NESTED_TEXTS)
 _RETRIEVAL_KEYS = ("paragraphs", "question", "context", "passage")
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst", ".text")
 
@@ -33,6 +34,8 @@ class RetrievalSet:
 
     A labelled passage that the set lacks has an index beyond the last, so it is never found.
     """
+    own: dict[int, int] = field(default_factory=dict)
+    """The passage with a question's own ID, if any. BEIR leaves it out of that one's ranking."""
 
 
 class _Question(msgspec.Struct):
@@ -50,7 +53,7 @@ def read_corpus(path: Path, column: str | None = None, encoding: str | None = No
         corpus = _folder(path, encoding)
     else:
         wanted = [*_TEXT_KEYS, *_RETRIEVAL_KEYS, "class", *filter(None, [column])]
-        table = read_table(path, wanted, ["text"], prose=True, encoding=encoding)
+        table = read_table(path, Query(wanted, "corpus", encoding, unnamed=["text"]))
         retrieval = None if column else _labelled(table)
         corpus = _by_role(retrieval) if retrieval else _by_class(table, column)
     kept = {name: list(filter(None, map(str.strip, texts))) for name, texts in corpus.items()}
@@ -65,7 +68,7 @@ def read_retrieval(path: Path, encoding: str | None = None) -> RetrievalSet:
     if path.is_dir():
         found = _beir(path, encoding)
     else:
-        found = _labelled(read_table(path, _RETRIEVAL_KEYS, encoding=encoding))
+        found = _labelled(read_table(path, Query(_RETRIEVAL_KEYS, "corpus", encoding)))
     if not (found and found.questions):
         raise InputError(
             f"{path} holds no questions with their passages. Give a file in SQuAD's layout, a "
@@ -82,14 +85,15 @@ def _by_class(table: Table, column: str | None) -> Corpus:
     if not table.names:
         return {}
     keys = [table.find(column, "--texts-column")] if column else _TEXT_KEYS
-    found = [key for key in keys if key in table.columns]
+    # A batch file's body is an object, with the texts within it.
+    found = [key for key in keys if set(map(type, table.columns.get(key, ()))) - {dict}]
     if not found or (len(found) > 1 and "text" not in found):
-        raise InputError(
-            f"{table.path}: cannot tell which column holds the texts; its columns are: "
-            f"{table.listing()}. Call it text, or name it with --texts-column."
-        )
+        raise table.lacks("clear column of texts", "Call it text, or name it with --texts-column.")
     # A cell may hold a list of texts, as the input of a call does.
     lists = [cell if isinstance(cell, list) else [cell] for cell in table.columns[found[0]]]
+    if found[0] in ("input", *NESTED_TEXTS) and (count := sum(map(_is_tokenised, lists))):
+        warn(f"{table.path}: left out {counted(count, 'row')} with token IDs in place of texts.")
+        lists = [[] if _is_tokenised(cells) else cells for cells in lists]
     table = table.select([row for row, cells in enumerate(lists) for _ in cells])
     table = table.with_column(found[0], [cell for cells in lists for cell in cells])
     classes = read_classes(table, "class") if "class" in table.columns else [None] * len(table)
@@ -97,6 +101,10 @@ def _by_class(table: Table, column: str | None) -> Corpus:
     for name, text in zip(classes, read_strings(table, found[0]), strict=True):
         corpus.setdefault(name, []).append(text or "")
     return corpus
+
+
+def _is_tokenised(inputs: list[object]) -> bool:
+    return is_token_ids(inputs) or any(map(is_token_ids, inputs))
 
 
 def _required(table: Table, key: str) -> list[str]:
@@ -163,16 +171,16 @@ def _beir_texts(folder: Path, stem: str, encoding: str | None) -> dict[str | Non
     """By ID. A title goes before its text, as in BEIR's own evaluation."""
     if not (path := _beir_file(folder, stem)):
         raise InputError(f"{folder} has no {stem}.jsonl. Give a BEIR folder, or a SQuAD file.")
-    table = read_table(path, ["id", "title", "text"], encoding=encoding)
-    if not {"id", "text"} <= set(table.columns):
-        raise InputError(f"{path} needs _id and text; its columns are: {table.listing()}.")
-    table.require("id")
+    table = read_table(path, Query(["_id", "title", "text"], "corpus", encoding))
+    if not {"_id", "text"} <= set(table.columns):
+        raise table.lacks("_id or no text", "Give a BEIR folder.")
+    table.require("_id")
     titles = read_strings(table, "title") if "title" in table.columns else [None] * len(table)
     texts: dict[str | None, str] = {}
-    rows = zip(read_names(table, "id"), titles, _required(table, "text"), strict=True)
+    rows = zip(read_names(table, "_id"), titles, _required(table, "text"), strict=True)
     for row, (name, title, text) in enumerate(rows):
         if name in texts:
-            raise table.bad_cell(row, "id", "like an earlier row's. Give each its own.")
+            raise table.bad_cell(row, "_id", "like an earlier row's. Give each its own.")
         texts[name] = f"{title} {text}" if title else text
     return texts
 
@@ -184,7 +192,7 @@ def _beir(folder: Path, encoding: str | None) -> RetrievalSet:
     if not (path := next(filter(Path.is_file, map(folder.joinpath, splits)), None)):
         raise InputError(f"{folder} has no relevance labels. Add one of: {', '.join(splits)}.")
     keys = ["queryid", "corpusid", "score"]
-    table = read_table(path, keys, keys, encoding=encoding)
+    table = read_table(path, Query(keys, encoding=encoding, unnamed=keys))
     if set(keys) != set(table.columns):
         raise InputError(f"{path} needs the header query-id, corpus-id, score. Add it.")
     indexes = {name: index for index, name in enumerate(passages)}
@@ -220,4 +228,5 @@ def _beir(folder: Path, encoding: str | None) -> RetrievalSet:
         tuple(questions[name] for name in relevant),
         tuple(passages.values()),
         tuple(map(frozenset, relevant.values())),
+        {n: indexes[name] for n, name in enumerate(relevant) if name in passages},
     )

@@ -1,9 +1,7 @@
 """Which rows of a log are requests: those that pass `--where`, and have a text or a length."""
 
-import json
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.core.errors import InputError
@@ -11,10 +9,14 @@ from harness.core.words import counted
 from harness.files.doubts import warn
 from harness.files.logs.records import OPERATION
 from harness.files.table import Table, column_key
-from harness.workloads.layouts import NATIVE_TIME, ROUTE_KEYS, ColumnMap
+from harness.workloads.clocks import find_clock
+from harness.workloads.layouts import NATIVE_TIME, Columns, content_columns
 
-_HOUSEKEEPING = re.compile(r"/(?:health|ready|live|metrics|ping|status|info|models)\w*/?$")
+ROUTE_ENDINGS = ("path", "route", "url", "uri", "endpoint", "httptarget", "request")
+METRIC_KEYS = ("metricname", "metric")
+_HOUSEKEEPING = re.compile(r"/(?:health|ready|live|metrics|ping|status|info|models)\w*/?(?:$|[ ?])")
 _MOST_VALUES = 1000
+_DRAW = "To keep every arrival, draw the contents: trace import --lengths or --texts."
 
 
 @dataclass
@@ -36,124 +38,113 @@ class _Condition:
 class RowFilter:
     """Sees a file step by step, and keeps count of what it leaves out."""
 
-    def __init__(self, where: Sequence[str]) -> None:
-        self._conditions: dict[str, _Condition] = {}
+    def __init__(self, given: Columns, times_alone: bool) -> None:
+        self.conditions: dict[str, _Condition] = {}
+        self._given, self._times_alone = given, times_alone
         self._only_embeddings = False
         self._unmatched = self._empty = 0
-        self._first_empty = ""
-        self._missing: InputError | None = None
-        for text in where:
-            found = re.fullmatch(r"([^=]+?)(!?)==?(.*)", text, re.DOTALL)
+        self._first_empty = ("", "")
+        for text in given.where:
+            found = re.fullmatch(r"([^=]*?[^=<>~^$*\s])\s*(!?)==?(.*)", text, re.DOTALL)
             if not (found and (key := column_key(found[1]))):
                 raise InputError(
-                    f"--where {text}: write it as COLUMN=VALUE or COLUMN!=VALUE, as in "
-                    "path=/v1/embeddings."
+                    f"--where {text}: only = and != compare. Write COLUMN=VALUE, as in "
+                    "path=/v1/embeddings, and repeat the flag for each value."
                 )
-            if found[1].rstrip().endswith(("<", ">", "~", "^", "$", "*")):
-                raise InputError(
-                    f"--where {text}: only = and != compare. Repeat the flag for each value to "
-                    "keep or to leave out."
-                )
-            condition = self._conditions.setdefault(key, _Condition(found[1].strip()))
+            condition = self.conditions.setdefault(key, _Condition(found[1].strip()))
             (condition.exceptions if found[2] else condition.values).add(found[3].strip())
-
-    @property
-    def names(self) -> list[str]:
-        """The columns that it looks at."""
-        return [OPERATION, *(each.name for each in self._conditions.values())]
 
     def matching(self, step: Table) -> Table:
         operation = column_key(OPERATION)
-        if step.layout == "opentelemetry" and not {operation, "name"} & set(self._conditions):
-            self._conditions[operation] = _Condition(OPERATION, {"embeddings"})
+        if step.layout == "opentelemetry" and not {operation, "name"} & set(self.conditions):
+            self.conditions[operation] = _Condition(OPERATION, {"embeddings"})
             self._only_embeddings = True
-        rows: Sequence[int] = range(len(step))
-        for key, condition in self._conditions.items():
+        for key, condition in self.conditions.items():
             cells = step.columns.get(key) or [None] * len(step)
-            rows = [row for row in rows if condition.admits(cells[row])]
-        self._unmatched += len(step) - len(rows)
-        return step if len(rows) == len(step) else step.select(rows)
+            step = step.select([row for row, cell in enumerate(cells) if condition.admits(cell)])
+            self._unmatched += len(cells) - len(step)
+        return step
 
-    def with_contents(self, table: Table, layout: ColumnMap) -> Table:
-        """A log has no length for a call that failed. In a trace, such a row is a fault."""
-        if not (layout.text or layout.length):
-            raise InputError(
-                f"{table.path} has no column of texts or lengths; its columns are: "
-                f"{table.listing()}. Call one text or tokens, or use trace import with "
-                "--text-column, --length-column, --texts FILE or --lengths histogram:FILE."
+    def requests(self, table: Table) -> Table:
+        """A log has other events, and no length for a call that failed. A trace has neither."""
+        time = find_clock(table, self._given).key
+        if time and time != NATIVE_TIME and not table.separator and None in table.columns[time]:
+            timed = [cell is not None for cell in table.columns[time]]
+            table.unread.extend(at for at, has in zip(table.places, timed, strict=True) if not has)
+            table = table.select([row for row, has in enumerate(timed) if has])
+        if self._times_alone:
+            return table
+        text, length = content_columns(table, self._given)
+        if not (text or length):
+            raise table.lacks(
+                "column of texts or lengths",
+                "Call one text or tokens, or use trace import with --text-column, "
+                "--length-column, --texts FILE or --lengths histogram:FILE.",
             )
-        empty: Sequence[int] = range(len(table))
-        for key, is_absent in ((layout.length, _no_length), (layout.text, _no_text)):
-            if key:
-                cells = table.columns[key]
-                empty = [row for row in empty if is_absent(cells[row])]
+        empty = list(range(len(table)))
+        for key in filter(None, (length, text)):
+            cells = table.columns[key]
+            empty = [row for row in empty if _is_absent(cells[row], key == length)]
         if not empty:
             return table
-        names = " or ".join(table.names[key] for key in (layout.text, layout.length) if key)
-        missing = table.fault(empty[0], f"{names} is missing. Fill it in, or remove the row.")
-        if layout.time == NATIVE_TIME:
-            raise missing
-        self._missing = self._missing or missing
+        names = " or ".join(table.names[key] for key in (text, length) if key)
+        if time == NATIVE_TIME:
+            raise table.fault(empty[0], f"{names} is missing. Fill it in, or remove the row.")
+        self._first_empty = self._first_empty if self._empty else (names, table.place(empty[0]))
         self._empty += len(empty)
-        self._first_empty = self._first_empty or f"no {names}, first {table.place(empty[0])}"
         return table.select(sorted(set(range(len(table))).difference(empty)))
 
     def check(self, table: Table) -> None:
         """Once reading has ended: each condition's column must exist, and some row must be left."""
-        for condition in self._conditions.values():
+        for condition in self.conditions.values():
             table.find(condition.name, "--where")
+        if self._empty and not table:
+            names, place = self._first_empty
+            raise InputError(f"{table.path}, {place}: {names} is missing, as in every row. {_DRAW}")
         if self._unmatched and not table:
-            seen = "; ".join(
-                f"{each.name} is {_commonest(each.seen)}"
-                for each in self._conditions.values()
-                if each.seen
-            )
+            seen = [f"{c.name} is {_commonest(c.seen)}" for c in self.conditions.values() if c.seen]
             raise InputError(
-                f"no row of {table.path} is left: {seen}. Choose rows with trace import --where "
-                "COLUMN=VALUE."
+                f"no row of {table.path} is left: {'; '.join(seen)}. Choose rows with trace "
+                "import --where COLUMN=VALUE."
             )
+        if not table:
+            raise InputError(f"{table.path} holds no requests. Give a file with one on each row.")
 
     def conclude(self, table: Table) -> dict[str, str]:
         """Warn of what the user did not ask for. The rules hold no values: those may be private."""
-        if self._missing and not table:
-            raise self._missing
         rules = {}
-        if self._conditions:
-            names = ", ".join(each.name for each in self._conditions.values())
+        if table.unread:
+            warn(
+                f"{table.path}: left out {counted(len(table.unread), table.unit)} with no request "
+                f"in the log's format, first {table.unit} {min(table.unread)}."
+            )
+        if self.conditions:
+            names = ", ".join(each.name for each in self.conditions.values())
             rules["where"] = f"{names}; left out {counted(self._unmatched, 'row')}"
         else:
             _doubt_routes(table)
-        if self._only_embeddings:
-            seen = self._conditions[column_key(OPERATION)].seen
-            if others := seen.total() - seen["embeddings"]:
-                warn(
-                    f"{table.path}: left out {counted(others, 'span')} of other work than "
-                    f"embeddings. For those, say: trace import --where {OPERATION}=VALUE."
-                )
-        if self._empty:
-            rules["without_length"] = f"left out {counted(self._empty, 'row')}"
+        seen = self.conditions[column_key(OPERATION)].seen if self._only_embeddings else Counter()
+        if others := seen.total() - seen["embeddings"]:
             warn(
-                f"{table.path}: left out {counted(self._empty, 'row')} with {self._first_empty}. "
-                "To keep every arrival, draw the contents: trace import --lengths or --texts."
+                f"{table.path}: left out {counted(others, 'span')} of other work than "
+                f"embeddings. For those, say: trace import --where {OPERATION}=VALUE."
             )
+        if self._empty:
+            rules["without_length"] = left_out = f"left out {counted(self._empty, 'row')}"
+            names, place = self._first_empty
+            warn(f"{table.path}: {left_out} with no {names}, first {place}. {_DRAW}")
         return rules
 
 
-def _no_text(cell: object) -> bool:
-    return cell is None or cell == []
-
-
-def _no_length(cell: object) -> bool:
-    return cell.strip() in ("", "-") if isinstance(cell, str) else _no_text(cell)
+def _is_absent(cell: object, is_length: bool) -> bool:
+    return is_length and cell.strip() in ("", "-") if isinstance(cell, str) else cell in (None, [])
 
 
 def _spelled(cell: object) -> str:
     """As a user would type it: 200, true, or nothing for an empty cell."""
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
-    if isinstance(cell, bool):
-        return json.dumps(cell)
-    return "" if cell is None else str(cell).strip()
+    return "" if cell is None else str(cell).lower() if type(cell) is bool else str(cell).strip()
 
 
 def _commonest(seen: Counter[str]) -> str:
@@ -163,10 +154,16 @@ def _commonest(seen: Counter[str]) -> str:
 
 def _doubt_routes(table: Table) -> None:
     """A server logs its health checks too, and a load tool writes a row for each metric."""
-    for key in ROUTE_KEYS:
-        seen = Counter(map(_spelled, table.columns.get(key, ())))
-        mixed = table.layout or key.startswith("metric") or any(map(_HOUSEKEEPING.search, seen))
-        if len(seen) > 1 and mixed:
+    for key in (
+        key for end in (*ROUTE_ENDINGS, *METRIC_KEYS) for key in table.columns if key.endswith(end)
+    ):
+        seen = Counter(cell.strip() for cell in table.columns[key] if isinstance(cell, str))
+        if (table.layout and key in ("path", "route")) or key in METRIC_KEYS:
+            mixed = len(seen) > 1
+        else:
+            embeds = {"embed" in value for value in seen if "/" in value}
+            mixed = len(embeds) > 1 or (len(seen) > 1 and any(map(_HOUSEKEEPING.search, seen)))
+        if mixed:
             name = table.names[key]
             warn(
                 f"{table.path}: every row is taken for a request, though {name} is "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.core.errors import InputError, suggest
 from harness.files.numbers import is_number, read_counts, read_numbers
-from harness.files.table import Table, shown
+from harness.files.table import Query, Table, shown
 from harness.files.tabular import read_table
 from harness.workloads.generate import Bin, Histogram, Lengths, Lognormal, check_range
 from harness.workloads.trace import MAX_TOKENS
@@ -106,17 +106,17 @@ def parse_shares(text: str) -> dict[str, float]:
 
 def read_histogram(path: Path) -> Histogram:
     """Rows of a length or a range of lengths, and a count."""
-    table = read_table(path, (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS), ["tokens", "count"])
+    wanted = (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS)
+    table = read_table(path, Query(wanted, unnamed=["tokens", "count"]))
     length, upper, weight = (
         next((key for key in keys if key in table.columns), None)
         for keys in (_LENGTH_KEYS, _UPPER_KEYS, _WEIGHT_KEYS)
     )
     if not (length and weight):
-        raise InputError(
-            f"{path} is not a length histogram; its columns are: {table.listing()}. "
-            "Give it tokens and count, or min_tokens, max_tokens and count."
-        )
-    weights = read_numbers(table, weight, whole=weight in ("count", "requests"), required=True)
+        remedy = "Give it tokens and count, or min_tokens, max_tokens and count."
+        raise table.lacks("histogram of lengths", remedy)
+    table.require(weight)
+    weights = read_numbers(table, weight, whole=weight in ("count", "requests"))
     ends = [_lengths_as_text(table, key) for key in (length, upper) if key]
     bins = []
     for row, span in enumerate(map("-".join, zip(*ends, strict=True))):

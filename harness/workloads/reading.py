@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,24 +12,36 @@ from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.files.decode import can_read_twice
 from harness.files.doubts import warn
+from harness.files.logs.records import OPERATION
 from harness.files.numbers import read_counts, read_numbers, times
 from harness.files.places import builtins, locate
-from harness.files.table import Table
+from harness.files.table import MAX_ROWS, Query, Table, Unsettled
 from harness.files.tabular import read_steps
 from harness.workloads.calls import unpack_calls, with_lists
 from harness.workloads.cells import read_classes, read_names, read_strings
-from harness.workloads.filters import RowFilter
+from harness.workloads.clocks import KNOWN_DURATIONS, TIME_NAMES, find_clock
+from harness.workloads.filters import METRIC_KEYS, ROUTE_ENDINGS, RowFilter
 from harness.workloads.layouts import (
-    SIDE_KEYS,
+    CONTENT_NAMES,
+    NATIVE_TIME,
     UNIT_NS,
-    ColumnMap,
     Columns,
-    find_layout,
+    content_columns,
+    find_column,
     unit_in_name,
 )
-from harness.workloads.sieve import Sieve, Window
-from harness.workloads.times import TICK_NS, check_span, read_arrivals, rough_arrivals_ns
+from harness.workloads.sieve import ROWS_PER_SIFT, Sieve, Window
+from harness.workloads.times import (
+    EXTRA_KEYS,
+    TICK_NS,
+    check_span,
+    read_arrivals,
+    rough_arrivals_ns,
+)
 from harness.workloads.trace import FORMAT, MAX_TOKENS, Arrival, Trace
+
+_SIDE_NAMES = (*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS, OPERATION)
+"""Columns that bear on how the others are read."""
 
 
 class _Meta(msgspec.Struct):
@@ -51,18 +62,13 @@ def read_trace(
     With `around`, requests that this window does not need may be missing. `seed` is for spreading.
     """
     path, given = locate("trace", name_or_path), columns or Columns()
-    sieve = Sieve(
-        around or Window(),
-        lambda table: rough_arrivals_ns(table, find_layout(table, given), given),
-        margin_ns=2 * max(TICK_NS.values()) if given.spread else 0,
-        can_read_again=can_read_twice(path),
-    )
+    margin_ns = 2 * max(TICK_NS.values()) if given.spread else 0
     with without_collector():
+        sieve = Sieve(around or Window(), margin_ns, can_read_twice(path))
         table, meta, rules = _read_rows(path, given, sieve, times_alone)
-        layout = find_layout(table, given)
-        calls = _calls(table, layout.call, given.renumber)
-        arrivals_ns, time_rules = read_arrivals(table, layout, given, calls, seed)
-        requests = _requests(table, layout, given, arrivals_ns, calls, times_alone)
+        calls = _calls(table, given)
+        arrivals_ns, time_rules = read_arrivals(table, given, calls, seed)
+        requests = _requests(table, given, arrivals_ns, calls, times_alone)
         name = path.stem if path in builtins("trace").values() else path.name
         return Trace(name, requests, meta.origin | time_rules | rules, meta.utilisation)
 
@@ -71,59 +77,56 @@ def _read_rows(
     path: Path, given: Columns, sieve: Sieve, times_alone: bool
 ) -> tuple[Table, _Meta, dict[str, str]]:
     """The rows that are requests, what the file says of itself, and the rules that chose them."""
-    unused, row_filter = replace(sieve), RowFilter(given.where)
-
-    def requests_of(table: Table) -> Table:
-        return table if times_alone else row_filter.with_contents(table, find_layout(table, given))
-
-    steps = read_steps(
-        path,
-        given.wanted(),
-        [given.time_column or "time"],
-        also=[*SIDE_KEYS, *row_filter.names],
-        logs=True,
-        encoding=given.encoding,
+    rows = RowFilter(given, times_alone)
+    named = [value for flag, value in vars(given).items() if flag.endswith("_column") and value]
+    query = Query(
+        [*named, *TIME_NAMES, *CONTENT_NAMES, "meta"],
+        "log",
+        given.encoding,
+        unnamed=[given.time_column or "time"],
+        also=[*_SIDE_NAMES, *(each.name for each in rows.conditions.values())],
+        pattern=given.pattern,
     )
-    table: Table | None = None
-    metas: list[Table] = []
-    rows_read = 0
-    with closing(steps):
+    table, due, filled = Table(path, query), ROWS_PER_SIFT, False
+    metas: list[_Meta] = []
+    with closing(read_steps(path, query)) as steps:
         for step in steps:
-            if step and table and sieve.is_due(table):
-                table = sieve.sift(requests_of(table))
-                if sieve.complete:
-                    break
-            rows_read = step.rows_read
-            metas = [*metas, *_meta_rows(step)][:2]
-            step = with_lists(row_filter.matching(step))
-            if table:
-                table.append(step)
-            else:
-                table = step
-    assert table is not None
-    if table.layout == "tei" and not rows_read:
+            if step and sieve.window != Window() and len(table) >= due:
+                try:
+                    table = rows.requests(table)
+                    kept = sieve.sift(rough_arrivals_ns(table, given)) if table else []
+                    if filled := kept is None:
+                        break
+                    table = table.select(kept or [])
+                except Unsettled:
+                    if len(table) > MAX_ROWS // 4:
+                        raise
+                due = 2 * len(table) + ROWS_PER_SIFT
+            metas = [*metas, *_metas(step)][:2]
+            table = table.extended(with_lists(rows.matching(step)))
+    if table.layout == "tei" and not table.rows_read:
         raise InputError(
             f"{path} is a log of TEI in which no call has a total_time. Log at the level info and "
-            "without --disable-spans, and keep only the JSON of each line of --json-output."
+            "without --disable-spans."
         )
-    if not table.names or (table.columns and not rows_read):
-        raise InputError(f"{path} holds no requests. Give a file with one request on each row.")
-    row_filter.check(table)
-    table = requests_of(table)
-    if first := sieve.missed_first(table):
-        again = replace(unused, known_first=first, in_order=False)
+    if table or (table.names and not table.columns):
+        table = rows.requests(table)
+    rows.check(table)
+    if sieve.window.start_s and sieve.lost_rows(rough_arrivals_ns(table, given)):
+        again = Sieve(sieve.window, sieve.margin_ns, True, sieve.lead_ns)
         return _read_rows(path, given, again, times_alone)
-    rules = row_filter.conclude(table)
-    if sieve.complete:
-        rules["read"] = f"the first {rows_read:,} rows; the rest assumed to be in order"
+    rules = rows.conclude(table)
+    if filled:
+        rules["read"] = f"the first {table.rows_read:,} rows; the rest assumed to be in order"
         warn(
-            f"{path}: the first {rows_read:,} rows are in order of time and fill the window. The "
-            "rest was left unread, and is assumed to be in order too. If it is not, sort the file."
+            f"{path}: the first {table.rows_read:,} rows are in order of time and fill the window. "
+            "The rest was left unread, and is assumed to be in order too. If not, sort the file."
         )
-    return table, _meta(metas), rules
+    # Where traces were joined, no one's rules describe the whole.
+    return table, metas[0] if len(metas) == 1 else _Meta(), rules
 
 
-def _meta_rows(step: Table) -> Iterable[Table]:
+def _metas(step: Table) -> Iterable[_Meta]:
     """It may ride on any row, so that a trace survives being sorted by other tools."""
     for row, cell in enumerate(step.columns.get("meta", ())):
         if isinstance(cell, dict) and isinstance(cell.get("format"), int):
@@ -132,69 +135,55 @@ def _meta_rows(step: Table) -> Iterable[Table]:
                     f"{step.path} has format {cell['format']}, from a newer release; this one "
                     f"reads format {FORMAT}. Upgrade batch-budget."
                 )
-            yield step.select([row])
+            try:
+                yield msgspec.convert(cell, _Meta)
+            except ValueError as error:
+                raise step.fault(row, f"meta is damaged ({error}). Correct or remove it.") from None
 
 
-def _meta(rows: list[Table]) -> _Meta:
-    if len(rows) != 1:
-        return _Meta()  # Where traces were joined, no one's rules describe the whole.
-    try:
-        return msgspec.convert(rows[0].columns["meta"][0], _Meta)
-    except ValueError as error:
-        raise rows[0].fault(0, f"meta is damaged ({error}). Correct it, or remove it.") from None
-
-
-def _calls(table: Table, key: str | None, renumber: bool) -> list[str | None]:
-    if key is None:
-        return [None] * len(table)
-    calls = read_names(table, key)
-    if not renumber:
+def _calls(table: Table, given: Columns) -> list[str | None]:
+    key = find_column(table, given, "call")
+    calls = read_names(table, key) if key else [None] * len(table)
+    if not given.renumber:
         return calls
     numbers: dict[str, str] = {}
     return [call and numbers.setdefault(call, f"c{len(numbers) + 1}") for call in calls]
 
 
 def _requests(
-    table: Table,
-    layout: ColumnMap,
-    given: Columns,
-    arrivals_ns: list[int],
-    calls: list[str | None],
-    times_alone: bool,
+    table: Table, given: Columns, arrivals_ns: list[int], calls: list[str | None], times_alone: bool
 ) -> tuple[Arrival, ...]:
-    names = read_names(table, layout.id) if layout.id else repeat(None)
+    id_key = None if given.renumber else find_column(table, given, "id")
+    names = read_names(table, id_key) if id_key else repeat(None)
     ids = [name or str(number) for name, number in zip(names, table.numbers, strict=False)]
-    text, length = layout.text, layout.length
-    if unpacked := unpack_calls(table, layout):
-        members = list(zip(unpacked.rows, unpacked.members, strict=True))
-        ids = [f"{ids[row]}.{member}" if member else ids[row] for row, member in members]
+    text, length = content_columns(table, given)
+    if unpacked := unpack_calls(table, text, length):
+        rows, _, texts, lengths = map(list, zip(*unpacked, strict=True))
+        ids = [f"{ids[row]}.{member}" if member else ids[row] for row, member, *_ in unpacked]
         calls = [
-            calls[row] or (f"row{table.numbers[row]}" if member else None)
-            for row, member in members
+            calls[row] or (n and f"row{table.numbers[row]}") or None for row, n, *_ in unpacked
         ]
-        arrivals_ns = [arrivals_ns[row] for row in unpacked.rows]
+        arrivals_ns = [arrivals_ns[row] for row in rows]
         # Token IDs give lengths, so a column for them is needed even where the file has none.
-        length = length or "tokens"
-        table = table.select(unpacked.rows).with_column(length, unpacked.lengths)
-        table = table.with_column(text, unpacked.texts) if text else table
-        for row, pair in enumerate(zip(unpacked.texts, unpacked.lengths, strict=True)):
+        text, length = text or "text", length or "tokens"
+        table = table.select(rows).with_column(length, lengths).with_column(text, texts)
+        for row, pair in enumerate(zip(texts, lengths, strict=True)):
             if pair in ((None, None), (None, "")) and not times_alone:
                 raise table.fault(row, "a list of inputs has a gap. Fill it in, or remove it.")
-    if layout.id:
-        _check_ids(table, ids)
+    if id_key and len(set(ids)) < len(ids):
+        first_rows: dict[str, int] = {}
+        row = next(row for row, name in enumerate(ids) if first_rows.setdefault(name, row) != row)
+        raise table.fault(
+            row,
+            f"the id {ids[row][:60]!r} is also that of {table.place(first_rows[ids[row]])}. Give "
+            "each request its own, or number them afresh: trace import --renumber.",
+        )
 
     def optional(key: str | None, read: Callable[[Table, str], list[Any]]) -> Iterable[Any]:
         return read(table, key) if key else repeat(None)
 
     def counts(table: Table, key: str) -> list[int | None]:
         return read_counts(table, key, MAX_TOKENS, given.decimal)
-
-    def delays_ns(table: Table, key: str) -> list[int | None]:
-        unit_ns = UNIT_NS[unit_in_name(table.names[key]) or "ms"]
-        numbers = read_numbers(table, key, given.decimal)
-        delays = [None if number is None else times(number, unit_ns) for number in numbers]
-        check_span(table, key, delays, "It counts from the request's arrival.")
-        return delays
 
     return tuple(
         map(
@@ -203,23 +192,24 @@ def _requests(
             arrivals_ns,
             optional(None if times_alone else text, read_strings),
             optional(None if times_alone else length, counts),
-            optional(layout.class_name, read_classes),
-            optional(layout.deadline, delays_ns),
-            optional(layout.cancel, delays_ns),
-            optional(layout.output, counts),
+            optional(find_column(table, given, "class"), read_classes),
+            _delays_ns(table, given, "deadline"),
+            _delays_ns(table, given, "cancel"),
+            optional(find_column(table, given, "output"), counts),
             calls,
         )
     )
 
 
-def _check_ids(table: Table, ids: list[str]) -> None:
-    if len(set(ids)) == len(ids):
-        return
-    first_rows: dict[str, int] = {}
-    for row, name in enumerate(ids):
-        if (first := first_rows.setdefault(name, row)) != row:
-            raise table.fault(
-                row,
-                f"the id {name[:60]!r} is also that of {table.place(first)}. Give each "
-                "request its own, or number them afresh: trace import --renumber.",
-            )
+def _delays_ns(table: Table, given: Columns, role: str) -> Iterable[int | None]:
+    bare = role if find_clock(table, given).key == NATIVE_TIME else ""
+    for name in filter(None, map(table.names.get, (bare, f"{role}s"))):
+        if not unit_in_name(name):
+            raise InputError(f"{table.path}: the column {name} has no unit. Call it {role}_ms.")
+    if not (key := find_column(table, given, role)):
+        return repeat(None)
+    unit_ns = UNIT_NS[unit_in_name(table.names[key]) or "ms"]
+    numbers = read_numbers(table, key, given.decimal)
+    delays = [None if number is None else times(number, unit_ns) for number in numbers]
+    check_span(table, key, delays, "It counts from the request's arrival.")
+    return delays

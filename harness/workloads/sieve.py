@@ -4,12 +4,11 @@ The sieve keeps every row that the window may need, and a few more. The exact cu
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
 from harness.core.request import NS_PER_S
-from harness.files.table import ROWS_PER_STEP, Ambiguous, Table
+from harness.files.table import ROWS_PER_STEP
 from harness.workloads.generate import check_range
 from harness.workloads.trace import MAX_REQUESTS, MAX_TIME_NS
 
@@ -41,70 +40,38 @@ class Window:
 @dataclass
 class Sieve:
     window: Window
-    times_ns: Callable[[Table], list[int]]
     margin_ns: int
     """How far a time may still move after the sieve has seen it."""
     can_read_again: bool
-    known_first: Table | None = None
-    """The log's earliest row, if an earlier reading has found it."""
+    lead_ns: int = 0
+    """By how much the earliest arrival that is known precedes that of the first row."""
+    assumed_lead_ns: float = math.inf
+    """The same when rows before the window were first let go."""
     in_order: bool = True
-    complete: bool = False
-    """The window is full, unless the rest of the log is out of order."""
-    stale: bool = False
-    """Rows before the window were let go, and then an earlier first arrival moved the window."""
-    _due: int = ROWS_PER_SIFT
-    _skipped_from: int | None = None
 
-    def is_due(self, table: Table) -> bool:
-        return self.window != Window() and len(table) >= self._due
+    def lost_rows(self, times_ns: list[int]) -> bool:
+        """Whether an earlier arrival has moved the window, so that the log must be read again."""
+        self.lead_ns = max(self.lead_ns, times_ns[0] - min(times_ns))
+        return self.lead_ns > self.assumed_lead_ns
 
-    def sift(self, table: Table) -> Table:
-        if not table:
-            return table
-        try:
-            times = self._from_first_ns(table)
-        except Ambiguous:
-            self._due = 2 * len(table)
-            return table
-        self.in_order &= all(earlier <= later for earlier, later in pairwise(times))
+    def sift(self, times_ns: list[int]) -> list[int] | None:
+        """The rows to keep. None if the window is full, unless the rest is out of order."""
+        self.lost_rows(times_ns)
+        times = [time - times_ns[0] + self.lead_ns for time in times_ns]
+        self.in_order &= not self.lead_ns and all(one <= then for one, then in pairwise(times))
         margin, start, end = self.margin_ns, self.window.start_ns, self.window.end_ns
         within = sorted(time for time in times if time >= start + (margin if start else 0))
         if self.window.limit and len(within) >= self.window.limit:
             end = min(end, within[self.window.limit - 1])
         if self.in_order and times[-1] > end + margin:
-            self.complete = True
-            return table
-        start = start if self.can_read_again else 0
-        if self.known_first is None:
-            first = table.numbers[times.index(0)]
-            self.stale |= self._skipped_from not in (None, first)
-            if any(margin < time < start - margin for time in times):
-                self._skipped_from = first
-        # The first and the last arrival stay, since windows and messages count from them.
-        last = times.index(max(times))
-        kept = table.select(
-            [
-                row
-                for row, time in enumerate(times)
-                if time <= margin or start - margin <= time <= end + margin or row == last
-            ]
-        )
-        self._due = 2 * len(kept) + ROWS_PER_SIFT
-        return kept
-
-    def missed_first(self, table: Table) -> Table | None:
-        """At the end: the earliest row, if the log has to be read again to count from it."""
-        if self._skipped_from is None:
             return None
-        first = self._from_first_ns(table).index(0)
-        moved = self.stale or table.numbers[first] != self._skipped_from
-        return table.select([first]) if moved else None
-
-    def _from_first_ns(self, table: Table) -> list[int]:
-        rows = table
-        if self.known_first is not None:
-            rows = self.known_first.select([0])
-            rows.append(table)
-        times = self.times_ns(rows)
-        first = min(times)
-        return [time - first for time in times[len(rows) - len(table) :]]
+        start = start if self.can_read_again else 0
+        if any(margin < time < start - margin for time in times):
+            self.assumed_lead_ns = min(self.assumed_lead_ns, self.lead_ns)
+        # The first row and the first and last arrivals stay, since times count from them.
+        ends = (0, times.index(max(times)))
+        return [
+            row
+            for row, time in enumerate(times)
+            if time <= margin or start - margin <= time <= end + margin or row in ends
+        ]

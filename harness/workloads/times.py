@@ -3,35 +3,34 @@
 import re
 from collections import defaultdict
 from decimal import Decimal
-from itertools import repeat
+from itertools import pairwise
+from operator import sub
 from typing import Any
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
 from harness.core.words import counted
-from harness.files.dates import read_dates
 from harness.files.doubts import warn
-from harness.files.numbers import Number, is_number, read_numbers, times
+from harness.files.numbers import read_numbers, times
 from harness.files.table import Table
+from harness.workloads.clocks import find_clock, public_layout, stamps_ns
 from harness.workloads.generate import stream
 from harness.workloads.layouts import (
     DURATION_ENDINGS,
     END_KEYS,
-    EXTRA_KEYS,
     NATIVE_TIME,
-    START_KEYS,
     UNIT_NS,
-    ColumnMap,
     Columns,
     unit_in_name,
 )
 from harness.workloads.trace import MAX_TIME_NS
 
 TICK_NS = {"minute": 60 * NS_PER_S, "second": NS_PER_S}
-# Seconds since 1970 in the years 2010 to 2040: a span so narrow that it fits one unit at most.
-_EPOCH_S = (1_262_304_000, 2_240_611_200)
+EXTRA_KEYS = tuple(f"extra{number}" for number in range(1, 7))
 _EVIDENTLY_EPOCH_NS = 100_000_000 * NS_PER_S
-_WITH_UNIT = re.compile(r"\s*(\d{1,15}(?:\.\d{1,15})?) ?(s|ms|[uµμ]s|ns)\s*")
+_PART = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?(s|ms|[uµμ]s|ns|m|h)")
+_WITH_UNITS = re.compile(rf"\s*(?:{_PART.pattern}){{1,3}}\s*")
+_PART_NS = UNIT_NS | {"µs": 1000, "μs": 1000, "m": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
 _NO_DURATION = (None, "", "-", "-1", -1)
 # nginx and AWS give these in seconds.
 _IN_SECONDS = ("requesttime", "upstreamresponsetime", "targetprocessingtime")
@@ -39,56 +38,59 @@ _ERASES = "Ends taken for arrivals hide the bursts."
 
 
 def read_arrivals(
-    table: Table, layout: ColumnMap, given: Columns, calls: list[str | None], seed: int
+    table: Table, given: Columns, calls: list[str | None], seed: int
 ) -> tuple[list[int], dict[str, str]]:
     """The times, and the rules by which they were read if the file is not a plain trace."""
-    key, rules = layout.time, {"layout": layout.name} if layout.name else {}
+    clock, layout = find_clock(table, given), table.layout or public_layout(table)
+    key, rules = clock.key, {"layout": layout} if layout else {}
     if key is None:
         if given.spread:
             raise InputError(f"--spread: {table.path} has no times to spread. Drop the flag.")
         return [0] * len(table), rules | {"arrivals": "all at once"}
-    times_ns, unit = _stamps_ns(table, key, layout, given)
-    native = key == NATIVE_TIME and unit == "ms"
+    times_ns, unit = stamps_ns(table, key, given)
+    native, tick = key == NATIVE_TIME and unit == "ms", _tick(times_ns)
     if unit and not native:
         rules["time_unit"] = unit
     if given.spread:
-        if not (tick := _tick(times_ns)):
+        if not tick:
             raise InputError(
                 f"--spread: the times in {table.path} are finer than whole seconds. Drop the flag."
             )
         times_ns = _spread(times_ns, calls, TICK_NS[tick], seed)
         rules["spread"] = f"within each {tick}, seed {seed}"
-    elif not native:
-        _doubt_coarse_times(table, key, times_ns, calls)
-    if layout.duration:
-        durations_ns = _durations_ns(table, layout.duration, given)
-        if unknown := durations_ns.count(None):
+    elif tick and not native and any(len(each) > 1 for each in _by_time(times_ns, calls).values()):
+        warn(
+            f"{table.path}: the times in {table.names[key]} are whole {tick}s, so each {tick}'s "
+            f"requests seem to come in one burst. Spread them within their {tick}: "
+            "trace import --spread."
+        )
+    if clock.duration:
+        if unknown := [n for n, c in enumerate(table.columns[clock.duration]) if c in _NO_DURATION]:
             warn(
-                f"{table.path}: {table.names[layout.duration]} is missing in "
-                f"{counted(unknown, 'row')}, first {table.place(durations_ns.index(None))}. "
+                f"{table.path}: {table.names[clock.duration]} is missing in "
+                f"{counted(len(unknown), 'row')}, first {table.place(unknown[0])}. "
                 "There, the end is taken for the arrival."
             )
-        times_ns = _less(times_ns, durations_ns)
-        rules["arrivals"] = f"{table.names[key]} less {table.names[layout.duration]}"
-    elif key not in START_KEYS:
-        _doubt_ends(table, key)
+        times_ns = list(map(sub, times_ns, _durations_ns(table, clock.duration, given)))
+        rules["arrivals"] = f"{table.names[key]} less {table.names[clock.duration]}"
+    elif not clock.is_start:
+        _doubt_ends(table, key, times_ns)
     elif not native:
         rules["arrivals"] = table.names[key]
     start_ns = min(times_ns)
-    if not native or layout.duration or start_ns >= _EVIDENTLY_EPOCH_NS:
+    earliest = table.place(times_ns.index(start_ns))
+    if not native or clock.duration or start_ns >= _EVIDENTLY_EPOCH_NS:
         times_ns = [time_ns - start_ns for time_ns in times_ns]
-    earliest = table.place(times_ns.index(min(times_ns)))
     check_span(table, key, times_ns, f"Compare it with the earliest, at {earliest}.")
     return times_ns, rules
 
 
-def rough_arrivals_ns(table: Table, layout: ColumnMap, given: Columns) -> list[int]:
+def rough_arrivals_ns(table: Table, given: Columns) -> list[int]:
     """From an arbitrary start, before any spreading, and with no warnings."""
-    if layout.time is None:
-        return [0] * len(table)
-    times_ns, _ = _stamps_ns(table, layout.time, layout, given)
-    if layout.duration:
-        return _less(times_ns, _durations_ns(table, layout.duration, given))
+    clock = find_clock(table, given)
+    times_ns = stamps_ns(table, clock.key, given)[0] if clock.key else [0] * len(table)
+    if clock.duration:
+        return list(map(sub, times_ns, _durations_ns(table, clock.duration, given)))
     return times_ns
 
 
@@ -98,42 +100,10 @@ def check_span(table: Table, key: str, times_ns: list[Any], remedy: str) -> None
         raise table.bad_cell(times_ns.index(latest_ns), key, cause)
 
 
-def _stamps_ns(
-    table: Table, key: str, layout: ColumnMap, given: Columns
-) -> tuple[list[int], str | None]:
-    """The time column, and its unit if it holds numbers."""
-    table.require(key)
-    cells = table.columns[key]
-    if isinstance(cells[0], str) and ":" in cells[0] and not is_number(cells[0]):
-        if "date" in table.columns and key != "date" and ":" in cells[0][:3]:
-            table.require("date")
-            pairs = zip(table.columns["date"], cells, strict=True)
-            table = table.with_column(key, [f"{day} {time}" for day, time in pairs])
-        return read_dates(table, key, given.date_order), None
-    numbers = read_numbers(table, key, given.decimal, required=True)
-    unit = layout.time_unit
-    if unit is None or (layout.name and not given.time_unit):
-        unit = _epoch_unit(numbers) or unit
-    if unit is None:
-        raise InputError(
-            f"{table.path}: the column {table.names[key]} does not show its unit. Call it "
-            "arrival_ms if it is in milliseconds, or say: trace import --time-unit s|ms|us|ns."
-        )
-    return list(map(times, numbers, repeat(UNIT_NS[unit]))), unit
-
-
-def _epoch_unit(numbers: list[Number]) -> str | None:
-    for unit, unit_ns in UNIT_NS.items():
-        first_s, last_s = (times(pick(numbers), unit_ns) // NS_PER_S for pick in (min, max))
-        if _EPOCH_S[0] <= first_s and last_s < _EPOCH_S[1]:
-            return unit
-    return None
-
-
-def _durations_ns(table: Table, key: str, given: Columns) -> list[int | None]:
-    """Cells such as 1.5ms have a unit of their own. Plain numbers have the column's."""
+def _durations_ns(table: Table, key: str, given: Columns) -> list[int]:
+    """Cells such as 1.5ms or 1m2s have units of their own. Plain numbers have the column's."""
     cells = [None if cell in _NO_DURATION else cell for cell in table.columns[key]]
-    spelled = [_WITH_UNIT.fullmatch(cell) if isinstance(cell, str) else None for cell in cells]
+    spelled = [isinstance(cell, str) and _WITH_UNITS.fullmatch(cell) for cell in cells]
     plain = [None if found else cell for cell, found in zip(cells, spelled, strict=True)]
     numbers = read_numbers(table.with_column(key, plain), key, given.decimal)
     unit = given.duration_unit or unit_in_name(table.names[key])
@@ -143,17 +113,13 @@ def _durations_ns(table: Table, key: str, given: Columns) -> list[int | None]:
             "Say which: trace import --duration-unit s|ms|us|ns."
         )
     durations_ns = [
-        times(Decimal(found[1]), UNIT_NS.get(found[2], UNIT_NS["us"]))
+        sum(times(Decimal(part), _PART_NS[own]) for part, own in _PART.findall(found[0]))
         if found
-        else (None if number is None else times(number, UNIT_NS[unit or "s"]))
+        else times(number or 0, UNIT_NS[unit or "s"])
         for found, number in zip(spelled, numbers, strict=True)
     ]
     check_span(table, key, durations_ns, "It is the time that one request took.")
     return durations_ns
-
-
-def _less(ends_ns: list[int], durations_ns: list[int | None]) -> list[int]:
-    return [end - (duration or 0) for end, duration in zip(ends_ns, durations_ns, strict=True)]
 
 
 def _tick(times_ns: list[int]) -> str | None:
@@ -164,9 +130,7 @@ def _tick(times_ns: list[int]) -> str | None:
     return "minute" if minutes and len(set(times_ns)) > 2 else "second"
 
 
-def _calls_by_time(
-    times_ns: list[int], calls: list[str | None]
-) -> dict[int, dict[object, list[int]]]:
+def _by_time(times_ns: list[int], calls: list[str | None]) -> dict[int, dict[object, list[int]]]:
     """For each time, the rows of each call."""
     found: dict[int, dict[object, list[int]]] = defaultdict(lambda: defaultdict(list))
     for row, (time_ns, call) in enumerate(zip(times_ns, calls, strict=True)):
@@ -177,7 +141,7 @@ def _calls_by_time(
 def _spread(times_ns: list[int], calls: list[str | None], tick_ns: int, seed: int) -> list[int]:
     """Evenly at random, as Poisson arrivals are. Rows keep their order, and calls stay whole."""
     spread, first_ns = list(times_ns), min(times_ns)
-    for time_ns, rows_by_call in _calls_by_time(times_ns, calls).items():
+    for time_ns, rows_by_call in _by_time(times_ns, calls).items():
         # A generator for each tick, so that a window's arrivals are those of the whole log.
         rng = stream(seed, f"spread {time_ns - first_ns}")
         offsets_ns = sorted(rng.randrange(0, tick_ns, 1000) for _ in rows_by_call)
@@ -187,35 +151,23 @@ def _spread(times_ns: list[int], calls: list[str | None], tick_ns: int, seed: in
     return spread
 
 
-def _doubt_coarse_times(
-    table: Table, key: str, times_ns: list[int], calls: list[str | None]
-) -> None:
-    if not (tick := _tick(times_ns)):
-        return
-    seen: dict[int, object] = {}
-    pairs = enumerate(zip(times_ns, calls, strict=True))
-    if any(seen.setdefault(time, call or row) != (call or row) for row, (time, call) in pairs):
-        warn(
-            f"{table.path}: the times in {table.names[key]} are whole {tick}s, so each {tick}'s "
-            f"requests seem to come in one burst. Spread them within their {tick}: "
-            "trace import --spread."
-        )
-
-
-def _doubt_ends(table: Table, key: str) -> None:
+def _doubt_ends(table: Table, key: str, times_ns: list[int]) -> None:
     """The time column is not known to mark the start, and no duration was subtracted."""
-    durations = [other for other in table.names if other.endswith(DURATION_ENDINGS)]
+    # Lines are written as requests end, so times that often go back a little are starts.
+    steps_back = sum(0 < one - then < 60 * NS_PER_S for one, then in pairwise(times_ns[:1000]))
+    shuffled = steps_back >= 3 and 0.1 < steps_back / len(times_ns[:1000]) < 0.5
+    if key not in END_KEYS and (shuffled or "httprequestlatency" in table.names):
+        return  # So is the timestamp beside Google Cloud's httpRequest.latency.
+    durations = [other for other in table.names if other.endswith(tuple(DURATION_ENDINGS))]
     # An access log's added fields have no names, but nginx writes durations with three decimals.
     durations += [
         other
         for other in EXTRA_KEYS
-        if table.layout == "access-log"
-        and re.fullmatch(r"\d+\.\d{3}", str(table.columns.get(other, [""])[0]))
+        if re.fullmatch(r"\d+\.\d{3}", str(table.columns.get(other, [""])[0]))
     ]
     time = table.names[key]
     if duration := next((other for other in durations if other != key), None):
-        name = table.names[duration]
-        unit = " --duration-unit s" if duration in EXTRA_KEYS else ""
+        name, unit = table.names[duration], " --duration-unit s" * (duration in EXTRA_KEYS)
         warn(
             f"{table.path}: {name} looks like a duration, and most logs stamp the end of a "
             f"request. {_ERASES} If {time} marks the end, say: trace import "

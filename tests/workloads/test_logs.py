@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from harness.core.errors import InputError
 from harness.files import delimited
 from harness.files.doubts import InputWarning
+from harness.files.table import Query
 from harness.files.tabular import read_steps
-from harness.workloads import sieve
+from harness.workloads import reading
 from harness.workloads.importing import Window, cut, import_trace
 from harness.workloads.layouts import Columns
 from harness.workloads.reading import read_trace
@@ -105,7 +106,7 @@ def test_a_batchs_answer_shares_its_tokens_among_its_inputs(log):
 
 def test_long_lines_are_parsed_a_few_at_a_time(log):
     path = log(*({"tokens": n, "vector": "0" * 2_000_000} for n in range(3)))
-    assert [step.columns["tokens"] for step in read_steps(path, ["tokens"])] == [[0, 1], [2], []]
+    assert [step.columns["tokens"] for step in read_steps(path, Query(["tokens"]))] == [[0, 1], [2], []]
 
 
 def test_a_calls_total_is_not_taken_for_each_inputs_length(log):
@@ -263,7 +264,7 @@ def windowed(path, columns, window):
     """Read in small steps, so that the sieve has work to do."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(delimited, "ROWS_PER_STEP", 4)
-        patch.setattr(sieve, "ROWS_PER_SIFT", 8)
+        patch.setattr(reading, "ROWS_PER_SIFT", 8)
         whole = cut(read_trace(path, columns), window)
         return import_trace(path, columns, window).requests, whole.requests
 

@@ -3,57 +3,38 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from harness.files.doubts import warn
-from harness.files.logs.lines import warn_of_lost
-from harness.files.table import Step, Table
+from harness.files.json_rows import Records
+from harness.files.table import Table
 
 Record = dict[str, Any]
 OPERATION = "gen_ai.operation.name"
 
 
-def flatten_records(table: Table, steps: Iterable[Step]) -> Iterator[Step]:
+def flatten_records(table: Table, steps: Iterable[Records]) -> Iterator[Records]:
     """The rows that a known log's records hold. The first records decide; other JSON passes."""
-    flatten, decided, lost, first_lost = None, False, 0, 0
-    try:
-        for places, records in steps:
-            if records and not decided:
-                table.layout, flatten = _find_format(records)
-                decided = True
-                _doubt_wrapping(table, records[0])
-            if flatten:
-                pairs = []
-                for place, record in zip(places, records, strict=True):
-                    rows = flatten(record) if isinstance(record, dict) else [record]
-                    pairs += [(place, row) for row in rows]
-                    if flatten is _tei_event and _object(record).get("level") == "ERROR":
-                        lost, first_lost = lost + 1, first_lost or place
-                places, records = [place for place, _ in pairs], [row for _, row in pairs]
-            yield places, records
-    finally:
-        warn_of_lost(table, lost, first_lost)
+    flatten, decided = None, False
+    for places, records in steps:
+        if records and not decided:
+            found = next(filter(None, map(_format, records[:100])), None)
+            table.layout, flatten = found or (table.layout, None)
+            decided = True
+        if flatten:
+            numbered = list(zip(places, records, strict=True))
+            if table.layout == "tei":
+                table.unread.extend(at for at, each in numbered if each.get("level") == "ERROR")
+            pairs = [(place, row) for place, record in numbered for row in flatten(record)]
+            places, records = [place for place, _ in pairs], [row for _, row in pairs]
+        yield places, records
 
 
-def _doubt_wrapping(table: Table, first: object) -> None:
-    if {"log", "stream", "time"} <= _object(first).keys():
-        warn(
-            f"{table.path} is Docker's own file, so every line that the server printed is taken "
-            "for a request, arriving when it was printed. Import the output of `docker logs`."
-        )
-
-
-def _find_format(
-    records: list[Any],
-) -> tuple[str, Callable[[Record], Iterable[Record]]] | tuple[None, None]:
-    for record in _objects(records[:100]):
-        if "resourceSpans" in record or "scopeSpans" in record:
-            return "opentelemetry", _otlp_spans
-        if {"context", "start_time", "attributes", "kind"} <= record.keys():
-            return "opentelemetry", _console_span
-        if "custom_id" in record and ("body" in record or "response" in record):
-            return "openai-batch", _batch_row
-        if str(record.get("target")).startswith("text_embeddings_"):
-            return "tei", _tei_event
-    return None, None
+def _format(record: Record) -> tuple[str, Callable[[Record], Iterable[Record]]] | None:
+    if "resourceSpans" in record or "scopeSpans" in record:
+        return "opentelemetry", _otlp_spans
+    if {"context", "start_time", "attributes", "kind"} <= record.keys():
+        return "opentelemetry", _console_span
+    if "custom_id" in record and ("body" in record or "response" in record):
+        return "openai-batch", _batch_row
+    return ("tei", _tei_event) if str(record.get("target")).startswith("text_embeddings_") else None
 
 
 def _object(value: object) -> Record:
