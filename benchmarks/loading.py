@@ -1,7 +1,8 @@
-"""Time and memory to load 1,000,000 requests against 100,000: python benchmarks/loading.py
+"""CPU time and memory to load 1,000,000 requests against 100,000: python benchmarks/loading.py
 
 Each load runs in a fresh process. Memory is the peak RSS above that process's size before the load.
 With --long-log ROWS, it instead imports the first 300 requests of a log in Azure's layout.
+With --against PYTHON, it compares CPU time with the batch-budget of that interpreter, in turns.
 """
 
 import argparse
@@ -25,6 +26,13 @@ LAYOUTS = {
     "azure": (
         "TIMESTAMP,ContextTokens,GeneratedTokens\r\n",
         lambda i, ms, n: f"{START + timedelta(milliseconds=ms)},{n},{i % 500}\r\n",
+    ),
+    "serve": (
+        "",
+        lambda i, ms, n: (
+            f'{{"start_time":"{START + timedelta(milliseconds=ms)}+00:00","route":"/embed",'
+            f'"status":200,"duration_ms":7.5,"tokens":[{n}],"class":null}}\n'
+        ),
     ),
 }
 
@@ -55,17 +63,31 @@ def status_mb(field: str) -> float:
 
 
 def load(path: Path, limit: int | None) -> None:
-    before_mb, started = status_mb("VmRSS"), time.perf_counter()
+    before_mb, started = status_mb("VmRSS"), time.process_time()
     trace = import_trace(path, window=Window(limit=limit)) if limit else read_trace(path)
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     print(json.dumps([len(trace.requests), seconds, status_mb("VmHWM") - before_mb]))
 
 
-def measure(path: Path, requests: int, *flags: str) -> tuple[float, float]:
-    answer = subprocess.check_output([sys.executable, __file__, "--load", str(path), *flags])
+def measure(
+    path: Path, requests: int, *flags: str, python: str = sys.executable
+) -> tuple[float, float]:
+    answer = subprocess.check_output([python, __file__, "--load", str(path), *flags])
     loaded, seconds, megabytes = json.loads(answer)
     assert loaded == requests
     return seconds, megabytes
+
+
+def compare(layout: str, other: str, repeats: int) -> dict[str, object]:
+    """The median of the turns' ratios: ours over the other's, on 1,000,000 rows."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(path := Path(folder, "log"), layout, 1_000_000)
+        turns = [
+            (measure(path, 1_000_000), measure(path, 1_000_000, python=other))
+            for _ in range(repeats)
+        ]
+    seconds, megabytes = (statistics.median(a[n] / b[n] for a, b in turns) for n in (0, 1))
+    return {"layout": layout, "s_ratio": seconds, "mb_ratio": megabytes}
 
 
 def main() -> None:
@@ -75,6 +97,7 @@ def main() -> None:
     parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--limit", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--long-log", type=int, metavar="ROWS", help="45 bytes of disk a row")
+    parser.add_argument("--against", metavar="PYTHON", help="that of another installation")
     parser.add_argument("--out")
     options = parser.parse_args()
     if options.load:
@@ -88,6 +111,11 @@ def main() -> None:
             seconds, megabytes = measure(Path(folder, "log.csv"), 300, "--limit", "300")
         row = {"rows": options.long_log, "seconds": seconds, "megabytes": megabytes}
         publish(options.out, first_300=[row])
+        return
+    if options.against:
+        layouts = options.layout or LAYOUTS
+        rows = [compare(layout, options.against, options.repeats) for layout in layouts]
+        publish(options.out, against=rows)
         return
     rows = []
     for layout in options.layout or LAYOUTS:

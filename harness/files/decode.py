@@ -9,7 +9,6 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import filterfalse
 from pathlib import Path
 
 from harness.core.errors import InputError
@@ -17,11 +16,13 @@ from harness.files.doubts import warn
 
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_DOCUMENT_CHARACTERS = 500_000_000
-SAMPLE_BYTES = 32_000_000
+SAMPLE_BYTES = 20_000_000
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+"""A byte-order mark shows these for certain."""
 _LIKELY = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"),
-    *("utf-32-be", "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256"),
-    *("iso8859-2", "koi8-r", "cp932", "euc-jp", "cp949", "gb18030"),
+    *(*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "iso8859-2"),
+    *("koi8-r", "cp932", "euc-jp", "cp949", "gb18030"),
 )
 _REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1250."
 
@@ -43,7 +44,7 @@ def iter_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     try:
         with Path(path).open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            buffered = io.BufferedReader(source, SAMPLE_BYTES)  # type: ignore[type-var]
+            buffered = io.BufferedReader(source, SAMPLE_BYTES + 4)  # To a character's end.
             start = buffered.peek()
             encoding = _encoding(start, path, encoding)
             # A lone CR ends a line only where most lines end so: a stray one shifts no row.
@@ -77,20 +78,21 @@ def _encoding(start: bytes, path: Path, named: str | None) -> str:
 
     answer = detect(start, include_encodings=_LIKELY, max_bytes=SAMPLE_BYTES, compat_names=False)
     found, kind = answer["encoding"], answer["mime_type"]
-    if named and found == "utf-8" and "utf" not in named.lower() and not start.isascii():
-        warn(f"{path} looks like UTF-8, but is read as {named}. Check --encoding.")
-    if found and found.startswith(("utf-8-sig", "utf-16", "utf-32")):
+    if found in _MARKED or (named and found and found.startswith(f"{named.lower()}-")):
         return found
     if named:
+        if found == "utf-8" and "utf" not in named.lower() and not start.isascii():
+            warn(f"{path} looks like UTF-8, but is read as {named}. Check --encoding.")
         return named
     if not found and kind != "application/octet-stream":
         raise InputError(f"{path} is not text but {kind}. Unpack it, or save it as CSV or text.")
-    if not found or found in ("ascii", "utf-8"):
+    if not found or found in ("ascii", "utf-8") or (start.isascii() and "utf" not in found):
         return "utf-8"
-    line = next(filterfalse(bytes.isascii, io.BytesIO(start)), b"").decode(found, "replace")
-    example = next(filterfalse(str.isascii, line.split(" ")), "").strip()[:40]
+    text = start.decode(found, "replace")
+    at = odd.start() if (odd := re.search(r"[^\0-\x7f]", text)) else 0
+    example = text[max(at - 20, text.rfind("\n", 0, at) + 1) : at + 20].split("\n")[0].strip()
     warn(
-        f"{path} is not UTF-8, so it is read as {found}, as in {example!r}. That "
+        f"{path} does not look like UTF-8, so it is read as {found}, as in {example!r}. That "
         f"is a guess. {_REMEDY}"
     )
     return found

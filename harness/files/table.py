@@ -35,7 +35,7 @@ def column_key(name: str) -> str:
 
 def shown(cell: object) -> str:
     """A cell for a message."""
-    text = {list: "a list", dict: "an object"}.get(type(cell)) or repr(cell)
+    text = {"list": "a list", "dict": "an object"}.get(type(cell).__name__) or repr(cell)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 

@@ -33,6 +33,7 @@ def unpack_calls(table: Table, *keys: str | None) -> list[Request]:
         return requests
     texts, lengths = (table.columns[key] if key else [None] * len(table) for key in keys)
     for row, (text, length) in enumerate(zip(texts, lengths, strict=True)):
+        inputs: list[Any]
         inputs = (text or [None]) if is_input_list(text) and not is_token_ids(text) else [text]
         if not (isinstance(length, list) and length):
             # Beside several inputs, the one length is that of the whole call.
@@ -42,8 +43,8 @@ def unpack_calls(table: Table, *keys: str | None) -> list[Request]:
         if len(inputs) != len(length):
             raise table.fault(row, "the texts and the lengths differ in number. Give one for each.")
         for member, (each, size) in enumerate(zip(inputs, length, strict=True), 1):
-            content = (None, len(each)) if is_token_ids(each) else (each, size)
-            requests.append((row, member if len(inputs) > 1 else None, *content))
+            each, size = (None, len(each)) if is_token_ids(each) else (each, size)
+            requests.append((row, member if len(inputs) > 1 else None, each, size))
         if len(requests) > MAX_ROWS:
             raise table.fault(
                 row, f"the calls hold over {MAX_ROWS:,} requests. Use a part of them."

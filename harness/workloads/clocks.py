@@ -72,7 +72,7 @@ def find_clock(table: Table, given: Columns) -> Clock:
     if given.duration_unit and not duration:
         raise InputError("--duration-unit has no column to apply to. Add --duration-column NAME.")
     ends = [samples[other] for other in END_KEYS if other in samples]
-    is_start = bool(re.search("start|begin|arriv|receivedat|requestcreation", key or "")) or any(
+    is_start = bool(re.search("start|beg[ia]n|arriv|receivedat|requestcreation", key or "")) or any(
         _precedes(samples.get(key or "", {}), end) for end in ends
     )
     table.settled[columns] = clock = Clock(key, duration, is_start)

@@ -161,7 +161,7 @@ def _doubt_routes(table: Table) -> None:
         if (table.layout and key in ("path", "route")) or key in METRIC_KEYS:
             mixed = len(seen) > 1
         else:
-            embeds = {"embed" in value for value in seen if "/" in value}
+            embeds = {"embed" in value for value in seen if "/" in value[:-1]}
             mixed = len(embeds) > 1 or (len(seen) > 1 and any(map(_HOUSEKEEPING.search, seen)))
         if mixed:
             name = table.names[key]

@@ -109,6 +109,8 @@ def _read_rows(
             f"{path} is a log of TEI in which no call has a total_time. Log at the level info and "
             "without --disable-spans."
         )
+    if given.pattern and not table.rows_read:
+        raise InputError(f"--pattern fits no line of {path}. Try a shorter one first.")
     if table or (table.names and not table.columns):
         table = rows.requests(table)
     rows.check(table)
@@ -143,7 +145,7 @@ def _metas(step: Table) -> Iterable[_Meta]:
 
 def _calls(table: Table, given: Columns) -> list[str | None]:
     key = find_column(table, given, "call")
-    calls = read_names(table, key) if key else [None] * len(table)
+    calls: list[str | None] = read_names(table, key) if key else [None] * len(table)
     if not given.renumber:
         return calls
     numbers: dict[str, str] = {}

@@ -7,6 +7,7 @@ import pytest
 
 from harness.analysis.retrieval import rank
 from harness.core.errors import InputError
+from harness.embed.source import Source
 from harness.files.decode import iter_lines
 from harness.files.doubts import InputWarning
 from harness.workloads.corpus import read_retrieval
@@ -91,7 +92,88 @@ def test_text_from_a_pdf_keeps_its_nuls():
     ]
 
 
-def test_polish_is_read_only_in_its_own_encoding():
-    with pytest.raises(InputError, match=r"Windows-1252.*--encoding.*cp1250"):
-        list(iter_lines(CASES / "polish-cp1250.txt"))
-    assert "Łożysko należy" in next(iter_lines(CASES / "polish-cp1250.txt", "cp1250"))
+@pytest.mark.parametrize("name", ["polish-cp1250.txt", "hungarian-cp1250.txt"])
+def test_central_european_text_is_read_in_its_own_encoding(name):
+    with pytest.warns(InputWarning, match="read as cp1250.*--encoding"):
+        assert texts(name) == (CASES / name).read_text("cp1250").splitlines()
+
+
+def texts(name, *columns, **flags):
+    return [entry.text for entry in Source(CASES / name, *columns, **flags)]
+
+
+PUMP, VALVE = "The pump is in the hall.", "Close the valve first."
+
+
+def test_stray_quotation_marks_merge_no_documents():
+    with pytest.raises(InputError, match=r"line 3: .*quotation mark.*--quoting none"):
+        texts("quote-merge.tsv", "text", "id")
+    found = texts("quote-merge.tsv", "text", "id", quoting="none")
+    assert (len(found), found[1][:6], found[3]) == (5, '"Close', 'The pipe is 12"')
+
+
+@pytest.mark.parametrize("column", ["0", "1", "2", "text"])
+def test_a_row_is_not_taken_for_a_header(column):
+    with pytest.raises(InputError, match="--no-header"):
+        texts("collection.tsv", column)
+    found = texts("collection.tsv", "2", no_header=True)
+    assert found == [PUMP, VALVE, "Drain the tank before winter."]
+
+
+def test_a_fence_and_a_total_are_documents():
+    assert texts("fence.csv", "text") == [PUMP, "```", VALVE]
+    assert texts("total.csv", "text") == [PUMP, VALVE, "Total"]
+
+
+@pytest.mark.parametrize(("column", "ids"), [("_id", ["a", "b"]), ("id", ["7", "8"])])
+def test_two_keys_that_look_alike_stay_apart(column, ids):
+    assert [entry.id for entry in Source(CASES / "two-ids.jsonl", "text", column)] == ids
+
+
+def test_serves_log_is_read_after_kubectl_logs():
+    with pytest.warns(InputWarning, match="left out 3 lines.*first line 1"):
+        trace = imported("kubectl-logs.log")
+    assert (len(trace.requests), len({each.call for each in trace.requests})) == (8, 4)
+
+
+def test_a_recording_with_two_spellings_of_a_class_is_read_whole():
+    with pytest.warns(InputWarning, match="line 5: class is 'query', but line 4 spells it 'Query'"):
+        trace = imported("two-spellings.jsonl")
+    assert [each.class_name for each in trace.requests][2:] == ["=1+1", "Query", "query"]
+
+
+def test_envoys_overloaded_calls_are_requests_too():
+    assert times_ms(imported("envoy.log", FIXED)) == [0, 10, 20, 590]
+    assert times_ms(imported("envoy.log", FIXED, where=("flags!=-",))) == [0, 10]
+
+
+def test_nginxs_finer_clock_wins():
+    assert times_ms(imported("nginx-msec.jsonl", FIXED)) == [0, 1, 2]
+
+
+CALLS_MS = [second + n for second in (0, 2000, 4000) for n in (0, 2, 4, 6)]
+
+
+def test_composes_prefix_is_taken_off():
+    assert times_ms(imported("compose.log")) == sorted(2 * CALLS_MS)
+
+
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [
+        ("traefik.jsonl", "RequestPath=/v1/embeddings"),
+        ("cloudrun.json", "httpRequest.requestUrl=https://embed.example/v1/embeddings"),
+    ],
+)
+def test_mixed_paths_are_pointed_out_wherever_they_are(name, where):
+    with pytest.warns(InputWarning, match=f"--where {where.partition('=')[0]}=VALUE"):
+        assert len(imported(name, FIXED).requests) == 17
+    assert times_ms(imported(name, FIXED, where=(where,))) == CALLS_MS
+
+
+def test_ollamas_log_is_read_with_its_two_doubts():
+    with pytest.warns(InputWarning) as caught:
+        trace = imported("ollama.log", FIXED)
+    paths, seconds = (str(each.message) for each in caught)
+    assert "--where path=" in paths and "whole seconds" in seconds
+    assert (len(trace.requests), trace.origin["arrivals"]) == (17, "time less latency")

@@ -3,21 +3,33 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from harness.cli.trace import app
+from harness.cli.app import build_app
+from harness.cli.options.traces import Ruler
 from harness.core.errors import InputError
 from harness.workloads.reading import read_trace
 
 
+@pytest.fixture(scope="module")
+def app():
+    return build_app()
+
+
 @pytest.fixture
-def trace(tmp_path, monkeypatch):
+def invoke(app, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def invoke(line, *more):
-        done = CliRunner().invoke(app, [*line.split(), *map(str, more)], catch_exceptions=False)
+        words = ["trace", *line.split(), *map(str, more)]
+        done = CliRunner().invoke(app, words, catch_exceptions=False)
         assert done.exit_code == 0, done.output
-        return done.stdout
+        return done
 
     return invoke
+
+
+@pytest.fixture
+def trace(invoke):
+    return lambda *words: invoke(*words).stdout
 
 
 def test_show_counts_the_articles_tokens(trace):
@@ -27,26 +39,33 @@ def test_show_counts_the_articles_tokens(trace):
     assert sum(each["requests"] for each in shown["histogram"]) == 64
 
 
-def test_show_needs_no_model_for_lengths(cli, tmp_path):
+def test_show_needs_no_model_for_lengths(invoke, tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("arrival_ms,tokens,class\n5,256,\x1b[31m\n1005,257,[b]\n")
-    empty = str(tmp_path / "cache")
-    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": empty, "BATCH_BUDGET_CACHE": empty}
-    ran = cli("trace", "show", "t.csv", "--json", env=env)
-    assert (ran.status, ran.json["duration_ms"], ran.json["overlong_share"]) == (0, 1000, 0.5)
-    assert r"\x1b[31m 1, [b] 1" in ran.err
-    assert ran.err.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
+    monkeypatch.delattr(Ruler, "_count")
+    ran = invoke("show t.csv --json")
+    shown = json.loads(ran.stdout)
+    assert (shown["duration_ms"], shown["overlong_share"]) == (1000, 0.5)
+    assert r"\x1b[31m 1, [b] 1" in ran.stderr
+    assert ran.stderr.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
 
 
-def test_doubts_and_repeated_flags_are_warned_of_on_standard_error(cli, tmp_path):
+def test_doubts_and_repeated_flags_are_warned_of_on_standard_error(invoke, tmp_path):
     (tmp_path / "l.csv").write_text("ts,tokens,\x1b[31mlatency\n1772532000.5,7,1\n")
-    flags = ["--seed=1", "--seed", "2", "--where", "tokens=7", "--where", "tokens=8"]
-    ran = cli("trace", "import", "l.csv", "--out", "t.jsonl", *flags, "--force", "--force")
-    repeated, doubt = ran.err.splitlines()
+    flags = "--seed=1 --seed 2 --where tokens=7 --where tokens=8 --force --force"
+    ran = invoke(f"import l.csv --out t.jsonl {flags}")
+    repeated, doubt = ran.stderr.splitlines()
     assert (
         repeated == "Warning: --seed takes one value and was given 2 times. Only the last counts."
     )
     assert doubt.startswith(r"Warning: l.csv: \x1b[31mlatency looks like a duration")
-    assert (ran.status, ran.out[:24]) == (0, "Wrote t.jsonl: 1 request")
+    assert ran.stdout.startswith("Wrote t.jsonl: 1 request")
+
+
+def test_a_pattern_reads_any_log(trace, tmp_path):
+    (tmp_path / "l").write_text("at 10:00:00.5 got 7\nat 10:00:02 got 9\n")
+    pattern = r"at (?P<time>\S+) got (?P<tokens>\d+)"
+    made = json.loads(trace("import l --out t.jsonl --json --pattern", pattern))
+    assert (made["duration_ms"], made["total_tokens"]) == (1500, 16)
 
 
 def test_make_overwrites_only_when_forced(trace):

@@ -1,4 +1,5 @@
 import csv
+import errno
 import io
 import json
 from pathlib import Path
@@ -6,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import harness
 from harness.core.errors import InputError
 from harness.embed.file import embed_file
 from harness.files.doubts import InputWarning
@@ -87,10 +87,28 @@ def test_a_document_may_hold_line_breaks_or_nuls(embed):
     assert len(embed(CASES / "pdf-nul.txt")) == 3
 
 
-def test_a_named_encoding_gives_the_vectors_of_the_right_text(cli, tmp_path):
-    polish = CASES / "polish-cp1250.txt"
-    refused = cli("embed", polish, "--out", "v.npy")
-    assert refused.status == 2 and "--encoding" in refused.err
-    assert cli("embed", polish, "--out", "v.npy", "--encoding", "cp1250").err == ""
-    expected = harness.embed(polish.read_text("cp1250").splitlines())
-    assert np.abs(np.load(tmp_path / "v.npy") - expected).max() <= 1e-5
+def test_another_encoding_gives_the_vectors_of_the_same_text(embed, tmp_path):
+    expected = embed("t.txt", "á b c\nd é f\n")
+    (tmp_path / "t.txt").write_text("á b c\nd é f\n", "cp1250")
+    assert np.array_equal(embed("t.txt", encoding="cp1250"), expected)
+
+
+@pytest.mark.parametrize("other_disk", [False, True])
+def test_vectors_and_ids_are_written_through_links(embed, tmp_path, monkeypatch, other_disk):
+    (far := tmp_path / "far").mkdir()
+    for name in ("v.npy", "v.ids.txt"):
+        (far / name).write_text("stale")
+        (tmp_path / name).symlink_to(far / name)
+    rename = Path.replace
+
+    def within_a_disk(self, target):
+        if other_disk and (far in self.parents) != (far in target.parents):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        return rename(self, target)
+
+    monkeypatch.setattr(Path, "replace", within_a_disk)
+    vectors = embed("t.csv", "id,text\nx,a\n", text_column="text", id_column="id")
+    assert np.array_equal(np.load(far / "v.npy"), vectors) and len(vectors) == 1
+    assert (far / "v.ids.txt").read_text() == "x\n"
+    assert (tmp_path / "v.npy").is_symlink() and (tmp_path / "v.ids.txt").is_symlink()
+    assert not list(tmp_path.rglob("*.partial"))

@@ -19,7 +19,7 @@ def lines_of(folder, data, encoding=None):
     return list(iter_lines(folder / "f", encoding))
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*guess")
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
 @pytest.mark.parametrize(
@@ -30,10 +30,9 @@ def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, ending, pa
 
 
 def test_utf16_without_a_bom_is_found_in_chinese_too(tmp_path):
-    assert lines_of(tmp_path, "泵在哪里检查轴承\n温度\n".encode("utf-16-le")) == [
-        "泵在哪里检查轴承",
-        "温度",
-    ]
+    lines = ["泵在哪里检查轴承", "温度", ""]
+    with pytest.warns(InputWarning, match="read as utf-16-le"):
+        assert lines_of(tmp_path, "\n".join(lines).encode("utf-16-le")) == lines[:2]
 
 
 def test_only_line_endings_end_lines(tmp_path):
@@ -41,17 +40,31 @@ def test_only_line_endings_end_lines(tmp_path):
     assert lines_of(tmp_path, f"{odd}\nnext\n".encode()) == [odd, "next"]
 
 
-@given(st.lists(st.text("aü泵😀 ", max_size=9), max_size=9), st.integers(4, 9))
-def test_lines_do_not_depend_on_where_blocks_end(tmp_path_factory, lines, block_bytes):
+@given(st.lists(st.text("aü泵😀 ", max_size=9), max_size=9), st.integers(1, 9))
+def test_lines_do_not_depend_on_where_the_sample_ends(tmp_path_factory, lines, sample_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decode, "_BLOCK_BYTES", block_bytes)
-        data = "".join(f"{line}\r\n" for line in lines).encode()
-        assert lines_of(tmp_path_factory.getbasetemp(), data) == lines
+        patch.setattr(decode, "SAMPLE_BYTES", sample_bytes + 4)
+        data = "".join(f"{line}\r\n" for line in ["head", *lines]).encode()
+        assert lines_of(tmp_path_factory.getbasetemp(), data)[1:] == lines
 
 
 def test_windows_1252_is_found_after_a_long_ascii_start(tmp_path):
-    with pytest.warns(InputWarning, match="line 100001.*Windows-1252.*guess.*--encoding"):
+    with pytest.warns(InputWarning, match="read as cp1252, as in 'café'.*guess.*--encoding"):
         assert lines_of(tmp_path, b"plain\n" * 100_000 + b"caf\xe9")[-1] == "café"
+
+
+def test_a_byte_that_does_not_fit_is_refused_by_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(decode, "SAMPLE_BYTES", 1000)
+    with pytest.raises(InputError, match=r"line 5001: the text is not in utf-8.*--encoding"):
+        lines_of(tmp_path, b"plain\n" * 5000 + b"caf\xe9\nmore\n")
+
+
+@pytest.mark.parametrize("data", ["Grüße\n".encode() + b"caf\xe9\n", b"caf\xe9\n" + "ü".encode()])
+def test_mixed_encodings_are_a_guess_unless_one_is_named(tmp_path, data):
+    with pytest.warns(InputWarning, match="not look like UTF-8.*guess"):
+        lines_of(tmp_path, data)
+    with pytest.raises(InputError, match="mix encodings"):
+        lines_of(tmp_path, data, "utf-8")
 
 
 @pytest.mark.parametrize(
@@ -79,14 +92,14 @@ def test_western_text_passes_as_windows_1252(tmp_path, text):
         ("cp1251", "Где мой кран? Вот наш цех, там вода."),
         ("koi8-r", "Где находится насос"),
         ("cp1253", "Πού είναι η αντλία"),
-        ("shift_jis", "ポンプはどこですか"),
+        ("shift_jis", "ポンプはどこですか。毎週軸受を点検してください。"),
         ("euc-kr", "펌프는 어디에 있습니까"),
         ("gbk", "泵在哪里检查轴承"),
     ],
 )
-def test_other_encodings_are_refused_until_they_are_named(tmp_path, encoding, text):
-    with pytest.raises(InputError, match=r"line 2.*--encoding"):
-        lines_of(tmp_path, f"a\n{text}".encode(encoding))
+def test_other_encodings_are_found_and_named(tmp_path, encoding, text):
+    with pytest.warns(InputWarning, match=r"read as \w+.*--encoding"):
+        assert lines_of(tmp_path, f"a\n{text}".encode(encoding)) == ["a", text]
     assert lines_of(tmp_path, text.encode(encoding), encoding) == [text]
 
 
@@ -95,11 +108,11 @@ def test_a_named_encoding_is_checked(tmp_path):
         with pytest.raises(InputError, match=f"--encoding {name}: no such"):
             lines_of(tmp_path, b"a", name)
     with pytest.raises(InputError, match="line 2: the text is not in utf-8"):
-        lines_of(tmp_path, b"a\ncaf\xe9", "UTF8")
+        lines_of(tmp_path, b"a\ncaf\xe9", "utf-8")
     with pytest.warns(InputWarning, match="looks like UTF-8"):
         lines_of(tmp_path, "Größe".encode(), "cp1250")
     assert lines_of(tmp_path, "泵".encode("utf-8-sig"), "cp1250") == ["泵"]
-    assert lines_of(tmp_path, "pump".encode("utf-16-be"), "utf-16") == ["pump"]
+    assert lines_of(tmp_path, "the pump".encode("utf-16-be"), "utf-16") == ["the pump"]
 
 
 @pytest.mark.parametrize("text", ["Item\0\n", "abc\0\nde\0\n", "A\x001 is it.\n" * 900])
@@ -118,12 +131,9 @@ def test_a_pipe_is_read():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ("ü\n".encode() + b"caf\xe9\n", "line 2.*mixes encodings"),
-        (b"caf\xe9\n" + "ü\n".encode(), "mixes encodings"),
-        ("Где находится насос".encode("cp1251"), "Save it as UTF-8"),
         (bytes(range(256)) * 4, "binary"),
-        (b"name" + bytes(500), "binary"),
-        (b"PK\x03\x04rest", "save the sheet as CSV"),
+        (b"PK\x03\x04rest", "not text but application/zip.*save it as CSV"),
+        (b"%PDF-1.7\n1 0 obj", "not text but application/pdf"),
         (gzip.compress(b"text" * 99, mtime=0)[:-9], "damaged gzip"),
     ],
 )

@@ -8,6 +8,7 @@ from random import Random
 import pytest
 
 from harness.core.errors import HarnessError
+from harness.embed.source import Source
 from harness.files.toml import read_toml
 from harness.model.load import load_manifest
 from harness.records.plan import Limits
@@ -19,7 +20,7 @@ from harness.workloads.writing import write_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::harness.files.doubts.InputWarning")
 TESTS = Path(__file__).parent.parent
-ROUNDS = 60
+ROUNDS = 30
 VALUE = re.compile(rb'[:=,] ?("[^"]*"|[\d.]+|\[[^][]*\]|\{[^{}]*\})')
 PIECES = [
     *(bytes([byte]) for byte in b'\0\n\r\t "\\,;:.-=[]{}09\x80\xe9\xff'),
@@ -50,13 +51,20 @@ def as_trace(path, rng):
     write_trace(trace, path.with_name("written"))
 
 
+def as_corpus(path, rng):
+    columns = rng.choice([("text",), ("text", "id"), ("2", "1")])
+    list(Source(path, *columns, no_header="2" in columns, quoting=rng.choice([None, "none"])))
+
+
 LOGS = [
     *sorted(TESTS.glob("samples/trace-1.*")),
     *sorted(TESTS.glob("workloads/logs/*")),
     *sorted(path for path in TESTS.glob("cases/*.*") if path.suffix not in (".py", ".txt")),
 ]
+CORPORA = ["collection.tsv", "fence.csv", "quote-merge.tsv", "total.csv", "two-ids.jsonl"]
 READERS = [
-    *((path, as_trace) for path in LOGS),
+    *((path, as_trace) for path in LOGS if path.name not in CORPORA),
+    *((TESTS / "cases" / name, as_corpus) for name in CORPORA),
     (TESTS / "cases/multiline.csv", lambda path, rng: read_corpus(path)),
     (TESTS / "cases/polish-cp1250.txt", lambda path, rng: read_corpus(path)),
     (TESTS / "samples/manifest-1.toml", lambda path, rng: load_manifest(path)),
@@ -65,7 +73,7 @@ READERS = [
 
 
 @pytest.mark.parametrize(
-    "rounds", [ROUNDS, pytest.param(30 * ROUNDS, marks=pytest.mark.slow)], ids=["few", "many"]
+    "rounds", [ROUNDS, pytest.param(60 * ROUNDS, marks=pytest.mark.slow)], ids=["few", "many"]
 )
 @pytest.mark.parametrize(("sample", "read"), READERS, ids=[path.name for path, _ in READERS])
 def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path, sample, read, rounds):

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +66,19 @@ def test_an_unclear_column_is_asked_for(tmp_path):
     with pytest.raises(InputError, match="--texts-column"):
         read_corpus(tmp_path / "t.csv")
     assert read_corpus(tmp_path / "t.csv", "Body") == {"x": ["b"]}
+
+
+def test_a_batch_file_gives_its_texts():
+    with pytest.warns(InputWarning, match="left out 2 rows with token IDs"):
+        assert read_texts(Path(__file__).parent / "logs/batch.jsonl") == ["one", "two", "three"]
+
+
+def test_no_text_is_lost_to_a_fence_a_total_or_a_quotation_mark(tmp_path):
+    (tmp_path / "t.csv").write_text("text,n\n```,\nTotal,3\n")
+    assert read_texts(tmp_path / "t.csv") == ["```", "Total"]
+    (tmp_path / "t.tsv").write_text('n\ttext\n1\t"One\n2\tTwo"\n')
+    with pytest.raises(InputError, match="line 2: a cell opens with a quotation mark"):
+        read_texts(tmp_path / "t.tsv")
 
 
 def test_an_empty_corpus_is_refused(tmp_path):

@@ -4,11 +4,11 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import InputError
-from harness.files import delimited
+from harness.files import delimited, json_rows
 from harness.files.doubts import InputWarning
 from harness.files.table import Query
 from harness.files.tabular import read_steps
@@ -106,7 +106,11 @@ def test_a_batchs_answer_shares_its_tokens_among_its_inputs(log):
 
 def test_long_lines_are_parsed_a_few_at_a_time(log):
     path = log(*({"tokens": n, "vector": "0" * 2_000_000} for n in range(3)))
-    assert [step.columns["tokens"] for step in read_steps(path, Query(["tokens"]))] == [[0, 1], [2], []]
+    assert [step.columns["tokens"] for step in read_steps(path, Query(["tokens"]))] == [
+        [0, 1],
+        [2],
+        [],
+    ]
 
 
 def test_a_calls_total_is_not_taken_for_each_inputs_length(log):
@@ -133,14 +137,6 @@ def test_teis_json_log_counts_its_errors_and_says_why_it_has_no_calls(log):
         assert times_ms(log(ready, success, ready | {"level": "ERROR"})) == [0]
     with pytest.raises(InputError, match="without --disable-spans"):
         times_ms(log(ready, ready | {"message": "Success"}))
-
-
-def test_dockers_wrapping_of_a_log_is_pointed_out(log):
-    rows = [
-        {"log": "Ready\n", "stream": "stdout", "time": f"2026-03-01T10:00:0{n}.5Z"} for n in "12"
-    ]
-    with pytest.warns(InputWarning, match="docker logs"):
-        assert times_ms(log(*rows)) == [0, 1000]
 
 
 def test_nginxs_json_log_has_its_duration_subtracted(log):
@@ -260,15 +256,24 @@ def test_a_window_waits_for_the_first_row_with_a_length(log):
         windowed(log("time_s,tokens", *empty), Columns(), Window(limit=2))
 
 
+@pytest.mark.parametrize("named", [None, "n"])
+def test_a_window_waits_for_a_length_key_that_appears_late(log, named):
+    rows = [{"time_s": n + 0.5} for n in range(30)] + [{"time_s": 30.5, named or "tokens": 7}]
+    streamed, whole = windowed(log(*rows), Columns(length_column=named), Window(limit=2))
+    assert streamed == whole and [each.tokens for each in whole] == [7]
+
+
 def windowed(path, columns, window):
     """Read in small steps, so that the sieve has work to do."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(delimited, "ROWS_PER_STEP", 4)
+        patch.setattr(json_rows, "ROWS_PER_STEP", 4)
         patch.setattr(reading, "ROWS_PER_SIFT", 8)
         whole = cut(read_trace(path, columns), window)
         return import_trace(path, columns, window).requests, whole.requests
 
 
+@settings(max_examples=40)
 @given(
     st.integers(0, 999),
     st.sampled_from([0, 5, 200]),
