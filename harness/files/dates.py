@@ -15,9 +15,10 @@ from harness.files.table import Table, Unsettled
 
 DateOrder = Literal["day-first", "month-first"]
 
-_TIME = re.compile(
+_STAMP = re.compile(
+    r"(?s)([^:]{0,60}+(?<=\d{4}):|[^:]{0,60})"  # In an access log, a colon follows the year.
     r"(?<!\d)(\d{1,2}:\d\d)(?::([0-5]\d|60)(?:[.,](\d+))?)?(?![\d.:])"
-    r"(?:\s*([AaPp])\.?[Mm]\b\.?)?\s*((?:[A-Z]{1,5}\b)?(?:[-+]\d\d(?::?\d\d)?)?)"
+    r"(?:\s*([AaPp])\.?[Mm]\b\.?)?\s*((?:[A-Z]{1,5}\b)?(?:[-+]\d\d(?::?\d\d)?)?)(.*)"
 )
 _FILLER = re.compile(r"\b(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*|\b(?:at|utc)\b|(?<=\d)[a-z]{1,2}\b")
 _CLEAR = ("%Y %m %d", "%Y%m%d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
@@ -30,17 +31,20 @@ def read_dates(table: Table, key: str, order: DateOrder | None = None) -> list[i
     day_rows: dict[str, int] = {}
     zone_rows: dict[str, int] = {}
     days, clock_ns = [], []
+    last: object = None
     for row, cell in enumerate(table.columns[key]):
-        if not (found := isinstance(cell, str) and _TIME.search(cell)):
+        if not (found := isinstance(cell, str) and _STAMP.fullmatch(cell)):
             raise table.bad_cell(row, key, f"not a date with a time of day. {_REMEDY}")
-        minute, seconds, fraction, half, zone = found.groups("")
-        try:
-            whole_s = _minute_s(minute, half, zone) + int(seconds or 0)
-        except ValueError:
-            raise table.bad_cell(row, key, f"which is no time of day. {_REMEDY}") from None
-        zone_rows.setdefault(zone, row)
-        days.append(day_rows.setdefault(f"{cell[: found.start()]} {cell[found.end() :]}", row))
-        clock_ns.append(whole_s * NS_PER_S + int(fraction[:9].ljust(9, "0")))
+        before, minute, seconds, fraction, half, zone, after = found.groups("")
+        if last != (last := (before, minute, half, zone, after)):
+            try:
+                minute_ns = _minute_s(minute, half, zone) * NS_PER_S
+            except ValueError:
+                raise table.bad_cell(row, key, f"which is no time of day. {_REMEDY}") from None
+            zone_rows.setdefault(zone, row)
+            day = day_rows.setdefault(f"{before} {after}", row)
+        days.append(day)
+        clock_ns.append(minute_ns + int(seconds + fraction[:9].ljust(9, "0")))
     offsets = {_offset_s(zone) for zone in zone_rows}
     if len(zone_rows) > 1 and (None in offsets or ("" in zone_rows and offsets != {0})):
         row = next(row for zone, row in zone_rows.items() if not zone or _offset_s(zone) is None)

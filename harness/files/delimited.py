@@ -6,7 +6,7 @@ A pasted table may have spaces, fences and short rows. In a corpus these are tex
 import csv
 import re
 from collections.abc import Iterator
-from itertools import chain, islice, tee
+from itertools import chain, islice, repeat, tee
 
 from harness.core.errors import InputError
 from harness.core.words import counted
@@ -39,7 +39,7 @@ def delimited_steps(
     if exact and width == 1 and suffix != ".tsv":
         separator = _NO_SEPARATOR
     if not exact:
-        lines = (line.replace("\r\n", "\n") for line in lines)
+        lines = map(str.replace, lines, repeat("\r\n"), repeat("\n"))
     # Most programs write TSV without quoting, so there a cell may well open with a quote.
     in_doubt = separator == "\t" or (separator == _NO_SEPARATOR and suffix != ".csv")
     if table.query.quoting == "none":

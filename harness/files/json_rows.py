@@ -21,6 +21,7 @@ Records = tuple[Sequence[int], list[Any]]
 _PREAMBLE = re.compile(r"(?:[\s\ufeff]++|(?://|#|```)[^\r\n]*+)*+")
 _CHARACTERS_PER_STEP = 4_000_000
 """A line may hold whole vectors, which take several times its size once they are parsed."""
+_decode = msgspec.json.Decoder(dict).decode
 _decode_leniently = json.JSONDecoder(strict=False).raw_decode
 
 
@@ -31,24 +32,22 @@ def skip(text: str, position: int = 0) -> int:
 
 def line_records(table: Table, lines: Iterator[str], other_lines: bool) -> Iterator[Records]:
     """With `other_lines`, those that hold no record are noted, and are no fault."""
-    decode, first = msgspec.json.Decoder(dict).decode, 1
+    first = 1
     for step in in_groups(lines, ROWS_PER_STEP, _CHARACTERS_PER_STEP):
-        places: list[int] = []
-        rows: list[Any] = []
-        for place, line in enumerate(step, first):
-            try:
-                rows.append(decode(line))
-            except (ValueError, RecursionError):
+        places = range(first, first := first + len(step))
+        try:
+            records: Records = places, list(map(_decode, step))
+        except (ValueError, RecursionError):
+            values = []
+            for place, line in zip(places, step, strict=True):
                 try:
-                    values = _parse(table, line.strip().removesuffix(","), place)
-                    rows += _objects(table, values)[1]
+                    values += _checked(table, _parse(table, line.strip().removesuffix(","), place))
                 except InputError:
                     if not other_lines:
                         raise
                     table.unread.append(place)
-            places += [place] * (len(rows) - len(places))
-        first += len(step)
-        yield places, rows
+            records = [place for place, _ in values], [row for _, row in values]
+        yield records
 
 
 def document_records(table: Table, text: str) -> Records:
@@ -57,7 +56,7 @@ def document_records(table: Table, text: str) -> Records:
         if len(unnamed := table.query.unnamed) == 1:
             rows = [row if isinstance(row, dict | list) else {unnamed[0]: row} for row in rows]
         table.unit, values = "record", list(enumerate(rows, 1))
-    return _objects(table, values)
+    return [place for place, _ in _checked(table, values)], [row for _, row in values]
 
 
 def object_steps(table: Table, records: Iterable[Records]) -> Iterator[Step]:
@@ -94,14 +93,14 @@ def _reach(value: Any, dotted: str) -> Any:
     return value[dotted] if isinstance(value, dict) else None
 
 
-def _objects(table: Table, values: list[tuple[int, Any]]) -> Records:
+def _checked(table: Table, values: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
     for place, row in values:
         if not isinstance(row, dict):
             raise InputError(
                 f"{table.path}, {table.unit} {place}: found {shown(row)} where an object belongs. "
                 'Write each row as {"name": value, ...}.'
             )
-    return [place for place, _ in values], [row for _, row in values]
+    return values
 
 
 def _parse(table: Table, text: str, line: int) -> list[tuple[int, Any]]:

@@ -1,6 +1,7 @@
 """A row with a list of inputs is one call of several requests."""
 
 from contextlib import suppress
+from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -33,22 +34,23 @@ def unpack_calls(table: Table, *keys: str | None) -> list[Request]:
         return requests
     texts, lengths = (table.columns[key] if key else [None] * len(table) for key in keys)
     for row, (text, length) in enumerate(zip(texts, lengths, strict=True)):
+        if text is None and isinstance(length, list) and length:  # As in serve's log.
+            members = range(1, len(length) + 1) if len(length) > 1 else [None]
+            requests += zip(repeat(row), members, repeat(None), length)
+            continue
         inputs: list[Any]
         inputs = (text or [None]) if is_input_list(text) and not is_token_ids(text) else [text]
         if not (isinstance(length, list) and length):
             # Beside several inputs, the one length is that of the whole call.
             length = [None if len(inputs) > 1 or length == [] else length] * len(inputs)
-        elif text is None:
-            inputs *= len(length)
         if len(inputs) != len(length):
             raise table.fault(row, "the texts and the lengths differ in number. Give one for each.")
         for member, (each, size) in enumerate(zip(inputs, length, strict=True), 1):
             each, size = (None, len(each)) if is_token_ids(each) else (each, size)
             requests.append((row, member if len(inputs) > 1 else None, each, size))
-        if len(requests) > MAX_ROWS:
-            raise table.fault(
-                row, f"the calls hold over {MAX_ROWS:,} requests. Use a part of them."
-            )
+    if len(requests) > MAX_ROWS:
+        row = requests[MAX_ROWS][0]
+        raise table.fault(row, f"the calls hold over {MAX_ROWS:,} requests. Use a part of them.")
     return requests
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.core.errors import InputError
@@ -81,10 +82,15 @@ class RowFilter:
                 "Call one text or tokens, or use trace import with --text-column, "
                 "--length-column, --texts FILE or --lengths histogram:FILE.",
             )
-        empty = list(range(len(table)))
+        empty: Sequence[int] = range(len(table))
         for key in filter(None, (length, text)):
-            cells = table.columns[key]
-            empty = [row for row in empty if _is_absent(cells[row], key == length)]
+            cells, blank = table.columns[key], ("", "-") if key == length else ()
+            empty = [
+                row
+                for row in empty
+                if (cell := cells[row]) is None
+                or (cell.strip() in blank if type(cell) is str else not cell and cell == [])
+            ]
         if not empty:
             return table
         names = " or ".join(table.names[key] for key in (text, length) if key)
@@ -134,10 +140,6 @@ class RowFilter:
             names, place = self._first_empty
             warn(f"{table.path}: {left_out} with no {names}, first {place}. {_DRAW}")
         return rules
-
-
-def _is_absent(cell: object, is_length: bool) -> bool:
-    return is_length and cell.strip() in ("", "-") if isinstance(cell, str) else cell in (None, [])
 
 
 def _spelled(cell: object) -> str:

@@ -38,7 +38,7 @@ from harness.workloads.times import (
     read_arrivals,
     rough_arrivals_ns,
 )
-from harness.workloads.trace import FORMAT, MAX_TOKENS, Arrival, Trace
+from harness.workloads.trace import FORMAT, MAX_TOKENS, Arrival, Trace, arrivals
 
 _SIDE_NAMES = (*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS, OPERATION)
 """Columns that bear on how the others are read."""
@@ -187,19 +187,17 @@ def _requests(
     def counts(table: Table, key: str) -> list[int | None]:
         return read_counts(table, key, MAX_TOKENS, given.decimal)
 
-    return tuple(
-        map(
-            Arrival,
-            ids,
-            arrivals_ns,
-            optional(None if times_alone else text, read_strings),
-            optional(None if times_alone else length, counts),
-            optional(find_column(table, given, "class"), read_classes),
-            _delays_ns(table, given, "deadline"),
-            _delays_ns(table, given, "cancel"),
-            optional(find_column(table, given, "output"), counts),
-            calls,
-        )
+    return arrivals(
+        len(ids),
+        ids,
+        arrivals_ns,
+        optional(None if times_alone else text, read_strings),
+        optional(None if times_alone else length, counts),
+        optional(find_column(table, given, "class"), read_classes),
+        _delays_ns(table, given, "deadline"),
+        _delays_ns(table, given, "cancel"),
+        optional(find_column(table, given, "output"), counts),
+        calls,
     )
 
 

@@ -1,8 +1,11 @@
 """A workload: which requests arrive, and when."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import repeat
 from operator import attrgetter
 
 from harness.core.request import NS_PER_S
@@ -30,6 +33,14 @@ class Arrival:
     output_tokens: int | None = None
     call: str | None = None
     """Requests with the same value came in one call. None is a call of its own."""
+
+
+def arrivals(count: int, *columns: Iterable[object]) -> tuple[Arrival, ...]:
+    """From a column for each field. A frozen class's constructor takes three times as long."""
+    made = tuple(map(object.__new__, repeat(Arrival, count)))
+    for each, column in zip(fields(Arrival), columns, strict=True):
+        deque(map(getattr(Arrival, each.name).__set__, made, column), 0)
+    return made
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,26 @@
 import json
 
 import pytest
-from typer.testing import CliRunner
 
-from harness.cli.app import build_app
 from harness.cli.options.traces import Ruler
-from harness.core.errors import InputError
 from harness.workloads.reading import read_trace
 
 
-@pytest.fixture(scope="module")
-def app():
-    return build_app()
+@pytest.fixture
+def invoke(cli):
+    return lambda line, *more: cli("trace", *line.split(), *more)
 
 
 @pytest.fixture
-def invoke(app, tmp_path, monkeypatch):
+def trace(invoke, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def invoke(line, *more):
-        words = ["trace", *line.split(), *map(str, more)]
-        done = CliRunner().invoke(app, words, catch_exceptions=False)
-        assert done.exit_code == 0, done.output
-        return done
+    def run(*words):
+        ran = invoke(*words)
+        assert ran.status == 0, ran.err
+        return ran.out
 
-    return invoke
-
-
-@pytest.fixture
-def trace(invoke):
-    return lambda *words: invoke(*words).stdout
+    return run
 
 
 def test_show_counts_the_articles_tokens(trace):
@@ -43,22 +34,22 @@ def test_show_needs_no_model_for_lengths(invoke, tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("arrival_ms,tokens,class\n5,256,\x1b[31m\n1005,257,[b]\n")
     monkeypatch.delattr(Ruler, "_count")
     ran = invoke("show t.csv --json")
-    shown = json.loads(ran.stdout)
+    shown = json.loads(ran.out)
     assert (shown["duration_ms"], shown["overlong_share"]) == (1000, 0.5)
-    assert r"\x1b[31m 1, [b] 1" in ran.stderr
-    assert ran.stderr.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
+    assert r"\x1b[31m 1, [b] 1" in ran.err
+    assert ran.err.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
 
 
 def test_doubts_and_repeated_flags_are_warned_of_on_standard_error(invoke, tmp_path):
     (tmp_path / "l.csv").write_text("ts,tokens,\x1b[31mlatency\n1772532000.5,7,1\n")
     flags = "--seed=1 --seed 2 --where tokens=7 --where tokens=8 --force --force"
     ran = invoke(f"import l.csv --out t.jsonl {flags}")
-    repeated, doubt = ran.stderr.splitlines()
+    repeated, doubt = ran.err.splitlines()
     assert (
         repeated == "Warning: --seed takes one value and was given 2 times. Only the last counts."
     )
     assert doubt.startswith(r"Warning: l.csv: \x1b[31mlatency looks like a duration")
-    assert ran.stdout.startswith("Wrote t.jsonl: 1 request")
+    assert ran.out.startswith("Wrote t.jsonl: 1 request")
 
 
 def test_a_pattern_reads_any_log(trace, tmp_path):
@@ -68,10 +59,10 @@ def test_a_pattern_reads_any_log(trace, tmp_path):
     assert (made["duration_ms"], made["total_tokens"]) == (1500, 16)
 
 
-def test_make_overwrites_only_when_forced(trace):
+def test_make_overwrites_only_when_forced(trace, invoke):
     trace("make --requests 5 --out t.jsonl")
-    with pytest.raises(InputError, match="--force"):
-        trace("make --out t.jsonl")
+    refused = invoke("make --out t.jsonl")
+    assert refused.status == 2 and "--force" in refused.err
     trace("make --arrivals burst --burst-size 3 --rate 3 --requests 4 --out t.jsonl --force")
     assert [each.arrival_ns // 10**6 for each in read_trace("t.jsonl").requests] == [0, 1, 2, 1000]
 
@@ -79,9 +70,9 @@ def test_make_overwrites_only_when_forced(trace):
 @pytest.mark.parametrize(
     "flags", ["--rate 0", "--rate nan", "--requests 0", "--cv 3", "--mix a=1", "--duration-s 1e8"]
 )
-def test_make_names_the_wrong_flag(trace, tmp_path, flags):
-    with pytest.raises(InputError, match=flags.split()[0]):
-        trace(f"make --out t.jsonl {flags}")
+def test_make_names_the_wrong_flag(invoke, tmp_path, flags):
+    refused = invoke(f"make --out t.jsonl {flags}")
+    assert refused.status == 2 and flags.split()[0] in refused.err
     assert not list(tmp_path.iterdir())
 
 
