@@ -73,7 +73,7 @@ class Source:
 
     def _steps(self, column: str) -> Iterator[Table]:
         """In JSON, the first rows may lack the key, so they wait until a row shows it."""
-        wanted = list(dict.fromkeys(filter(None, [column, self.id_column])))
+        wanted = list(filter(None, [column, self.id_column]))
         query = Query(
             wanted, "corpus", self.encoding, header=not self.no_header, quoting=self.quoting
         )

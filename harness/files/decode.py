@@ -30,7 +30,8 @@ _REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1250."
 def read_text(
     path: Path, max_characters: int = MAX_DOCUMENT_CHARACTERS, encoding: str | None = None
 ) -> str:
-    return re.sub("\r\r?\n?", "\n", joined(iter_pieces(path, encoding), path, max_characters))
+    lines = (re.sub("\r\r?\n?$", "\n", piece) for piece in iter_pieces(path, encoding))
+    return joined(lines, path, max_characters)
 
 
 def iter_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -104,15 +105,15 @@ def can_read_twice(path: Path) -> bool:
 
 
 def joined(pieces: Iterable[str], path: Path, most: int = MAX_DOCUMENT_CHARACTERS) -> str:
-    text = io.StringIO()
+    kept, size = [], 0
     for piece in pieces:
-        text.write(piece)
-        if text.tell() > most:
+        kept.append(piece)
+        if (size := size + len(piece)) > most:
             raise InputError(
                 f"{path} has more than {most:,} characters, the limit for a file of its kind. "
                 "Check that it is the right file, or split it."
             )
-    return text.getvalue()
+    return "".join(kept)
 
 
 def whole_lines(pieces: Iterable[str], path: Path) -> Iterator[str]:

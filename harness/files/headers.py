@@ -93,12 +93,8 @@ def numbered_header(table: Table, top: Sequence[str], is_tsv: bool) -> Header:
         )
     separator = "\t" if is_tsv else next(iter(even or parting), "\t")
     width = next(iter(widths[separator]), 1)
-    if (
-        separator == "\t"
-        and not table.query.quoting
-        and lines
-        and lines[0].count("\t") != width - 1
-    ):
+    plain_width = lines[0].count("\t") + 1 if lines else width
+    if separator == "\t" and not table.query.quoting and plain_width != width:
         raise two_quotings(table, top.index(lines[0]) + 1)
     return Header(0, separator, [str(position + 1) for position in range(width)])
 

@@ -107,7 +107,8 @@ class Table:
         return self.fault(row, f"{self.names[key]} is {shown(cell)}, {cause}", kind)
 
     def listing(self) -> str:
-        return ", ".join(name[:40] for name in list(self.names.values())[:30]) or "none"
+        names = list(dict.fromkeys(self.names.values()))
+        return ", ".join(name[:40] for name in names[:30]) or "none"
 
     def lacks(self, what: str, remedy: str) -> InputError:
         """In JSON, a key may yet turn up."""

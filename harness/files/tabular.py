@@ -62,10 +62,9 @@ def _fill(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
 
 def _fill_exactly(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
     """One column for each wanted name: the one spelled so, or else the only one like it."""
-    for wanted in step.query.wanted:
-        alike = [
-            (name.strip(), each) for name, each in cells if column_key(name) == column_key(wanted)
-        ]
+    for wanted in dict.fromkeys(step.query.wanted):
+        key = column_key(wanted)
+        alike = [(name.strip(), each) for name, each in cells if column_key(name) == key]
         for name, values in sorted(alike, key=lambda pair: pair[0] != wanted):
             chosen = step.names[wanted] = step.settled.setdefault(("name", wanted), name)
             if name == chosen and wanted not in step.columns:

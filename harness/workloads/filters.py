@@ -121,8 +121,8 @@ class RowFilter:
         rules = {}
         if table.unread:
             warn(
-                f"{table.path}: left out {counted(len(table.unread), table.unit)} with no request "
-                f"in the log's format, first {table.unit} {min(table.unread)}."
+                f"{table.path}: left out {counted(len(table.unread), table.unit)} of other output, "
+                f"first {table.unit} {min(table.unread)}. Any request there is missing."
             )
         if self.conditions:
             names = ", ".join(each.name for each in self.conditions.values())

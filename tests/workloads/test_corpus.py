@@ -94,6 +94,11 @@ def test_squad_labels_each_question_with_its_passage(tmp_path):
     assert read_retrieval(tmp_path / "s.json") == expected
 
 
+def test_squad_may_be_flattened(tmp_path):
+    (tmp_path / "s.csv").write_text("Question,Context\nP?,A\nQ?,A\n")
+    assert read_corpus(tmp_path / "s.csv") == {"question": ["P?", "Q?"], "passage": ["A"]}
+
+
 def test_xquad_has_its_published_size(shared):
     found = read_retrieval(shared("data/xquad.de.json"))
     assert (len(found.questions), len(found.passages)) == (1190, 240)
