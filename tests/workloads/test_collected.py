@@ -30,6 +30,7 @@ ENVELOPES = {
     "docker's file, cut": lambda line: docker(line[:30]) + "\n" + docker(f"{line[30:]}\n"),
     "compose": lambda line: f"\x1b[36membed-1  | \x1b[0m{line}",
     "compose -t": lambda line: f"app_embed_1 | {AT} {line}",
+    "compose -t, tight": lambda line: f"embed-1  | {AT}{line}",
     "swarm": lambda line: f"embed.1.x7k2@node-3    | {line}",
     "kubectl": lambda line: f"[pod/embed-7d9c-x2/server] {AT[:-1]}+01:00 {line}",
     "cri": lambda line: f"{AT[:23]}Z stdout F {line}",

@@ -14,7 +14,7 @@ _PREFIX = re.compile(
     (?: [\w.@-]++ \ ++ \| \ ? | \[pod/[^]]++\] \  )?  # Compose or Swarm; kubectl logs --prefix
     (?: {_SECOND} (?:\.\d++)? {_ZONE} \ (?P<stream>std(?:out|err)) \ (?P<tag>[FP]) \ ?  # CRI's file
       # --timestamps. Nine digits tell it from a server's own time, but old kubelets drop zeros.
-      | {_SECOND} (?: \.\d{{9}} {_ZONE} \ | (?:\.\d++)? {_ZONE} \ (?=[{{\[]|{_SECOND}) )
+      | {_SECOND} (?: \.\d{{9}} {_ZONE} \ ? | (?:\.\d++)? {_ZONE} \ (?=[{{\[]|{_SECOND}) )
     )?
     """,
     re.VERBOSE,
