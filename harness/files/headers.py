@@ -51,8 +51,9 @@ def find_header(top: Sequence[str], query: Query) -> Header | None:
     if len(first.names) == len(query.unnamed) and all(map(_BARE.fullmatch, first.names)):
         return Header(first.end - 1, first.separator, list(query.unnamed))
     widest = max(splits[: 5 * len(_SEPARATORS)], key=lambda each: len(each.names))
-    is_banner = query.kind == "log" and len(widest.names) == 1 and " " in widest.names[0].strip()
-    return widest if widest in named and not is_banner else None
+    last = next(each for each in reversed(splits) if each.separator == widest.separator)
+    is_prose = len(last.names) != len(widest.names) or any(n.count(" ") > 2 for n in widest.names)
+    return None if query.kind == "log" and (is_prose or widest not in named) else widest
 
 
 def check_header(table: Table, header: Header, top: Sequence[str]) -> None:

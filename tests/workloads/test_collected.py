@@ -144,7 +144,8 @@ def test_ollamas_durations_have_gos_units(read):
         ["2026-03-03 10:00:00,123 INFO call, id, tokens=7"] * 2,
         ["2026-03-03T10:00:00.123Z POST /embed 200"] * 2,
         ["Listening on port 80", 'INFO: 10.0.0.1:5 - "POST /embed HTTP/1.1" 200 OK'],
-        [docker("Ready\n")] * 2,
+        ["Starting, on port 80", "Ready"],
+        [docker("Ready for your calls\n")] * 2,
         [f'gw [{AT}] "POST /embed HTTP/1.1" {end} 154' for end in ("200 -", "503 UO")],
     ],
 )
