@@ -102,7 +102,7 @@ def _midnights_ns(
 
 def _midnight_ns(day: str, order: str, given: bool) -> int:
     """Negative if it is no clear date. With dots, the day is first unless the user says not."""
-    parts = re.findall(r"\d+|(?<![a-z])[a-z]{1,3}", _FILLER.sub(" ", day.lower()))
+    parts = re.findall(r"\d+|(?<![^\W\d])[^\W\d_]{1,3}", _FILLER.sub(" ", day.lower()))
     ordered = _ORDERS["day-first" if "." in day and not given else order]
     # In 24-01-31, the year may come first or last.
     for form in () if re.search(r"\b\d\d-\d\d-\d\d(?!\d)", day) else (*_CLEAR, *ordered):
