@@ -1,4 +1,4 @@
-"""CPU time and memory to load 1,000,000 requests against 100,000: python benchmarks/loading.py
+"""CPU time and memory to load 1,000,000 requests against 100,000: python -m benchmarks.loading
 
 Each load runs in a fresh process. Memory is the peak RSS above that process's size before the load.
 With --long-log ROWS, it instead imports the first 300 requests of a log in Azure's layout.
@@ -103,7 +103,7 @@ def main() -> None:
     if options.load:
         load(options.load, options.limit)
         return
-    from common import publish  # Not in the processes that are measured.
+    from benchmarks.common import publish  # Not in the processes that are measured.
 
     if options.long_log:
         with tempfile.TemporaryDirectory() as folder:
