@@ -138,7 +138,8 @@ def _metas(step: Table) -> Iterable[_Meta]:
                     f"reads format {FORMAT}. Upgrade batch-budget."
                 )
             try:
-                yield msgspec.convert(cell, _Meta)
+                # By way of JSON, since it must be fit to be written again.
+                yield msgspec.json.decode(msgspec.json.encode(cell), type=_Meta)
             except ValueError as error:
                 raise step.fault(row, f"meta is damaged ({error}). Correct or remove it.") from None
 

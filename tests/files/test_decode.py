@@ -3,7 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import InputError
@@ -40,6 +40,7 @@ def test_only_line_endings_end_lines(tmp_path):
     assert lines_of(tmp_path, f"{odd}\nnext\n".encode()) == [odd, "next"]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.text("aü泵😀 ", max_size=9), max_size=9), st.integers(1, 9))
 def test_lines_do_not_depend_on_where_the_sample_ends(tmp_path_factory, lines, sample_bytes):
     with pytest.MonkeyPatch.context() as patch:

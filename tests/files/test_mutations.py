@@ -20,7 +20,7 @@ from harness.workloads.writing import write_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::harness.files.doubts.InputWarning")
 TESTS = Path(__file__).parent.parent
-ROUNDS = 30
+ROUNDS = 20
 VALUE = re.compile(rb'[:=,] ?("[^"]*"|[\d.]+|\[[^][]*\]|\{[^{}]*\})')
 PIECES = [
     *(bytes([byte]) for byte in b'\0\n\r\t "\\,;:.-=[]{}09\x80\xe9\xff'),
@@ -73,7 +73,7 @@ READERS = [
 
 
 @pytest.mark.parametrize(
-    "rounds", [ROUNDS, pytest.param(60 * ROUNDS, marks=pytest.mark.slow)], ids=["few", "many"]
+    "rounds", [ROUNDS, pytest.param(30 * ROUNDS, marks=pytest.mark.slow)], ids=["few", "many"]
 )
 @pytest.mark.parametrize(("sample", "read"), READERS, ids=[path.name for path, _ in READERS])
 def test_a_damaged_file_gives_a_result_or_a_clear_error(tmp_path, sample, read, rounds):

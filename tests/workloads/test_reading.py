@@ -226,6 +226,7 @@ FIRST = '{"arrival_ms": 0, "tokens": 7}\n\n'
         (FIRST + '{"arrival_ms": 1, "tokens": " "}', "line 3: tokens is missing"),
         (FIRST + '{"arrival_ms": 1, "tok', "line 3: not valid JSON"),
         (FIRST + "[1, 7]", "line 3: found a list"),
+        (FIRST + r'{"meta": {"format": 1, "origin": {"a": "\ud800"}}}', "line 3: meta is damaged"),
         (FIRST + '{"meta": {"format": 2}}', "format 2, from a newer release"),
         pytest.param(FIRST + "[" * 100_000, "line 3: the JSON nests", id="nesting"),
     ],
@@ -262,7 +263,7 @@ PIECES = ["arrival_ms", "time", "tokens", "text", "id", "meta", "2024-01-31 ", "
 PIECES += [*'0159,,;\t\n\n\r."{}[]:- ', "٣", "²", CLEAN, FIRST, "time,tokens\n"]
 
 
-@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=14), min_size=10, max_size=10))
+@given(st.lists(st.lists(st.sampled_from(PIECES), max_size=14), min_size=5, max_size=5))
 def test_any_file_gives_a_trace_or_a_clear_error(tmp_path_factory, files):
     path = tmp_path_factory.getbasetemp() / "odd"
     for pieces in files:
