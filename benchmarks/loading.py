@@ -72,7 +72,7 @@ def load(path: Path, limit: int | None) -> None:
 def measure(
     path: Path, requests: int, *flags: str, python: str = sys.executable
 ) -> tuple[float, float]:
-    answer = subprocess.check_output([python, __file__, "--load", str(path), *flags])
+    answer = subprocess.check_output([python, "-E", __file__, "--load", str(path), *flags])
     loaded, seconds, megabytes = json.loads(answer)
     assert loaded == requests
     return seconds, megabytes
