@@ -1,6 +1,6 @@
 """Retrieval quality from vectors. A row of zeros stands for a text that got no vector."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +19,16 @@ class Ranking:
     """Each question's best passages, to the greatest of `DEPTHS`."""
 
 
-def rank(questions: Matrix, passages: Matrix, relevant: Sequence[frozenset[int]]) -> Ranking:
-    """By cosine. Every question counts: one with no vector, or whose passage has none, misses."""
+def rank(
+    questions: Matrix,
+    passages: Matrix,
+    relevant: Sequence[frozenset[int]],
+    own: Mapping[int, int] | None = None,
+) -> Ranking:
+    """By cosine. Every question counts: one with no vector, or whose passage has none, misses.
+
+    `own` gives the passage that is a question itself, which is left out of its ranking.
+    """
     unit_passages, findable = _unit(passages), np.asarray(passages.any(axis=1))
     recall = dict.fromkeys(DEPTHS, 0.0)
     reciprocal = 0.0
@@ -30,6 +38,7 @@ def rank(questions: Matrix, passages: Matrix, relevant: Sequence[frozenset[int]]
         for offset, scores in enumerate(block @ unit_passages.T):
             order = np.argsort(-scores, kind="stable")
             order = order[findable[order]] if block[offset].any() else order[:0]
+            order = order[order != (own or {}).get(start + offset, -1)]
             wanted = relevant[start + offset]
             places = np.flatnonzero(np.isin(order, list(wanted)))
             if len(places):

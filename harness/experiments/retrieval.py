@@ -100,7 +100,7 @@ def score_retrieval(
             used, tokenised, lambda n: observer.advance(len(scores) + n, len(entries))
         )
         vectors = shuffled[np.argsort(order)]
-        ranking = rank(vectors[:split], vectors[split:], task.data.relevant)
+        ranking = rank(vectors[:split], vectors[split:], task.data.relevant, task.data.own)
         if not scores:
             baseline, baseline_ranking = vectors, ranking
         similarity = cosines(vectors, baseline)

@@ -84,6 +84,21 @@ def test_a_missing_document_is_a_miss_and_a_missing_query_is_skipped():
     assert rank(vectors, vectors, found.relevant).recall[10] == 0.75
 
 
+def test_a_query_does_not_find_the_document_with_its_own_id():
+    found = read_retrieval(CASES / "beir-self")
+    questions = np.eye(4, dtype=np.float32)
+    passages = np.repeat(questions, 2, axis=0) + np.float32([[0], [0.1]] * 4)
+    assert found.own == {0: 0, 1: 2, 2: 4, 3: 6}
+    assert rank(questions, passages, found.relevant).recall[1] == 0
+    assert rank(questions, passages, found.relevant, found.own).recall[1] == 1
+
+
+@pytest.mark.slow
+def test_verify_ranks_as_beir_does(cli):
+    ran = cli("verify", "--policy", "single", "--retrieval", CASES / "beir-self", "--json")
+    assert ran.json["retrieval"]["scores"][0]["recall"]["1"] == 1
+
+
 def test_text_from_a_pdf_keeps_its_nuls():
     assert [line[:8] for line in iter_lines(CASES / "pdf-nul.txt")] == [
         "Item A\x001",
