@@ -96,7 +96,7 @@ def _midnights_ns(
         if one[row] - one[0] != other[row] - other[0]:
             cause = "which is ambiguous: the day or the month may come first. Say which: "
             remedy = "trace import --date-order day-first or month-first."
-            raise table.bad_cell(row, key, cause + remedy, Unsettled)
+            raise Unsettled(table.bad_cell(row, key, cause + remedy))
     return one
 
 

@@ -123,4 +123,4 @@ def _decimal_mark(table: Table, key: str, filled: list[Any], whole: bool) -> str
             return mark
     cause = f"which is ambiguous: {seen!r} may be the decimal mark or may part thousands. Say "
     remedy = "which is the decimal mark: trace import --decimal point or --decimal comma."
-    raise table.bad_cell(table.columns[key].index(doubtful[0]), key, cause + remedy, Unsettled)
+    raise Unsettled(table.bad_cell(table.columns[key].index(doubtful[0]), key, cause + remedy))

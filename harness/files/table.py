@@ -97,14 +97,11 @@ class Table:
     def place(self, row: int) -> str:
         return f"{self.unit} {self.places[row]}"
 
-    def fault(self, row: int, message: str, kind: type[InputError] = InputError) -> InputError:
-        return kind(f"{self.path}, {self.place(row)}: {message}")
+    def fault(self, row: int, message: str) -> InputError:
+        return InputError(f"{self.path}, {self.place(row)}: {message}")
 
-    def bad_cell(
-        self, row: int, key: str, cause: str, kind: type[InputError] = InputError
-    ) -> InputError:
-        cell = self.columns[key][row]
-        return self.fault(row, f"{self.names[key]} is {shown(cell)}, {cause}", kind)
+    def bad_cell(self, row: int, key: str, cause: str) -> InputError:
+        return self.fault(row, f"{self.names[key]} is {shown(self.columns[key][row])}, {cause}")
 
     def listing(self) -> str:
         names = list(dict.fromkeys(self.names.values()))

@@ -119,7 +119,8 @@ def _records(
     opens_json = _OPENS_JSON.match(start) or (suffix in JSON_SUFFIXES and start[:1] in ("{", "["))
     one_a_line = len(filled) > 1 and _OBJECT.match(filled[0])
     if opens_json and not one_a_line and inner == top:
-        return iter([document_records(table, joined(pieces, table.path))])
+        named_lines = suffix in JSON_SUFFIXES[1:] and start[:1] == "{"
+        return iter([document_records(table, joined(lines if named_lines else pieces, table.path))])
     if query.kind != "log":
         return line_records(table, lines, False) if opens_json else None
     if not opens_json and (header := find_header(top, query)) and header.known > 1:

@@ -1,6 +1,5 @@
 """Real texts: plain lines, a table, SQuAD's layout, a BEIR folder or a folder of documents."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,6 +21,7 @@ Corpus = dict[str | None, list[str]]
 
 _TEXT_KEYS = (*TEXT_KEYS, "question", "passage", "context", "document", "body", *NESTED_TEXTS)
 _RETRIEVAL_KEYS = ("paragraphs", "question", "context", "passage")
+_BEIR_STEMS = {"question": "queries", "passage": "corpus"}
 _DOCUMENT_SUFFIXES = (".txt", ".md", ".rst", ".text")
 
 
@@ -48,14 +48,15 @@ class _Paragraph(msgspec.Struct):
 
 
 def read_corpus(path: Path, column: str | None = None, encoding: str | None = None) -> Corpus:
-    path = Path(path)
-    if path.is_dir():
+    if (path := Path(path)).is_dir():
         corpus = _folder(path, encoding)
     else:
         wanted = [*_TEXT_KEYS, *_RETRIEVAL_KEYS, "class", *filter(None, [column])]
         table = read_table(path, Query(wanted, "corpus", encoding, unnamed=["text"]))
-        retrieval = None if column else _labelled(table)
-        corpus = _by_role(retrieval) if retrieval else _by_class(table, column)
+        if not column and (found := _labelled(table)):
+            corpus = {"question": list(found.questions), "passage": list(found.passages)}
+        else:
+            corpus = _by_class(table, column) if table.names else {}
     kept = {name: list(filter(None, map(str.strip, texts))) for name, texts in corpus.items()}
     if not any(kept.values()):
         raise InputError(f"{path} holds no texts. Give a file with one text on each line.")
@@ -63,10 +64,8 @@ def read_corpus(path: Path, column: str | None = None, encoding: str | None = No
 
 
 def read_retrieval(path: Path, encoding: str | None = None) -> RetrievalSet:
-    path = Path(path)
-    found: RetrievalSet | None
-    if path.is_dir():
-        found = _beir(path, encoding)
+    if (path := Path(path)).is_dir():
+        found: RetrievalSet | None = _beir(path, encoding)
     else:
         found = _labelled(read_table(path, Query(_RETRIEVAL_KEYS, "corpus", encoding)))
     if not (found and found.questions):
@@ -77,13 +76,7 @@ def read_retrieval(path: Path, encoding: str | None = None) -> RetrievalSet:
     return found
 
 
-def _by_role(found: RetrievalSet) -> Corpus:
-    return {"question": list(found.questions), "passage": list(found.passages)}
-
-
 def _by_class(table: Table, column: str | None) -> Corpus:
-    if not table.names:
-        return {}
     keys = [table.find(column, "--texts-column")] if column else _TEXT_KEYS
     # A batch file's body is an object, with the texts within it.
     found = [key for key in keys if set(map(type, table.columns.get(key, ()))) - {dict}]
@@ -114,39 +107,31 @@ def _required(table: Table, key: str) -> list[str]:
 
 def _labelled(table: Table) -> RetrievalSet | None:
     """SQuAD's nested layout, or the same flattened to a question and its passage on each row."""
-    pairs: list[tuple[str, Iterable[str]]] = []
     passage = next((key for key in ("context", "passage") if key in table.columns), None)
+    paragraphs: list[_Paragraph] = []
     if "paragraphs" in table.columns:
         for row, cell in enumerate(table.columns["paragraphs"]):
             try:
-                paragraphs = msgspec.convert(cell, list[_Paragraph])
+                paragraphs += msgspec.convert(cell, list[_Paragraph])
             except ValueError as error:
-                cause = f"paragraphs is not in SQuAD's layout ({error}). Correct it."
-                raise table.fault(row, cause) from None
-            pairs += [(each.context, [qa.question for qa in each.qas]) for each in paragraphs]
+                raise table.fault(row, f"not in SQuAD's layout ({error}). Correct it.") from None
     elif passage and "question" in table.columns:
         rows = zip(_required(table, passage), _required(table, "question"), strict=True)
-        pairs = [(context, [question]) for context, question in rows]
+        paragraphs = [_Paragraph(context, [_Question(question)]) for context, question in rows]
     else:
         return None
-    passages: dict[str, int] = {}
-    questions: list[str] = []
-    relevant = []
-    for context, asked in pairs:
-        index = passages.setdefault(context, len(passages))
-        for question in asked:
-            questions.append(question)
-            relevant.append(frozenset([index]))
-    return RetrievalSet(tuple(questions), tuple(passages), tuple(relevant))
+    indexes = {text: n for n, text in enumerate(dict.fromkeys(each.context for each in paragraphs))}
+    questions = tuple(qa.question for each in paragraphs for qa in each.qas)
+    relevant = tuple(frozenset([indexes[each.context]]) for each in paragraphs for _ in each.qas)
+    return RetrievalSet(questions, tuple(indexes), relevant)
 
 
 def _folder(folder: Path, encoding: str | None) -> Corpus:
     if _beir_file(folder, "corpus"):
-        corpus: Corpus = {}
-        for name, stem in (("question", "queries"), ("passage", "corpus")):
-            if _beir_file(folder, stem):
-                corpus[name] = list(_beir_texts(folder, stem, encoding).values())
-        return corpus
+        stems = {name: stem for name, stem in _BEIR_STEMS.items() if _beir_file(folder, stem)}
+        return {
+            name: [*_beir_texts(folder, stem, encoding).values()] for name, stem in stems.items()
+        }
     documents = [
         path
         for path in sorted(folder.rglob("*"))

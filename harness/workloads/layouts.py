@@ -17,14 +17,10 @@ _UNIT_WORDS = {
     "ns": "ns nanos nanoseconds",
 }
 _UNIT_OF_WORD = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
-_UNIT_OF_KEY: dict[str, str] = {}
 
 
 def _timed(*stems: str) -> list[str]:
     """The names with and without a unit."""
-    # A bare s makes a plural as often as a unit: `timestamps` says nothing.
-    words = {word: unit for word, unit in _UNIT_OF_WORD.items() if word != "s"}
-    _UNIT_OF_KEY.update({stem + word: unit for stem in stems for word, unit in words.items()})
     return [stem + word for stem in stems for word in ("", *_UNIT_OF_WORD)]
 
 
@@ -40,6 +36,7 @@ DURATION_ENDINGS = _timed(
     *("duration", "latency", "elapsed", "took", "timetaken", "totaltime", "requesttime"),
     *("responsetime", "processingtime"),
 )
+_STEMS = {*START_KEYS, *STAMP_KEYS, *END_KEYS, *DURATION_ENDINGS, "deadline", "cancel"}
 TEXT_KEYS = ("text", "input", "prompt", "query", "inputtext", "content", "sentence")
 NESTED_TEXTS = ("inputs", "body.input", "body.inputs", "request.input")
 _LENGTH_KEYS = (
@@ -100,11 +97,13 @@ class Columns:
 
 def unit_in_name(name: str) -> str | None:
     """The unit that a column's name ends with, as in `sent_ms` or `Sent (ms)`."""
-    tail = name.lower().rstrip(")] ")
+    key, tail = column_key(name), name.lower().rstrip(")] ")
     for word, unit in _UNIT_OF_WORD.items():
-        if tail.endswith(tuple(mark + word for mark in "_ ([-/.")):
+        # A bare s makes a plural as often as a unit: `timestamps` says nothing.
+        joined = word != "s" and key.endswith(word) and key.removesuffix(word) in _STEMS
+        if joined or tail.endswith(tuple(mark + word for mark in "_ ([-/.")):
             return unit
-    return _UNIT_OF_KEY.get(column_key(name))
+    return None
 
 
 def find_column(table: Table, given: Columns, role: str, *ranks: Sequence[str]) -> str | None:

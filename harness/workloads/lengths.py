@@ -1,7 +1,7 @@
 """What `--lengths` takes: a distribution to draw from, or a rule for the lengths that a log has."""
 
-import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,10 +61,8 @@ def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Le
             check_range(f"{flag}: median", given["median"], 1, MAX_TOKENS)
             check_range(f"{flag}: sigma", given["sigma"], 0, 10)
             return Lognormal(given["median"], given["sigma"], *_bounds(given))
-        if kind == "mixed":
-            shares = parse_shares(rest)
-            return Histogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
-        return Histogram((Bin(*_span(rest), 1),))
+        shares = parse_shares(rest) if kind == "mixed" else {rest: 1}
+        return Histogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
     except ValueError as error:
         raise InputError(f"{flag} {spec}: {error}. Write it like {EXAMPLES[kind]}.") from None
 
@@ -143,13 +141,10 @@ def _lengths_as_text(table: Table, key: str) -> list[str]:
 
 
 def _number(text: str) -> float:
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
-    if not 0 <= number < 1e18:
-        raise ValueError(f"{shown(text)} is not a number of zero or more")
-    return number
+    with suppress(ValueError):
+        if 0 <= float(text) < 1e18:
+            return float(text)
+    raise ValueError(f"{shown(text)} is not a number of zero or more")
 
 
 def _span(text: str) -> tuple[int, int]:

@@ -160,11 +160,8 @@ def _doubt_ends(table: Table, key: str, times_ns: list[int]) -> None:
         return  # So is the timestamp beside Google Cloud's httpRequest.latency.
     durations = [other for other in table.names if other.endswith(tuple(DURATION_ENDINGS))]
     # An access log's added fields have no names, but nginx writes durations with three decimals.
-    durations += [
-        other
-        for other in EXTRA_KEYS
-        if re.fullmatch(r"\d+\.\d{3}", str(table.columns.get(other, [""])[0]))
-    ]
+    extras = {other: str(table.columns[other][0]) for other in EXTRA_KEYS if other in table.columns}
+    durations += [other for other, cell in extras.items() if re.fullmatch(r"\d+\.\d{3}", cell)]
     time = table.names[key]
     if duration := next((other for other in durations if other != key), None):
         name, unit = table.names[duration], " --duration-unit s" * (duration in EXTRA_KEYS)
