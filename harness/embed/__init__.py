@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
     from pathlib import Path
 
+    from harness.core.engine import EngineSpec
     from harness.core.policy import Policy
     from harness.model.pooling import Floats
 
@@ -16,6 +17,7 @@ def embed(
     texts: Iterable[str],
     *,
     manifest: str | Path = "minilm",
+    engine: EngineSpec = "onnxruntime",
     policy: str | Policy | None = None,
     threads: int | None = None,
     prompt_name: str | None = None,
@@ -23,4 +25,4 @@ def embed(
     """A float32 row for each text, in order. Each call loads the model; `Batcher` keeps it."""
     from harness.embed.texts import embed_all
 
-    return embed_all(texts, manifest, policy, threads, prompt_name)
+    return embed_all(texts, manifest, policy, threads, prompt_name, engine)

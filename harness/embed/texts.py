@@ -16,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.core.batch import Layout
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.errors import InputError
 from harness.core.groups import in_groups
 from harness.core.policy import Policy
@@ -71,13 +72,14 @@ class Offline:
         threads: int | None = None,
         policy: Policy | None = None,
         policy_name: str | None = None,
+        engine: EngineSpec = DEFAULT_ENGINE,
     ) -> None:
         self.threads = threads or math.ceil(available_cpus())
         self.tally = Tally()
         self.method: Method = "policy"
         self.not_packed_because: str | None = None
         self._manifest, self._tokenizer = manifest, tokenizer
-        lineup = Lineup(manifest, threads=1)
+        lineup = Lineup(manifest, threads=1, engine=engine)
         self._engine, name = lineup.engine(), policy_name or type(policy).__name__
         self._contender = None if policy is None else lineup.contender(name, policy)
         _ = self._engine.model.files  # A missing one is found before any text is read.
@@ -193,6 +195,7 @@ def embed_all(
     policy: str | Policy | None,
     threads: int | None,
     prompt_name: str | None,
+    engine: EngineSpec,
 ) -> Floats:
     if isinstance(texts, str | bytes):
         raise TypeError("texts is one string. Give a list of them: embed([text]).")
@@ -200,7 +203,9 @@ def embed_all(
     options = complete("embed", checked("embed", keywords))
     pinned = with_prompt(load_manifest(options.first_manifest), prompt_name)
     loaded = None if policy is None else load_policy(policy)
-    offline = Offline(pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""))
+    offline = Offline(
+        pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""), engine
+    )
     blocks = list(offline.vectors(texts))
     return np.concatenate(blocks) if blocks else np.empty((0, offline.dimensions()), np.float32)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec, engine_name
 from harness.core.policy import Policy
 from harness.core.request import Request
 from harness.execution.replay import Timetable
@@ -17,7 +18,7 @@ from harness.machine.watchdog import watched_call
 from harness.model.cost.model import CostModel
 from harness.model.cost.store import cached_cost_model
 from harness.model.engines.engine import Engine
-from harness.model.engines.registry import DEFAULT_ENGINE, open_engine
+from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.model import Model
@@ -31,6 +32,7 @@ from harness.records.trial import Trial
 
 Costs = dict[tuple[str, str, int], CostModel | None]
 """By an engine's name, its manifest's digest and its threads."""
+FindCost = Callable[[Engine[Row]], CostModel | None]
 _AS_FLAGS_SAY = Overrides()
 
 
@@ -93,16 +95,21 @@ class Lineup:
         self,
         manifest: str | Path | Manifest,
         threads: int | None = None,
-        find_cost: Callable[[Engine[Row]], CostModel | None] = cached_cost_model,
-        engine: str = DEFAULT_ENGINE,
+        find_cost: FindCost = cached_cost_model,
+        engine: EngineSpec = DEFAULT_ENGINE,
+        others: Sequence[EngineSpec] = (),
     ) -> None:
-        """All but `find_cost` are for specs that set none. Threads default to the manifest's."""
+        """All but `find_cost` are for specs that set none. Threads default to the manifest's.
+
+        An engine that is an object, here or among `others`, goes by its `engine_name` in a spec.
+        """
         if not isinstance(manifest, Manifest):
             OPTIONS["manifest"].accept([manifest], "manifest")
-        self._manifest, self._threads, self._engine_name = manifest, threads, engine
+        self._manifest, self._threads, self._engine = manifest, threads, engine_name(engine)
+        self._given = {engine_name(each): each for each in (*others, engine)}
         self._find_cost = find_cost
         self._models: dict[str | Path | Manifest, Model] = {}
-        self._engines: dict[tuple[Model, int], Engine[Row]] = {}
+        self._engines: dict[tuple[Model, int, str], Engine[Row]] = {}
         self.costs: Costs = {}
         self.contenders: dict[str, Contender] = {}
 
@@ -124,9 +131,10 @@ class Lineup:
 
     def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Row]:
         model = self._model(own.manifest or self._manifest)
-        key = model, own.threads or self._threads or model.manifest.threads
+        threads = own.threads or self._threads or model.manifest.threads
+        key = model, threads, (name := own.engine or self._engine)
         if key not in self._engines:
-            self._engines[key] = open_engine(*key, self._engine_name)
+            self._engines[key] = open_engine(model, threads, self._given.get(name, name))
         return self._engines[key]
 
     def cost(self, engine: Engine[Row]) -> CostModel | None:

@@ -1,4 +1,4 @@
-"""A contender's spec: a policy's, and after `@` the workers, threads or manifest of its own."""
+"""A contender's spec: a policy's, and after `@` its own workers, threads, manifest or engine."""
 
 import re
 from dataclasses import asdict, dataclass
@@ -7,7 +7,8 @@ from typing import Any
 from harness.core.errors import InputError, suggest
 from harness.options.declared import OPTIONS
 
-_KEYS = ("workers", "threads", "manifest")
+_KEYS = ("workers", "threads", "manifest", "engine")
+_NAMES = _KEYS[2:]
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Overrides:
     workers: int | None = None
     threads: int | None = None
     manifest: str | None = None
+    engine: str | None = None
 
     def on(self, spec: str) -> str:
         """`spec` with these added. What it sets already stays."""
@@ -28,7 +30,7 @@ class Overrides:
 
 def split_contender(spec: str) -> tuple[str, Overrides]:
     """Only an `@` or a comma before `key=` divides, so a file's path may hold either."""
-    policy, *suffix = re.split(r"@(?=\w+=[^/]|manifest=|\w+=$)", spec, maxsplit=1)
+    policy, *suffix = re.split(r"@(?=\w+=[^/]|manifest=|engine=|\w+=$)", spec, maxsplit=1)
     given: dict[str, Any] = {}
     for pair in re.split(r",\s*(?=\w+=)", suffix[0]) if suffix else ():
         key, _, text = (part.strip() for part in pair.partition("="))
@@ -39,8 +41,8 @@ def split_contender(spec: str) -> tuple[str, Overrides]:
             )
         if key in given:
             raise InputError(f"--policy {spec}: {key} is given twice. Keep one.")
-        if key == "manifest" and not text:
-            raise InputError(f"--policy {spec}: manifest is empty. Give a name or a path.")
+        if key in _NAMES and not text:
+            raise InputError(f"--policy {spec}: {key} is empty. Give a name or a path.")
         named = f"--policy {spec}: {key}"
-        given[key] = text if key == "manifest" else OPTIONS[key].accept(text, named)
+        given[key] = text if key in _NAMES else OPTIONS[key].accept(text, named)
     return policy, Overrides(**given)

@@ -46,7 +46,7 @@ def load_policy(spec: str | Policy, cost: Cost | None = None) -> Policy:
     if split_contender(spec_of(spec))[0] != spec:
         raise InputError(
             f"--policy {spec}: this command takes the policy alone. "
-            "Give what follows the @ as --workers, --threads and --manifest."
+            "Give what follows the @ as --workers, --threads, --manifest and --engine."
         )
     target, settings = split_spec(spec)
     kind = policy_class(target)

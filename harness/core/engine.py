@@ -1,0 +1,15 @@
+"""How an engine is asked for, and named. What it does is in `model/engines`."""
+
+from collections.abc import Callable
+from typing import Any
+
+DEFAULT_ENGINE = "onnxruntime"
+EngineSpec = str | Callable[..., Any]
+"""A name, FILE.py:NAME or MODULE:NAME; or a function of texts, or a subclass of `Engine`."""
+
+
+def engine_name(spec: EngineSpec) -> str:
+    """An object's name has no colon, so nothing will try to import it."""
+    if isinstance(spec, str):
+        return spec.strip()
+    return f"{getattr(spec, '__qualname__', type(spec).__name__).rpartition('<locals>.')[2]}()"
