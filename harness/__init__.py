@@ -14,6 +14,7 @@ __all__ = [
     "Batcher",
     "Cost",
     "Decision",
+    "Engine",
     "HarnessError",
     "Layout",
     "NotServed",
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from harness.experiments.verify import verify
     from harness.live.batcher import Batcher
     from harness.live.calls import BadInput, NotServed
+    from harness.model.engines.engine import Engine
 else:
     # Loaded on first use: a worker and `--help` need few of them, and Ctrl-C must work at once.
     _LAZY = {
@@ -49,6 +51,7 @@ else:
         **dict.fromkeys(["Cost", "PositionCost"], "core.cost"),
         **dict.fromkeys(["Decision", "Policy"], "core.policy"),
         "HarnessError": "core.errors",
+        "Engine": "model.engines.engine",
         "Request": "core.request",
         "Waiting": "core.waiting",
         "Batcher": "live.batcher",

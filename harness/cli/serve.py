@@ -57,7 +57,7 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     from harness.model.load import load_manifest
     from harness.policies.contender import split_contender
 
-    keywords = {name: typed[name] for name in (*_ADMISSION, "manifest") if name in typed}
+    keywords = {name: typed[name] for name in (*_ADMISSION, "manifest", "engine") if name in typed}
     fixed = {name: typed[name] for name in _SET_BY_RESULT if name in typed}
     if options.result is not None:
         for name in fixed:

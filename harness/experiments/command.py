@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from harness.analysis.metrics import Objective
 from harness.analysis.summary import Summary
+from harness.core.engine import engine_name
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.experiments.experiment import Experiment
@@ -28,6 +29,8 @@ from harness.report.formats.html import write_report
 from harness.workloads.layouts import Columns
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Trace
+
+_SPELLERS: dict[str, Callable[[Any], str]] = {"--policy": spec_of, "--engine": engine_name}
 
 
 class Command:
@@ -57,7 +60,9 @@ class Command:
         )
         words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
         plan = _plan(options, stored)
-        experiment = Experiment(kind, words, plan, folder, observer, stored, to_store(given))
+        experiment = Experiment(
+            kind, words, plan, folder, observer, stored, to_store(given), options.engine
+        )
         try:
             summary = self._job(experiment, options)
         except KeyboardInterrupt:
@@ -122,5 +127,5 @@ def _as_flags(keywords: Mapping[str, Any]) -> list[str]:
             elif value is True:
                 words.append(flag)
             elif value is not None and value is not False:
-                words += [flag, spec_of(value) if flag == "--policy" else str(value)]
+                words += [flag, _SPELLERS.get(flag, str)(value)]
     return words

@@ -10,13 +10,15 @@ from msgspec.structs import asdict, replace
 
 from harness.analysis.metrics import Objective, limits_on
 from harness.analysis.summary import Summary
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.errors import InputError, suggest
 from harness.core.policy import Policy
 from harness.core.progress import Observer
-from harness.execution.contender import Lineup
+from harness.execution.contender import FindCost, Lineup
 from harness.execution.workload import Workload
 from harness.experiments.rounds import Rounds
 from harness.experiments.runners.base import LocalRunner, Runner
+from harness.model.cost.store import cached_cost_model
 from harness.model.manifest import Manifest
 from harness.policies.spec import BUILT_IN, split_spec
 from harness.records.plan import Plan
@@ -36,9 +38,11 @@ class Experiment:
     observer: Observer = field(default_factory=Observer)
     resumed: Result | None = None
     options: dict[str, Any] | None = None
+    engines: Sequence[EngineSpec] = ()
 
-    def lineup(self, manifest: Manifest) -> Lineup:
-        return Lineup(manifest, self.plan.conditions.threads)
+    def lineup(self, manifest: Manifest, find_cost: FindCost = cached_cost_model) -> Lineup:
+        first, *others = self.engines or [DEFAULT_ENGINE]
+        return Lineup(manifest, self.plan.conditions.threads, find_cost, first, others)
 
     def with_policies(self, runner: Runner, specs: Sequence[str | Policy]) -> "Experiment":
         if self.resumed is not None and isinstance(runner, LocalRunner):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.policy import Policy
 from harness.execution.contender import Contender, Lineup
 from harness.live.calls import CLOSED, NotServed
@@ -38,6 +39,7 @@ class Batcher:
         policy: str | Policy = "adaptive",
         manifest: str | Path | Manifest = "minilm",
         *,
+        engine: EngineSpec = DEFAULT_ENGINE,
         workers: int = 1,
         threads: int | None = None,
         max_queue: int | None = None,
@@ -50,9 +52,11 @@ class Batcher:
             "Batcher",
             {"workers": workers, "threads": threads, "batch_timeout_ms": batch_timeout_ms}
             | {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
-            | {"deadline_ms": deadline_ms, "drain_ms": drain_ms},
+            | {"deadline_ms": deadline_ms, "drain_ms": drain_ms, "engine": engine},
         )
-        self._contender = own = Lineup(manifest, given.get("threads")).resolve(policy)
+        (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
+        lineup = Lineup(manifest, given.get("threads"), engine=engine)
+        self._contender = own = lineup.resolve(policy)
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
         self._conditions = Conditions(**given)
         self._result: Path | None = None
@@ -66,6 +70,7 @@ class Batcher:
         result: str | Path,
         *,
         manifest: str | Path | None = None,
+        engine: EngineSpec | None = None,
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         deadline_ms: float | None = None,
@@ -87,6 +92,7 @@ class Batcher:
         batcher = cls(
             found.policy,
             found.manifest,
+            engine=engine or DEFAULT_ENGINE,
             workers=found.conditions.workers,
             threads=found.conditions.threads,
             drain_ms=drain_ms,

@@ -102,6 +102,12 @@ def _model_name(value: Any) -> str:
     raise ValueError("it is empty, or not printable. Give the name that clients send.")
 
 
+def _engine(value: Any) -> Any:
+    if callable(value) or (isinstance(value, str) and value.strip()):
+        return value
+    raise ValueError("give an engine's name, FILE.py:NAME, or in Python the function itself.")
+
+
 def _fault(value: Any) -> Fault:
     found = _FAULT.fullmatch(str(value))
     if found is None or (found[3] and found[1] != "stall"):
@@ -119,4 +125,5 @@ MODEL_NAME, FAULT = Check(_model_name), Check(_fault)
 TEXT = instance_of(str, remedy="give a string.")
 NAME = instance_of(str, Path, remedy="give a name or a path.")
 PATH = Check(lambda value: Path(NAME.accept(value)), Path)
+ENGINE = Check(_engine)
 POLICY = instance_of(str, Policy, remedy="give a policy's spec, or an instance of a Policy.")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import get_args
 
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.policy import Policy
 from harness.options import checks
 from harness.options.checks import NAME, NOT_NEGATIVE, PATH, POSITIVE, SWITCH, TEXT, whole
@@ -26,6 +27,10 @@ _SPEC = "NAME, FILE.py:CLASS or MODULE:CLASS, with optional :key=value,..."
 _MANIFEST = (
     "A manifest file; a Hugging Face repository, as OWNER/NAME; "
     "or a built-in: minilm, minilm-int8, minilm-int8-stable, minilm-int8-fast."
+)
+_ENGINE = (
+    "What runs the model: onnxruntime, openvino, openvino-bf16, sentence-transformers, or your own "
+    "function from texts to vectors, as FILE.py:NAME or MODULE:NAME."
 )
 _THERE, _HERE = "Set it where the server starts.", "It needs a local --policy."
 _USUAL, _PLAN = Conditions(), Plan(policies=())
@@ -63,7 +68,7 @@ class Options:
         checks.POLICY,
         f"{_SERVE} verify embed",
         f"{_SPEC} Repeat it; the first is the baseline. "
-        "End it in @workers=N,threads=N,manifest=M to give it any of these of its own.",
+        "End it in @workers=N,threads=N,manifest=M,engine=E to give it any of these of its own.",
         spelt="policy",
         metavar="SPEC",
         local_only="To compare a policy with a server, start it with `serve` and give both URLs.",
@@ -98,6 +103,17 @@ class Options:
                 "once": False,
             },
         },
+    )
+    engine: Sequence[EngineSpec] = option(
+        (),
+        checks.ENGINE,
+        f"{_SERVE} verify embed calibrate",
+        _ENGINE,
+        metavar="ENGINE",
+        shown=DEFAULT_ENGINE,
+        once=True,
+        local_only=_THERE,
+        own={"tune": {"help": f"{_ENGINE} Repeat it to weigh several.", "once": False}},
     )
     load: float = option(
         1.0, POSITIVE, "run simulate tune", "Play the trace this many times as fast."
@@ -405,6 +421,10 @@ class Options:
     @property
     def first_manifest(self) -> str | Path:
         return self.manifest[0] if self.manifest else "minilm"
+
+    @property
+    def first_engine(self) -> EngineSpec:
+        return self.engine[0] if self.engine else DEFAULT_ENGINE
 
 
 OPTIONS: dict[str, Option] = {

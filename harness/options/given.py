@@ -54,7 +54,8 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
             if each.required and not resumes:
                 raise InputError(f"{each.flag} is missing. See `batch-budget {taker} --help`.")
         elif each.once and len(given[name]) > 1:
-            own = f" Give a policy its own, as in single@{name}=NAME." * (name == "manifest")
+            own = f" Give a policy its own, as in single@{name}=NAME."
+            own *= name in ("manifest", "engine")
             raise InputError(f"{taker} takes one {each.flag}.{own}")
         elif each.server_only and not urls and not resumes:
             raise InputError(f"{each.flag} is for a server. Add --url, or leave it out.")
@@ -62,8 +63,9 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
             raise InputError(f"{each.flag} does not go with --url. {each.local_only}")
     if len(given.get("manifest", ())) > 1 and urls:
         raise InputError("--url takes one --manifest. Run each apart.")
-    if len(given.get("manifest", ())) > 1 and "cost_model" in given:
-        raise InputError("--cost-model fits one manifest. Leave it out to weigh several.")
+    for name in ("manifest", "engine"):
+        if len(given.get(name, ())) > 1 and "cost_model" in given:
+            raise InputError(f"--cost-model fits one {name}. Leave it out to weigh several.")
     if urls and (objective := given.get("objective")) in _UNSEEN:
         raise InputError(
             f"--objective {objective} cannot be seen from a client. Choose a latency, as p95."

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
+from harness.core.engine import engine_name
 from harness.core.words import flag_values
 from harness.options.checks import SWITCH
 from harness.options.declared import OPTIONS
@@ -25,7 +26,11 @@ _NOT_BESIDE = {
 
 def to_store(given: Mapping[str, Any]) -> dict[str, Any]:
     beside = {name: value for name, value in given.items() if name not in _NOT_BESIDE}
-    return dict(msgspec.to_builtins(beside, enc_hook=str))
+    return dict(msgspec.to_builtins(beside, enc_hook=_in_words))
+
+
+def _in_words(value: Any) -> str:
+    return engine_name(value) if callable(value) else str(value)
 
 
 def given_in(result: Result) -> dict[str, Any]:

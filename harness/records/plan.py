@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
+from harness.core.engine import DEFAULT_ENGINE
+
 Milliseconds = Annotated[float, Meta(gt=0)]
 Injection = Literal["swap", "stale", "nan", "drop", "truncate", "no-mask", "wrong-resume"]
 
@@ -59,12 +61,14 @@ class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
 
 
 class Variant(Struct, frozen=True, kw_only=True):
-    """The encoder of a contender whose threads or manifest are not those of the whole result."""
+    """For a contender whose threads, manifest or engine are not those of the whole result."""
 
     threads: int
     manifest: dict[str, Any]
     manifest_digest: str
     cost_model: dict[str, Any] | None = None
+    versions: dict[str, str] = {}
+    """Its engine's."""
 
 
 class PolicyInfo(Struct, frozen=True, kw_only=True):
@@ -83,6 +87,10 @@ class PolicyInfo(Struct, frozen=True, kw_only=True):
     workers: int | None = None
     """Where its spec gives it a number of its own."""
     variant: Variant | None = None
+    engine: str = DEFAULT_ENGINE
+    """It means nothing for a server: see `Result.engine_of`."""
+    padding_assumed: bool = False
+    """Its engine takes texts, and is taken to pad each batch to its longest. Nobody saw it."""
 
     def conditions(self, shared: Conditions) -> Conditions:
         """`shared`, with this contender's own workers and threads."""

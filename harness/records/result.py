@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness.core.engine import DEFAULT_ENGINE
 from harness.records.findings import (
     Basis,
     Capacity,
@@ -33,6 +34,8 @@ class Provenance(Struct, frozen=True, kw_only=True):
     manifest: dict[str, Any] | None
     """The whole contract, with the model's and tokenizer's digests. None if a server has none."""
     manifest_digest: str | None
+    engine: str = DEFAULT_ENGINE
+    """For the contenders that name none of their own."""
     versions: dict[str, str]
     cpu: str
     cpu_features: list[str]
@@ -104,8 +107,13 @@ class Result(Struct, kw_only=True):
     verdict: Verdict | None = None
     """As it was given. Reports work it out afresh, and say so if a later release's rules differ."""
 
+    def engine_of(self, policy: int) -> str | None:
+        """None for somebody else's batcher, which has no settings and whose engine is not seen."""
+        info = self.plan.policies[policy]
+        return None if info.max_batch is None else info.engine
+
     def provenance_of(self, policy: int) -> Provenance:
-        """With that contender's own manifest and cost model."""
+        """With that contender's own manifest, engine and cost model."""
         if (own := self.plan.policies[policy].variant) is None:
             return self.provenance
         return replace(
@@ -113,4 +121,6 @@ class Result(Struct, kw_only=True):
             manifest=own.manifest,
             manifest_digest=own.manifest_digest,
             cost_model=own.cost_model,
+            engine=self.plan.policies[policy].engine,
+            versions=self.provenance.versions | own.versions,
         )

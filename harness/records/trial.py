@@ -97,6 +97,14 @@ class Health(Struct, frozen=True, kw_only=True):
     """Of the time that the workers wanted a CPU, how much they waited for one."""
 
 
+class Distance(Struct, frozen=True, kw_only=True):
+    """Between two engines' vectors of the same texts."""
+
+    texts: int
+    min_cosine: float
+    mean_cosine: float
+
+
 class Trial(Struct, kw_only=True):
     """The columns `outcome` to `batch` have an entry for each of the scenario's requests."""
 
@@ -127,3 +135,9 @@ class Trial(Struct, kw_only=True):
     memory: Memory | None = None
     equality: Equality | None = None
     health: Health | None = None
+    engine_waits: bool = False
+    """The engine sleeps, or waits for something outside it, so its time is the wall clock's."""
+    engine_threads: int | None = None
+    """The threads of one worker that did its work. Counted only for a user's engine."""
+    from_float32: Distance | None = None
+    """For another engine than ONNX Runtime: from that one's vectors, if it can run the model."""

@@ -8,12 +8,12 @@ from typing import Any
 from msgspec.structs import asdict
 
 from harness.core.cost import Cost, PositionCost
+from harness.core.engine import DEFAULT_ENGINE
 from harness.core.errors import InputError
 from harness.files.versioned import read_versioned
 from harness.machine.cpus import cpu_name
 from harness.model.cost.model import FORMAT, KNOTS, CostKey, CostModel
 from harness.model.engines.engine import Engine
-from harness.model.engines.registry import DEFAULT_ENGINE
 
 
 def cost_key(engine: Engine[Any]) -> CostKey:

@@ -106,6 +106,7 @@ def _policy(summary: Summary, number: int) -> dict[str, Any]:
     return {
         "policy": contender.info.spec,
         "label": contender.info.label,
+        "engine": summary.result.engine_of(number),
         "passed": holds and not contender.failures,
         "gates": list(map(_check, contender.checks)),
         "comparison": compared and vars(compared) | {"note": note(compared, summary.result.plan)},
@@ -137,6 +138,9 @@ def _run(run: Run) -> dict[str, Any]:
         "health": run.trial.health,
         "yardstick_ns": run.trial.yardstick_ns,
         "restarts": run.trial.restarts,
+        "engine_waits": run.trial.engine_waits,
+        "engine_threads": run.trial.engine_threads,
+        "from_float32": run.trial.from_float32,
         "slowest": [_slow_request(run, index) for index in run.slowest],
         "queue": queue_series(run.scenario, run.trial, _QUEUE_POINTS),
     }
