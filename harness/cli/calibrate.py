@@ -19,7 +19,8 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
     from harness.report.sections.calibration import calibration_blocks
 
     options = complete("calibrate", checked("calibrate", typed, as_flags=True))
-    engine, out = Lineup(options.first_manifest, options.threads).engine(), options.out
+    lineup = Lineup(options.first_manifest, options.threads, engine=options.first_engine)
+    engine, out = lineup.engine(), options.out
     if out is not None:
         refuse_to_overwrite(out, options.force)
     with output(as_json) as shown:

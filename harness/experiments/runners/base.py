@@ -100,7 +100,9 @@ class LocalRunner:
 
     def provenance(self) -> Provenance:
         found = provenance(self.model.manifest, _plain(self.lineup.cost(self.engine)))
-        return replace(found, versions=found.versions | self.engine.versions)
+        return replace(
+            found, engine=self.engine.name, versions=found.versions | self.engine.versions
+        )
 
     def resume(self, stored: Result) -> None:
         """Policies go on with the cost model that they began with, whatever is in the cache now."""
@@ -135,6 +137,7 @@ class LocalRunner:
                 manifest=manifest.as_dict(),
                 manifest_digest=manifest.digest,
                 cost_model=_plain(own.cost),
+                versions=own.engine.versions,
             )
         return PolicyInfo(
             spec=own.spec,
@@ -146,6 +149,7 @@ class LocalRunner:
             cost=describe_cost(vars(policy)["cost"]) if takes_cost(type(policy)) else None,
             workers=own.workers,
             variant=variant,
+            engine=own.engine.name,
         )
 
 
