@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from harness.cli.output import Force, Full, Json, output, remark
+from harness.core.errors import InputError
 
 
 def command(
@@ -22,6 +23,10 @@ def command(
         Literal["html", "markdown", "csv", "chrome-trace"] | None,
         typer.Option("--format", help="The format, whatever the suffix."),
     ] = None,
+    request: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Tell why this request waited, under each policy."),
+    ] = None,
     force: Force = False,
     full: Full = False,
     as_json: Json = False,
@@ -35,6 +40,11 @@ def command(
     from harness.report.formats.export import choose_target, export
     from harness.report.outline import page
 
+    if request is not None:
+        if out or format_:
+            raise InputError("--request writes no file. Leave out --out and --format.")
+        _explain(result, request, full, as_json)
+        return
     record = read_record(result, GenerationResult)
     path, chosen = choose_target(result, out, format_, force)
     with output(as_json) as shown:
@@ -49,3 +59,17 @@ def command(
             found = ExperimentResult(summary, {"result": result, "report": path})
             show_result(shown.console, found, full=full, logged=as_json)
             shown.document(found.to_dict)
+
+
+def _explain(result: Path, request: str, full: bool, as_json: bool) -> None:
+    from harness.analysis.story import stories
+    from harness.analysis.summary import summarise
+    from harness.records.store import read_result
+    from harness.report.formats.terminal import narrow, show
+    from harness.report.sections.story import story_blocks, story_document
+
+    found = stories(summarise(read_result(result)), request)
+    with output(as_json) as shown:
+        wrap = None if full or as_json else narrow(shown.console)
+        show(shown.console, story_blocks(found, full), wrap=wrap)
+        shown.document(lambda: story_document(found))

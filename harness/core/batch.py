@@ -56,7 +56,7 @@ class Batch:
 
     requests: tuple[Request, ...]
     note: Any
-    """Whatever the policy wants to see again, as `Started.note`."""
+    """Whatever the policy wants to see again, as `Started.note`. A result keeps it as text."""
 
     def __init__(self, requests: Iterable[Request], note: Any = None) -> None:
         object.__setattr__(self, "requests", tuple(requests))

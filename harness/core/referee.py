@@ -19,6 +19,24 @@ FOR_EVER_NS = 24 * 3600 * NS_PER_S
 MOST_PAUSED = 64
 MAX_POSTPONEMENTS = 100_000
 """A policy that only ever names a later time, with nothing arriving, is waiting for ever too."""
+LONGEST_NOTE = 200
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxlevel, _BRIEFLY.maxstring, _BRIEFLY.maxother = 3, LONGEST_NOTE, LONGEST_NOTE
+_BRIEFLY.maxdict = _BRIEFLY.maxlist = _BRIEFLY.maxtuple = _BRIEFLY.maxset = 16
+
+
+def note_text(note: object) -> str | None:
+    """A note as a result keeps it. One of a private class is the policy's own bookkeeping."""
+    kind = type(note)
+    if kind.__name__[0] == "_":
+        return None
+    try:
+        text = _BRIEFLY.repr(note) if kind in (dict, list, tuple, set) else str(note)
+    except Exception:  # A remark must not end a trial.
+        text = f"<{kind.__name__}>"
+    if len(text) > LONGEST_NOTE:
+        text = text[: LONGEST_NOTE - 1] + "…"
+    return text.encode(errors="replace").decode()
 
 
 def call_policy(name: str, what: str, code: Callable[[], T]) -> T:

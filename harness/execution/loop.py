@@ -5,6 +5,7 @@ requests come from, and who hears of their fate, is the traffic's business.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -80,8 +81,11 @@ class Loop:
         max_length: int,
         always_packed: bool,
         layers: int,
+        watched: bool = True,
     ) -> None:
-        with policy_watchdog(name):
+        """A policy that is not `watched` may take for ever, as it does under a debugger."""
+        self._watched = watched
+        with policy_watchdog(name) if watched else nullcontext():
             self.scheduler = Scheduler(
                 policy,
                 traffic.ended,
@@ -102,7 +106,7 @@ class Loop:
         on_start: Callable[[], None] | None = None,
     ) -> None:
         """`on_start` comes after all setting up, so that a clock can start then."""
-        with policy_watchdog(self._name, on_stuck):
+        with policy_watchdog(self._name, on_stuck) if self._watched else nullcontext():
             if on_start is not None:
                 on_start()
             while self._step():

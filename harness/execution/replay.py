@@ -9,6 +9,7 @@ from typing import cast
 
 from harness.core.batch import Job
 from harness.core.policy import Policy
+from harness.core.referee import note_text
 from harness.core.request import NS_PER_MS, Outcome, Request
 from harness.core.scheduler import Scheduler
 from harness.execution.loop import Done, Loop, Workers
@@ -45,6 +46,7 @@ def play(
     deliver: Deliver | None = None,
     lateness_ns: list[int] | None = None,
     on_start: Callable[[], None] | None = None,
+    watched: bool = True,
 ) -> Trial:
     """`lateness_ns` is filled with how long after its time each request was offered."""
     replay = _Replay(timetable, conditions.drain_ms, deliver, lateness_ns)
@@ -57,6 +59,7 @@ def play(
         max_length=timetable.max_length,
         always_packed=timetable.always_packed,
         layers=timetable.layers,
+        watched=watched,
     ).run(on_start=on_start)
     return replay.trial(workers.restarts)
 
@@ -116,7 +119,10 @@ class _Replay:
             for index in members:
                 self._dispatch_ns[index], self._batch[index] = now_ns, job.number
             width = job.layout.padded_width(job.lengths)
-            self._batches.append(BatchRecord(job.worker, members, job.layout.kind, width, now_ns))
+            record = BatchRecord(job.worker, members, job.layout.kind, width, now_ns)
+            if job.note is not None:
+                record.note = note_text(job.note)
+            self._batches.append(record)
         self._running += 1
 
     def finished(self, done: Done, now_ns: int) -> None:

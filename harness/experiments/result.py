@@ -2,23 +2,32 @@
 
 import json
 import shlex
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from rich.console import Console
 
+from harness.analysis.metrics import Metrics
+from harness.analysis.runs import Run
 from harness.analysis.summary import Summary, summarise
+from harness.core.percentiles import STATISTICS
+from harness.core.request import NS_PER_MS
 from harness.records.findings import Verdict
 from harness.records.store import read_result
 from harness.report.formats.document import document
 from harness.report.formats.html import first_screen
+from harness.report.formats.requests_csv import COLUMNS, request_rows
 from harness.report.formats.terminal import MORE, narrow, show
 from harness.report.outline import page
 from harness.report.page import Place
 from harness.report.text import say
 from harness.report.words.verdict import verdict
+
+Row = dict[str, Any]
+_FLAT = {f.name for f in fields(Metrics) if f.type in (int, float, int | None, float | None)}
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,11 +51,62 @@ class ExperimentResult:
         plain: dict[str, Any] = json.loads(msgspec.json.encode(document(self._summary) | paths))
         return plain
 
+    def requests(self) -> list[Row]:
+        """A row for each request of each trial, with the columns of the CSV export."""
+        return [
+            shared | dict(zip(COLUMNS, cells, strict=True))
+            for run, shared in self._runs()
+            for cells in request_rows(self._summary, run)
+        ]
+
+    def batches(self) -> list[Row]:
+        """A row for each batch of each trial. A server's client sees none."""
+        return [shared | row for run, shared in self._runs() for row in _batch_rows(run)]
+
+    def runs(self) -> list[Row]:
+        """A row for each trial, with its figures."""
+        return [shared | _figures(run.metrics) for run, shared in self._runs()]
+
+    def _runs(self) -> Iterator[tuple[Run, Row]]:
+        """Each with the columns that say which trial it is."""
+        for contender in self._summary.contenders:
+            for run in contender.runs:
+                which = {"basis": self._summary.result.basis, "policy": contender.info.label}
+                which |= {"scenario": run.scenario.name}
+                yield run, {**which, "round": run.trial.round, "valid": int(run.valid)}
+
     def __repr__(self) -> str:
         return f"<{self._paths['result']}: {self.verdict.sentence}>"
 
     def _repr_html_(self) -> str:
         return first_screen(page(self._summary))
+
+
+def _batch_rows(run: Run) -> Iterator[Row]:
+    for number, batch in enumerate(run.trial.batches or ()):
+        size, used = len(batch.members), sum(run.scenario.length[i] for i in batch.members)
+        yield {
+            "batch": number,
+            "worker": batch.worker,
+            "size": size,
+            "layout": batch.layout,
+            "width": batch.width,
+            "used_positions": used,
+            "occupied_positions": size * batch.width if batch.width else used,
+            "start_ms": batch.dispatch_ns / NS_PER_MS,
+            "end_ms": None if batch.end_ns is None else batch.end_ns / NS_PER_MS,
+            "busy_ms": batch.busy_ns / NS_PER_MS,
+            "pauses": len(batch.pauses),
+            "failure": batch.failure,
+            "note": batch.note,
+        }
+
+
+def _figures(metrics: Metrics) -> Row:
+    """Flat, so that every cell is a number. A latency that never ended is infinite."""
+    latency = {f"{name}_ms": getattr(metrics.latency_ms, name) for name in STATISTICS}
+    plain = {k: v for k, v in vars(metrics).items() if k in _FLAT}
+    return latency | metrics.outcomes | plain
 
 
 def load_result(folder: str | Path) -> ExperimentResult:

@@ -4,6 +4,7 @@ A batch is a block with a row for each member. The block's length is the time th
 row is filled for the share of the batch's width that the member's tokens use.
 """
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ from harness.report.charts.plot import (
     literal,
     scatter,
 )
-from harness.report.text import number, percent
+from harness.report.text import number, percent, printable
 
 _REQUESTS_IN_VIEW = 16
 _ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
@@ -324,11 +325,17 @@ def _describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
         layers = ", ".join(str(pause.layers_done) for pause in batch.pauses)
         paused_ms = sum(pause.end_ns - pause.start_ns for pause in batch.pauses) / NS_PER_MS
         waited += f"paused {paused_ms:,.1f} ms after layer {layers}, "
-    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}"
+    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}{_note(batch)}"
 
 
 def _describe_batch(run: Run, batch: BatchRecord, took_ms: float) -> str:
     used = sum(run.scenario.length[index] for index in batch.members)
     shape = f"of {batch.width * len(batch.members):,} positions" if batch.width else "tokens"
     failure = f"<br>{literal(batch.failure.replace('_', ' '))}" if batch.failure else ""
-    return f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"
+    told = f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"
+    return told + _note(batch)
+
+
+def _note(batch: BatchRecord | None) -> str:
+    lines = textwrap.wrap(f"Note: {printable(batch.note)}", 44) if batch and batch.note else []
+    return "".join(f"<br>{literal(line)}" for line in lines)

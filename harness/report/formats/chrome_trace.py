@@ -56,6 +56,7 @@ def _batches(run: Run, pid: int) -> Iterator[Event]:
             "used_positions": used,
             "occupied_positions": size * batch.width if batch.width else used,
             "failure": batch.failure,
+            "note": batch.note,
         }
         names = [shape, *(f"{shape}, resumed after layer {p.layers_done}" for p in batch.pauses)]
         for name, (start_ns, end_ns) in zip(names, running_spans(run.trial, batch), strict=True):

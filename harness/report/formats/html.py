@@ -46,6 +46,7 @@ def _template() -> jinja2.Template:
             files("plotly") / "package_data" / "plotly.min.js",
             assets / "timeline.js",
             assets / "report.js",
+            assets / "save.js",
         )
     ]
     environment = jinja2.Environment(

@@ -1,0 +1,1 @@
+"""Trying a policy out, with no model."""
