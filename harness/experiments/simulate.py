@@ -14,7 +14,6 @@ from harness.analysis.summary import Summary
 from harness.core.batch import Layout
 from harness.core.cost import batch_ns
 from harness.core.policy import Policy
-from harness.execution.contender import Lineup
 from harness.execution.workload import Workload, stage
 from harness.experiments.calibrate import SECONDS, find_cost_model
 from harness.experiments.command import Command, manifest_of, trace_of
@@ -51,7 +50,7 @@ def simulator(
         if own and own.manifest:
             load_manifest(own.manifest)
     find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
-    lineup = Lineup(manifest_of(options), experiment.plan.conditions.threads, find_cost)
+    lineup = experiment.lineup(manifest_of(options), find_cost)
     engine, path = lineup.engine(), options.cost_model
     return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))
 

@@ -5,14 +5,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.core.cost import PositionCost
+import harness
+from harness import PositionCost
 from harness.policies.bounds import optimal_bounds
 from harness.policies.load import load_policy
-from tests.support import ARTICLE, MS, members, play
+from tests.support import ARTICLE, COST, MS
 
 
-def occupied(trial, arrivals):
-    return sum(b.width or arrivals[i][1] for b in trial.batches for i in b.members)
+def play(policy, arrivals, cost=None):
+    return harness.play(policy, arrivals, cost=cost or COST)
+
+
+def members(played):
+    return [[request.index for request in batch.requests] for batch in played.batches]
+
+
+def starts_ms(played):
+    return {request.index: b.start_ms for b in played.batches for request in b.requests}
+
+
+def occupied(played):
+    return sum(b.width or request.length for b in played.batches for request in b.requests)
 
 
 @pytest.mark.parametrize(
@@ -20,31 +33,31 @@ def occupied(trial, arrivals):
     [("single", 4208, 64), ("fixed", 16384, 8), ("longest", 10368, 8), ("buckets", 4288, 24)],
 )
 def test_the_articles_trace_gives_the_published_batches(name, positions, batches):
-    trial = play(name, ARTICLE)
-    assert (occupied(trial, ARTICLE), len(trial.batches)) == (positions, batches)
+    played = play(name, ARTICLE)
+    assert (occupied(played), len(played.batches)) == (positions, batches)
 
 
 def test_the_articles_speed_gives_its_backlog():
-    trial = play("fixed", ARTICLE, PositionCost(0, 691.4 * MS / 2048))
-    waits = [start / MS - at for start, (at, _) in zip(trial.dispatch_ns, ARTICLE, strict=True)]
+    played = play("fixed", ARTICLE, PositionCost(0, 691.4 * MS / 2048))
+    waits = [start - ARTICLE[n][0] for n, start in starts_ms(played).items()]
     assert max(waits) == pytest.approx(2047, abs=1)
 
 
 def test_an_older_long_request_goes_before_eight_short_ones():
-    trial = play("buckets", [(0, 162)] + [(1, 7)] * 8)
-    assert members(trial) == [[0], list(range(1, 9))]
+    played = play("buckets", [(0, 162)] + [(1, 7)] * 8)
+    assert members(played) == [[0], list(range(1, 9))]
 
 
 def test_a_bound_belongs_to_the_lane_below_it_and_a_batch_is_not_padded_to_it():
-    trial = play("buckets:bounds=32/128", [(0, n) for n in (20, 32, 33, 100, 129, 256)])
-    assert members(trial) == [[0, 1], [2, 3], [4, 5]]
-    assert [batch.width for batch in trial.batches] == [32, 100, 256]
+    played = play("buckets:bounds=32/128", [(0, n) for n in (20, 32, 33, 100, 129, 256)])
+    assert members(played) == [[0, 1], [2, 3], [4, 5]]
+    assert [batch.width for batch in played.batches] == [32, 100, 256]
 
 
 def test_packed_takes_arrival_order_up_to_its_budget_without_waiting():
-    trial = play("packed:max_tokens=100", [(0, n) for n in (60, 40, 10, 200, 10)])
-    assert members(trial) == [[0, 1], [2], [3], [4]]
-    assert (trial.dispatch_ns[0], trial.batches[0].layout) == (0, "packed")
+    played = play("packed:max_tokens=100", [(0, n) for n in (60, 40, 10, 200, 10)])
+    assert members(played) == [[0, 1], [2], [3], [4]]
+    assert (played.batches[0].start_ms, played.batches[0].layout) == (0, "packed")
 
 
 def test_packed_waits_for_company_only_when_told_to():
@@ -57,25 +70,22 @@ def test_adaptive_takes_short_work_first_and_keeps_a_long_request_out_of_its_bat
 
 def test_adaptive_lets_a_long_request_be_overtaken_for_a_bounded_time():
     arrivals = [(0, 12), (0.1, 256)] + [(n, 12) for n in range(1, 3000)]
-    trial = play("adaptive", arrivals)
-    overtakers = [
-        at
-        for (at, _), ns in zip(arrivals, trial.dispatch_ns, strict=True)
-        if ns < trial.dispatch_ns[1]
-    ]
+    played = play("adaptive", arrivals)
+    starts = starts_ms(played)
+    overtakers = [arrivals[n][0] for n, start in starts.items() if start < starts[1]]
     assert 10 < max(overtakers) < 250
 
 
 def test_adaptive_grows_its_batches_with_the_backlog():
     few, many = (play("adaptive", [(0, 16)] * count) for count in (6, 600))
-    assert len(few.batches[0].members) < 6
-    assert len(many.batches[0].members) == 512 // 16
+    assert len(few.batches[0].requests) < 6
+    assert len(many.batches[0].requests) == 512 // 16
 
 
 @given(st.lists(st.integers(2, 256), min_size=1, max_size=8))
 def test_token_budget_finds_the_cheapest_cuts(lengths):
     cost, ordered = PositionCost(), sorted(lengths)
-    trial = play("token-budget:max_tokens=4096", [(0, n) for n in lengths])
+    played = play("token-budget:max_tokens=4096", [(0, n) for n in lengths], cost)
     cheapest = min(
         sum(
             cost.padded_ns(b - a, ordered[b - 1])
@@ -84,14 +94,14 @@ def test_token_budget_finds_the_cheapest_cuts(lengths):
         for count in range(len(ordered))
         for cuts in itertools.combinations(range(1, len(ordered)), count)
     )
-    assert sum(cost.padded_ns(len(b.members), b.width) for b in trial.batches) == cheapest
+    assert sum(cost.padded_ns(len(b.requests), b.width) for b in played.batches) == cheapest
 
 
 def test_token_budget_follows_the_cost_that_it_is_handed():
     arrivals = [(0, 10), (0, 200)]
-    dear_calls = load_policy("token-budget", PositionCost(call_ns=1000 * MS))
+    dear_calls = PositionCost(call_ns=1000 * MS)
     assert members(play("token-budget", arrivals)) == [[0], [1]]
-    assert members(play(dear_calls, arrivals)) == [[0, 1]]
+    assert members(play("token-budget", arrivals, dear_calls)) == [[0, 1]]
 
 
 def test_tei_has_no_timer_and_forms_one_batch_ahead():
@@ -104,7 +114,7 @@ def test_tei_caps_the_batch_and_its_padded_tokens():
 
 
 def test_tei_refuses_beyond_its_concurrent_requests():
-    assert play("tei", [(0, 10)] * 520).outcome.count("rejected") == 8
+    assert [*play("tei", [(0, 10)] * 520).outcomes.values()].count("rejected") == 8
 
 
 def test_infinity_sorts_only_when_more_than_a_batch_waits():
@@ -114,13 +124,13 @@ def test_infinity_sorts_only_when_more_than_a_batch_waits():
 
 
 def test_infinity_sorts_no_more_than_eight_batches_at_a_time():
-    trial = play("infinity:batch_size=1", [(0, 100 - n) for n in range(10)])
-    assert [m[0] for m in members(trial)] == [7, 6, 5, 4, 3, 2, 1, 0, 9, 8]
+    played = play("infinity:batch_size=1", [(0, 100 - n) for n in range(10)])
+    assert [m[0] for m in members(played)] == [7, 6, 5, 4, 3, 2, 1, 0, 9, 8]
 
 
 def test_infinity_forms_five_batches_ahead_so_that_close_arrivals_stay_apart():
-    trial = play("infinity", [(0, 200), *((n, 10) for n in range(1, 9))])
-    assert members(trial) == [[0], [1], [2], [3], [4], [5], [6, 7, 8]]
+    played = play("infinity", [(0, 200), *((n, 10) for n in range(1, 9))])
+    assert members(played) == [[0], [1], [2], [3], [4], [5], [6, 7, 8]]
 
 
 def test_triton_stops_at_the_first_request_of_another_shape():
@@ -128,22 +138,22 @@ def test_triton_stops_at_the_first_request_of_another_shape():
 
 
 def test_triton_sends_a_preferred_size_at_once_and_the_rest_after_its_delay():
-    trial = play(
+    played = play(
         "triton:preferred_batch_size=2/4,max_queue_delay_microseconds=30000", [(0, 10)] * 5
     )
-    assert members(trial) == [[0, 1, 2, 3], [4]]
-    assert [batch.dispatch_ns for batch in trial.batches] == [0, 30 * MS]
+    assert members(played) == [[0, 1, 2, 3], [4]]
+    assert [batch.start_ms for batch in played.batches] == [0, 30]
 
 
 def test_ray_serve_sends_ten_or_waits_ten_milliseconds():
-    trial = play("ray-serve", [(0, 2)] * 11)
-    assert [(len(b.members), b.dispatch_ns) for b in trial.batches] == [(10, 0), (1, 10 * MS)]
+    played = play("ray-serve", [(0, 2)] * 11)
+    assert [(len(b.requests), b.start_ms) for b in played.batches] == [(10, 0), (1, 10)]
 
 
 def test_ray_serves_ongoing_requests_cap_a_batch_which_then_always_waits():
-    trial = play("ray-serve:max_ongoing_requests=5", [(0, 2)] * 11)
-    assert [len(m) for m in members(trial)] == [5, 5, 1]
-    assert trial.batches[0].dispatch_ns == 10 * MS
+    played = play("ray-serve:max_ongoing_requests=5", [(0, 2)] * 11)
+    assert [len(m) for m in members(played)] == [5, 5, 1]
+    assert played.batches[0].start_ms == 10
     assert "max_ongoing_requests=5)" in load_policy("ray-serve:max_ongoing_requests=5").flags()
     assert "max_ongoing_requests=32)" in load_policy("ray-serve:max_batch_size=16").flags()
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+import harness
 from harness import Request
 from harness.analysis.starvation import worst_starvation
 from harness.analysis.summary import summarise
@@ -10,7 +11,7 @@ from harness.core.request import length_band
 from harness.execution.replay import Timetable
 from harness.policies.load import load_policy
 from harness.report.words.verdict import verdict
-from tests.support import MS, play, result, scenario
+from tests.support import COST, MS, play, result, scenario
 
 
 def calls(*given):
@@ -23,10 +24,14 @@ def calls(*given):
     return Timetable(requests, 256, layers=6)
 
 
-def latencies(spec, played, **conditions):
-    trial = play(spec, played, **conditions)
-    assert set(trial.outcome) == {"completed"}
-    return [(trial.end_ns[r.index] - r.arrival_ns) / MS for r in played.requests]
+def latencies(spec, timetable):
+    rows = [
+        {"arrival_ms": r.arrival_ns / MS, "tokens": r.length, "class": r.class_name, "call": r.call}
+        for r in timetable.requests
+    ]
+    played = harness.play(spec, rows, cost=COST)
+    assert set(played.outcomes.values()) == {"completed"}
+    return list(played.latency_ms.values())
 
 
 QUERIES = [(300 + 97 * n, 1, 15) for n in range(20)]
@@ -52,7 +57,7 @@ def test_a_query_waits_for_two_batches_at_most_when_many_calls_have_just_arrived
 def test_a_paused_batch_of_a_lower_priority_gets_its_share_before_new_work_does():
     flood = [(3 + n, 1, 15, "query") for n in range(1500)]
     played = calls((0, 1, 250, "ingest"), *[(1, 1, 20, "ingest")] * 200, *flood)
-    assert latencies("continuous:priority=query", played, max_queue=2000)[0] < 500
+    assert latencies("continuous:priority=query", played)[0] < 500
 
 
 def test_bulk_work_runs_in_full_batches_which_are_halved_while_short_calls_arrive():

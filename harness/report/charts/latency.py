@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from harness.analysis.metrics import Objective, is_counted, latencies_ms
+from harness.analysis.metrics import Objective, is_counted, latencies_ms, latency_limits
 from harness.analysis.runs import Run, trusted
 from harness.records.plan import Limits
 from harness.report.charts.chart import (
@@ -38,7 +38,10 @@ _SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
 
 
 def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | None) -> Chart:
-    limited = limits.classes if limits else {}
+    limited: dict[str | None, dict[str, float]] = {}
+    for figure, limit_ms in latency_limits(limits).items():
+        if figure.figure in _SHARES:
+            limited.setdefault(figure.class_name, {})[figure.figure] = limit_ms
     scenario = policies[0][1][0].scenario
     sizes = Counter(scenario.class_name)
     names = sorted(sizes, key=lambda name: (name not in limited, -sizes[name]))
@@ -48,7 +51,7 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
     shown: list[str | None] = [
         *sorted(names[:_MOST_CLASSES], key=lambda name: lengths[name] / sizes[name])
     ]
-    if len(names) > 1:
+    if len(names) > 1 or None in limited:
         shown.insert(0, None)
 
     @cache
@@ -61,9 +64,8 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
             (look, sorted(counted(policy, _median_run(runs, name)).get(name, ())))
             for policy, (look, runs) in enumerate(policies)
         ]
-        given = limited[name].given() if name in limited else {}
         if curves := [(look, values) for look, values in curves if values]:
-            panels.append(_panel(name, curves, given))
+            panels.append(_panel(name, curves, limited.get(name, {})))
 
     caption = (
         "The share of requests answered within each time: further left is better. A curve that "

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from harness.analysis.calls import call_names
 from harness.analysis.metrics import left_queue_ns, running_spans
 from harness.analysis.runs import Run, method_of, typical_run
 from harness.analysis.summary import Summary
@@ -72,11 +73,12 @@ def _batches(run: Run, pid: int) -> Iterator[Event]:
 
 
 def _requests(run: Run, pid: int) -> Iterator[Event]:
-    scenario, trial = run.scenario, run.trial
+    scenario, trial, calls = run.scenario, run.trial, call_names(run.scenario)
     for index, left_ns in enumerate(left_queue_ns(trial)):
         arrival_ns = scenario.arrival_ns[index]
         details = {
             "id": scenario.id[index],
+            "call": calls[index],
             "tokens": scenario.length[index],
             "outcome": trial.outcome[index],
             "reason": trial.reason[index],
