@@ -25,6 +25,7 @@ __all__ = [
     "Waiting",
     "embed",
     "load_result",
+    "play",
     "run",
     "simulate",
     "verify",
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from harness.live.batcher import Batcher
     from harness.live.calls import BadInput, NotServed
     from harness.model.engines.engine import Engine
+    from harness.workbench.play import play
 else:
     # Loaded on first use: a worker and `--help` need few of them, and Ctrl-C must work at once.
     _LAZY = {
@@ -58,6 +60,7 @@ else:
         "BadInput": "live.calls",
         "NotServed": "live.calls",
         "load_result": "experiments.result",
+        "play": "workbench.play",
         **{name: f"experiments.{name}" for name in ("run", "simulate", "verify")},
     }
 

@@ -33,6 +33,8 @@ class BatchRecord(Struct, gc=False):
     failure: str | None = None
     pauses: tuple[Pause, ...] = ()
     """Those after which it resumed."""
+    note: str | None = None
+    """The policy's own, as it read when the batch started."""
 
     @property
     def graph(self) -> Literal["stock", "packed"]:

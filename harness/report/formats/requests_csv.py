@@ -4,6 +4,7 @@ import csv
 import io
 import unicodedata
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import BinaryIO
 
 from harness.analysis.calls import call_names
@@ -17,7 +18,7 @@ COLUMNS = (
     *("basis", "policy", "scenario", "round", "valid", "id", "class", "tokens"),
     *("outcome", "reason", "counted", "arrival_ms", "dispatch_ms", "end_ms"),
     *("queue_age_ms", "latency_ms", "worker", "batch", "batch_size", "occupied_positions"),
-    *("paused_ms", "method", "clock", "call"),
+    *("paused_ms", "method", "clock", "call", "note"),
 )
 
 
@@ -27,15 +28,12 @@ def write_requests(summary: Summary, file: BinaryIO) -> None:
     writer.writerow(COLUMNS)
     for contender in summary.contenders:
         for run in contender.runs:
-            names = map(_inert, (contender.info.label, run.scenario.name))
-            trial = (summary.result.basis, *names, run.trial.round, int(run.valid))
-            writer.writerows(
-                (*trial, *request, *method_of(summary.result), call and _inert(call))
-                for request, call in zip(_requests(run), call_names(run.scenario), strict=True)
-            )
+            rows = request_rows(summary, run)
+            writer.writerows([_inert(c) if type(c) is str else c for c in row] for row in rows)
     text.detach()
 
 
+@lru_cache(maxsize=256)
 def _inert(text: str) -> str:
     """A spreadsheet takes a cell that starts like a formula for one, unless an apostrophe leads."""
     text = printable(text)
@@ -43,19 +41,24 @@ def _inert(text: str) -> str:
     return f"'{text}" if risky else text
 
 
-def _requests(run: Run) -> Iterator[tuple[object, ...]]:
+def request_rows(summary: Summary, run: Run) -> Iterator[tuple[object, ...]]:
+    """The cells of `COLUMNS`, with every text as it is."""
+    label, method = summary.labels[run.trial.policy], method_of(summary.result)
+    head = (summary.result.basis, label, run.scenario.name, run.trial.round, int(run.valid))
     scenario, trial, paused = run.scenario, run.trial, paused_ns(run.trial)
+    calls = call_names(scenario)
     for index, arrival_ns in enumerate(scenario.arrival_ns):
         length, place = scenario.length[index], trial.batch[index]
         outcome, reason = trial.outcome[index], trial.reason[index]
         dispatch_ns, end_ns = trial.dispatch_ns[index], trial.end_ns[index]
         batch = trial.batches[place] if trial.batches and place is not None else None
         yield (
-            _inert(scenario.id[index]),
-            _inert(scenario.class_name[index]),
+            *head,
+            scenario.id[index],
+            scenario.class_name[index],
             length,
             outcome.value,
-            reason and _inert(reason),
+            reason,
             int(is_counted(outcome, reason)),
             arrival_ns / NS_PER_MS,
             None if dispatch_ns is None else dispatch_ns / NS_PER_MS,
@@ -68,4 +71,7 @@ def _requests(run: Run) -> Iterator[tuple[object, ...]]:
                 else (None,) * 4
             ),
             None if (ns := paused[index]) is None else ns / NS_PER_MS,
+            *method,
+            calls[index],
+            batch and batch.note,
         )
