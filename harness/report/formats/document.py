@@ -6,6 +6,7 @@ import msgspec
 
 from harness.analysis.changes import Changes
 from harness.analysis.choice import choice
+from harness.analysis.comparison import Comparison
 from harness.analysis.gates import Check
 from harness.analysis.queueing import queue_series
 from harness.analysis.reproduction import LOAD, LONGEST_WAIT_MS, Replication, replicate
@@ -109,9 +110,18 @@ def _policy(summary: Summary, number: int) -> dict[str, Any]:
         "engine": summary.result.engine_of(number),
         "passed": holds and not contender.failures,
         "gates": list(map(_check, contender.checks)),
-        "comparison": compared and vars(compared) | {"note": note(compared, summary.result.plan)},
+        "comparison": compared and _comparison(compared, summary.result.plan),
         "runs": [_run(run) for run in contender.timed_runs],
         "checks": [_run(run) for run in contender.runs if run.scenario.role == "check"],
+    }
+
+
+def _comparison(found: Comparison, plan: Plan) -> dict[str, Any]:
+    return {
+        "standing": found.standing,
+        "interval": found.interval,
+        "note": note(found, plan),
+        "worse": found.worse,
     }
 
 
