@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -289,10 +288,9 @@ def test_a_bad_start_names_its_cause(server, cli, tmp_path):
         (("--port", 0, "--access-log", "."), {}, 2, "--access-log . cannot be written"),
         ((), {"BATCH_BUDGET_API_KEY": ""}, 2, "BATCH_BUDGET_API_KEY is empty"),
     ]
-    with ThreadPoolExecutor() as threads:
-        runs = threads.map(lambda case: cli("serve", *case[0], env=case[1], timeout=60), cases)
-        for ran, (_, _, status, remedy) in zip(runs, cases, strict=True):
-            assert ran.status == status and remedy in ran.err
+    for flags, env, status, remedy in cases:
+        ran = cli("serve", *flags, env=env)
+        assert ran.status == status and remedy in ran.err
     assert (tmp_path / "kept.jsonl").read_text() == "kept"
 
 

@@ -5,6 +5,7 @@ Invariants:
 - Connections leave enough open files to replace a worker. At that limit, the connection that has
   kept the server waiting the longest makes room for a new one.
 - A connection whose call is being worked on is never closed.
+- When the server stops, each call that has reached it is answered first.
 """
 
 import asyncio
@@ -12,10 +13,13 @@ import math
 import socket
 import time
 from collections.abc import Callable
-from typing import cast
+from email.utils import formatdate
 
 import psutil
 
+from harness.live.calls import CLOSED, NotServed
+from harness.live.server.errors import api_error
+from harness.live.server.http import Attend, Clients, Connection
 from harness.machine.open_files import allow_many_files
 
 _SPARE_FILES, _SPARE_FILES_A_WORKER = 16, 4
@@ -24,134 +28,90 @@ _GRACE_S = 0.5
 _RETRY_S = 0.02
 _QUIET_S = 60
 
-Handler = Callable[[], asyncio.Protocol]
-
 
 def connection_limit(workers: int) -> int:
     kept = psutil.Process().num_fds() + _SPARE_FILES + _SPARE_FILES_A_WORKER * workers
     return max(allow_many_files() - kept, 1)
 
 
-class Connections:
+class Door:
     def __init__(
-        self, most: int, client_timeout_s: float, keep_alive_s: float, warn: Callable[[str], None]
+        self, listener: socket.socket, clients: Clients, attend: Attend, warn: Callable[[str], None]
     ) -> None:
-        self.most, self.client_timeout_s, self.keep_alive_s = most, client_timeout_s, keep_alive_s
-        self.open = 0
-        self.waiting: dict[Connection, None] = {}
-        """Those on which it is the client's turn, with the longest wait first."""
+        self._listener, self._clients, self._attend = listener, clients, attend
         self._warn, self._warned_s = warn, -math.inf
+        self._knock, self._closing = asyncio.Event(), False
 
-    @property
-    def full(self) -> bool:
-        return self.open >= self.most
-
-    async def serve(self, listener: socket.socket, handler: Handler) -> None:
-        """Accept connections until cancelled."""
-        loop = asyncio.get_running_loop()
+    async def serve(self) -> None:
+        """After `close`, it returns once every connection has had its answer and has ended."""
+        clients = self._clients
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._close_overdue())
-            while True:
-                try:
-                    accepted, _ = await loop.sock_accept(listener)
-                except ConnectionError:
-                    continue
-                except OSError:  # Something else has used up the open files.
+            clock = tasks.create_task(self._keep_time())
+            while (accepted := await self._accept()) is not None:
+                while len(clients.connections) >= clients.most:
                     await self._make_room()
-                    await asyncio.sleep(_RETRY_S)
-                    continue
-                while self.full:
-                    await self._make_room()
-                self.open += 1
-                tasks.create_task(self._attach(accepted, Connection(self, handler())))
+                clients.connections.add(connection := Connection(clients, self._attend))
+                tasks.create_task(self._attach(accepted, connection))
+            self._listener.close()
+            while clients.connections:
+                await asyncio.sleep(_RETRY_S)
+                for connection in list(clients.waiting):
+                    if connection.awaits_body:
+                        connection.give_up_body(api_error(NotServed(CLOSED)))
+                    elif connection.overdue(_GRACE_S):
+                        connection.drop()
+            clock.cancel()
 
-    async def _attach(self, accepted: socket.socket, connection: "Connection") -> None:
+    def close(self) -> None:
+        """Those who have connected already are still let in: the kernel would reset them."""
+        self._closing = self._clients.draining = True
+        self._knock.set()
+
+    async def _accept(self) -> socket.socket | None:
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                return self._listener.accept()[0]
+            except BlockingIOError:
+                if self._closing:
+                    return None
+                self._knock.clear()
+                loop.add_reader(self._listener.fileno(), self._knock.set)
+                await self._knock.wait()
+                loop.remove_reader(self._listener.fileno())
+            except ConnectionError:
+                continue
+            except OSError:  # Something else has used up the open files.
+                await self._make_room()
+                await asyncio.sleep(_RETRY_S)
+
+    async def _attach(self, accepted: socket.socket, connection: Connection) -> None:
         try:
             await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, accepted)
         except OSError:  # The client has gone already.
             accepted.close()
-            self.open -= 1
+            self._clients.connections.discard(connection)
 
     async def _make_room(self) -> None:
         if time.monotonic() > self._warned_s + _QUIET_S:
             self._warned_s = time.monotonic()
             self._warn(
-                f"Warning: {self.open:,} connections are open, and no more files can be. Idle and "
-                "slow ones are closed to make room. Raise the limit on open files (ulimit -n)."
+                f"Warning: {len(self._clients.connections):,} connections are open, and no more "
+                "files can be. Idle and slow ones are closed to make room. Raise the limit on "
+                "open files (ulimit -n)."
             )
-        oldest = next(iter(self.waiting), None)
+        oldest = next(iter(self._clients.waiting), None)
         if oldest is not None and oldest.waited_s() >= _GRACE_S:
             oldest.drop()
             await asyncio.sleep(0)
         else:
             await asyncio.sleep(_RETRY_S)
 
-    async def _close_overdue(self) -> None:
+    async def _keep_time(self) -> None:
+        clients = self._clients
         while True:
-            await asyncio.sleep(min(1, self.client_timeout_s / 4, self.keep_alive_s / 4))
-            for connection in list(self.waiting):
+            clients.date = formatdate(usegmt=True).encode()
+            await asyncio.sleep(min(1, clients.timeout_s / 4, clients.keep_alive_s / 4))
+            for connection in list(clients.waiting):
                 if connection.overdue():
                     connection.drop()
-
-
-class Connection(asyncio.Protocol):
-    """Stands between a socket and aiohttp's handler, and knows whose turn it is."""
-
-    def __init__(self, connections: Connections, handler: asyncio.Protocol) -> None:
-        self._all, self._handler = connections, handler
-        self._between_calls = False
-        self._unsent = 0
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._wait(self._all.client_timeout_s)
-        self._handler.connection_made(transport)
-
-    def data_received(self, data: bytes) -> None:
-        if self._between_calls:  # Further bytes buy no time, or a trickle could last for ever.
-            self._between_calls = False
-            self._wait(self._all.client_timeout_s)
-        self._handler.data_received(data)
-
-    def pause_writing(self) -> None:
-        self._handler.pause_writing()
-
-    def resume_writing(self) -> None:
-        self._handler.resume_writing()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._all.open -= 1
-        self._all.waiting.pop(self, None)
-        self._handler.connection_lost(exc)
-
-    def headers_arrived(self) -> None:
-        """The body's reader keeps the time from here, since it can answer with a 408."""
-        self._between_calls = False
-        self._wait(math.inf)
-
-    def body_arrived(self) -> None:
-        self._all.waiting.pop(self, None)
-
-    def answered(self) -> None:
-        self._between_calls = True
-        self._wait(self._all.keep_alive_s)
-
-    def waited_s(self) -> float:
-        """A client that takes more of its reply starts the wait afresh."""
-        if (unsent := self._transport.get_write_buffer_size()) != self._unsent:
-            self._unsent = unsent
-            self._wait(self._limit_s)
-        return time.monotonic() - self._since_s
-
-    def overdue(self) -> bool:
-        return self.waited_s() > (self._all.client_timeout_s if self._unsent else self._limit_s)
-
-    def drop(self) -> None:
-        self._all.waiting.pop(self, None)
-        self._transport.abort()
-
-    def _wait(self, limit_s: float) -> None:
-        self._since_s, self._limit_s = time.monotonic(), limit_s
-        self._all.waiting.pop(self, None)
-        if not self._transport.is_closing() or self._transport.get_write_buffer_size():
-            self._all.waiting[self] = None

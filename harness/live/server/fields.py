@@ -7,10 +7,11 @@ unread: clients add many of those.
 import json
 import reprlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from harness.live.calls import INVALID, TOO_MANY_INPUTS
 from harness.live.server.errors import ApiError, invalid
@@ -48,8 +49,7 @@ _LONGEST_KEY = 32
 _MOST_KEYS = 64
 
 
-@dataclass(frozen=True, slots=True)
-class ParsedCall:
+class ParsedCall(msgspec.Struct, frozen=True):
     texts: list[str]
     model: str
     as_base64: bool
@@ -60,28 +60,41 @@ class ParsedCall:
 def read_call(
     body: bytes, texts_key: str, names: Sequence[str], max_inputs: int, has_prompts: bool
 ) -> ParsedCall:
-    example = f'{{"{texts_key}": ["a text", "another"]}}'
-    try:
-        # Unlike msgspec, json lets a lone surrogate through, so that its input can be named.
-        given = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise ApiError(
-            400, "invalid_json", f"the body is not JSON: {error}. Send, in UTF-8: {example}"
-        ) from None
-    if not isinstance(given, dict) or len(given) > _MOST_KEYS:
-        raise ApiError(
-            400, INVALID, f"the body is no JSON object of up to {_MOST_KEYS} keys. Send: {example}"
-        )
-    fields = {key: value for key, value in given.items() if value is not None}
-    model = served_name(fields.get("model") or names[0], names)
-    encoding = fields.get("encoding_format", "float")
-    if encoding not in ("float", "base64"):
+    given = _json_object(body, texts_key)
+    model = served_name(given.pop("model", None) or names[0], names)
+    encoding = given.pop("encoding_format", None)
+    if encoding not in (None, "float", "base64"):
         raise invalid("encoding_format", f"is {reprlib.repr(encoding)}. Give float or base64.")
-    texts = _texts(fields.get(texts_key), texts_key, max_inputs, example)
+    texts = _texts(given.pop(texts_key, None), texts_key, max_inputs)
+    if not given:
+        return ParsedCall(texts, model, encoding == "base64", {})
+    fields = {key: value for key, value in given.items() if value is not None}
     _refuse_unsupported(
         {k: v for k, v in fields.items() if has_prompts or k not in _CHOOSE_PROMPTS}
     )
-    return ParsedCall(texts, model, encoding == "base64", _options(fields) | _truncation(fields))
+    options = _options(fields) | _truncation(fields)
+    asked = {name: value for name, value in options.items() if value is not None}
+    return ParsedCall(texts, model, encoding == "base64", asked)
+
+
+def _json_object(body: bytes, texts_key: str) -> dict[str, Any]:
+    try:
+        try:
+            given = msgspec.json.decode(body)
+        except (msgspec.DecodeError, ValueError):
+            # json lets a lone surrogate through, so that its input can be named.
+            given = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        problem = f"the body is not JSON: {error}. Send, in UTF-8: {_example(texts_key)}"
+        raise ApiError(400, "invalid_json", problem) from None
+    if not isinstance(given, dict) or len(given) > _MOST_KEYS:
+        problem = f"the body is no JSON object of up to {_MOST_KEYS} keys."
+        raise ApiError(400, INVALID, f"{problem} Send: {_example(texts_key)}")
+    return given
+
+
+def _example(texts_key: str) -> str:
+    return f'{{"{texts_key}": ["a text", "another"]}}'
 
 
 def served_name(name: object, names: Sequence[str]) -> str:
@@ -96,11 +109,11 @@ def served_name(name: object, names: Sequence[str]) -> str:
     return str(name)
 
 
-def _texts(given: object, key: str, max_inputs: int, example: str) -> list[str]:
+def _texts(given: object, key: str, max_inputs: int) -> list[str]:
     if isinstance(given, str):
         return [given]
     if not isinstance(given, list) or not given:
-        raise invalid(key, f"must be a string, or a list of one or more. Send: {example}")
+        raise invalid(key, f"must be a string, or a list of one or more. Send: {_example(key)}")
     for index, text in enumerate(given):
         if isinstance(text, int | list):
             raise invalid(
@@ -110,7 +123,7 @@ def _texts(given: object, key: str, max_inputs: int, example: str) -> list[str]:
                 "check_embedding_ctx_length=False.",
             )
         if not isinstance(text, str):
-            raise invalid(key, f"{index} is not a string. Send: {example}")
+            raise invalid(key, f"{index} is not a string. Send: {_example(key)}")
     if len(given) > max_inputs:
         raise ApiError(
             413,

@@ -3,28 +3,25 @@
 import asyncio
 import gc
 import ipaddress
-import logging
 import os
 import signal
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
+import uvloop
 
 from harness.core.errors import InputError, MachineError
 from harness.files.places import KEY_VARIABLE
 from harness.live.batcher import Replica
 from harness.live.server.access_log import AccessLog
-from harness.live.server.connections import Connections, connection_limit
+from harness.live.server.connections import Door, connection_limit
+from harness.live.server.http import Clients
 from harness.live.server.recorder import Recorder
 from harness.live.server.routes import ROUTE, Routes
 from harness.options.declared import Options
 
 _BACKLOG = 4096
-_LAST_REPLIES_S = 2
-_NEVER_S = 1e9
 
 Say = Callable[[str], None]
 
@@ -52,28 +49,28 @@ def serve(batcher: Replica, options: Options, on_ready: Say, remark: Say) -> sig
         record = options.record
         recorder = stack.enter_context(closing(Recorder(record, remark))) if record else None
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}"
-        connections = Connections(
+        runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
+        clients = Clients(
             connection_limit(batcher.conditions.workers),
+            options.max_body_bytes,
             options.client_timeout_ms / 1000,
             options.keep_alive_ms / 1000,
-            remark,
         )
-        app = Routes(batcher, options, key, connections, recorder, access_log).app()
-        return asyncio.run(_run(app, listener, connections, batcher, lambda: on_ready(url), remark))
+        routes = Routes(batcher, options, key, clients, recorder, access_log)
+        door = Door(listener, clients, routes.attend, remark)
+        listener.setblocking(False)
+        listener.listen(_BACKLOG)
+        return runner.run(_run(door, clients, batcher, lambda: on_ready(url), remark))
 
 
 async def _run(
-    app: web.Application,
-    listener: socket.socket,
-    connections: Connections,
-    batcher: Replica,
-    on_ready: Callable[[], None],
-    remark: Say,
+    door: Door, clients: Clients, batcher: Replica, on_ready: Callable[[], None], remark: Say
 ) -> signal.Signals:
     loop = asyncio.get_running_loop()
     signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
+        clients.draining = True
         loop.run_in_executor(None, batcher.close, 0 if signals else None)
         if not signals:
             remark("Draining. A second signal gives up the open calls.")
@@ -81,28 +78,15 @@ async def _run(
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, on_signal, number)
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    runner = web.AppRunner(
-        app,
-        access_log=None,
-        handler_cancellation=True,
-        shutdown_timeout=_LAST_REPLIES_S,
-        auto_decompress=False,
-        keepalive_timeout=_NEVER_S,  # `connections` keeps the time.
-    )
-    await runner.setup()
-    assert runner.server is not None
-    listener.setblocking(False)
-    listener.listen(_BACKLOG)
-    accepting = asyncio.create_task(connections.serve(listener, runner.server))
+    serving = asyncio.create_task(door.serve())
     closed = asyncio.create_task(batcher.wait_closed())
     try:
         gc.freeze()  # A full collection of everything imported would stall every caller.
         on_ready()
-        await next(asyncio.as_completed([closed, accepting]))  # `accepting` ends only by raising.
+        await next(asyncio.as_completed([closed, serving]))  # `serving` ends only by raising.
     finally:
-        accepting.cancel()
-        await runner.cleanup()
+        door.close()
+        await asyncio.wait([serving], timeout=clients.timeout_s)
     return signals[0]
 
 
@@ -124,9 +108,3 @@ def _bind(host: str, port: int) -> socket.socket:
             "Check --host, or give another --port; 0 picks a free one."
         ) from error
     return listener
-
-
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Bad HTTP gets its 400. Its traceback would fill the log, and may quote a caller's text."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError | web.RequestPayloadError | ConnectionError)

@@ -1,49 +1,45 @@
-"""Prometheus metrics. The batcher's own are read when they are scraped, so a call pays nothing."""
+"""Prometheus metrics. A call only adds to plain counts, and a scrape does the rest."""
 
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from harness.live.batcher import Replica
-from harness.live.server.connections import Connections
+from harness.live.server.http import Clients
 
 MOST_CLASSES = 32
-_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+_EDGES_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Histogram:
+    def __init__(self, edges_s: Sequence[float]) -> None:
+        self.edges_s, self.counts, self.sum_s = edges_s, [0] * (len(edges_s) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.edges_s, seconds)] += 1
+        self.sum_s += seconds
 
 
 class Exporter(Collector):
-    def __init__(self, batcher: Replica, connections: Connections) -> None:
-        self._batcher, self._connections = batcher, connections
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+    def __init__(self, batcher: Replica, clients: Clients) -> None:
+        self._batcher, self._clients = batcher, clients
+        edges_s = _EDGES_S
         self._classes: set[str] = set()
-        self._class_calls = Counter(
-            "batch_budget_class_calls",
-            "Calls, by their class and ending.",
-            ["class", "code"],
-            registry=self._registry,
-        )
-        self._class_latency_s = Histogram(
-            "batch_budget_class_call_seconds",
-            "The latency of calls that got vectors, by class.",
-            ["class"],
-            buckets=_BUCKETS_S,
-            registry=self._registry,
-        )
-        self._latency_s = Histogram(
-            "batch_budget_call_seconds",
-            "From a call's headers to its reply, for calls that got vectors.",
-            buckets=_BUCKETS_S,
-            registry=self._registry,
-        )
-        self.errors = Counter(
-            "batch_budget_errors",
-            "Calls that got an error, by its code.",
-            ["code"],
-            registry=self._registry,
-        )
+        self._class_calls = Counter[tuple[str, ...]]()
+        self._latency = Histogram(edges_s)
+        self._class_latency = defaultdict[tuple[str, ...], Histogram](lambda: Histogram(edges_s))
+        self.errors = Counter[str]()
 
     def count_call(self, class_name: str | None, code: str, latency_s: float | None = None) -> None:
         """Callers choose their classes, so only the first few get a label of their own."""
@@ -51,22 +47,26 @@ class Exporter(Collector):
         if len(self._classes) < MOST_CLASSES:
             self._classes.add(label)
         label = label if label in self._classes else "other"
-        self._class_calls.labels(label, code).inc()
+        self._class_calls[label, code] += 1
         if latency_s is not None:
-            self._latency_s.observe(latency_s)
-            self._class_latency_s.labels(label).observe(latency_s)
+            self._latency.observe(latency_s)
+            self._class_latency[label,].observe(latency_s)
 
     def page(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self)
 
     def collect(self) -> Iterator[Metric]:
         stats = self._batcher.stats()
-        outcomes = CounterMetricFamily(
-            "batch_budget_requests", "Texts, by their outcome.", labels=["outcome"]
+        outcomes = {(outcome,): count for outcome, count in stats.outcomes.items()}
+        errors = {(code,): count for code, count in self.errors.items()}
+        yield _counters("requests", "Texts, by their outcome.", ["outcome"], outcomes)
+        yield _counters("errors", "Calls that got an error, by its code.", ["code"], errors)
+        yield _counters(
+            "class_calls", "Calls, by their class and ending.", ["class", "code"], self._class_calls
         )
-        for outcome, count in stats.outcomes.items():
-            outcomes.add_metric([outcome], count)
-        yield outcomes
+        latency = "From a call's headers to its reply, for calls that got vectors."
+        yield _histograms("call_seconds", latency, [], {(): self._latency})
+        yield _histograms("class_call_seconds", latency, ["class"], self._class_latency)
         for name, meaning, total in (
             ("batches", "Batches started.", stats.batches),
             ("pauses", "Times that a paused batch was resumed.", stats.pauses),
@@ -79,8 +79,27 @@ class Exporter(Collector):
         for name, meaning, level in (
             ("padding_share", "Padding's share of all positions so far.", stats.padding_share),
             ("ready_workers", "Workers that can run a batch.", stats.ready_workers),
-            ("connections", "Open connections.", self._connections.open),
+            ("connections", "Open connections.", len(self._clients.connections)),
             ("queue_depth", "Texts that no worker has started.", stats.queue_depth),
             ("oldest_waiting_seconds", "The oldest one's age.", stats.oldest_waiting_ms / 1000),
         ):
             yield GaugeMetricFamily(f"batch_budget_{name}", meaning, level)
+
+
+def _counters(name: str, meaning: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(f"batch_budget_{name}", meaning, labels=labels)
+    for values, count in counts.items():
+        family.add_metric(values, count)
+    return family
+
+
+def _histograms(
+    name: str, meaning: str, labels: list[str], histograms: Mapping[tuple[str, ...], Histogram]
+) -> Metric:
+    family = HistogramMetricFamily(f"batch_budget_{name}", meaning, labels=labels)
+    for values, each in histograms.items():
+        edges = [*(str(float(edge)) for edge in each.edges_s), "+Inf"]
+        family.add_metric(
+            values, list(zip(edges, accumulate(each.counts), strict=True)), each.sum_s
+        )
+    return family

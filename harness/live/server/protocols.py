@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from harness.core.request import NOT_TEXT, OVERLONG
+from harness.core.request import NOT_TEXT, OVERLONG, SMALL_CALL
 from harness.live.calls import INVALID
 from harness.live.server.errors import ApiError
 from harness.live.server.fields import ParsedCall
@@ -31,7 +31,9 @@ class Dialect:
 
 
 def _floats(vectors: Floats) -> list[Any]:
-    """Row by row, so that a large reply lets other calls have the interpreter."""
+    """A large reply is written row by row, which lets other calls have the interpreter."""
+    if len(vectors) <= SMALL_CALL:
+        return list(vectors.tolist())
     return [msgspec.Raw(msgspec.json.encode(row.tolist())) for row in vectors]
 
 

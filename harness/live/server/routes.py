@@ -2,19 +2,19 @@
 
 import asyncio
 import hmac
-from typing import cast
-
-from aiohttp import web
-from aiohttp.typedefs import Handler
+import json
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from harness.core.request import SMALL_CALL
 from harness.live.batcher import Replica
 from harness.live.calls import BadInput, NotServed, check_class
 from harness.live.server.access_log import AccessLog, LogEntry
-from harness.live.server.body import read_body
-from harness.live.server.connections import Connection, Connections
+from harness.live.server.body import decode_body
 from harness.live.server.errors import ApiError, api_error
 from harness.live.server.fields import read_call, served_name
+from harness.live.server.http import Clients, Reply, Request
 from harness.live.server.metrics import Exporter
 from harness.live.server.protocols import OPENAI, TEI, Dialect, openai_model, tei_info
 from harness.live.server.recorder import Recorder
@@ -22,8 +22,12 @@ from harness.options.declared import Options
 
 ROUTE = "/v1/embeddings"
 _EMBEDDING_ROUTES = {ROUTE: OPENAI, "/embeddings": OPENAI, "/embed": TEI, "/": TEI}
+_ONE_MODEL = "/v1/models/{id}"
 _MONITORING = ("/health", "/live", "/metrics")
 """These need no key, and are not logged."""
+_JSON = b"Content-Type: application/json\r\n"
+
+Handler = Callable[[Request, LogEntry], Awaitable[Reply]]
 
 
 class Routes:
@@ -32,92 +36,82 @@ class Routes:
         batcher: Replica,
         limits: Options,
         api_key: str | None,
-        connections: Connections,
+        clients: Clients,
         recorder: Recorder | None,
         access_log: AccessLog | None,
     ) -> None:
-        self._batcher, self._limits, self._connections = batcher, limits, connections
+        self._batcher, self._limits = batcher, limits
         self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
-        self._metrics = Exporter(batcher, connections)
+        self._metrics = Exporter(batcher, clients)
         self._names = list(dict.fromkeys([batcher.model, *limits.aliases]))
         manifest = batcher.contender.model.manifest
-        self._info = tei_info(manifest, limits.max_inputs, connections.most)
+        self._info = tei_info(manifest, limits.max_inputs, clients.most)
         self._has_prompts = bool(manifest.prefix or manifest.prompts)
-        self._entries: dict[Connection, LogEntry] = {}
+        posts: dict[str, Handler] = dict.fromkeys(_EMBEDDING_ROUTES, self._embed)
+        gets: dict[str, Handler] = {
+            "/v1/models": self._models,
+            _ONE_MODEL: self._model,
+            "/info": self._describe,
+            "/health": self._health,
+            "/live": self._live,
+            "/metrics": self._scrape,
+        }
+        self._handlers = {b"POST": posts, b"GET": gets, b"HEAD": gets}
 
-    def app(self) -> web.Application:
-        app = web.Application(
-            middlewares=[self._attend], client_max_size=self._limits.max_body_bytes
-        )
-        app.add_routes(web.post(route, self._embed) for route in _EMBEDDING_ROUTES)
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_get("/v1/models/{id:.+}", self._model)
-        app.router.add_get("/info", self._describe)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/live", self._live)
-        app.router.add_get("/metrics", self._scrape)
-        return app
-
-    @web.middleware
-    async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def attend(self, request: Request) -> Reply:
         """What every request goes through: the key, an error's shape, and the log."""
-        resource = request.match_info.route.resource
-        route = resource.canonical if resource is not None else None
-        connection = _connection(request)
-        entry = self._entries[connection] = LogEntry(request.remote, route)
-        connection.headers_arrived()
+        path = request.path
+        route = _ONE_MODEL if path.startswith("/v1/models/") else path
+        handler = self._handlers.get(request.method, {}).get(route)
+        entry = LogEntry(request.connection.client, route if handler else None)
+        is_call = entry.route not in _MONITORING
         try:
-            if route is not None and route not in _MONITORING:
+            if handler is None:
+                methods = [method for method, known in self._handlers.items() if route in known]
+                raise request.error or _unknown_route(b",".join(methods).decode())
+            if is_call and self._api_key is not None:
                 _authorise(request, self._api_key)
-            response = await handler(request)
-            entry.status, entry.code = response.status, "ok"
+            reply = await handler(request, entry)
+            entry.status, entry.code = 200, "ok"
+            return reply
         except ApiError as error:
-            response = self._refuse(error, entry)
+            return self._refuse(error, entry)
         except (BadInput, NotServed) as error:
-            response = self._refuse(api_error(error), entry)
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            response = self._refuse(_unknown_route(error), entry)
-        except Exception:  # aiohttp answers it, and prints the traceback.
-            entry.status, entry.code = 500, "internal"
-            raise
+            return self._refuse(api_error(error), entry)
+        except Exception:
+            traceback.print_exc()
+            return self._refuse(
+                ApiError(500, "internal", "a bug in the server. See its log."), entry
+            )
         finally:
-            del self._entries[connection]
-            connection.answered()
-            if self._access_log is not None and route not in _MONITORING:
+            if self._access_log is not None and is_call:
                 self._access_log.add(entry)
-        # What is left of a body may never end. And when others wait for a place, this one yields.
-        if not request.content.is_eof() or self._connections.full:
-            response.force_close()
-        return response
 
-    def _refuse(self, error: ApiError, entry: LogEntry) -> web.StreamResponse:
-        self._metrics.errors.labels(error.code).inc()
+    def _refuse(self, error: ApiError, entry: LogEntry) -> Reply:
+        self._metrics.errors[error.code] += 1
         protocol = TEI if entry.route == "/info" else _protocol(entry)
         entry.code = error.code
         entry.status, body = protocol.write_error(error)
-        return web.Response(
-            body=body, status=entry.status, headers=error.headers, content_type="application/json"
-        )
+        headers = "".join(f"{name}: {value}\r\n" for name, value in error.headers.items())
+        return entry.status, _JSON + headers.encode(), body
 
-    async def _embed(self, request: web.Request) -> web.Response:
-        limits, connection = self._limits, _connection(request)
-        entry = self._entries[connection]
-        protocol = _protocol(entry)
-        body = await read_body(request, limits.max_body_bytes, self._connections.client_timeout_s)
-        connection.body_arrived()
+    async def _embed(self, request: Request, entry: LogEntry) -> Reply:
+        limits, protocol = self._limits, _protocol(entry)
+        if not request.is_whole:  # It has nearly always arrived with its headers.
+            await request.connection.await_body(request)
+        body = bytes(request.body)
+        if encoding := request.header(b"content-encoding"):
+            body = decode_body(body, encoding.lower(), limits.max_body_bytes)
         call = read_call(
             body, protocol.texts_key, self._names, limits.max_inputs, self._has_prompts
         )
         options = call.options
-        if options["class_name"] is None:
-            options["class_name"] = request.headers.get("X-Request-Class")
-        check_class(options["class_name"])
+        entry.class_name = _class_of(request, options)
         # A call may ask for less time than the server allows, and not for more.
-        if options["deadline_ms"] and (most_ms := self._batcher.conditions.deadline_ms):
-            options["deadline_ms"] = min(options["deadline_ms"], most_ms)
-        if options["normalize"] is None:
-            options["normalize"] = protocol.normalize
-        entry.class_name, entry.deadline_ms = options["class_name"], options["deadline_ms"]
+        if asked_ms := options.get("deadline_ms"):
+            entry.deadline_ms = min(asked_ms, self._batcher.conditions.deadline_ms or asked_ms)
+        options["class_name"], options["deadline_ms"] = entry.class_name, entry.deadline_ms
+        options.setdefault("normalize", protocol.normalize)
 
         def on_lengths(lengths: list[int]) -> None:
             entry.lengths = lengths
@@ -135,53 +129,61 @@ class Routes:
         else:
             reply = protocol.write_reply(call, vectors, tokens)
         self._metrics.count_call(entry.class_name, "ok", entry.elapsed_s)
-        return web.Response(body=reply, content_type="application/json")
+        return 200, _JSON, reply
 
-    async def _models(self, _request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(openai_model, self._names))})
+    async def _models(self, _request: Request, _entry: LogEntry) -> Reply:
+        return _json({"object": "list", "data": list(map(openai_model, self._names))})
 
-    async def _model(self, request: web.Request) -> web.Response:
-        return web.json_response(openai_model(served_name(request.match_info["id"], self._names)))
+    async def _model(self, request: Request, _entry: LogEntry) -> Reply:
+        name = served_name(request.path.removeprefix("/v1/models/"), self._names)
+        return _json(openai_model(name))
 
-    async def _describe(self, _request: web.Request) -> web.Response:
-        return web.json_response(self._info)
+    async def _describe(self, _request: Request, _entry: LogEntry) -> Reply:
+        return _json(self._info)
 
-    async def _health(self, _request: web.Request) -> web.Response:
+    async def _health(self, _request: Request, _entry: LogEntry) -> Reply:
         await self._batcher.embed([])  # Costs nothing, and raises if it is closing or broken.
         if not self._batcher.stats().ready_workers:
             raise ApiError(503, "no_worker", "no worker is ready, so calls wait. Try again later.")
-        return web.json_response({"status": "ok", "model": self._batcher.model})
+        return _json({"status": "ok", "model": self._batcher.model})
 
-    async def _live(self, _request: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+    async def _live(self, _request: Request, _entry: LogEntry) -> Reply:
+        return _json({"status": "ok"})
 
-    async def _scrape(self, _request: web.Request) -> web.Response:
-        content_type = "text/plain; version=0.0.4; charset=utf-8"
-        return web.Response(body=self._metrics.page(), headers={"Content-Type": content_type})
+    async def _scrape(self, _request: Request, _entry: LogEntry) -> Reply:
+        return (
+            200,
+            b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n",
+            self._metrics.page(),
+        )
 
 
-def _connection(request: web.Request) -> Connection:
-    protocol = request.transport.get_protocol() if request.transport is not None else None
-    if protocol is None:
-        raise ConnectionResetError
-    return cast(Connection, protocol)
+def _class_of(request: Request, options: dict[str, Any]) -> str | None:
+    name: str | None = options.get("class_name", request.header(b"x-request-class"))
+    if name is not None:
+        check_class(name)
+    return name
+
+
+def _json(value: object) -> Reply:
+    return 200, _JSON, json.dumps(value).encode()
 
 
 def _protocol(entry: LogEntry) -> Dialect:
     return _EMBEDDING_ROUTES.get(entry.route or "", OPENAI)
 
 
-def _unknown_route(error: web.HTTPException) -> ApiError:
+def _unknown_route(methods: str) -> ApiError:
     routes = f"POST {ROUTE} or /embed, or GET /v1/models, /info, /health, /live or /metrics"
-    allow = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+    allow = {"Allow": methods} if methods else None
     cause = "this route takes another method" if allow else "no such route"
-    return ApiError(error.status, "unknown_route", f"{cause}. Use {routes}.", headers=allow)
+    return ApiError(
+        405 if allow else 404, "unknown_route", f"{cause}. Use {routes}.", headers=allow
+    )
 
 
-def _authorise(request: web.Request, key: str | None) -> None:
-    if key is None:
-        return
-    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+def _authorise(request: Request, key: str) -> None:
+    scheme, _, given = (request.header(b"authorization") or "").partition(" ")
     matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
     if scheme.lower() != "bearer" or not matches:
         raise ApiError(
