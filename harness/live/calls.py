@@ -1,8 +1,6 @@
 """A live caller's texts on their way through the scheduler, and the ways in which that can fail."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from harness.core.errors import HarnessError, InputError
@@ -54,6 +52,9 @@ class NotServed(HarnessError):
         return str(self.args[1] or _CAUSES[self.reason])
 
 
+Ending = list[bytes] | NotServed
+
+
 @dataclass(eq=False, slots=True)
 class Call:
     """Each text is one request. The caller gets a vector for every one of them, or one error."""
@@ -63,18 +64,14 @@ class Call:
     characters: list[int]
     deadline_ns: int | None
     class_name: str | None = None
-    answer: Future[list[bytes]] = field(default_factory=Future)
+    answer: Callable[[Ending], object] = lambda _ending: None
+    """Called from any thread. If the policy is stuck it may be called again: the first counts."""
     request_ids: list[str] = field(default_factory=list)
     vectors: dict[int, bytes] = field(default_factory=dict)
     failure: str | None = None
 
     def succeed(self) -> None:
-        with suppress(InvalidStateError):  # The caller has just given up.
-            self.answer.set_result([self.vectors[place] for place in range(len(self.rows))])
-
-    def fail(self, error: NotServed) -> None:
-        with suppress(InvalidStateError):
-            self.answer.set_exception(error)
+        self.answer([self.vectors[place] for place in range(len(self.rows))])
 
 
 _LONGEST_CLASS = 64

@@ -190,7 +190,7 @@ class Live:
                 error = NotServed(call.failure)
                 if call.failure == QUEUE_FULL:
                     error.retry_after_s = self._drain_s(scheduler.excess(len(call.rows)))
-                call.fail(error)
+                call.answer(error)
             else:
                 call.succeed()
         with self._lock:
@@ -251,7 +251,7 @@ class Live:
             self._outcomes[Outcome.FAILED if breakdown else Outcome.UNFINISHED] += lost
             self._queue = 0, None
         for call in stranded:
-            call.fail(self._why_stopped())
+            call.answer(self._why_stopped())
         self._workers.close()
         if breakdown is None:
             self.stopped.set_result(None)

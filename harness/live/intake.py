@@ -7,10 +7,12 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 
 import numpy as np
+from msgspec import Struct
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
@@ -26,6 +28,7 @@ from harness.live.calls import (
     TOO_MANY_INPUTS,
     BadInput,
     Call,
+    Ending,
     NotServed,
     check_class,
     tokenise,
@@ -44,11 +47,12 @@ INLINE_CHARACTERS = 4096
 BACKLOG_CHARACTERS = 16_000_000
 """With `max_queue`, the most that may wait for the tokenizer, which comes before the queue."""
 
+_PLAIN = CallOptions()
+
 OnLengths = Callable[[list[int]], object]
 
 
-@dataclass(frozen=True, slots=True)
-class _Checked:
+class _Checked(Struct, frozen=True):
     texts: list[str]
     options: CallOptions
     manifest: Manifest
@@ -83,9 +87,10 @@ class Intake:
             tokens = self._tokenise(checked)
         else:
             tokens = await self._tokenise_aside(checked, characters)
-        call = self._offer(checked, tokens, on_lengths)
+        answer: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        call = self._offer(checked, tokens, on_lengths, partial(_tell_loop, answer))
         try:
-            return self._stack(await asyncio.wrap_future(call.answer), checked)
+            return self._stack(await answer, checked)
         except asyncio.CancelledError:
             self.live.withdraw(call)
             raise
@@ -94,12 +99,14 @@ class Intake:
         self, texts: Iterable[str], options: CallOptions, on_lengths: OnLengths | None
     ) -> Floats:
         checked = self._check(texts, options)
-        call = self._offer(checked, self._tokenise(checked), on_lengths)
+        answer = SimpleQueue[Ending]()
+        call = self._offer(checked, self._tokenise(checked), on_lengths, answer.put)
         try:
-            return self._stack(call.answer.result(), checked)
-        finally:
-            if call.answer.cancel():  # Interrupted, as by Ctrl-C.
-                self.live.withdraw(call)
+            ending = answer.get()
+        except BaseException:  # Interrupted, as by Ctrl-C.
+            self.live.withdraw(call)
+            raise
+        return self._stack(ending, checked)
 
     def close(self) -> None:
         self._tokenising.shutdown(wait=False)
@@ -119,6 +126,8 @@ class Intake:
                 TOO_MANY_INPUTS,
             )
         deadline_ns = self._deadline_ns(options.deadline_ms)
+        if options == _PLAIN:
+            return _Checked(listed, options, self._manifest, deadline_ns)
         check_class(options.class_name)
         try:
             return _Checked(listed, options, self._manifest_for(options), deadline_ns)
@@ -182,7 +191,13 @@ class Intake:
         finally:
             del self._backlog[tokens]
 
-    def _offer(self, checked: _Checked, tokens: list[Tokens], on_lengths: OnLengths | None) -> Call:
+    def _offer(
+        self,
+        checked: _Checked,
+        tokens: list[Tokens],
+        on_lengths: OnLengths | None,
+        answer: Callable[[Ending], object],
+    ) -> Call:
         if on_lengths is not None:
             on_lengths([each.length for each in tokens])
         call = Call(
@@ -190,6 +205,7 @@ class Intake:
             list(map(len, checked.texts)),
             checked.deadline_ns,
             checked.options.class_name,
+            answer,
         )
         if tokens:
             self.live.submit(call)
@@ -197,11 +213,25 @@ class Intake:
             call.succeed()
         return call
 
-    def _stack(self, rows: list[bytes], checked: _Checked) -> Floats:
+    def _stack(self, rows: Ending, checked: _Checked) -> Floats:
         """The pooler's last steps, which the workers left out, and then the call's `dimensions`."""
-        flat = np.frombuffer(bytearray().join(rows), np.float32)
-        if not np.isfinite(flat).all():
+        if isinstance(rows, NotServed):
+            raise rows
+        joined = bytearray().join(rows)
+        shape = len(rows), len(rows[0]) // 4 if rows else self._size
+        vectors: Floats = np.ndarray(shape, np.float32, joined)
+        if b"\0" in np.isfinite(vectors).tobytes():  # With cold caches, `all` costs far more.
             raise NotServed(NOT_FINITE)
-        vectors = flat.reshape(len(rows), -1 if rows else self._size)
         vectors = scale_and_cut(vectors, checked.manifest)
         return shorten(vectors, checked.options.dimensions, checked.manifest)
+
+
+def _tell_loop(answer: asyncio.Future[Ending], ending: Ending) -> None:
+    """`asyncio.wrap_future` would do, but its two futures and their locks cost far more."""
+    with suppress(RuntimeError):  # The caller's loop has closed.
+        answer.get_loop().call_soon_threadsafe(_resolve, answer, ending)
+
+
+def _resolve(answer: asyncio.Future[Ending], ending: Ending) -> None:
+    if not answer.done():
+        answer.set_result(ending)

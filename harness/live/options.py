@@ -1,9 +1,9 @@
 """What a call may ask for beside its texts, and the manifest that then describes its vectors."""
 
 import reprlib
-from dataclasses import dataclass
 from typing import Any, Literal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.errors import InputError
@@ -13,8 +13,7 @@ Side = Literal["left", "right"]
 _MOST_MS = 1e12
 
 
-@dataclass(frozen=True, slots=True)
-class CallOptions:
+class CallOptions(Struct, frozen=True):
     """The keywords of `Batcher.embed`. None leaves a choice to the batcher and its manifest."""
 
     class_name: str | None = None
