@@ -3,6 +3,7 @@
 import math
 
 from harness.analysis.findings import Finding, Quoted
+from harness.analysis.metrics import latency_limits
 from harness.analysis.statistics import Interval, standing_above
 from harness.analysis.verdict import Plain, Ruling
 from harness.records.findings import Capacity, Decision, LoadPoint, PolicyCapacity
@@ -72,10 +73,11 @@ def what_broke(point: LoadPoint, limits: Limits | None) -> Finding:
 
 def nearest_limit(point: LoadPoint, limits: Limits | None) -> tuple[str, float, float] | None:
     """The class whose p95 is the largest share of its limit, with that p95 and that limit."""
+    p95s_ms = {None: point.p95_ms, **point.class_p95_ms}
     found = [
-        (name, math.inf if (p95_ms := point.class_p95_ms[name]) is None else p95_ms, wanted.p95_ms)
-        for name, wanted in (limits.classes if limits else {}).items()
-        if wanted.p95_ms and name in point.class_p95_ms
+        (each.class_name or "all", p95s_ms[each.class_name] or math.inf, limit_ms)
+        for each, limit_ms in latency_limits(limits).items()
+        if each.figure == "p95" and each.class_name in p95s_ms
     ]
     return max(found, key=lambda each: each[1] / each[2], default=None)
 

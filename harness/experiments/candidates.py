@@ -13,9 +13,10 @@ from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
 from harness.execution.contender import Costs, Lineup
 from harness.execution.workload import Workload
+from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.child import Child, serve_parent
-from harness.machine.cpus import available_cpus
+from harness.machine.cpus import Cpus, available_cpus
 from harness.model.manifest import Manifest
 from harness.records.findings import Candidate, finite
 from harness.records.plan import Plan
@@ -37,6 +38,7 @@ class SearchSetup:
     costs: Costs
     plan: Plan
     workload: Workload
+    cpus: Cpus
 
 
 def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Candidate:
@@ -91,8 +93,9 @@ def judges(setup: SearchSetup) -> Iterator[Judge]:
 
 def _serve(parent: Connection) -> None:
     setup: SearchSetup = parent.recv()
-    runner = Simulator(Lineup(setup.manifest, setup.plan.conditions.threads))
-    runner.lineup.costs = setup.costs
+    lineup = Lineup(setup.manifest, setup.plan.conditions.threads)
+    lineup.costs = setup.costs
+    runner = ReplicaSimulator(lineup, setup.cpus)
     while True:
         parent.send(predict(runner, setup, *parent.recv()))
 

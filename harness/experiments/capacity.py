@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from harness.analysis.gates import first_failure
-from harness.analysis.metrics import Objective
+from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.reproduction import POLICIES
 from harness.analysis.runs import Run, assess, typical
 from harness.analysis.summary import Summary
@@ -19,6 +19,8 @@ from harness.execution.workload import TokenisedTrace, Workload, stage
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
+from harness.experiments.replica.cost import whole_replica
+from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.rounds import conclude
 from harness.experiments.runners.base import Runner, run_trials
 from harness.experiments.runners.simulator import Simulator, measuring
@@ -45,7 +47,8 @@ _LEAST = 100
 def capacity(experiment: Experiment, options: Options) -> Summary:
     """Find the highest load at which each policy holds the limits."""
     trace, specs = trace_of(options), options.policies or POLICIES
-    return find_capacity(experiment, simulator(experiment, options), specs, trace, options)
+    runner = whole_replica(simulator(experiment, options), options, experiment.observer)
+    return find_capacity(experiment, runner, specs, trace, options)
 
 
 def find_capacity(
@@ -79,7 +82,13 @@ def find_capacity(
             f"Replaying about {each_s:.0f} s for each of {len(specs)} policies."
         )
         real = measuring(runner, plan)
-        searches = [MeasuredSearch(plan, real, trace, row, options.replay_s) for row in found]
+        alone = Simulator(runner.lineup)  # A replay has no front process.
+        searches = [
+            MeasuredSearch(
+                plan, real, trace, predict_capacity(plan, alone, tokenised, n), options.replay_s
+            )
+            for n in range(len(found))
+        ]
         while going := [search for search in searches if search.next_load()]:
             steps = sum(len(search.points) for search in searches)
             _step(
@@ -88,30 +97,41 @@ def find_capacity(
                 going,
                 experiment.observer.during(f"{counted(steps, 'replay')} done"),
             )
-            result.capacity = _capacity(plan, options, [search.row() for search in searches])
+            rows = [_with_front(search.row(), found[search.policy]) for search in searches]
+            result.capacity = _capacity(plan, options, runner, rows)
             experiment.save(result)
     else:
-        result.capacity = _capacity(plan, options, found)
+        result.capacity = _capacity(plan, options, runner, found)
     return conclude(result, experiment.save)
 
 
-def _capacity(plan: Plan, options: Options, rows: list[PolicyCapacity]) -> Capacity:
+def _with_front(measured: PolicyCapacity, whole: PolicyCapacity) -> PolicyCapacity:
+    """The front is taken to cost a measured rate the same share as it costs the predicted one."""
+    if not (measured.rate_per_s and measured.predicted_rate_per_s):
+        return measured
+    share = min((whole.rate_per_s or 0) / measured.predicted_rate_per_s, 1)
+    return replace(measured, replica_rate_per_s=measured.rate_per_s * share)
+
+
+def _capacity(
+    plan: Plan, options: Options, runner: Simulator, rows: list[PolicyCapacity]
+) -> Capacity:
     target = options.target_rate
-    workers = [plan.conditions_of(policy).workers for policy in range(len(plan.policies))]
-    return Capacity(
-        target_rate_per_s=target,
-        policies=[
-            replace(row, workers_needed=math.ceil(target / row.rate_per_s) * workers[row.policy])
-            if target and row.rate_per_s
-            else row
-            for row in rows
-        ],
-    )
+
+    def sized(row: PolicyCapacity) -> PolicyCapacity:
+        rate = row.rate_per_s if row.replica_rate_per_s is None else row.replica_rate_per_s
+        workers = plan.conditions_of(row.policy).workers
+        needed = math.ceil(target / rate) * workers if target and rate else None
+        return replace(row, workers_needed=needed)
+
+    cpus = runner.cpus.time if isinstance(runner, ReplicaSimulator) and runner.replica else None
+    return Capacity(target_rate_per_s=target, policies=list(map(sized, rows)), replica_cpus=cpus)
 
 
 def predict_capacity(
-    plan: Plan, runner: Simulator, tokenised: TokenisedTrace, policy: int
+    plan: Plan, runner: Simulator, tokenised: TokenisedTrace, policy: int, ranged: bool = True
 ) -> PolicyCapacity:
+    """Without `ranged` it is quicker, and its range says nothing."""
     rate_per_s = offered_per_s(tokenised.trace.arrival_ns)
     top = capacity_per_s(runner, tokenised, plan.policies[policy], plan.conditions) / rate_per_s
 
@@ -138,13 +158,13 @@ def predict_capacity(
 
     load, points = search(1.0, top)
     error = 1 + runner.cost(plan.policies[policy]).error
-    ends = [search(scale, load)[0] or 0.0 for scale in (error, 1 / error) if load]
+    ends = [search(scale, load)[0] or 0.0 for scale in (error, 1 / error) if load and ranged]
     return PolicyCapacity(
         policy=policy,
         basis="predicted",
         load=load,
         rate_per_s=load and load * rate_per_s,
-        range_per_s=(min(load, *ends) * rate_per_s, max(load, *ends) * rate_per_s)
+        range_per_s=(min([load, *ends]) * rate_per_s, max([load, *ends]) * rate_per_s)
         if load
         else None,
         open_ended=load == top,
@@ -232,9 +252,8 @@ def _step(plan: Plan, real: Runner, searches: list[MeasuredSearch], tick: Tick) 
 
 
 def _limited(plan: Plan, scenario: Scenario) -> bool:
-    return plan.limits is not None and not plan.limits.classes.keys().isdisjoint(
-        scenario.class_name
-    )
+    classes = {None, *scenario.class_name}
+    return any(figure.class_name in classes for figure in latency_limits(plan.limits))
 
 
 def _point(

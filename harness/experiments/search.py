@@ -71,15 +71,15 @@ def search(
 def finalists(candidates: Sequence[Candidate], count: int | None) -> list[str]:
     """The best of each configuration first, and then of each family.
 
-    The simulator assumes that workers do not slow each other, so one wrong prediction must not
-    take every place.
+    One wrong prediction must not take every place. But the replays have no front process, so
+    what misses a limit as a whole replica gets a place only if everything does.
     """
     # Of settings that behave alike, the first tried stands for all; the baseline is the very first.
     distinct: dict[tuple[float | None, ...], Candidate] = {}
     for candidate in candidates:
         distinct.setdefault((candidate.objective, *place(candidate)), candidate)
     baseline, *others = distinct.values()
-    ranked = sorted(others, key=_loss)
+    ranked = sorted([c for c in others if c.passed] or others, key=_loss)
 
     def leaders(kind: Callable[[Candidate], Hashable]) -> list[str]:
         best: dict[Hashable, str] = {}

@@ -1,21 +1,26 @@
 """Searches configurations on one part of a trace, and judges the best on another, for real."""
 
+import dataclasses
 import math
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from harness.analysis.metrics import Objective
+from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
-from harness.execution.workload import TokenisedTrace, Workload, stage
+from harness.execution.workload import Workload, stage
 from harness.experiments.candidates import SearchSetup, judges
-from harness.experiments.capacity import predict_capacity
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
+from harness.experiments.replica.cost import whole_replica
+from harness.experiments.replica.queue import queue_bounds
+from harness.experiments.replica.simulator import ReplicaSimulator
+from harness.experiments.replica.sizing import Sizer
 from harness.experiments.retrieval import contract_change, read_task, score_retrieval
-from harness.experiments.runners.simulator import Simulator, measuring
+from harness.experiments.runners.simulator import measuring
 from harness.experiments.search import finalists, front, place, search
 from harness.experiments.simulate import simulator
 from harness.experiments.space import families
@@ -45,9 +50,10 @@ def tune(experiment: Experiment, options: Options) -> Summary:
         )
     changes = [load_manifest(name) for name in options.manifest[1:]]
     retrieval = options.retrieval and read_task(options, changes)
-    runner = simulator(experiment, options, CALIBRATION_S)
+    workers_alone = simulator(experiment, options, CALIBRATION_S)
+    runner = whole_replica(workers_alone, options, experiment.observer)
     experiment = experiment.with_policies(runner, [baseline])
-    whole = at_own_load(experiment, runner, trace, options.load)
+    whole = at_own_load(experiment, workers_alone, trace, options.load)
     experiment.begin(runner, [whole])  # A wrong objective is refused now, not after the search.
     conditions, load = experiment.plan.conditions, whole.scenario.load
     halves = split(whole, experiment.plan)
@@ -65,6 +71,12 @@ def tune(experiment: Experiment, options: Options) -> Summary:
 
     real = measuring(runner, experiment.plan)
     experiment = experiment.with_policies(real, [baseline, *best])
+    sample = runner.admit(part(trace, 0, min(len(trace.requests), _SIZED_REQUESTS)))
+    bounds = queue_bounds(experiment.plan, runner, sample, load) if trace.duration_ns else {}
+    conditions = replace(conditions, **bounds)
+    experiment = dataclasses.replace(
+        experiment, plan=replace(experiment.plan, conditions=conditions)
+    )
     replayed = busiest_stretch(second, options.replay_s * NS_PER_S * load)
     name = f"{trace.name}, held out" if halves else trace.name
     workload = stage(real.admit(replayed), conditions, name=name, load=load)
@@ -84,15 +96,20 @@ def tune(experiment: Experiment, options: Options) -> Summary:
         ],
         server_flags=server_flags,
         contracts=[contract_change(real, manifest, trace) for manifest in changes],
+        chosen_bounds=list(bounds),
     )
     if retrieval:
         result.retrieval = score_retrieval(
             retrieval, real, experiment.plan.policies[:1], experiment.observer
         )
     summary = experiment.finish(real, [workload], result)
-    sample = runner.admit(part(trace, 0, min(len(trace.requests), _SIZED_REQUESTS)))
-    result.tuning = replace(result.tuning, sizing=_sizing(summary, runner, sample, options))
-    experiment.save(result)
+    if summary.chosen is not None and sample.trace.duration_ns:
+        sizer = Sizer(
+            result.plan, summary.chosen, runner, sample, second, workload, options.replay_s
+        )
+        for sizing in _sizings(sizer, experiment, options, result.tuning):
+            result.tuning = replace(result.tuning, sizing=_counted(sizing, options.target_rate))
+            experiment.save(result)
     return summary
 
 
@@ -103,37 +120,37 @@ def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
     cuts = [n for n in range(1, size) if requests[n].call != requests[n - 1].call]
     cut = min(cuts, key=lambda n: abs(n - size // 2), default=0)
     classes = whole.scenario.class_name
-    judged = {
-        *(plan.limits.classes if plan.limits else ()),
-        Objective.parse(plan.objective).class_name,
-    }
+    judged = {f.class_name for f in (*latency_limits(plan.limits), Objective.parse(plan.objective))}
     if min(cut, size - cut) < size // 4 or judged & (set(classes[:cut]) ^ set(classes[cut:])):
         return None
     return part(trace, 0, cut), part(trace, cut, size)
 
 
 def _candidates(
-    experiment: Experiment, runner: Simulator, options: Options, workload: Workload
+    experiment: Experiment, runner: ReplicaSimulator, options: Options, workload: Workload
 ) -> list[Candidate]:
     tokenised, plan = workload.tokenised, experiment.plan
     lengths = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
     baseline = plan.policies[0].spec
     space = families(runner, options, baseline, lengths or [tokenised.max_length])
-    with judges(SearchSetup(runner.model.manifest, runner.lineup.costs, plan, workload)) as judge:
+    setup = SearchSetup(runner.model.manifest, runner.lineup.costs, plan, workload, runner.cpus)
+    with judges(setup) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 
-def _sizing(
-    summary: Summary, runner: Simulator, tokenised: TokenisedTrace, options: Options
-) -> Sizing | None:
-    """None where nothing was chosen, or the trace has no rate to scale."""
-    plan, target = replace(summary.result.plan, repeats=1), options.target_rate
-    if (chosen := summary.chosen) is None or not tokenised.trace.duration_ns:
-        return None
-    rate = predict_capacity(plan, runner, tokenised, chosen).rate_per_s
-    return Sizing(
-        policy=chosen,
-        rate_per_s=rate,
-        target_rate_per_s=target,
-        replicas=math.ceil(target / rate) if target and rate else None,
-    )
+def _sizings(
+    sizer: Sizer, experiment: Experiment, options: Options, tuning: Tuning
+) -> Iterator[Sizing]:
+    """The prediction comes first, so that it is stored if the rest is interrupted."""
+    yield (predicted := sizer.predicted())
+    if options.quick or experiment.folder is None:
+        yield replace(predicted, not_served="--quick starts no server")
+    elif sizer.plan.policies[sizer.policy].spec in tuning.server_flags:
+        yield replace(predicted, not_served="it is for another server, which `run --url` measures")
+    else:
+        yield sizer.served(predicted, experiment.folder, experiment.observer)
+
+
+def _counted(sizing: Sizing, target: float | None) -> Sizing:
+    replicas = math.ceil(target / sizing.rate_per_s) if target and sizing.rate_per_s else None
+    return replace(sizing, target_rate_per_s=target, replicas=replicas)

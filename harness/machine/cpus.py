@@ -3,8 +3,11 @@
 import os
 import platform
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -13,7 +16,18 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 STAT = Path("/proc/stat")
+TOPOLOGY = Path("/sys/devices/system/cpu")
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Cpus:
+    """What some processes have between them."""
+
+    count: int
+    cores: int
+    time: float
+    """`count`, or less under a quota."""
 
 
 def allowed_cpus() -> list[int]:
@@ -41,11 +55,67 @@ def by_cpu(listed: Sequence[T]) -> dict[int, T]:
 
 
 def quietest_cpus(count: int) -> list[int]:
-    """The CPUs for contenders to share. None where a process cannot be pinned, as on macOS."""
+    """Distinct cores before hyperthreads. None where a process cannot be pinned, as on macOS."""
     if not hasattr(os, "sched_setaffinity"):
         return []
     busy = by_cpu(psutil.cpu_percent(0.05, percpu=True))
-    return sorted(sorted(allowed_cpus(), key=lambda cpu: busy.get(cpu, 0) > 50)[:count])
+    cores = cores_of(allowed_cpus())
+    quiet = [sorted(core, key=lambda cpu: busy.get(cpu, 0) > 50) for core in cores]
+    # A busy hyperthread takes from its whole core, so an idle core comes before its idle half.
+    ranked = sorted(
+        (busy.get(cpu, 0) > 50, place, busy.get(core[-1], 0) > 50, cpu)
+        for core in quiet
+        for place, cpu in enumerate(core)
+    )
+    return sorted(cpu for *_, cpu in ranked[:count])
+
+
+def cores_of(cpus: Sequence[int]) -> list[list[int]]:
+    """These CPUs, with the hyperthreads of one core together."""
+    cores: dict[str, list[int]] = {}
+    for cpu in cpus:
+        siblings = _words(TOPOLOGY / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings[0] if siblings else str(cpu), []).append(cpu)
+    return list(cores.values())
+
+
+def measured_cpus(cpus: Sequence[int] = ()) -> Cpus:
+    """By default, all that are allowed."""
+    cpus = cpus or allowed_cpus()
+    return Cpus(len(cpus), len(cores_of(cpus)), min(len(cpus), available_cpus()))
+
+
+def split_cpus(wanted: int) -> tuple[list[int], list[int]]:
+    """For a server whose workers want so many, and for its client.
+
+    The first CPU to spare is the client's, and the second the server's front process's. With none,
+    both get all.
+    """
+    if available_cpus() < wanted + 1 or not (chosen := quietest_cpus(wanted + 2)):
+        return allowed_cpus(), allowed_cpus()
+    client = min(reversed(cores_of(chosen)), key=len)[-1]
+    return [cpu for cpu in chosen if cpu != client], [client]
+
+
+@contextmanager
+def confined(cpus: Sequence[int]) -> Iterator[None]:
+    """This thread, and those that it starts meanwhile."""
+    before = allowed_cpus()
+    if can := cpus and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        if can:
+            os.sched_setaffinity(0, before)
+
+
+def cpu_time_ns(pid: int) -> int:
+    """Of all its threads. On Linux, psutil would count in ticks of 10 ms."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return time.clock_gettime_ns(~pid << 3 | 2)  # The ID that clock_getcpuclockid gives.
+    return round(float(sum(psutil.Process(pid).cpu_times()[:2])) * 1e9)
 
 
 def pin(pid: int, cpus: Sequence[int]) -> None:

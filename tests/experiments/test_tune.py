@@ -42,7 +42,9 @@ def test_workers_and_threads_fit_the_cpus_unless_they_are_fixed():
 def test_it_finds_what_holds_both_limits_during_an_ingestion(predicted, monkeypatch):
     monkeypatch.setattr(tuning, "measuring", lambda runner, plan: runner)
     slo = "query:p95=30,ingest:p95=9000"
-    result = tuning.tune(trace="ingestion", slo=slo, candidates=8, repeats=3, target_rate=1000)
+    result = tuning.tune(
+        trace="ingestion", slo=slo, candidates=8, repeats=3, target_rate=1000, quick=True
+    )
     found = result.to_dict()
     assert result.verdict.decision == "adopt"
     assert result.verdict.policy.startswith("continuous")
@@ -62,7 +64,14 @@ def test_it_finds_what_holds_both_limits_during_an_ingestion(predicted, monkeypa
 @pytest.mark.slow
 def test_another_manifest_is_weighed_and_priced(predicted):
     manifests = ["minilm", "minilm-int8-stable"]
-    quick = {"workers": 1, "threads": 1, "candidates": 1, "finalists": 1, "repeats": 1}
+    quick = {
+        "workers": 1,
+        "threads": 1,
+        "candidates": 1,
+        "finalists": 1,
+        "repeats": 1,
+        "quick": True,
+    }
     found = tuning.tune(trace="article", manifest=manifests, **quick).to_dict()["tuning"]
     assert "packed@manifest=minilm-int8-stable" in [c["spec"] for c in found["candidates"]]
     (change,) = found["contracts"]

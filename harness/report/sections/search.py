@@ -75,17 +75,24 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
     }
     if result.basis == "measured":
         columns["predicted"] = lambda row: number(row.predicted_rate_per_s)
+        if capacity.replica_cpus:
+            columns["with the front"] = lambda row: number(row.replica_rate_per_s)
     if target := capacity.target_rate_per_s:
         columns[f"workers for {target:g}/s"] = lambda row: number(row.workers_needed, 0)
     title = f"The highest rate that holds the limits, {result.basis}"
     yield grid(title, fastest_first(capacity), columns, left=2)
+    includes = "These rates leave out the front process, which tokenises and speaks HTTP."
+    if cpus := capacity.replica_cpus:
+        front = f"the front process, which shares {cpus:g} CPU{'s' * (cpus != 1)} with the workers"
+        includes = f"These rates include {front}."
+        if result.basis == "measured":
+            includes = f"The replays leave out {front}. What that costs is predicted."
     if any(row.workers_needed for row in capacity.policies):
-        yield Sentence(
-            "The count of workers assumes linear scaling: replicas like this one, each with "
-            "cores of its own and traffic of this shape. Shared caches and memory bandwidth "
-            "make that optimistic; one shared queue, cautious. Check it with --workers.",
-            "note",
+        includes += (
+            " The count of workers is for replicas like this one, each with CPUs of its own and "
+            "traffic of this shape. It has no margin: `tune` confirms a rate on the real server."
         )
+    yield Sentence(includes, "note")
 
 
 def curves(summary: Summary) -> Iterator[Block]:
@@ -128,9 +135,11 @@ def pareto_front(summary: Summary) -> Iterator[Block]:
         [c.spec, _roles(c, baseline), _ms(c.p95_ms), number(c.busy_ms, 0)]
         for c in sorted(shown, key=lambda c: (c.p95_ms is None, c.p95_ms))
     ]
+    front_cost = (summary.result.provenance.cost_model or {}).get("replica")
     title = (
         f"The Pareto front of {len(tuning.candidates)} settings, predicted on "
-        f"{tuning.searched_requests:,} {'other ' * tuning.held_out}requests"
+        f"{tuning.searched_requests:,} {'other ' * tuning.held_out}requests, "
+        f"{'with' if front_cost else 'without'} the front process"
     )
     yield Grid(title, ("spec", "role", "p95 ms", "encoder ms"), rows, left=2)
     rows = [
