@@ -77,3 +77,30 @@ def test_a_cgroup_caps_the_free_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(cpus, "CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(cpus, "MEMBERSHIP", tmp_path / "membership")
     assert cpus.free_memory_bytes() == 600_000
+
+
+@pytest.fixture
+def hyperthreads(tmp_path, monkeypatch):
+    """CPUs 0 and 1 are one core, and so are 2 and 3. Returns how busy each is."""
+    for cpu in range(4):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text("0-1\n" if cpu < 2 else "2-3\n")
+    busy = dict.fromkeys(range(4), 0)
+    monkeypatch.setattr(cpus, "TOPOLOGY", tmp_path)
+    monkeypatch.setattr(cpus, "allowed_cpus", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(cpus, "available_cpus", lambda: 4)
+    monkeypatch.setattr(cpus, "by_cpu", lambda _listed: busy)
+    return busy
+
+
+def test_distinct_cores_come_before_hyperthreads(hyperthreads):
+    assert [cpus.quietest_cpus(n) for n in (1, 2, 3)] == [[0], [0, 2], [0, 1, 2]]
+    assert cpus.measured_cpus() == cpus.Cpus(count=4, cores=2, time=4)
+    hyperthreads[0] = 100
+    assert [cpus.quietest_cpus(n) for n in (1, 2)] == [[2], [1, 2]]
+
+
+def test_a_client_gets_a_cpu_of_its_own_if_the_workers_leave_one(hyperthreads):
+    assert cpus.split_cpus(1) == ([0, 1], [2])
+    assert cpus.split_cpus(3) == ([0, 1, 2], [3])
+    assert cpus.split_cpus(4) == ([0, 1, 2, 3], [0, 1, 2, 3])

@@ -5,46 +5,48 @@ The edge is the rate at which the limits hold every second time. A machine's spe
 within 1.4 times of failing.
 """
 
-import math
 from collections.abc import Callable
-from statistics import fmean
 
-MARGIN = 0.8
+import numpy as np
+
+MARGIN = 0.82
 _CLOSEST = 0.9
-_FIRST_STEP, _LEAST_STEP, _LONGEST_STEP = 0.2, 0.06, 0.7
-"""As logarithms of a ratio of rates."""
-_CONFIRMATIONS = 2
+_EDGES = np.linspace(-3, 3, 601)
+"""Those that are weighed, as logarithms of their ratio to the prediction."""
+_PREDICTION_ERROR, _DRIFT, _SETTLED = 0.25, 0.04, 0.06
+_SPOILED = 0.05
+"""The share of runs that miss through a hiccup, at any rate."""
 _LOWERINGS = (1, 0.9, 0.78, 0.6, 0.4)
 
 Holds = Callable[[float], bool]
 
 
-def find_edge(holds: Holds, start: float, runs: int) -> float:
-    """Up after a run that holds, and down after one that misses, in steps that halve at each turn.
+def find_edge(holds: Holds, predicted: float, runs: int) -> float:
+    """Each run is at the median of the edges, weighed by how well they explain the runs so far.
 
-    Unlike a bisection, it recovers from one run that a hiccup spoiled. It takes up to three more
-    runs, if it has not turned twice yet.
+    That is a bisection which recovers from a wrong answer. It takes up to three more runs, while
+    the edge is in doubt.
     """
-    place, step, last, turns = math.log(start), _FIRST_STEP, None, 0
-    near: list[float] = []
-    for run in range(runs + 3):
-        if run >= runs and turns >= 2:
+    weights = (1 + (_EDGES / _PREDICTION_ERROR) ** 2) ** -1.5  # A prediction can be far off.
+    for run in range(runs + 4):
+        shares = np.cumsum(weights) / weights.sum()
+        low, middle, high = np.interp([0.16, 0.5, 0.84], shares, _EDGES)
+        rate = predicted * float(np.exp(middle))
+        if run == runs + 3 or (run >= runs and high - low < 2 * _SETTLED):
             break
-        held = holds(math.exp(place))
-        if held is last:
-            step = min(1.5 * step, _LONGEST_STEP)
-        elif last is not None:
-            step, turns = max(step / 2, _LEAST_STEP), turns + 1
-        place, last = place + (step if held else -step), held
-        near = [*near, place][-4:] if turns else [place]
-    return math.exp(fmean(near))
+        chance = (1 - _SPOILED) / (1 + np.exp((middle - _EDGES) / _DRIFT))
+        weights *= chance if holds(rate) else 1 - chance
+    return rate
 
 
 def promise(holds: Holds, edge: float, correction: float = 1) -> float | None:
-    """A margin below the edge, and lower until it holds twice running. None if it never does.
+    """A margin below the edge, and lower until it holds in two runs of three. None if none does.
 
     `correction` is how much higher the edge lies for real than it did in these runs.
     """
     first = edge * min(MARGIN * correction, _CLOSEST)
-    rates = (first * share for share in _LOWERINGS)
-    return next((rate for rate in rates if all(holds(rate) for _ in range(_CONFIRMATIONS))), None)
+    for rate in (first * share for share in _LOWERINGS):
+        held = holds(rate) + holds(rate)
+        if held == 2 or (held == 1 and holds(rate)):
+            return rate
+    return None

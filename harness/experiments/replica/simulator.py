@@ -63,14 +63,13 @@ def through_front(
 ) -> tuple[list[Request], list[int]]:
     """The requests as they reach the scheduler; and when the front starts and stops, in turn."""
     passed, turns_ns, free_ns = list[Request](), list[int](), 0
-    for at_ns, group in groupby(requests, lambda request: request.arrival_ns):
-        together = list(group)
-        tokens, calls = sum([r.length for r in together]), len({r.call for r in together})
-        work_ns = cost.call_ns * calls + cost.text_ns * len(together) + cost.token_ns * tokens
+    for (at_ns, _), texts in groupby(requests, lambda request: (request.arrival_ns, request.call)):
+        call = list(texts)
+        work_ns = cost.call_ns + sum([cost.text_ns + cost.token_ns * r.length for r in call])
         start_ns = max(at_ns, free_ns)
         free_ns = start_ns + round(work_ns * scale)
         turns_ns += (start_ns, free_ns)
-        passed += [dataclasses.replace(request, arrival_ns=free_ns) for request in together]
+        passed += [dataclasses.replace(request, arrival_ns=free_ns) for request in call]
     return passed, turns_ns
 
 
