@@ -11,13 +11,12 @@ from msgspec.structs import replace
 from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
-from harness.execution.contender import Costs, Lineup
+from harness.execution.contender import Lineup
 from harness.execution.workload import Workload
 from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.runners.simulator import Simulator
 from harness.machine.child import Child, serve_parent
-from harness.machine.cpus import Cpus, available_cpus
-from harness.model.manifest import Manifest
+from harness.machine.cpus import available_cpus
 from harness.records.findings import Candidate, finite
 from harness.records.plan import Plan
 
@@ -34,11 +33,8 @@ class Judge(Protocol):
 
 @dataclass(frozen=True)
 class SearchSetup:
-    manifest: Manifest
-    costs: Costs
     plan: Plan
     workload: Workload
-    cpus: Cpus
 
 
 def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Candidate:
@@ -58,7 +54,12 @@ def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Ca
 
 
 @contextmanager
-def judges(setup: SearchSetup) -> Iterator[Judge]:
+def judges(runner: ReplicaSimulator, setup: SearchSetup, apart: bool) -> Iterator[Judge]:
+    """`apart` is in other processes, which can open an engine only by its name."""
+    if not apart:
+        yield lambda proposals: [predict(runner, setup, *proposal) for proposal in proposals]
+        return
+    lineup = runner.model.manifest, runner.engine.name, runner.lineup.costs
     children: list[Child] = []
 
     def judge(proposals: Sequence[Proposal]) -> list[Candidate]:
@@ -82,7 +83,7 @@ def judges(setup: SearchSetup) -> Iterator[Judge]:
     try:
         children += (Child(__name__) for _ in range(min(max(int(available_cpus()), 1), AT_ONCE)))
         for child in children:
-            child.connection.send(setup)
+            child.connection.send((setup, *lineup, runner.cpus))
         yield judge
     except (EOFError, ConnectionError):
         raise MachineError("a search process ended unexpectedly. Check the free memory.") from None
@@ -92,10 +93,10 @@ def judges(setup: SearchSetup) -> Iterator[Judge]:
 
 
 def _serve(parent: Connection) -> None:
-    setup: SearchSetup = parent.recv()
-    lineup = Lineup(setup.manifest, setup.plan.conditions.threads)
-    lineup.costs = setup.costs
-    runner = ReplicaSimulator(lineup, setup.cpus)
+    setup, manifest, engine, costs, cpus = parent.recv()
+    lineup = Lineup(manifest, setup.plan.conditions.threads, engine=engine)
+    lineup.costs = costs
+    runner = ReplicaSimulator(lineup, cpus)
     while True:
         parent.send(predict(runner, setup, *parent.recv()))
 

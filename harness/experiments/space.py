@@ -1,8 +1,10 @@
-"""What `tune` may choose from: workers, threads and manifests, and the policies for each."""
+"""What `tune` may choose from: workers, threads, manifests and engines, and their policies."""
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
+from harness.core.engine import engine_name
 from harness.core.errors import InputError
 from harness.execution.contender import Contender
 from harness.execution.workers.memory import USABLE_MEMORY
@@ -22,7 +24,7 @@ _THREADS = (1, 2, 4, 8)
 
 @dataclass(frozen=True)
 class Family:
-    """A policy under one choice of workers, threads and manifest."""
+    """A policy under one choice of workers, threads, manifest and engine."""
 
     spec: str
     defaults: dict[str, str]
@@ -47,15 +49,16 @@ def shapes(cpus: int, workers: int | None, threads: int | None) -> list[tuple[in
 def families(
     runner: Simulator, options: Options, baseline: str, lengths: list[int]
 ) -> list[Family]:
-    """It calibrates for each manifest and number of threads that has no cost model yet."""
+    """It calibrates for each manifest, engine and number of threads that has no cost model yet."""
     named = list(dict.fromkeys(map(str, options.policies[1:])))
     if named:
         specs = [own.on(name) for name in named for own in _configurations(runner, options, name)]
     elif isinstance(runner.lineup.contender(baseline).policy, Preset):
-        if options.manifest[1:]:
+        if options.manifest[1:] or options.engine[1:]:
             raise InputError(
                 f"--policy {baseline} is tuned within its server, which has one model. "
-                "Give one --manifest, or name families to search with more --policy flags."
+                "Give one --manifest and one --engine, or name families to search with more "
+                "--policy flags."
             )
         specs = [_within_preset(runner, baseline, lengths)]
     else:
@@ -74,11 +77,13 @@ def _configurations(runner: Simulator, options: Options, family: str = "") -> li
     cpus, found = max(int(available_cpus()), 1), []
     usual, fixed = (options.workers or 1, runner.engine.threads), split_contender(family)[1]
     fitting = shapes(cpus, fixed.workers or options.workers, fixed.threads or options.threads)
-    for manifest in [None, *map(str, options.manifest[1:])]:
-        model = runner.lineup.engine(Overrides(manifest=manifest)).model
+    engines = [None] if fixed.engine else [None, *map(engine_name, options.engine[1:])]
+    for manifest, engine in product([None, *map(str, options.manifest[1:])], engines):
+        own = Overrides(manifest=manifest, engine=engine)
+        model = runner.lineup.engine(own).model
         room = USABLE_MEMORY * free_memory_bytes() / model.most_worker_bytes
         found += [
-            Overrides(manifest=manifest) if shape == usual else Overrides(*shape, manifest)
+            own if shape == usual else Overrides(*shape, manifest, engine)
             for shape in fitting
             # In the replays it shares the memory with the baseline.
             if shape[0] in (usual[0], fixed.workers) or shape[0] + usual[0] <= room

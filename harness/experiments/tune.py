@@ -133,8 +133,8 @@ def _candidates(
     lengths = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
     baseline = plan.policies[0].spec
     space = families(runner, options, baseline, lengths or [tokenised.max_length])
-    setup = SearchSetup(runner.model.manifest, runner.lineup.costs, plan, workload, runner.cpus)
-    with judges(setup) as judge:
+    named = all(isinstance(engine, str) for engine in options.engine)
+    with judges(runner, SearchSetup(plan, workload), apart=named) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 

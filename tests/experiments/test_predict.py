@@ -120,7 +120,7 @@ def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner
 def test_capacity_stops_at_saturation_and_fails_where_no_load_holds(runner):
     assert capacity(runner, ["single"], short=1e6).result.capacity.policies[0].open_ended
     assert capacity(runner, ["single"], short=0.01).failed
-    with pytest.raises(InputError, match="no latency limit for any class"):
+    with pytest.raises(InputError, match="no class query, so no limit would apply"):
         capacity(runner, ["single"], query=50)
 
 

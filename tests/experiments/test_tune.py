@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from harness.execution.contender import Lineup
 from harness.experiments import space
 from harness.experiments import tune as tuning
+from harness.experiments.replica import cost
 from harness.experiments.runners.simulator import Simulator
 from harness.experiments.search import finalists
+from harness.machine.cpus import Cpus
 from harness.model.cost.store import cost_key
 from harness.model.load import load_manifest
 from harness.options.declared import Options
@@ -25,6 +27,7 @@ def predicted(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(space, "available_cpus", lambda: 2)
+    monkeypatch.setattr(cost, "measured_cpus", lambda: Cpus(2, 2, 2))
     (tmp_path / "cache/costs").mkdir(parents=True)
     for name in ("minilm", "minilm-int8-stable"):
         for threads in (1, 2):

@@ -59,7 +59,8 @@ def whole_replica(runner: Simulator, options: Options, observer: Observer) -> Re
     """A cached cost model gains the replica's costs here. A named file is used as it is."""
     lineup = runner.lineup
     model = lineup.cost(runner.engine)
-    if model and not model.replica and options.cost_model is None:
+    can_serve = isinstance(options.first_engine, str)  # An object stays in its caller's process.
+    if model and not model.replica and options.cost_model is None and can_serve:
         model = with_replica(model, lineup, observer)
         write_cost_model(model, model.key.path)
         lineup.set_cost(runner.engine, model)
@@ -96,7 +97,8 @@ def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, f
     from harness.experiments.replica.server import serving
 
     manifest, tokenizer = own.model.manifest, own.model.tokenizer
-    make = partial(Replica, sharing_policy(manifest), manifest, threads=own.engine.threads)
+    engine, threads = own.engine.name, own.engine.threads
+    make = partial(Replica, sharing_policy(manifest), manifest, threads=threads, engine=engine)
     rows, times_ns = list[list[float]](), list[float]()
     with serving(make, [], tick) as server:
         client = Client(server, own.model, [], tick)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-MARGIN = 0.82
+MARGIN = 0.81
 _CLOSEST = 0.9
 _EDGES = np.linspace(-3, 3, 601)
 """Those that are weighed, as logarithms of their ratio to the prediction."""

@@ -4,6 +4,7 @@ The front takes one call at a time, and does all its work for that call, the rep
 the call arrives. It gets a CPU whenever it wants one, as a process that wakes up does.
 """
 
+import copy
 import dataclasses
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -37,15 +38,21 @@ NO_FRONT = ReplicaCost(
 class ReplicaSimulator(Simulator):
     def __init__(self, lineup: Lineup, cpus: Cpus) -> None:
         super().__init__(lineup)
-        self.cpus, own = cpus, lineup.cost(self.engine)
+        self.cpus, self.scale, own = cpus, 1.0, lineup.cost(self.engine)
         self.replica = own.replica if own else None
+
+    def changed(self, cpus: Cpus, scale: float = 1) -> "ReplicaSimulator":
+        """On other CPUs, and with all work dearer or cheaper."""
+        other = copy.copy(self)
+        other.cpus, other.scale = cpus, scale
+        return other
 
     @without_collector()
     def trial(
         self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick, scale: float = 1.0
     ) -> Trial:
         own, met = self.as_met_by(workload, policy)
-        cost, conditions = self.replica or NO_FRONT, met.conditions
+        cost, conditions, scale = self.replica or NO_FRONT, met.conditions, scale * self.scale
         requests, turns_ns = through_front(
             met.timetable.requests, cost, scale / min(self.cpus.time, 1)
         )

@@ -1,16 +1,14 @@
 """What one replica of `tune`'s choice holds: predicted, and then served."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 
 from msgspec.structs import replace
 
 from harness.analysis.gates import against_limits, first_failure
-from harness.analysis.metrics import latency_limits
 from harness.analysis.runs import Run, assess
 from harness.analysis.validity import disturbances
 from harness.core.errors import HarnessError
@@ -23,11 +21,12 @@ from harness.experiments.loads import offered_per_s
 from harness.experiments.replica.cost import has_http
 from harness.experiments.replica.promise import find_edge, promise
 from harness.experiments.replica.simulator import ReplicaSimulator
+from harness.experiments.replica.window import opening, window_of
 from harness.live.batcher import Replica
 from harness.machine.cpus import measured_cpus, split_cpus
 from harness.machine.health import HealthMeter
 from harness.records.findings import Offer, Served, Sizing, finite
-from harness.records.plan import Plan
+from harness.records.plan import Limits, Plan
 from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
@@ -37,6 +36,7 @@ _RUN_SHARE = 0.2
 """Of `--replay-s`: how long a run of the search lasts."""
 _LEAST_REQUESTS = 100
 _WARM_UP_REQUESTS = 24
+_LEAST_SLACK_MS = 250
 _BACKLOG_SHARE = 0.1
 """A replica that is still at work for this much longer than the traffic lasted has not kept up."""
 
@@ -76,7 +76,7 @@ class Sizer:
         conditions = self.plan.conditions_of(self.policy)
         server_cpus, client_cpus = split_cpus(conditions.workers * conditions.threads)
         shared, cpus = server_cpus == client_cpus, measured_cpus(server_cpus)
-        confined = dataclasses.replace(self, runner=ReplicaSimulator(self.runner.lineup, cpus))
+        confined = dataclasses.replace(self, runner=self.runner.changed(cpus))
         own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
         tick = observer.during("confirming on the real server")
         observer.note("Confirming the choice on the real server, over HTTP on loopback.")
@@ -86,7 +86,9 @@ class Sizer:
                 client = Client(server, own.model, client_cpus, tick)
                 machine = HealthMeter(server.front)
                 rate, found = confined.confirm(
-                    client.offer, lambda: shared * client.used_cpus / cpus.time
+                    predicted.rate_per_s,
+                    client.offer,
+                    lambda: shared * client.used_cpus / cpus.time,
                 )
                 busy = disturbances(machine.health(()), len({*server_cpus, *client_cpus}))
                 front_rss_mb = server.front_rss_mb
@@ -100,60 +102,53 @@ class Sizer:
         )
 
     def confirm(
-        self, offer: Callable[[Workload], Trial], clients_share: Callable[[], float]
+        self,
+        predicted_per_s: float | None,
+        offer: Callable[[Workload], Trial],
+        clients_share: Callable[[], float],
     ) -> tuple[float | None, Served]:
         """The promise. `clients_share` is what the last run's client took of the server's CPUs."""
-        own_per_s = offered_per_s(self.own.scenario.arrival_ns)
-        whole_per_s = self._predicted_per_s(self.runner)
-        start = whole_per_s or (own_per_s if self.own.scenario.duration_ns else 1)
-        size = max(start * self.replay_s * _RUN_SHARE, min(_LEAST_REQUESTS, start * self.replay_s))
+        plan, runner, own_s = self.plan, self.runner, self.own.scenario.duration_ns / NS_PER_S
         trace = self.held_out if self.held_out.duration_ns else self.sample.trace
-        window = self.runner.admit(self._window(trace, max(round(size), 2)))
-        slack_ns = self._slowest_ns(window, start / 10)
-        offers: list[Offer] = []
+        own_per_s = offered_per_s(trace.arrival_ns) * self.own.scenario.load
+        start = predicted_per_s or own_per_s
+        size = max(start * self.replay_s * _RUN_SHARE, min(_LEAST_REQUESTS, start * self.replay_s))
+        window = runner.admit(window_of(runner, plan, trace, max(round(size), 2), self.sample))
+        slack_ns, offers = self._slowest_ns(window, start / 10), list[Offer]()
 
         def real(workload: Workload) -> Run:
-            met = self.runner.as_met_by(workload, self.plan.policies[self.policy])[1]
+            met = runner.as_met_by(workload, plan.policies[self.policy])[1]
             trial = offer(met)
             trial.policy = self.policy
-            return assess(self.plan, met.scenario, trial)
+            return assess(plan, met.scenario, trial)
 
-        def simulated(workload: Workload) -> Run:
-            return self.runner.run(self.plan, workload, self.policy, self.plan.seed)
+        def simulated(rate: float, scale: float = 1) -> bool:
+            workload = self._staged(window, rate, slack_ns)
+            return self._holds(runner.run(plan, workload, self.policy, plan.seed, scale))
 
-        def holds(play: Callable[[Workload], Run], rate: float) -> bool:
-            load = rate / offered_per_s(window.trace.arrival_ns)
-            drain_ns = slack_ns + _BACKLOG_SHARE * window.trace.duration_ns / load
-            conditions = replace(self.plan.conditions, drain_ms=drain_ns / NS_PER_MS)
-            run = play(stage(window, conditions, load=load))
-            budget = self.plan.limits.error_budget if self.plan.limits else 0
-            kept_up = run.metrics.error_share <= budget
-            return kept_up and first_failure(self.plan.limits, [run]) is None
-
-        def holds_for_real(rate: float) -> bool:
-            offers.append(Offer(rate, holds(real, rate)))
+        def holds(rate: float) -> bool:
+            workload = opening(runner, self._staged(window, rate, slack_ns), 2 * run_s * NS_PER_S)
+            offers.append(Offer(rate, self._holds(real(workload))))
             return offers[-1].held
 
-        # These runs are short, and of one stretch. The simulator says what that alone does.
-        search = LoadSearch(
-            start=start, lowest=start / 8, highest=start * 8, step=1.16, precision=1.02
-        )
-        window_per_s = search.run(partial(holds, simulated))
-        luck = whole_per_s / window_per_s if whole_per_s and window_per_s else 1
-
-        warm_up = self.runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
-        real(stage(warm_up, self.plan.conditions, load=start / offered_per_s(trace.arrival_ns)))
-        own_s = max(self.own.scenario.duration_ns / NS_PER_S, 1e-9)
+        expected = _highest(simulated, start) or start
+        run_s = len(window.rows) / expected
+        warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
+        real(stage(warm_up, plan.conditions, load=start / offered_per_s(trace.arrival_ns)))
         own_runs = [real(self.own) for _ in range(3 if own_s < self.replay_s / 3 else 1)]
-        run_s = len(window.rows) / (window_per_s or start)
-        runs = min(max(round(2 * self.replay_s / run_s), 3), _RUNS)
-        edge = find_edge(holds_for_real, window_per_s or start, runs)
-        rate = promise(holds_for_real, edge, luck / (1 - min(clients_share(), 0.5)))
+        edge = find_edge(holds, expected, min(max(round(2 * self.replay_s / run_s), 3), _RUNS))
+        rate = None
+        if any(each.held for each in offers):
+            # These runs were short, and of one stretch. The simulator, made to agree with them,
+            # says where the edge lies for the whole sample, kept up for ever.
+            scale = _highest(partial(simulated, edge), 1)
+            lasting = scale and self._predicted_per_s(runner.changed(runner.cpus, scale))
+            rate = promise(holds, edge, (lasting or edge) / edge / (1 - min(clients_share(), 0.5)))
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
             server_cpus=[],
             client_cpus=[],
-            own_rate_per_s=own_per_s,
+            own_rate_per_s=len(self.own.scenario.id) / own_s if own_s else own_per_s,
             held_own_rate=first_failure(self.plan.limits, own_runs) is None,
             latency_ms=[finite(median(ms for _, ms, _ in each)) for each in figures],
             edge_per_s=rate and edge,
@@ -165,47 +160,26 @@ class Sizer:
         plan = replace(self.plan, repeats=1)
         return predict_capacity(plan, runner, self.sample, self.policy, ranged=False).rate_per_s
 
+    def _staged(self, window: TokenisedTrace, rate: float, slack_ns: float) -> Workload:
+        load = rate / offered_per_s(window.trace.arrival_ns)
+        drain_ns = slack_ns + _BACKLOG_SHARE * window.trace.duration_ns / load
+        return stage(
+            window, replace(self.plan.conditions, drain_ms=drain_ns / NS_PER_MS), load=load
+        )
+
+    def _holds(self, run: Run) -> bool:
+        limits = self.plan.limits or Limits()
+        return first_failure(limits, [run]) is None
+
     def _slowest_ns(self, window: TokenisedTrace, rate: float) -> float:
         """How long a request may take with no backlog to blame."""
         load = rate / offered_per_s(window.trace.arrival_ns)
         workload = stage(window, self.plan.conditions, load=load)
         run = self.runner.run(self.plan, workload, self.policy, self.plan.seed)
-        return 2 * (run.metrics.completed_only_latency_ms.max or 0) * NS_PER_MS
-
-    def _window(self, trace: Trace, size: int) -> Trace:
-        """About `size` requests with each class that has a limit, and the usual lengths."""
-        requests, total = trace.requests, len(trace.requests)
-        if 3 * size > 2 * total:
-            return repeated(trace, max(round(size / total), 1))
-        near = self.runner.admit(part(trace, 0, total := min(total, 8 * size)))
-        classes = stage(near, self.plan.conditions).scenario.class_name
-        judged = {figure.class_name for figure in latency_limits(self.plan.limits)} & set(classes)
-        calls = [request.call or n for n, request in enumerate(requests[:total])]
-        cuts = [0, *(n for n in range(1, total) if calls[n] != calls[n - 1]), total]
-        spans = [
-            (start, stop)
-            for start in cuts[:: len(cuts) // 32 + 1]
-            if (stop := next((n for n in cuts if n >= start + size), 0))
-            and judged <= set(classes[start:stop])
-            and requests[start].arrival_ns < requests[stop - 1].arrival_ns
-        ]
-        if not spans:
-            return self._window(trace, 2 * size)
-        usual = fmean(self.sample.lengths)
-        return part(trace, *min(spans, key=lambda s: abs(fmean(near.lengths[slice(*s)]) - usual)))
+        slowest_ms = run.metrics.completed_only_latency_ms.max or 0
+        return max(2 * slowest_ms, _LEAST_SLACK_MS) * NS_PER_MS
 
 
-def repeated(trace: Trace, times: int) -> Trace:
-    instants = len(set(trace.arrival_ns))
-    period_ns = math.ceil(trace.duration_ns * instants / (instants - 1))
-    requests = (
-        dataclasses.replace(
-            each,
-            id=f"{turn} {each.id}",
-            arrival_ns=each.arrival_ns + turn * period_ns,
-            call=each.call and f"{turn} {each.call}",
-        )
-        for turn in range(times)
-        for each in trace.requests
-    )
-    return dataclasses.replace(trace, requests=tuple(requests))
+def _highest(holds: Callable[[float], bool], near: float) -> float | None:
+    search = LoadSearch(start=near, lowest=near / 20, highest=near * 20, step=1.16, precision=1.02)
+    return search.run(holds)
