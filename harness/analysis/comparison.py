@@ -2,20 +2,30 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from statistics import fmean
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from statistics import fmean, geometric_mean, stdev
 from typing import Literal
 
+from msgspec import structs
+
 from harness.analysis.findings import Finding
+from harness.analysis.luck import Luck, Unknown, luck
 from harness.analysis.metrics import Metrics, Objective, latency_limits
 from harness.analysis.runs import Run, by_load, typical
-from harness.analysis.statistics import ALPHA, Interval, Standing, paired_interval, standing
+from harness.analysis.statistics import ALPHA, Interval, Standing, around, paired_interval, standing
 from harness.records.plan import Plan
+from harness.records.result import Result
 
 EXTRA_LOSS = 0.01
 """With no error budget, how much more of the traffic than the baseline a winner may drop."""
 BEYOND_NOISE = 1.5
-"""A ratio that, seen in every pair, needs no interval."""
+"""A ratio that, seen in every round, decides before there are enough rounds for an interval."""
+LEAST_ROUNDS = 3
+"""For such a ratio to win."""
+_USUAL_SPREAD = 0.05
+"""Of the rounds' log ratios: assumed while there is only one."""
+_MORE_ROUNDS = (*range(LEAST_ROUNDS, 10), 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 200)
 LEAST_SHARE = 1e-4
 """A share of zero counts as this, so that it has a ratio."""
 
@@ -39,94 +49,179 @@ Note = Literal[
 
 @dataclass(frozen=True)
 class Comparison:
-    standing: Standing
-    interval: Interval | None
-    """The challenger's objective over the baseline's. None where the valid pairs give no ratio."""
+    figure: Objective
+    values: list[tuple[float | None, float | None]]
+    """At each load: the challenger's and the baseline's median run."""
+    rounds: list[list[Pair]] = field(repr=False, compare=False)
+    """Those that are valid at every load."""
+    plan: Plan = field(repr=False)
+    model_error: float
+    standing: Standing = "open"
+    interval: Interval | None = None
+    """The challenger's figure over the baseline's. None where the valid pairs give no ratio."""
     note: Dropped | Note | None = None
     """Why the interval does not settle the standing."""
     worse: bool = False
     """The challenger is shown to be worse than the baseline."""
 
+    @cached_property
+    def logs(self) -> list[list[float]]:
+        """The log ratios of each round."""
+
+        def figure(metrics: Metrics) -> float | None:
+            value = self.figure.of(metrics)
+            return (
+                max(value, LEAST_SHARE) if self.figure.is_counted and value is not None else value
+            )
+
+        ratios = ((_log_ratio(figure, pair) for pair in pairs) for pairs in self.rounds)
+        return [[ratio for ratio in own if ratio is not None] for own in ratios]
+
+    @property
+    def finite_logs(self) -> list[float]:
+        return [fmean(own) for own in self.logs if own and all(map(math.isfinite, own))]
+
+    @property
+    def rounds_lower(self) -> int:
+        return sum(sum(own) < 0 for own in self.logs)
+
+    @property
+    def shown(self) -> Interval | None:
+        """The interval, around the quotient of `values`, since readers divide what they see.
+
+        Its own centre, the mean of the rounds' ratios, stays where it excludes that quotient.
+        """
+        found, quotients = self.interval, [(a or 0) / (b or math.inf) for a, b in self.values]
+        if found is None or not all(0 < each < math.inf for each in quotients):
+            return found
+        ratio = geometric_mean(quotients)
+        return replace(found, ratio=ratio) if found.low <= ratio <= found.high else found
+
+    @cached_property
+    def luck(self) -> Luck | Unknown:
+        return luck(self.figure, self.rounds) if self.interval else "no_ratio"
+
+    @property
+    def traffic_interval(self) -> Interval | None:
+        """The ratio on other traffic like this trace. If None, `luck` says why."""
+        if isinstance(self.luck, str) or self.interval is None:
+            return None
+        return around(math.log(self.interval.ratio), self.luck.radius(), self.interval.pairs)
+
+    @property
+    def may_be_luck(self) -> bool:
+        """Other traffic could show no gain. False also where that cannot be estimated."""
+        return self.traffic_interval is not None and self.traffic_interval.high >= 1
+
+    def rounds_to_settle(self, *, anytime: bool) -> int | None:
+        """How many in all, if further rounds are like these. None if hundreds would not do."""
+        logs, made = self.finite_logs, len(self.rounds)
+        if made < LEAST_ROUNDS and (not logs or _gross_gain(self.logs, self.model_error)):
+            return LEAST_ROUNDS
+        plan = structs.replace(self.plan, repeats=None if anytime else 1)
+        for count in (count for count in _MORE_ROUNDS if logs and count > made):
+            mean, spread = fmean(logs), stdev(logs) if len(logs) > 1 else _USUAL_SPREAD
+            step = spread * math.sqrt((count - 1) / 2)  # This keeps the mean and the spread.
+            alike = [mean - step, mean + step, *[mean] * (count - 2)]
+            found = _interval(alike, len(plan.policies) - 1, plan, self.model_error)
+            if standing(found, plan.min_gain) != "open":
+                return count
+        return None
+
+
+def model_error_of(result: Result) -> float:
+    errors = (result.provenance_of(n).fit_error for n in range(len(result.plan.policies)))
+    return max(errors) if result.basis == "predicted" else 0.0
+
 
 def compare(
-    plan: Plan, challenger: Sequence[Run], baseline: Sequence[Run], model_error: float = 0.0
+    plan: Plan,
+    challenger: Sequence[Run],
+    baseline: Sequence[Run],
+    model_error: float = 0.0,
+    figure: Objective | None = None,
 ) -> Comparison:
-    """With several loads, a round's ratio is the geometric mean of theirs.
+    """On `figure`, or else the objective. A round's ratio is the geometric mean over its loads.
 
     `model_error` widens a prediction's interval, which more repeats could otherwise shrink at will.
     """
-    objective = Objective.parse(plan.objective)
-
-    def figure(metrics: Metrics) -> float | None:
-        value = objective.of(metrics)
-        return max(value, LEAST_SHARE) if objective.is_counted and value is not None else value
-
-    rounds = [
-        pairs for pairs in _pairs(challenger, baseline) if len(pairs) == len(by_load(baseline))
-    ]
+    figure = figure or Objective.parse(plan.objective)
+    loads = list(zip(by_load(challenger), by_load(baseline), strict=False))
+    rounds = [own for own in _pairs(challenger, baseline) if len(own) == len(by_load(baseline))]
+    values = [(typical(ours, figure.of), typical(theirs, figure.of)) for ours, theirs in loads]
+    found, challengers = (
+        Comparison(figure, values, rounds, plan, model_error),
+        len(plan.policies) - 1,
+    )
     if not rounds:
-        return Comparison("open", None, "no_valid_round")
-    logs = [
-        [r for pair in pairs if (r := _log_ratio(figure, pair)) is not None] for pairs in rounds
-    ]
-    finite = [fmean(ratios) for ratios in logs if ratios and all(map(math.isfinite, ratios))]
-    interval = _interval(finite, len(plan.policies) - 1, plan, model_error) if finite else None
+        return replace(found, note="no_valid_round")
+    logs, finite = found.logs, found.finite_logs
+    if finite:
+        found = replace(found, interval=_interval(finite, challengers, plan, model_error))
 
-    for ours, theirs in zip(by_load(challenger), by_load(baseline), strict=False):
-        if typical(ours, objective.of) == math.inf != typical(theirs, objective.of):
-            return Comparison("loses", interval, "unbounded", worse=True)
-        lost = [typical(runs, lambda metrics: metrics.error_share) or 0 for runs in (ours, theirs)]
+    for both, (ours, theirs) in zip(loads, values, strict=True):
+        if ours == math.inf != theirs:
+            return replace(found, standing="loses", note="unbounded", worse=True)
+        lost = [typical(runs, lambda metrics: metrics.error_share) or 0 for runs in both]
         if plan.limits is None and lost[0] > lost[1] + EXTRA_LOSS:
-            return Comparison("loses", interval, Dropped(*lost), worse=True)
+            return replace(found, standing="loses", note=Dropped(*lost), worse=True)
     if any(math.inf in map(abs, ratios) for ratios in logs):
         # Between equals, only the baseline is unbounded in one round of four at most.
-        always = all(-math.inf in ratios and math.inf not in ratios for ratios in logs)
-        if always and 0.25 ** len(logs) <= ALPHA / (len(plan.policies) - 1):
-            return Comparison("wins", None, "baseline_unbounded")
-        return Comparison("open", interval, "sometimes_unbounded")
-    if interval is None:
-        return Comparison("open", None, "neither_finite")
-    found, worse = standing_of(finite, len(plan.policies) - 1, plan, model_error)
+        if _gross_gain(logs, model_error) and 0.25 ** len(logs) <= ALPHA / challengers:
+            return replace(found, standing="wins", interval=None, note="baseline_unbounded")
+        return replace(found, note="sometimes_unbounded")
+    if not finite:
+        return replace(found, note="neither_finite")
+    stands, worse = standing_of(finite, challengers, plan, model_error)
+    found = replace(found, standing=stands, worse=worse)
     # `LEAST_SHARE` ranks a zero rightly, but the ratio that it gives is no figure to show.
-    if not any(objective.of(run.metrics) for pairs in rounds for _, run in pairs):
-        return Comparison(found, None, "already_zero", worse)
-    if found == "wins" and not any(objective.of(r.metrics) for pairs in rounds for r, _ in pairs):
-        return Comparison(found, None, "only_it_is_zero")
-    return Comparison(found, interval, worse=worse)
+    if not any(figure.of(run.metrics) for pairs in rounds for _, run in pairs):
+        return replace(found, interval=None, note="already_zero")
+    if stands == "wins" and not any(figure.of(r.metrics) for pairs in rounds for r, _ in pairs):
+        return replace(found, interval=None, note="only_it_is_zero")
+    return found
 
 
 def standing_of(
     log_ratios: Sequence[float], challengers: int, plan: Plan, model_error: float = 0.0
 ) -> tuple[Standing, bool]:
-    """The standing, and whether it is shown to be worse. A gross factor needs no interval."""
+    """The standing, and whether it is shown to be worse. No win contradicts its interval."""
     interval = _interval(log_ratios, challengers, plan, model_error)
-    gross = math.log(BEYOND_NOISE * (1 + model_error))
-    if len(log_ratios) >= 2 and min(log_ratios) >= gross:
+    if len(log_ratios) >= 2 and min(log_ratios) >= math.log(BEYOND_NOISE * (1 + model_error)):
         return "loses", True
-    if len(log_ratios) >= 3 and max(log_ratios) <= -gross and interval.ratio <= 1 - plan.min_gain:
+    early = len(log_ratios) >= LEAST_ROUNDS and not interval.bounded
+    gross = _gross_gain([[ratio] for ratio in log_ratios], model_error)
+    if early and gross and interval.ratio <= 1 - plan.min_gain:
         return "wins", False
     return standing(interval, plan.min_gain), interval.low > 1
 
 
-def clearly_holds_more(plan: Plan, challenger: Sequence[Run], baseline: Sequence[Run]) -> bool:
-    """Whether the challenger is really better on a limit that the baseline misses.
+def on_missed_limit(
+    result: Result, challenger: Sequence[Run], baseline: Sequence[Run]
+) -> Comparison:
+    """On a limit that the baseline misses: one on which the challenger wins, or else the worst.
 
     Where a limit sits at their common value, one of two equal policies misses it by chance.
     """
-    if plan.limits is None:
-        return False
-    limits: list[tuple[Figure, float]] = [(lambda m: m.error_share, plan.limits.error_budget)]
-    limits += [(figure.of, limit_ms) for figure, limit_ms in latency_limits(plan.limits).items()]
+    limits, plan = result.plan.limits, structs.replace(result.plan, min_gain=0.0)
+    assert limits is not None
+    missed = []
     for runs in by_load(baseline):
-        pairs = [pair for (pair,) in _pairs(challenger, runs)]
-        for figure, limit in limits:
-            logs = [_log_ratio(figure, pair) or 0.0 for pair in pairs]
-            if logs and max(figure(run.metrics) or 0 for _, run in pairs) > limit:
-                gross = -math.log(BEYOND_NOISE)
-                bounded = [min(max(ratio, 5 * gross), -5 * gross) for ratio in logs]
-                if max(logs) <= gross or _interval(bounded, len(plan.policies) - 1, plan).high < 1:
-                    return True
-    return False
+        for figure, limit_ms in latency_limits(limits).items():
+            if (ms := typical(runs, figure.of) or 0) > limit_ms:
+                missed.append((ms / limit_ms, figure, runs))
+        if any(run.metrics.error_share > limits.error_budget for run in runs):
+            missed.append((0, Objective("outcomes"), runs))
+    found = []
+    for _, figure, runs in sorted(missed, key=lambda each: -each[0]):
+        own = [run for run in challenger if run.trial.scenario == runs[0].trial.scenario]
+        found.append(compare(plan, own, runs, model_error_of(result), figure))
+    return min(found, key=lambda each: each.standing != "wins")
+
+
+def _gross_gain(logs: Sequence[Sequence[float]], model_error: float) -> bool:
+    most = -math.log(BEYOND_NOISE * (1 + model_error))
+    return all(own and sum(own) / len(own) <= most for own in logs)
 
 
 def _interval(

@@ -87,6 +87,8 @@ class Unserved(Finding, frozen=True):
     worst: Starvation
     scenario: str
     oldest_age_ms: float | None
+    on_purpose: bool = False
+    """The scenario is a check that overloads the workers."""
 
 
 class EmptyClass(Finding, frozen=True):

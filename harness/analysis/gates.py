@@ -197,7 +197,10 @@ def _starvation(runs: Sequence[Run]) -> Check:
     if not worst.unserved_ms:
         return Check(3, name, True, "none_waited")
     own = run.metrics.classes.get(worst.class_name)
-    found = evidence.Unserved(worst, run.scenario.name, own.oldest_age_ms if own else None)
+    overloads = run.scenario.role == "check" and not probes([run])
+    found = evidence.Unserved(
+        worst, run.scenario.name, own.oldest_age_ms if own else None, overloads
+    )
     return Check(3, name, not worst.starved, found)
 
 

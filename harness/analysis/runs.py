@@ -85,6 +85,11 @@ def method_of(result: Result) -> tuple[Method, Clock]:
     return ("interleaved", "cpu") if result.plan.interleave else ("real-time", "wall")
 
 
+def cpus(plan: Plan, policy: int) -> int:
+    conditions = plan.conditions_of(policy)
+    return conditions.workers * conditions.threads
+
+
 def by_load(runs: Iterable[Run]) -> list[list[Run]]:
     """The runs of each load scenario, in order of rounds. Checks are left out."""
     groups: dict[int, list[Run]] = {}

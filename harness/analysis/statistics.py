@@ -42,7 +42,7 @@ def paired_interval(log_ratios: Sequence[float], challengers: int, *, anytime: b
         radius = math.inf
     else:
         radius = _sequence_radius(log_ratios, alpha) if anytime else _t_radius(log_ratios, alpha)
-    return _around(fmean(log_ratios), radius, len(log_ratios))
+    return around(fmean(log_ratios), radius, len(log_ratios))
 
 
 def unpaired_interval(after: Sequence[float], before: Sequence[float]) -> Interval:
@@ -55,8 +55,8 @@ def unpaired_interval(after: Sequence[float], before: Sequence[float]) -> Interv
         radius = 0.0
         if variance:
             freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
-            radius = _t_quantile(freedom, ALPHA) * math.sqrt(variance)
-    return _around(fmean(logs[0]) - fmean(logs[1]), radius, min(map(len, logs)))
+            radius = t_quantile(freedom, ALPHA) * math.sqrt(variance)
+    return around(fmean(logs[0]) - fmean(logs[1]), radius, min(map(len, logs)))
 
 
 def standing(interval: Interval, min_gain: float) -> Standing:
@@ -73,16 +73,16 @@ def standing_above(interval: Interval, min_rise: float) -> Standing:
     return standing(inverse, min_rise / (1 + min_rise))
 
 
-def _around(centre: float, radius: float, pairs: int) -> Interval:
+def around(centre: float, radius: float, pairs: int) -> Interval:
     high = math.exp(centre + radius) if radius < 100 else math.inf
     return Interval(math.exp(centre), math.exp(centre - radius), high, pairs)
 
 
 def _t_radius(values: Sequence[float], alpha: float) -> float:
-    return _t_quantile(len(values) - 1, alpha) * stdev(values) / math.sqrt(len(values))
+    return t_quantile(len(values) - 1, alpha) * stdev(values) / math.sqrt(len(values))
 
 
-def _t_quantile(freedom: float, alpha: float) -> float:
+def t_quantile(freedom: float, alpha: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 1 - alpha / 2))

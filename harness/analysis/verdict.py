@@ -5,11 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.comparison import LEAST_SHARE, Comparison, clearly_holds_more
+from harness.analysis.comparison import (
+    LEAST_SHARE,
+    Comparison,
+    compare,
+    model_error_of,
+    on_missed_limit,
+)
+from harness.analysis.evidence import Unserved
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check, failures
 from harness.analysis.metrics import Objective
-from harness.analysis.runs import Run, by_load, typical
+from harness.analysis.runs import Run, by_load, cpus, typical
 from harness.records.findings import Decision, Retrieval
 from harness.records.plan import PolicyInfo
 from harness.records.result import Result
@@ -70,6 +77,11 @@ class Ruling:
     remarks: Sequence[Finding | Plain] = ()
 
     @property
+    def lead(self) -> Comparison | None:
+        """The comparison that decided, or that is yet to."""
+        return getattr(self.reason, "comparison", None)
+
+    @property
     def policy(self) -> str | None:
         return self.chosen.spec if self.chosen else None
 
@@ -81,14 +93,29 @@ class Fails(Finding, frozen=True):
 
 
 class Passes(Finding, frozen=True):
-    label: str
+    """The baseline, which had no challenger."""
+
     proof: Proof
-    baseline: Fails | None
-    """None where it is the baseline, and had no challenger."""
 
 
 class Wins(Finding, frozen=True):
     comparison: Comparison
+    baseline: Fails | None = None
+    """Where that is why it wins."""
+
+
+class WinsHere(Finding, frozen=True):
+    """By a gain that may be this trace's luck, which `tune` does not act on."""
+
+    label: str
+    comparison: Comparison
+
+
+class Preferred(Finding, frozen=True):
+    """To others that would do."""
+
+    others: int
+    over_luckier: str | None
 
 
 class Undecided(Finding, frozen=True):
@@ -96,6 +123,7 @@ class Undecided(Finding, frozen=True):
     comparison: Comparison
     """The first one's."""
     settled_by: Settler
+    baseline: Fails | None = None
 
 
 class Loses(Finding, frozen=True):
@@ -143,6 +171,9 @@ def decide(result: Result, contenders: Sequence[Assessment], shared: Sequence[Ch
         or _by_objective(result, contenders)
     )
     remarks = list(_remarks(result, contenders, chosen))
+    if decision == "adopt" and len(able := _able(result, contenders)) > 1:
+        luckier = None if able[0] is chosen else able[0].info.label
+        remarks.insert(0, Preferred(len(able) - 1, luckier))
     return Ruling(decision, chosen.info if chosen else None, reason, remarks)
 
 
@@ -160,7 +191,7 @@ def _unfinished(contenders: Sequence[Assessment]) -> _Decided | None:
 def _remarks(
     result: Result, contenders: Sequence[Assessment], chosen: Assessment | None
 ) -> Iterator[Finding | Plain]:
-    others = [each for each in contenders if each is not chosen]
+    others = contenders[1:] if chosen is contenders[0] else ()
     if worse := {each.info.label: c for each in others if (c := each.comparison) and c.worse}:
         yield Worse(worse)
     if chosen is not None:
@@ -187,32 +218,84 @@ def _by_gates(
         if any(run.metrics.outcomes["completed"] for c in contenders for run in c.timed_runs):
             return None
         return "inconclusive", baseline, "none_completed"
-    objective = Objective.parse(result.plan.objective)
-    passing = sorted((c for c in challengers if not c.failures), key=lambda c: _score(c, objective))
-    if not passing:
+    if not (passing := _ranked(result, [each for each in challengers if not each.failures], True)):
         return "none_passes", None, _fails(min(contenders, key=lambda each: len(each.failures)))
-    incorrect = any(check.gate != 4 for check in baseline.failures)
-    for best in passing:
-        if incorrect or clearly_holds_more(result.plan, best.runs, baseline.runs):
-            return "adopt", best, _passes(result, best, _fails(baseline))
-    return "inconclusive", baseline, _passes(result, passing[0], _fails(baseline))
+    if able := _able(result, contenders):
+        best = _preferred(result, able)
+        return "adopt", best, Wins(_on_failure(result, best, baseline), _fails(baseline))
+    found = _on_failure(result, passing[0], baseline)
+    settler = _would_settle(found, (baseline, passing[0]), result)
+    return (
+        "inconclusive",
+        baseline,
+        Undecided([passing[0].info.label], found, settler, _fails(baseline)),
+    )
+
+
+def _able(result: Result, contenders: Sequence[Assessment]) -> list[Assessment]:
+    """The challengers that could be adopted, the best first."""
+    baseline, *challengers = contenders
+
+    def wins(each: Assessment) -> bool:
+        if any(check.gate != 4 for check in baseline.failures):
+            return True
+        found = _on_failure(result, each, baseline) if baseline.failures else each.comparison
+        if found is None or found.standing != "wins":
+            return False
+        return bool(baseline.failures) or result.kind != "tune" or not found.may_be_luck
+
+    able = [each for each in challengers if not each.failures and wins(each)]
+    return _ranked(result, able, bool(baseline.failures))
+
+
+def _ranked(result: Result, contenders: Sequence[Assessment], fails: bool) -> list[Assessment]:
+    """By the paired ratio, unless the baseline `fails`, and so may give none."""
+    objective = Objective.parse(result.plan.objective)
+
+    def ratio(each: Assessment) -> float:
+        found = each.comparison
+        if found and found.interval:
+            return found.interval.ratio
+        return 0 if found and found.standing == "wins" else math.inf
+
+    return sorted(contenders, key=lambda each: _score(each, objective) if fails else ratio(each))
+
+
+def _preferred(result: Result, able: Sequence[Assessment]) -> Assessment:
+    """Where the best may lead by luck, `tune` takes fewer CPUs, and then its search's order."""
+    plan, best = result.plan, able[0]
+    places = sorted((plan.policies.index(each.info), each) for each in able)
+    for _, rival in sorted(places, key=lambda pair: cpus(plan, pair[0])):
+        if result.kind != "tune" or rival is best:
+            break
+        if compare(plan, best.runs, rival.runs).may_be_luck:
+            return rival
+    return best
+
+
+def _on_failure(result: Result, challenger: Assessment, baseline: Assessment) -> Comparison:
+    """On the figure that shows why the baseline fails, if one does."""
+    if any(check.gate == 4 for check in baseline.failures):
+        return on_missed_limit(result, challenger.runs, baseline.runs)
+    why, figure = baseline.failures[0].evidence, None
+    if isinstance(why, Unserved) and not why.on_purpose:
+        figure = Objective("p95", why.worst.class_name)
+    return compare(result.plan, challenger.runs, baseline.runs, model_error_of(result), figure)
 
 
 def _by_objective(result: Result, contenders: Sequence[Assessment]) -> _Decided:
     baseline, *challengers = contenders
-    judged = [(c.comparison, c) for c in challengers if c.comparison and not c.failures]
-    judged.sort(
-        key=lambda pair: (
-            pair[0].interval.ratio if pair[0].interval else pair[0].standing != "wins" and math.inf
-        )
-    )
-    for comparison, best in judged:
-        if comparison.standing == "wins":
-            return "adopt", best, Wins(comparison)
+    if (able := _able(result, contenders)) and (best := _preferred(result, able)).comparison:
+        return "adopt", best, Wins(best.comparison)
+    ranked = _ranked(result, challengers, False)
+    judged = [(c.comparison, c) for c in ranked if c.comparison and not c.failures]
     if undecided := [pair for pair in judged if pair[0].standing == "open"]:
         (comparison, first), labels = undecided[0], [each.info.label for _, each in undecided]
         settler = _would_settle(comparison, (baseline, first), result)
         return "inconclusive", baseline, Undecided(labels, comparison, settler)
+    for comparison, lucky in judged:
+        if comparison.standing == "wins":
+            return "keep", baseline, WinsHere(lucky.info.label, comparison)
     failing = [_fails(each) for each in challengers if each.failures]
     if doubtful := [found for found in failing if found.on_invalid_trials]:
         return "inconclusive", baseline, doubtful[0]
@@ -220,7 +303,7 @@ def _by_objective(result: Result, contenders: Sequence[Assessment]) -> _Decided:
         return "inconclusive", baseline, "invalid_baseline"
     if judged:
         return "keep", baseline, _loses(*judged[0], baseline, result.plan.min_gain)
-    return "keep", baseline, failing[0] if failing else _passes(result, baseline, None)
+    return "keep", baseline, failing[0] if failing else _passes(result, baseline)
 
 
 def _by_vectors(contenders: Sequence[Assessment]) -> _Decided:
@@ -239,10 +322,9 @@ def _by_vectors(contenders: Sequence[Assessment]) -> _Decided:
 
 
 def _would_settle(comparison: Comparison, pair: Sequence[Assessment], result: Result) -> Settler:
-    objective = Objective.parse(result.plan.objective)
     if not all(run.valid for contender in pair for run in contender.timed_runs):
         return "valid_trials"  # A warning gives the remedy, which need not be a quieter machine.
-    if all(_score(contender, objective) == math.inf for contender in pair):
+    if all(_score(contender, comparison.figure) == math.inf for contender in pair):
         return "lower_load"
     # No number of rounds narrows a prediction's interval beyond the cost model's error.
     if result.basis == "predicted" and comparison.interval and comparison.interval.bounded:
@@ -259,9 +341,9 @@ def _loses(comparison: Comparison, loser: Assessment, baseline: Assessment, gain
     return Loses(loser.info.label, comparison, "encoder-time" if lighter else None)
 
 
-def _passes(result: Result, contender: Assessment, baseline: Fails | None) -> Passes:
+def _passes(result: Result, contender: Assessment) -> Passes:
     checked: Proof = "vectors" if contender.vectors_checked else "nothing"
-    return Passes(contender.info.label, "gates" if result.plan.limits else checked, baseline)
+    return Passes("gates" if result.plan.limits else checked)
 
 
 def _fails(contender: Assessment) -> Fails:

@@ -62,6 +62,20 @@ class WaitedForCpu(Finding, frozen=True):
     several_threads: bool
 
 
+class AssumedPadding(Finding, frozen=True):
+    engines: list[str]
+
+
+class EngineWaits(Finding, frozen=True):
+    engines: list[str]
+
+
+class ExtraThreads(Finding, frozen=True):
+    engine: str
+    used: int
+    allowed: int
+
+
 class Overturned(Finding, frozen=True):
     stored: Verdict
 
@@ -115,6 +129,26 @@ def about_method(result: Result) -> Iterator[Caveat]:
         yield WaitedForCpu(share, any(conditions.threads > 1 for conditions in used))
     if any(not trial.pinned_cpus for trial in trials):
         yield "unpinned"
+    yield from _about_engines(result)
+
+
+def _about_engines(result: Result) -> Iterator[Caveat]:
+    plan = result.plan
+    assumed = [policy.engine for policy in plan.policies if policy.padding_assumed]
+    if assumed and result.kind != "verify":
+        yield AssumedPadding(list(dict.fromkeys(assumed)))
+    if waiting := [plan.policies[t.policy].engine for t in result.trials if t.engine_waits]:
+        yield EngineWaits(list(dict.fromkeys(waiting)))
+    for trial in sorted(result.trials, key=lambda trial: -(trial.engine_threads or 0)):
+        if (used := trial.engine_threads or 0) > (most := plan.conditions_of(trial.policy).threads):
+            yield ExtraThreads(plan.policies[trial.policy].engine, used, most)
+            break
+
+
+def weakens_verdict(caveat: Caveat) -> bool:
+    kinds = Unfinished | InvalidTrials | RankedOtherwise | RefusedUnevenly | UnknownClass
+    plain = ("budget_of_one", "not_held_out", "busy_calibration")
+    return isinstance(caveat, kinds | ExtraThreads | Overturned) or caveat in plain
 
 
 def _too_few(result: Result, run: Run) -> TooFew:

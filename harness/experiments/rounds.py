@@ -18,6 +18,7 @@ _LEAST_ROUNDS = 3
 _ROUNDS_ALONE = 5
 """With no challenger there is no verdict to wait for, but a later `compare` needs rounds."""
 _MOST_ROUNDS = 200
+_OVERTIME = 1.5
 _TRUSTED = 0.9
 """A group of trials counts as at most this far done until it has ended."""
 
@@ -91,8 +92,24 @@ class Rounds:
             return policies  # A resumed run finishes the round that it was in.
         least = (_LEAST_ROUNDS if unsettled else 2) if challengers else _ROUNDS_ALONE
         needed_s = sum(self._seconds[slot] for slot in self._slots(round_, policies))
-        spent = round_ >= plan.least_rounds and needed_s > plan.budget_s - self._spent_s()
-        return [] if (clear and round_ >= least) or spent or round_ >= _MOST_ROUNDS else policies
+        if (clear and round_ >= least) or round_ >= _MOST_ROUNDS:
+            return []
+        if round_ < plan.least_rounds or needed_s <= plan.budget_s - self._spent_s():
+            return policies
+        return self._nearly_settled(summary, round_)
+
+    def _nearly_settled(self, summary: Summary, round_: int) -> list[int]:
+        """The baseline and the leader, if a little more than the default budget would settle it."""
+        plan, lead = self._plan, summary.ruling.lead
+        if plan.least_rounds == 1 or (self._result.options or {}).get("budget_s"):
+            return []
+        if lead is None or not lead.rounds or lead.rounds_lower < len(lead.rounds):
+            return []
+        pair = [0, lead.rounds[0][0][0].trial.policy]
+        more = (lead.rounds_to_settle(anytime=True) or _MOST_ROUNDS) - len(lead.rounds)
+        more_s = more * sum(self._seconds[slot] for slot in self._slots(round_, pair))
+        soon = round_ + more <= 2 * plan.least_rounds
+        return pair if soon or self._spent_s() + more_s <= _OVERTIME * plan.budget_s else []
 
     def _slots(self, round_: int, policies: list[int]) -> Iterator[Slot]:
         """A round's trials. Checks run in the first round alone."""
@@ -157,7 +174,9 @@ class Rounds:
         left_s = self._left_s()
         hint = " `simulate` predicts it in seconds." if left_s > 1800 else ""
         if self._plan.repeats is None:
-            return f"Running rounds until the verdict is clear: {duration(left_s)} at most.{hint}"
+            return (
+                f"Running rounds until the verdict is clear: up to about {duration(left_s)}.{hint}"
+            )
         left = self._left(self._plan.repeats)
         checks = sum(self._result.scenarios[scenario].role == "check" for scenario, _ in left)
         among = f", {checks} of them untimed" if checks else ""

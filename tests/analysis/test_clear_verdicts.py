@@ -166,7 +166,7 @@ def test_correcting_for_speed_follows_the_queue_and_does_not_just_divide(spec, s
 
 def test_no_padding_at_all_ranks_first_where_the_baseline_fails():
     specs = ["fixed", "buckets", "single"]
-    stored = result(specs, ARTICLE, [[1]] * 3, objective="padding", limits=limits(short=100))
+    stored = result(specs, ARTICLE, objective="padding", limits=limits(short=100))
     assert summarise(stored).ruling.policy == "single"
 
 

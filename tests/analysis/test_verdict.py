@@ -222,9 +222,18 @@ def test_a_limit_at_the_common_value_rarely_lets_a_policy_beat_itself():
     assert decisions.count("adopt") <= 5
 
 
-def test_a_gross_miss_needs_no_second_round():
-    stored = result(["fixed", "single"], ARTICLE, [[1], [1]], limits=limits(short=100))
-    assert summarise(stored).ruling.decision == "adopt"
+@pytest.mark.parametrize(("rounds", "decision"), [(1, "inconclusive"), (3, "adopt")])
+def test_even_a_gross_miss_is_not_adopted_on_one_round(rounds, decision):
+    stored = result(["fixed", "single"], ARTICLE, [[1] * rounds] * 2, limits=limits(short=100))
+    assert summarise(stored).ruling.decision == decision
+
+
+@pytest.mark.parametrize("given", [None, limits(short=2.5)])
+def test_no_policy_is_adopted_beside_an_interval_that_includes_a_loss(given):
+    stored = result(TWINS, [(0, 20)], [[1] * 3, [0.1, 0.6, 0.65]], repeats=3, limits=given)
+    ruling = summarise(stored).ruling
+    assert (ruling.decision, ruling.lead.interval.high > 1) == ("inconclusive", True)
+    assert ruling.lead.rounds_to_settle(anytime=False) == 7
 
 
 def test_a_baseline_cannot_win_by_dropping_its_traffic():

@@ -56,7 +56,8 @@ def test_reproduce_fits_in_50_lines_and_sets_the_articles_figures_beside_ours(co
 
 def test_a_review_names_the_expired_request_for_every_policy():
     told = beside_verdict(sample("review"))
-    assert told.startswith("Next, for single, longest, fixed, buckets: raise deadline_ms")
+    assert told.startswith("Warning: 12 of 12 trials are invalid")
+    assert "Next, for single, longest, fixed, buckets: raise deadline_ms" in told
     assert "request q5 expired" in told
 
 
@@ -69,8 +70,8 @@ def test_an_injected_failure_is_said_first(kind, flag):
 def test_a_win_says_who_pays():
     won = summarise(result(["single", "adaptive"], ARTICLE, objective="p50"))
     assert won.ruling.policy == "adaptive"
-    assert "the p95 of long requests rises from 44.2 to 53.6 ms" in beside_verdict(won)
-    assert "Who pays" not in beside_verdict(summarise(result(["single", "fixed"], ARTICLE)))
+    assert "Its long p95 rises from 44.2 to 53.6 ms." in page(won).verdict
+    assert "rises" not in page(summarise(result(["single", "fixed"], ARTICLE))).verdict
 
 
 def test_capacity_leads_with_the_fastest_and_gives_the_figure_beside_its_limit():
@@ -111,7 +112,7 @@ def test_retrieval_is_in_the_title_and_the_verdict():
     stored.retrieval = Retrieval("qa.json", 10, 10, scores)
     shown = page(summarise(stored))
     assert shown.title == "Retrieval: qa.json"
-    assert shown.verdict.endswith("recall@10 is 90.0% under single; 80.0% with int8.")
+    assert "recall@10 is 90.0% under single; 80.0% with int8." in shown.verdict
 
 
 def test_a_policy_that_is_bound_by_tokens_has_no_slots_to_fill():
@@ -150,12 +151,12 @@ def test_only_checked_vectors_are_called_correct(basis, proof):
     )
 
 
-@pytest.mark.parametrize(
-    ("basis", "ending"), [("measured", "encoder time or memory."), ("predicted", "encoder time.")]
-)
-def test_who_pays_vouches_only_for_the_costs_that_were_seen(basis, ending):
-    won = summarise(made.make_result(("fixed", "single"), size=8, basis=basis))
-    assert beside_verdict(won).endswith(f"nor is {ending}")
+def test_a_win_on_more_cpus_says_so():
+    stored = made.make_result(("fixed", "single"), size=8)
+    assert "CPU" not in page(summarise(stored)).verdict
+    baseline, winner = stored.plan.policies
+    stored.plan = made.replace(stored.plan, policies=(baseline, made.replace(winner, workers=2)))
+    assert "It takes 2 CPUs instead of 1. No class gets" in page(summarise(stored)).verdict
 
 
 def test_no_p95_is_predicted_where_no_request_is_counted():

@@ -54,14 +54,15 @@ def test_so_has_every_fact_without_a_figure(kinds, table):
         (
             TWINS,
             {"speeds": [EVEN, FASTER]},
-            "Adopt single #2: its p95 is 23% lower than single's (",
+            "Adopt single #2: its p95 is 41.5 ms, against 53.6 ms under single. That is 23% lower "
+            "(ratio 0.77, 95% interval 0.76–0.79). It was lower in 5 of 5 rounds.",
         ),
-        (TWINS, {"speeds": [[1], [0.5]]}, "stay with single, though more --repeats may settle it."),
+        (TWINS, {"speeds": [[1], [0.5]]}, "for an interval. --repeats 3 should settle it."),
         (["fixed:max_batch=1", "single"], {"objective": "outcomes"}, "Keep fixed:max_batch=1: "),
         (
             ["single", "buckets"],
             {"limits": limits(short=30)},
-            "Adopt buckets: it passes the gates, and single fails gate 4 (class short's p95 is ",
+            "Adopt buckets: its short p95 is 20.8 ms, against 45.4 ms under single.",
         ),
         (
             ["single", "buckets"],
@@ -72,7 +73,7 @@ def test_so_has_every_fact_without_a_figure(kinds, table):
         (
             ["longest"],
             {"conditions": {"faults": (Fault("raise", 0),)}},
-            "and had no challenger. Under it, 12.5% of requests did not complete.",
+            "Under longest, 12.5% of requests did not complete.",
         ),
         (
             ["longest"],
@@ -89,6 +90,7 @@ def test_a_verdict_reads_as_a_sentence(specs, options, sentence):
     ("finding", "told"),
     [
         (warnings.UnknownClass("shrot", ["short"]), "no such class. Did you mean short"),
+        (warnings.ExtraThreads("svc.py:f", 4, 1), "svc.py:f worked on 4 threads"),
         (warnings.WaitedForCpu(0.5, False), "waited for a CPU 50% of their time"),
         (warnings.Overturned(Verdict("keep", "a", "Keep a.")), "judged it otherwise: Keep a."),
         (
@@ -114,7 +116,7 @@ def test_a_doubt_and_a_next_step_name_the_flags_to_change():
 def test_starvation_gives_the_figure_that_is_judged_beside_what_is_allowed():
     found = evidence.Unserved(Starvation("long", 1056, 40, 1000), "bursts", 1100)
     told = checks.evidence(Check(3, "no starved class", True, found))
-    assert told.endswith("had 1,056 ms in bursts (40 ms of it out of turn, 1,000 ms allowed)")
+    assert told.endswith("out of turn for 40 ms, with 1,000 ms allowed")
 
 
 def test_rounding_never_puts_a_latency_on_the_other_side_of_its_limit():

@@ -1,23 +1,27 @@
 """What stands beside the verdict, on a page's first screen and in the terminal alike."""
 
+import math
 from collections.abc import Iterator
 
 from harness.analysis.calls import has_calls
+from harness.analysis.comparison import Comparison, compare
 from harness.analysis.gates import failures
-from harness.analysis.metrics import Objective
-from harness.analysis.runs import by_load, typical
+from harness.analysis.metrics import Objective, limits_on
+from harness.analysis.runs import typical
 from harness.analysis.summary import Summary
-from harness.analysis.tradeoffs import NOTABLE, Price, prices
 from harness.analysis.verdict import Assessment
+from harness.analysis.warnings import weakens_verdict
+from harness.core.words import counted
 from harness.report.blocks import Block, Grid, Sentence, warn
-from harness.report.text import NOTHING, Bad, Good, milliseconds, number, percent
+from harness.report.text import NOTHING, Bad, Good, number
 from harness.report.words.advice import tell
-from harness.report.words.checks import GATES
-from harness.report.words.verdict import bounds, rollback
+from harness.report.words.checks import GATES, topic
+from harness.report.words.comparison import amount, bounds, times
+from harness.report.words.verdict import rollback
 from harness.report.words.warnings import warning
 
 _FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
-_PRICES_NAMED = 3
+_LIMITS_SHOWN = 3
 
 
 def injected(summary: Summary) -> Iterator[Block]:
@@ -29,7 +33,12 @@ def injected(summary: Summary) -> Iterator[Block]:
 
 
 def warnings(summary: Summary) -> Iterator[Block]:
-    return (warn(warning(found)) for found in summary.caveats)
+    return (warn(warning(found)) for found in summary.caveats if not weakens_verdict(found))
+
+
+def doubts(summary: Summary) -> Iterator[Block]:
+    """The warnings that belong beside the verdict."""
+    return (warn(warning(found)) for found in summary.caveats if weakens_verdict(found))
 
 
 def advice(summary: Summary) -> Iterator[Block]:
@@ -37,38 +46,30 @@ def advice(summary: Summary) -> Iterator[Block]:
         yield Sentence(
             f"Advice for {a.policy}: {a.symptom}, because {a.mechanism}. Next, {a.change}."
         )
-    if criterion := rollback(summary):
-        yield Sentence(criterion)
 
 
-def who_pays(summary: Summary) -> list[Sentence]:
-    if (found := prices(summary)) is None:
-        return []
-    winner = summary.contenders[summary.chosen or 0]
-    if not found:
-        told = f"no class's median or p95 is {NOTABLE - 1:.0%} above the baseline's"
-        costs = {"encoder time": Objective("encoder-time"), "memory": Objective("peak-rss")}
-        seen = [name for name, cost in costs.items() if typical(winner.timed_runs, cost.of)]
-        rest = f", nor is {' or '.join(seen)}" if seen else ""
-        return [Sentence(f"Who pays: {told}{rest}.")]
-    several = len(by_load(winner.runs)) > 1
-    named = [_describe_price(price, several) for price in found[:_PRICES_NAMED]]
-    more = f"; and {len(found) - len(named):,} more" if len(found) > len(named) else ""
-    return [Sentence(f"Who pays: under {winner.info.label}, {'; '.join(named)}{more}.")]
+def release(summary: Summary) -> Iterator[Block]:
+    """A review's four gates, for the policy to run or else the baseline, and its way back."""
+    if not (criterion := rollback(summary)):
+        return
+    contender, told = summary.contenders[summary.chosen or 0], []
+    for gate, name in GATES.items():
+        seen = {c.passed for c in (*summary.shared_checks, *contender.checks) if c.gate == gate}
+        status = "FAILS" if False in seen else "passes" if True in seen else "is not shown"
+        told.append(f"{gate} {name} {status}")
+    yield Sentence(f"Gates for {contender.info.label}: {', '.join(told)}.")
+    yield Sentence(criterion)
 
 
-def _describe_price(price: Price, name_the_load: bool) -> str:
-    figure = price.figure
-    what = figure.words
-    if figure.is_latency:
-        what = f"the {figure.figure.replace('p50', 'median')} of {figure.class_name} requests"
-    where = f" at {price.scenario}" if name_the_load else ""
-    if price.winner == float("inf"):
-        return f"{what}{where} lands on a request that never completed"
-    return (
-        f"{what}{where} rises from {number(price.baseline)} to {number(price.winner)} "
-        f"{figure.unit} ({price.ratio:.1f} times)"
-    )
+def distances(summary: Summary) -> Iterator[Block]:
+    result = summary.result
+    found = {result.engine_of(t.policy): t.from_float32 for t in result.trials if t.from_float32}
+    rows = [
+        [engine or "", str(each.texts), number(each.mean_cosine, 6), number(each.min_cosine, 6)]
+        for engine, each in found.items()
+    ]
+    headers = ("engine", "texts", "mean cosine", "smallest cosine")
+    yield Grid("Each engine's vectors against onnxruntime's float32", headers, rows)
 
 
 def next_steps(summary: Summary) -> Iterator[Block]:
@@ -83,45 +84,88 @@ def next_steps(summary: Summary) -> Iterator[Block]:
 
 def scoreboard(summary: Summary) -> Iterator[Block]:
     """A row for each policy, with the columns that decide first."""
-    objective, p95 = Objective.parse(summary.result.plan.objective), Objective("p95")
-    columns = [(p95, n, f"{load.name} p95, ms") for n, load in summary.loads.items()]
-    if len(columns) == 1:
-        calls = [Objective("call_p95")] * has_calls(summary.loads[columns[0][1]])
-        figures = dict.fromkeys([objective, p95, *calls, Objective("p50"), Objective("padding")])
-        columns = [(figure, columns[0][1], _heading(figure)) for figure in figures]
-    headers = ["policy", "gates", *(heading for _, _, heading in columns)]
-    if compared := len(summary.contenders) > 1:
-        headers.append(f"{objective.words} " * objective.is_latency + "ratio (95% interval)")
+    lead, columns = summary.ruling.lead, _columns(summary)
+    if len(summary.contenders) > 1:
+        ratios = [_against_baseline(summary, each) for each in summary.contenders[1:]]
+        figure = lead.figure if lead else Objective.parse(summary.result.plan.objective)
+        bounded = any(each and each.interval and each.interval.bounded for each in ratios)
+        heading = f"{figure.name} " * figure.is_latency + "ratio" + " (95% interval)" * bounded
+        columns[heading] = ["baseline", *map(_ratio, ratios)]
     rows = [
-        [each.info.label, _gates(summary, each)]
-        + [_amount(figure, typical(each.runs_at(load), figure.of)) for figure, load, _ in columns]
-        + [_ratio(each)] * compared
-        for each in summary.contenders
+        [each.info.label, _gates(summary, each), *cells]
+        for each, *cells in zip(summary.contenders, *columns.values(), strict=True)
     ]
-    yield Grid("", headers, rows, left=2)
+    yield Grid("", ["policy", "gates", *columns], rows, left=2)
     gaps = ["latency, since no --slo was given"] if summary.result.plan.limits is None else []
     if not any(contender.vectors_checked for contender in summary.contenders):
         gaps.append("vectors, since none was checked")
+    told = "Latency leaves out tokenising and HTTP."
+    if any(trial.batches is None for trial in summary.result.trials):
+        told = "Latency is as the client saw it, with the batcher's tokenising and any HTTP."
     if gaps and summary.result.reproduction is None:
-        yield Sentence(f"The gates do not judge {', or '.join(gaps)}.", "note")
+        told += f" The gates do not judge {', or '.join(gaps)}."
+    yield Sentence(told, "note")
 
 
-def _heading(figure: Objective) -> str:
-    name = figure.figure.replace("-", " ").replace("rss", "RSS")
-    name = f"{figure.class_name} {name}" if figure.class_name else name
-    return name if figure.is_counted else f"{name}, {figure.unit}"
+def _columns(summary: Summary) -> dict[str, list[str]]:
+    """The figure that decided, the limited ones and the objective. A missed limit is marked."""
+    plan, lead, loads = summary.result.plan, summary.ruling.lead, summary.loads
+    objective, first = Objective.parse(plan.objective), next(iter(loads.values()))
+    limits, columns = limits_on(plan.limits, first), {}
+
+    def add(figure: Objective, places: list[int], where: str = "") -> None:
+        cells = []
+        for each in summary.contenders:
+            values = [typical(each.runs_at(place), figure.of) for place in places]
+            value = max((value for value in values if value is not None), default=None)
+            mark = Bad if (value or 0) > limits.get(figure, math.inf) else None
+            cells.append(mark(amount(figure, value)) if mark else amount(figure, value))
+        name = figure.name.replace("rss", "RSS")
+        name = name if figure.is_latency else name.replace("-", " ")
+        heading = name + where * (len(loads) > 1) + f", {figure.unit}" * (not figure.is_counted)
+        if not any(cells == own and other.startswith(name) for other, own in columns.items()):
+            columns[heading] = cells
+
+    if lead and (places := _places(lead)) and len(places) == 1:
+        add(lead.figure, places, f" at {loads[places[0]].name}")
+    failed = {check.name for each in summary.contenders for check in each.failures}
+    for figure in sorted(limits, key=lambda each: each.name not in failed)[:_LIMITS_SHOWN]:
+        add(figure, list(loads), " at its worst")
+    if len(loads) == 1:
+        usual = [
+            "p95",
+            *["call_p95"] * has_calls(first),
+            *["p50", "padding"] * (not columns or not limits),
+        ]
+        for figure in (objective, *map(Objective, usual)):
+            add(figure, list(loads))
+    elif not limits or not (lead and lead.figure in limits and len(lead.values) == 1):
+        for place, load in loads.items():
+            add(objective, [place], f" at {load.name}")
+    return columns
 
 
-def _amount(figure: Objective, value: float | None) -> str:
-    if figure.unit == "share":
-        return percent(value)
-    return milliseconds(value) if figure.is_latency else number(value, 0)
+def _places(found: Comparison) -> list[int]:
+    """The loads that it covers."""
+    return [run.trial.scenario for pairs in found.rounds[:1] for run, _ in pairs]
+
+
+def _against_baseline(summary: Summary, contender: Assessment) -> Comparison | None:
+    """On the figure that decided."""
+    lead = summary.ruling.lead
+    if lead is None or not (places := _places(lead)):
+        return contender.comparison
+    ours, theirs = (
+        [run for place in places for run in each.runs_at(place)]
+        for each in (contender, summary.contenders[0])
+    )
+    return compare(lead.plan, ours, theirs, lead.model_error, lead.figure)
 
 
 def _gates(summary: Summary, contender: Assessment) -> str:
     checks = [*summary.shared_checks, *contender.checks]
-    if failed := sorted({check.gate for check in failures(checks)}):
-        return Bad(f"FAIL {', '.join(GATES[gate] for gate in failed)}")
+    if failed := dict.fromkeys(map(topic, failures(checks))):
+        return Bad(f"FAIL {', '.join(failed)}")
     if not contender.runs:
         return "not run"
     if any(check.gate == 4 and check.passed for check in checks):
@@ -129,8 +173,11 @@ def _gates(summary: Summary, contender: Assessment) -> str:
     return Good("correct") if contender.vectors_checked else "not judged"
 
 
-def _ratio(contender: Assessment) -> str:
-    if contender.comparison is None:
-        return "baseline"
-    ratio = contender.comparison.interval
-    return f"{ratio.ratio:,.2f}{bounds(ratio, ' ({})')}" if ratio else NOTHING
+def _ratio(found: Comparison | None) -> str:
+    if found is None or (ratio := found.shown) is None:
+        return NOTHING
+    return times(ratio.ratio) + (bounds(ratio, " ({})") or f" in {counted(ratio.pairs, 'round')}")
+
+
+def who_pays(summary: Summary) -> list[Block]:
+    return []

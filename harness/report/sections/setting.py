@@ -10,7 +10,7 @@ from harness.records.result import Result, Scenario
 from harness.report.blocks import Block, Sentence
 
 _METHODS = {
-    "interleaved": " Trials were interleaved, and times are on each one's own CPU clock.",
+    "interleaved": " Trials were interleaved, and times are on each one's own {} clock.",
     "real-time": " Each trial ran whole, in real time, on the wall clock.",
     "alternated": " The servers alternated in short blocks, each on its own wall clock.",
     "simulated": "",
@@ -45,7 +45,9 @@ def _describe(result: Result) -> str:
     if conditions.inject:
         parts.append(f"with the fault {conditions.inject} injected")
     verb = "Measured on" if result.basis == "measured" else "Predicted for"
-    return f"{verb} {provenance.cpu}: {', '.join(parts)}.{_METHODS[method_of(result)[0]]}"
+    method, clock = method_of(result)
+    how = _METHODS[method].format("CPU" if clock == "cpu" else clock)
+    return f"{verb} {provenance.cpu}: {', '.join(parts)}.{how}"
 
 
 def describe_scenario(scenario: Scenario) -> str:

@@ -52,6 +52,8 @@ def worst_requests(summary: Summary) -> list[Sentence]:
     told = f"Slowest: under {_worst_of(summary, worst)}."
     if own := [run for run in runs if run.trial.policy == summary.chosen != worst.trial.policy]:
         told += f" Under {_worst_of(summary, max(own, key=_badness))}."
+    if any(len(each.timed_runs) > len(summary.loads) for each in summary.contenders):
+        told += " This covers each policy's median run."
     return [Sentence(told)]
 
 

@@ -17,7 +17,7 @@ from harness.report.sections.setting import describe_scenario
 from harness.report.text import NOTHING, Bad, Good, Moot, milliseconds, number, percent
 from harness.report.words.advice import ending
 from harness.report.words.checks import GATES, evidence
-from harness.report.words.verdict import bounds
+from harness.report.words.comparison import bounds, times, why_unknown
 
 STATUS_WORDS = {True: Good("pass"), False: Bad("FAIL"), None: Moot("not applicable")}
 _STANDINGS = {"wins": Good("better"), "loses": "not better", "open": "cannot tell"}
@@ -97,8 +97,8 @@ def _classes(groups: Sequence[Group], calls: bool) -> Grid:
         for name in sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CLASSES]:
             seen = [own for run in trusted(runs) if (own := run.metrics.classes.get(name))]
             oldest = number(max((own.oldest_age_ms for own in seen), default=None))
-            times = [milliseconds(typical(runs, Objective(s, name).of)) for s in figures]
-            rows.append([name, policy.label, number(sizes[name], 0), *times, oldest])
+            cells = [milliseconds(typical(runs, Objective(s, name).of)) for s in figures]
+            rows.append([name, policy.label, number(sizes[name], 0), *cells, oldest])
     several = len({row[0] for row in rows}) > 1
     rows.sort(key=lambda row: row[0])
     headers = ("class", "policy", "n", *figures, "oldest age")
@@ -125,17 +125,26 @@ def _tally(group: Group) -> str:
 
 def comparisons(summary: Summary) -> Iterator[Block]:
     rows = []
+    unknown: dict[str, list[str]] = {}
     for contender in summary.contenders:
         if (found := contender.comparison) is not None:
             standing = "worse" if found.worse else _STANDINGS[found.standing]
             figures = [NOTHING, NOTHING, "0"]
-            if ratio := found.interval:
-                figures = [number(ratio.ratio, 2), bounds(ratio) or NOTHING, str(ratio.pairs)]
+            if ratio := found.shown:
+                figures = [times(ratio.ratio), bounds(ratio) or NOTHING, str(ratio.pairs)]
+            traffic = found.traffic_interval
+            figures.append(bounds(traffic) if traffic else NOTHING)
+            if why := found.interval and why_unknown(found):
+                unknown.setdefault(why, []).append(contender.info.label)
             standing = Bad("fails a gate") if contender.failures else standing
             rows.append([contender.info.label, standing, *figures])
     words = Objective.parse(summary.result.plan.objective).words
     title = f"Against {summary.labels[0]}, on {words} (lower is better)"
-    yield Grid(title, ("policy", "standing", "ratio", "95% interval", "pairs"), rows, left=2)
+    headers = ("policy", "standing", "ratio", "95% interval", "pairs", "on other traffic")
+    yield Grid(title, headers, rows, left=2)
+    for why, labels in unknown.items():
+        told = f"The ratio on other traffic cannot be estimated for {', '.join(labels)}: {why}."
+        yield Sentence(told, "note")
 
 
 def gates(summary: Summary) -> Iterator[Block]:

@@ -20,7 +20,7 @@ _PLAIN: dict[found.Plain, str] = {
     "no_retrieval": "needs `review` or `verify` with --retrieval",
     "no_mixed_batches": "no batches of unlike requests were seen",
     "none_waited": "no class waited while only others ran",
-    "no_limits": "no --slo file was given",
+    "no_limits": "no --slo was given",
     "none_counted": "no request was counted",
 }
 _ITEMS: dict[found.Item, str] = {
@@ -36,6 +36,11 @@ _ITEMS: dict[found.Item, str] = {
 
 def evidence(check: Check) -> str:
     return "; ".join(_clauses(check.evidence))
+
+
+def topic(check: Check) -> str:
+    """What a failure is called. A starved request still gets the right vector."""
+    return "starvation" if isinstance(check.evidence, found.Unserved) else GATES[check.gate]
 
 
 def symptom(check: Check) -> str:
@@ -54,7 +59,7 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
             return [
                 f"model {files['model']['sha256'][:8]}, tokenizer "
                 f"{files['tokenizer']['sha256'][:8]}, trace {trace[:8]}, "
-                f"onnxruntime {provenance.versions['onnxruntime']}, {provenance.cpu}",
+                f"engine {provenance.engine}, {provenance.cpu}",
                 f"rollback configuration: {configuration(baseline)}",
             ]
         case found.NotRun(slots, same_inputs):
@@ -90,7 +95,7 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
             against = f"recall@{depth} {recall:.1%} against the baseline's {theirs:.1%}"
             return [f"{against}, top-{top} agreement {agreement:.1%}"]
         case found.Unserved():
-            return [_unserved(finding)]
+            return _unserved(finding)
         case found.EmptyClass(name):
             return [
                 f"the trace has no counted request of class {name}"
@@ -105,17 +110,16 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
     raise NotImplementedError(finding)
 
 
-def _unserved(finding: found.Unserved) -> str:
-    """The allowance is for the time that went out of turn, so it stands beside that figure."""
-    worst, age_ms = finding.worst, finding.oldest_age_ms
-    gap = f"no encoder time while others had {worst.unserved_ms:,.0f} ms"
-    allowed = f"{worst.allowed_ms:,.0f} ms allowed"
-    if round(worst.passed_over_ms) != round(worst.unserved_ms):
-        allowed = f"{worst.passed_over_ms:,.0f} ms of it out of turn, {allowed}"
-    if not worst.starved:
-        return f"at worst, class {worst.class_name} had {gap} in {finding.scenario} ({allowed})"
-    age = "" if age_ms is None else f", and its oldest age was {age_ms:,.0f} ms"
-    return f"class {worst.class_name} starved in {finding.scenario}: it had {gap} ({allowed}){age}"
+def _unserved(finding: found.Unserved) -> list[str]:
+    """Only the time that went out of turn is judged, so only that stands beside the allowance."""
+    worst = finding.worst
+    verb = "starved" if worst.starved else "waited longest"
+    told = (
+        f"class {worst.class_name} {verb} in {finding.scenario}: others ran out of turn for "
+        f"{worst.passed_over_ms:,.0f} ms, with {worst.allowed_ms:,.0f} ms allowed"
+    )
+    overload = "this check overloads on purpose, so not every request completes"
+    return [told, *[overload] * finding.on_purpose]
 
 
 def _latency(finding: found.Latency) -> list[str]:

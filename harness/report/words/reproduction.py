@@ -1,13 +1,13 @@
 """The article's claims, each with what this machine showed."""
 
 from harness.analysis.reproduction import LOAD, Claim, Replication
-from harness.report.words.verdict import interval
+from harness.report.words.comparison import interval
 
 
 def tell_claims(found: Replication) -> list[tuple[str, bool | None, str]]:
     """Each claim, whether it held, and the evidence."""
     fixed, buckets, probe, waits = found.fixed, found.buckets, found.probe, found.longest_wait_ms
-    ratio = found.comparison and found.comparison.interval
+    ratio = found.comparison and found.comparison.shown
     told: dict[Claim, tuple[str, str]] = {
         "padding": (
             "Full batches can be mostly padding",

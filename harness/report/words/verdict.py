@@ -1,18 +1,27 @@
-"""The sentence that defends a verdict."""
+"""A verdict's words: what to run, the figure that decided, its gain, certainty and cost."""
+
+import math
+from statistics import fmean
 
 from harness.analysis import verdict as found
 from harness.analysis.capacity import Holds, HoldsAbove
-from harness.analysis.comparison import Comparison, Dropped, Note
+from harness.analysis.comparison import Comparison
+from harness.analysis.evidence import Errors, Latency, Unserved
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
 from harness.analysis.metrics import Objective, latency_limits
-from harness.analysis.statistics import Interval
+from harness.analysis.runs import cpus
 from harness.analysis.summary import Summary
-from harness.core.words import counted
+from harness.analysis.tradeoffs import NOTABLE, Price, prices
+from harness.core.words import counted, duration
 from harness.records.findings import Retrieval, Verdict
-from harness.records.plan import Plan
-from harness.report.words.checks import breach, configuration, evidence, subject
+from harness.report.words.checks import breach, configuration, evidence, subject, symptom
+from harness.report.words.comparison import amount, certainty, elsewhere, figures, note, times
 
+_PRICES_NAMED = 2
+from harness.report.words.comparison import bounds, interval  # noqa
+
+__all__ = ["bounds", "interval", "note"]
 _OPENINGS = {
     "adopt": "Adopt {}: ",
     "keep": "Keep {}: ",
@@ -27,25 +36,15 @@ _PLAIN: dict[found.Plain, str] = {
     "new_vectors": "Its manifest is not the baseline's, so the vectors change.",
 }
 _PROOFS: dict[found.Proof, str] = {
-    "gates": "it passes the gates",
-    "vectors": "it is correct (no limits were given)",
-    "nothing": "it fails no gate (no limits were given, and no vector was checked)",
+    "gates": "it passes the gates, and had no challenger.",
+    "vectors": "it is correct, and had no challenger. No limits were given.",
+    "nothing": "it had no challenger. No limits were given, and no vector was checked.",
 }
 _SETTLERS: dict[found.Settler, str] = {
-    "valid_trials": "valid trials",
-    "lower_load": "a lower load, or --objective outcomes,",
-    "measurement": "a measurement with `run`",
-    "repeats": "more --repeats",
-}
-_NOTES: dict[Note, str] = {
-    "no_valid_round": "no round is valid for both",
-    "unbounded": "its {} lands on a request that never completed",
-    "baseline_unbounded": "in every round the baseline's {} lands on a request that never "
-    "completed",
-    "sometimes_unbounded": "in some runs the {} lands on a request that never completed",
-    "neither_finite": "neither has a finite {}",
-    "already_zero": "the baseline's figure is already zero",
-    "only_it_is_zero": "its {} is zero, and the baseline's is not",
+    "valid_trials": "Valid trials may settle it.",
+    "lower_load": "A lower load, or --objective outcomes, may settle it.",
+    "measurement": "A measurement with `run` may settle it.",
+    "repeats": "They are too close for more rounds to settle it.",
 }
 
 
@@ -56,51 +55,60 @@ def verdict(summary: Summary) -> Verdict:
     if isinstance(ruling.reason, found.Verified | found.Unverified):
         opening = ""
     basis = "Predicted, not measured. " * (summary.result.basis == "predicted")
-    told = " ".join(_say(summary, each) for each in (ruling.reason, *ruling.remarks))
+    reason, *remarks = (_say(summary, each) for each in (ruling.reason, *ruling.remarks))
+    told = " ".join(filter(None, [reason, _cost(summary), *remarks, _engines(summary)]))
     return Verdict(ruling.decision, ruling.policy, basis + opening + told)
 
 
 def _say(summary: Summary, finding: Finding | found.Plain) -> str:
     plan, decision, baseline = summary.result.plan, summary.ruling.decision, summary.labels[0]
-    objective = Objective.parse(plan.objective).words
+    objective, loads = Objective.parse(plan.objective).words, len(summary.loads)
+    chosen = summary.labels[summary.chosen or 0]
     match finding:
         case str():
             return _PLAIN[finding].format(baseline)
         case Check(gate):
             return f"passes gate {gate}: {evidence(finding)}."
         case found.Fails(on_invalid_trials=invalid) if decision == "none_passes":
-            return f"passes the gates: {_fails(finding)}.{' Its trials were invalid.' * invalid}"
-        case found.Fails(on_invalid_trials=invalid):
-            doubt = f", but its trials were invalid; stay with {baseline}, and run again"
-            return f"{_fails(finding)}{doubt * invalid}."
-        case found.Passes(label, _, found.Fails() as failure) if decision == "inconclusive":
+            return f"passes the gates. {_fails(finding)}{' Its trials were invalid.' * invalid}"
+        case found.Fails(label, check, invalid):
+            doubt = f" Its trials were invalid, so stay with {baseline}, and run again."
+            return f"{label} fails gate {check.gate}, as {symptom(check)}.{doubt * invalid}"
+        case found.Passes(proof):
+            return _PROOFS[proof]
+        case found.Wins(comparison, failure):
+            told = f"{figures(comparison, baseline, loads)} {certainty(comparison)}"
+            if failure and not _shows(failure, comparison):
+                why = f"{baseline} fails gate {failure.check.gate}, whatever its speed."
+                return f"{why} {_fails(failure)} Under {chosen}, the {told}"
+            why = f" {_misses(failure, comparison)}" if failure else ""
+            return f"its {told}{why} {elsewhere(comparison)}"
+        case found.WinsHere(label, comparison):
+            told = f"{label}'s {figures(comparison, baseline, loads)} {certainty(comparison)}"
+            return f"no gain is beyond the traffic's luck. {told} {elsewhere(comparison)}"
+        case found.Preferred(others, None):
+            if summary.contenders[0].failures:
+                return f"Of the {others + 1} that would do, it has the lowest {objective}."
+            return f"Of the {others + 1} that win, it gains most, round by round."
+        case found.Preferred(_, luckier):
+            return f"The {objective} of {luckier} was lower, but no more than luck could make it."
+        case found.Undecided([label, *others], comparison, settler, failure):
+            told = f"stay with {baseline} for now."
+            if failure:
+                told = f"{label} passes the gates and {baseline} does not, but that may be chance."
+            told += f" {'Its' if failure else f'Under {label}, the'} "
+            told += f"{figures(comparison, baseline, loads)} {certainty(comparison)}"
+            also = f" Also undecided: {', '.join(others)}." if others else ""
+            return f"{told} {_settling(comparison, settler)}{also}"
+        case found.Loses(label, Comparison(note=None) as comparison, saves):
+            saved = "cuts padding" if saves == "padding" else "uses less encoder time"
+            whose = f"{label} {saved}, but its" if saves else f"Under {label}, the"
             return (
-                f"{label} fails no gate and {_fails(failure)}, but the valid runs do not tell the "
-                "two apart; more --repeats may."
+                f"no challenger lowers the {objective} by {plan.min_gain:.0%}. {whose} "
+                f"{figures(comparison, baseline, loads)} {certainty(comparison)}"
             )
-        case found.Passes(_, proof, rival):
-            return f"{_PROOFS[proof]}, and {_fails(rival) if rival else 'had no challenger'}."
-        case found.Wins(Comparison(interval=Interval() as ratio)):
-            gain = f"its {objective} is {1 - ratio.ratio:.0%} lower than {baseline}'s"
-            return f"{gain} ({interval(ratio)})."
-        case found.Wins(comparison):
-            return f"{note(comparison, plan)}."
-        case found.Undecided([label, *others], comparison, settler):
-            shown = note(comparison, plan) or (
-                comparison.interval and interval(comparison.interval)
-            )
-            also = f", as may {' and '.join(others)}" if others else ""
-            return (
-                f"{label} may or may not beat {baseline} on {objective} ({shown}){also}; "
-                f"stay with {baseline}, though {_SETTLERS[settler]} may settle it."
-            )
-        case found.Loses(label, Comparison(interval=Interval() as ratio, note=None), saves):
-            saved = "cut padding" if saves == "padding" else "used less encoder time"
-            whose = f"{label} {saved}, but its" if saves else f"{label}'s"
-            margin = f" by {plan.min_gain:.0%}" if ratio.ratio < 1 else ""
-            return f"{whose} {objective} is not better{margin} ({interval(ratio)})."
         case found.Loses(label, comparison):
-            return f"{label} does not win, as {note(comparison, plan)}."
+            return f"{label} does not win, as {note(comparison)}."
         case found.Verified(labels, compared, largest):
             under = f"Each request got its own vector under {', '.join(labels)}"
             return f"{under}: {compared:,} compared, largest difference {largest:.2g}."
@@ -111,7 +119,7 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
         case found.Worse(by_label):
             return _worse(by_label, baseline, objective)
         case found.Incomplete(share):
-            return f"Under it, {share:.1%} of requests did not complete."
+            return f"Under {chosen}, {share:.1%} of requests did not complete."
         case found.Refused(refused, offered):
             return f"The manifest refuses {refused:,} of the {offered:,} requests."
         case Holds():
@@ -126,46 +134,95 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
     raise NotImplementedError(finding)
 
 
-def interval(ratio: Interval) -> str:
-    if not ratio.bounded:
-        rounds = counted(ratio.pairs, "round")
-        return f"ratio {ratio.ratio:.2f} from {rounds}, too few for an interval"
-    return f"ratio {ratio.ratio:.2f}, 95% interval {bounds(ratio)}"
+def _shows(failure: found.Fails, comparison: Comparison) -> bool:
+    """Whether the compared figure is why the baseline fails."""
+    why = failure.check.evidence
+    if isinstance(why, Unserved):
+        return not why.on_purpose
+    return isinstance(why, Latency | Errors)
 
 
-def bounds(ratio: Interval, around: str = "{}") -> str:
-    """Nothing where there are too few rounds."""
-    return around.format(f"{ratio.low:,.2f}–{ratio.high:,.2f}") if ratio.bounded else ""
-
-
-def note(comparison: Comparison, plan: Plan) -> str | None:
-    if isinstance(why := comparison.note, Dropped):
-        return f"it left {why.challenger:.0%} of requests undone, against {why.baseline:.0%}"
-    return why and _NOTES[why].format(Objective.parse(plan.objective).words)
-
-
-def rollback(summary: Summary) -> str | None:
-    """For a review, which alone has checks of the whole."""
-    if not summary.shared_checks:
-        return None
-    plan, triggers = summary.result.plan, ["any vector fails `verify`"]
-    if plan.limits is not None:
-        triggers.append(f"more than {plan.limits.error_budget:.2%} of requests do not complete")
-    for figure, limit_ms in latency_limits(plan.limits).items():
-        triggers.append(f"{subject(figure)} exceeds {limit_ms:g} ms")
-    return f"Roll back to {configuration(plan.policies[0])} if {', or '.join(triggers)}."
+def _misses(failure: found.Fails, comparison: Comparison) -> str:
+    if isinstance(why := failure.check.evidence, Unserved):
+        return f"Under {failure.label}, class {why.worst.class_name} starves."
+    if limit_ms := latency_limits(comparison.plan.limits).get(comparison.figure):
+        return f"It holds the limit of {limit_ms:g} ms, which {failure.label} misses."
+    return f"It holds the error budget, which {failure.label} misses."
 
 
 def _fails(failure: found.Fails) -> str:
-    return f"{failure.label} fails gate {failure.check.gate} ({evidence(failure.check)})"
+    return f"Under {failure.label}, {symptom(failure.check)}."
+
+
+def _settling(comparison: Comparison, settler: found.Settler) -> str:
+    rounds = comparison.rounds_to_settle(anytime=False) if settler == "repeats" else None
+    if rounds is None:
+        return _SETTLERS[settler]
+    each_s = [sum(r.trial.wall_s for pair in own for r in pair) for own in comparison.rounds]
+    seconds = rounds * fmean(each_s or [0])
+    taking = f", in about {duration(seconds)} for these two" if seconds >= 1 else ""
+    return f"--repeats {rounds} should settle it{taking}."
+
+
+def _cost(summary: Summary) -> str:
+    """Who pays for a win."""
+    if summary.verifies or (found := prices(summary)) is None:
+        return ""
+    ours, theirs = (cpus(summary.result.plan, number) for number in (summary.chosen or 0, 0))
+    told = [f"It takes {ours} CPUs instead of {theirs}."] if ours > theirs else []
+    told += [_price(price, len(summary.loads) > 1) for price in found[:_PRICES_NAMED]]
+    if len(found) > _PRICES_NAMED:
+        told.append(f"{counted(len(found) - _PRICES_NAMED, 'other figure')} rose too.")
+    if not any(price.figure.is_latency for price in found):
+        told.append(f"No class gets {NOTABLE - 1:.0%} slower.")
+    return " ".join(told)
+
+
+def _price(price: Price, name_the_load: bool) -> str:
+    figure, where = price.figure, f" at {price.scenario}" if name_the_load else ""
+    what = f"Its {figure.name if figure.is_latency else figure.words}{where}"
+    if price.winner == math.inf:
+        return f"{what} lands on a request that never completed."
+    before, after = (amount(figure, value) for value in (price.baseline, price.winner))
+    return f"{what} rises from {before} to {after} {figure.unit}."
+
+
+def _engines(summary: Summary) -> str:
+    """Where they differ, that of the policy to run comes first."""
+    engines = [summary.result.engine_of(number) for number in range(len(summary.labels))]
+    own = engines[summary.chosen or 0]
+    if own is None:
+        return ""
+    others = [engine for engine in dict.fromkeys(engines) if engine not in (own, None)]
+    return f"Engine: {own}{''.join(f', compared with {engine}' for engine in others)}."
+
+
+def rollback(summary: Summary) -> str | None:
+    """For a review, which alone has checks of the whole. What the baseline fails is no trigger."""
+    if not summary.shared_checks:
+        return None
+    limits, baseline = summary.result.plan.limits, summary.contenders[0]
+    triggers = {"tolerance": "any vector fails `verify`"}
+    if limits is not None:
+        triggers["error budget"] = f"over {limits.error_budget:.2%} of requests do not complete"
+    for figure, limit_ms in latency_limits(limits).items():
+        triggers[figure.name] = f"{subject(figure)} exceeds {limit_ms:g} ms"
+    failed = [check.name for check in baseline.failures]
+    if not all(run.vectors_equal for run in baseline.runs):
+        return f"Do not roll back to {baseline.info.label}: its vectors are wrong."
+    told = ", or ".join(trigger for name, trigger in triggers.items() if name not in failed)
+    told = f"Roll back to {configuration(baseline.info)} if {told}."
+    if useless := [name for name in triggers if name in failed]:
+        told += f" Going back is no remedy for what it misses itself: {', '.join(useless)}."
+    return told
 
 
 def _worse(by_label: dict[str, Comparison], baseline: str, objective: str) -> str:
     named: dict[str, list[str]] = {objective: [], "requests completed": []}
     for label, comparison in by_label.items():
         if comparison.note in (None, "already_zero"):
-            times = f" ({comparison.interval.ratio:,.2f} times)" if comparison.interval else ""
-            named[objective].append(label + times)
+            factor = f" ({times(comparison.shown.ratio)} times)" if comparison.shown else ""
+            named[objective].append(label + factor)
         else:
             named["requests completed"].append(label)
     return " ".join(

@@ -5,6 +5,7 @@ from harness.analysis.findings import Quoted
 from harness.analysis.validity import Doubt
 from harness.analysis.verdict import Refused
 from harness.core.errors import suggest
+from harness.core.words import counted
 from harness.report.text import milliseconds
 
 _CLASSES_NAMED = 4
@@ -75,6 +76,22 @@ def warning(finding: found.Caveat) -> str:
             return (
                 f"The machine was busy: the workers waited for a CPU {share:.0%} of their time, "
                 f"which the CPU clock leaves out. {left}, so trust the ratios more than the times."
+            )
+        case found.AssumedPadding(engines):
+            return (
+                f"Padding and occupied positions on {', '.join(engines)} are assumed, not seen: "
+                "each batch is taken to be padded to its longest text."
+            )
+        case found.EngineWaits(engines):
+            return (
+                f"{', '.join(engines)} sleeps or waits for something outside it, so it was timed "
+                "by the wall clock. Other programs can disturb that: use a quiet machine."
+            )
+        case found.ExtraThreads(engine, used, allowed):
+            return (
+                f"{engine} worked on {used} threads, and was allowed {allowed}, so its times are "
+                f"not those of {counted(allowed, 'CPU')}. Limit its threads in its code, or give "
+                f"--threads {used}."
             )
         case found.Overturned(stored):
             return f"The release that stored this result judged it otherwise: {stored.sentence}"
