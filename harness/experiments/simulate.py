@@ -15,6 +15,7 @@ from harness.core.batch import Layout
 from harness.core.cost import batch_ns
 from harness.core.policy import Policy
 from harness.execution.workload import Workload, stage
+from harness.experiments.bound import add_bounds
 from harness.experiments.calibrate import SECONDS, find_cost_model
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
@@ -82,6 +83,7 @@ def simulate_on(
                 p95_range_ms=_range(p95_ms),
             )
         )
+    add_bounds(summary.result, runner, [workload])
     experiment.save(summary.result)
     if validate:
         real = _replay(experiment, runner, trace, workload).contenders
