@@ -41,7 +41,8 @@ def tell_sweep(summary: Summary, swept: Swept) -> str:
     if all(len(rivals) == 1 for _, rivals in swept.contests):
         low, high = (amount(objective, pick(p.score for p in points)) for pick in (min, max))
         unit = f" {objective.unit}" * (objective.unit != "share" and high != "never")
-        return f"{opening}{points[0].policy}'s {objective.words} goes from {low} to {high}{unit}.{also}"
+        span = f"from {low} to {high}{unit}"
+        return f"{opening}{points[0].policy}'s {objective.words} goes {span}.{also}"
     leads = []
     for label, group in groupby(won, lambda pair: pair[1].label):
         (first, best), *rest = group
