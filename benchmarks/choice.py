@@ -94,7 +94,7 @@ def against_grid(name, trace, chosen, policies, rounds, *limits):
 
 
 def ingestion(quick):
-    tuned = command("tune", "--trace", "ingestion", "--slo", INGESTION_LIMITS, *quick)
+    tuned = command("tune", "--trace", "ingestion", "--slo", INGESTION_LIMITS, "--quick", *quick)
     verdict, headroom = tuned["verdict"], tuned.get("choice", {}).get("headroom", [])
     return {
         "limits": INGESTION_LIMITS,
@@ -126,9 +126,10 @@ def main():
         Path("late.jsonl").write_text("\n".join(lines[500 : 540 if args.short else 750]) + "\n")
         chosen = tuned["verdict"]["policy"]
         grids = [against_grid("azure", "late.jsonl", chosen, policies, rounds, "--slo", LIMITS)]
-        chosen = command("tune", "--trace", "bursts", *(quick or ("--budget-s", 40)))["verdict"]
+        brief = quick or ("--budget-s", 40)
+        chosen = command("tune", "--trace", "bursts", "--quick", *brief)["verdict"]
         grids.append(against_grid("bursts", "bursts", chosen["policy"], policies, rounds))
-        held = ingestion(quick or ("--budget-s", 40))
+        held = ingestion(brief)
     publish(
         out,
         three_commands=[timed],

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from harness.analysis.comparison import compare
 from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
 from harness.core.errors import HarnessError, MachineError
@@ -51,6 +52,12 @@ def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Ca
         busy_ms=run.metrics.busy_ms or 0.0,
         limit_share=finite(max(shares, default=None)),
     )
+
+
+def may_lead_by_luck(runner: Simulator, setup: SearchSetup, spec: str, rival: str) -> bool:
+    plan = replace(setup.plan, policies=runner.describe([rival, spec]))
+    theirs, ours = (runner.run(plan, setup.workload, number, plan.seed) for number in (0, 1))
+    return compare(plan, [ours], [theirs]).may_be_luck
 
 
 @contextmanager

@@ -94,6 +94,23 @@ def finalists(candidates: Sequence[Candidate], count: int | None) -> list[str]:
     return list(dict.fromkeys(order))[: count or min(max(len(first), least), most)]
 
 
+def plainest(
+    specs: Sequence[str], candidates: Sequence[Candidate], by_luck: Callable[[str, str], bool]
+) -> list[str]:
+    """A family's defaults stand in for settings whose lead over them may be the traffic's luck.
+
+    The best of many settings always leads by something. The baseline is no stand-in, since the
+    verdict asks the same of whatever beats it.
+    """
+    by_spec, found = {candidate.spec: candidate for candidate in candidates}, []
+    for tuned in map(by_spec.__getitem__, specs):
+        kind = tuned.family, split_contender(tuned.spec)[1]
+        plain = next(c for c in candidates if (c.family, split_contender(c.spec)[1]) == kind)
+        safe = plain not in (tuned, candidates[0]) and _loss(plain) < _PENALTY / 2
+        found.append(plain.spec if safe and by_luck(tuned.spec, plain.spec) else tuned.spec)
+    return list(dict.fromkeys(found))
+
+
 def place(candidate: Candidate) -> tuple[float, float]:
     return candidate.p95_ms or math.inf, candidate.busy_ms
 

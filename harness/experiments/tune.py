@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from harness.analysis.summary import Summary
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_S
 from harness.execution.workload import Workload, stage
-from harness.experiments.candidates import SearchSetup, judges
+from harness.experiments.candidates import SearchSetup, judges, may_lead_by_luck
 from harness.experiments.command import Command, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
@@ -21,7 +22,7 @@ from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.replica.sizing import Sizer
 from harness.experiments.retrieval import contract_change, read_task, score_retrieval
 from harness.experiments.runners.simulator import measuring
-from harness.experiments.search import finalists, front, place, search
+from harness.experiments.search import finalists, front, place, plainest, search
 from harness.experiments.simulate import simulator
 from harness.experiments.space import families
 from harness.model.load import load_manifest
@@ -63,7 +64,9 @@ def tune(experiment: Experiment, options: Options) -> Summary:
         runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
     )
     candidates = _candidates(experiment, runner, options, searched)
-    best, pareto = finalists(candidates, options.finalists), front(candidates)
+    by_luck = partial(may_lead_by_luck, runner, SearchSetup(experiment.plan, searched))
+    best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
+    pareto = front(candidates)
     experiment.observer.note(
         f"Simulated {len(candidates)} settings on {len(searched.tokenised.lengths):,} requests. "
         f"The best now meet the baseline on {'the second half' if halves else 'the same trace'}."

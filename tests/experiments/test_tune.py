@@ -5,17 +5,22 @@ import pytest
 from msgspec.structs import replace
 
 from harness.execution.contender import Lineup
+from harness.execution.workload import stage
 from harness.experiments import space
 from harness.experiments import tune as tuning
+from harness.experiments.candidates import SearchSetup, may_lead_by_luck
 from harness.experiments.replica import cost
 from harness.experiments.runners.simulator import Simulator
-from harness.experiments.search import finalists
+from harness.experiments.search import finalists, plainest
 from harness.machine.cpus import Cpus
 from harness.model.cost.store import cost_key
+from harness.model.engines.registry import ENGINES
 from harness.model.load import load_manifest
 from harness.options.declared import Options
 from harness.records.findings import Candidate
+from harness.records.plan import Plan
 from harness.report.sections.choice import choice_blocks
+from harness.workloads.reading import read_trace
 from tests.support import cost_model
 
 MINILM = load_manifest("minilm")
@@ -96,6 +101,24 @@ def test_finalists_cover_the_configurations_and_keep_clear_of_the_limits():
     ]
     assert finalists(tried, None) == ["a@workers=2", "a@threads=2", "a"]
     assert finalists(tried, 1) == ["a@workers=2"]
+
+
+def test_a_setting_that_may_lead_by_luck_gives_way_to_its_familys_defaults():
+    runner, plan = Simulator(Lineup(MINILM), cost_model()), Plan(policies=())
+    setup = SearchSetup(plan, stage(runner.admit(read_trace("low-load")), plan.conditions))
+    specs = ["single", "buckets", "buckets:max_wait_ms=14", "fixed", "fixed:max_batch=1"]
+    figures = {"passed": True, "objective": 9, "p95_ms": 9, "busy_ms": 1}
+    tried = [Candidate(spec=spec, family=spec.partition(":")[0], **figures) for spec in specs]
+    found = plainest(specs[2::2], tried, lambda *pair: may_lead_by_luck(runner, setup, *pair))
+    assert found == ["buckets", "fixed:max_batch=1"]
+
+
+def test_it_weighs_the_listed_engines_and_no_other(monkeypatch):
+    monkeypatch.setitem(ENGINES, "other", ENGINES["onnxruntime"])
+    runner = Simulator(Lineup(MINILM, find_cost=lambda engine: cost_model()))
+    for listed, suffixes in (([], {""}), (["onnxruntime", "other"], {"", "engine=other"})):
+        found = space.families(runner, Options(workers=1, threads=1, engine=listed), "single", [5])
+        assert {family.spec.partition("@")[2] for family in found} == suffixes
 
 
 def test_a_model_that_cannot_be_packed_shares_in_whole_batches():
