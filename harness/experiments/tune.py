@@ -36,6 +36,8 @@ from harness.workloads.windows import busiest_stretch, densest_requests, part
 SEARCHED_REQUESTS = 20_000
 CALIBRATION_S = 20
 """Shorter than `calibrate`'s: there are several, and real replays have the last word."""
+_ROUNDS_S = 80
+"""Less than other commands give their rounds, to leave time for the real server."""
 _SIZED_REQUESTS = 3000
 _LEAST_REQUESTS = 16
 
@@ -77,9 +79,10 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     sample = runner.admit(part(trace, 0, min(len(trace.requests), _SIZED_REQUESTS)))
     bounds = queue_bounds(experiment.plan, runner, sample, load) if trace.duration_ns else {}
     conditions = replace(conditions, **bounds)
-    experiment = dataclasses.replace(
-        experiment, plan=replace(experiment.plan, conditions=conditions)
-    )
+    plan = replace(experiment.plan, conditions=conditions)
+    if not (options.quick or options.budget_s or options.repeats):
+        plan = replace(plan, budget_s=_ROUNDS_S)
+    experiment = dataclasses.replace(experiment, plan=plan)
     replayed = busiest_stretch(second, options.replay_s * NS_PER_S * load)
     name = f"{trace.name}, held out" if halves else trace.name
     workload = stage(real.admit(replayed), conditions, name=name, load=load)
