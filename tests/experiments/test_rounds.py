@@ -85,7 +85,7 @@ def test_auto_stops_when_its_budget_is_spent():
 
 def test_the_default_budget_yields_to_a_leader_that_a_few_more_rounds_settle():
     def outcome(least_rounds):
-        runner, specs = Runner(noise=0.05), [f"fixed:width={n}" for n in (256, 180, 230)]
+        runner, specs = Runner(noise=0.05), [f"fixed:width={n}" for n in (256, 200, 240)]
         plan = {"repeats": None, "budget_s": 1e-9, "least_rounds": least_rounds}
         summary = run(runner, specs, objective="encoder-time", **plan)
         return summary.ruling.decision, sorted(len(each.runs) for each in summary.contenders)

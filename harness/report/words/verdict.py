@@ -12,11 +12,13 @@ from harness.analysis.gates import Check
 from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.runs import cpus
 from harness.analysis.summary import Summary
+from harness.analysis.sweep import Swept
 from harness.analysis.tradeoffs import NOTABLE, Price, prices
 from harness.core.words import counted, duration
 from harness.records.findings import Retrieval, Verdict
 from harness.report.words.checks import breach, configuration, evidence, subject, symptom
 from harness.report.words.comparison import amount, certainty, elsewhere, figures, note, times
+from harness.report.words.sweep import tell_sweep
 
 _PRICES_NAMED = 2
 from harness.report.words.comparison import bounds, interval  # noqa
@@ -122,6 +124,8 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
             return f"Under {chosen}, {share:.1%} of requests did not complete."
         case found.Refused(refused, offered):
             return f"The manifest refuses {refused:,} of the {offered:,} requests."
+        case Swept():
+            return tell_sweep(summary, finding)
         case Holds():
             return _holds(summary, finding)
         case HoldsAbove(row, held, missed):
