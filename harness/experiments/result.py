@@ -13,6 +13,7 @@ from rich.console import Console
 from harness.analysis.metrics import Metrics
 from harness.analysis.runs import Run
 from harness.analysis.summary import Summary, summarise
+from harness.analysis.sweep import sweep_values
 from harness.core.percentiles import STATISTICS
 from harness.core.request import NS_PER_MS
 from harness.records.findings import Verdict
@@ -68,12 +69,14 @@ class ExperimentResult:
         return [shared | _figures(run.metrics) for run, shared in self._runs()]
 
     def _runs(self) -> Iterator[tuple[Run, Row]]:
-        """Each with the columns that say which trial it is."""
+        """Each with the columns that say which trial it is, a sweep's values among them."""
+        sweep = self._summary.result.sweep
         for contender in self._summary.contenders:
             for run in contender.runs:
                 which = {"basis": self._summary.result.basis, "policy": contender.info.label}
                 which |= {"scenario": run.scenario.name}
-                yield run, {**which, "round": run.trial.round, "valid": int(run.valid)}
+                values = dict.fromkeys(sweep.varied) | sweep_values(sweep, run) if sweep else {}
+                yield run, {**values, **which, "round": run.trial.round, "valid": int(run.valid)}
 
     def __repr__(self) -> str:
         return f"<{self._paths['result']}: {self.verdict.sentence}>"

@@ -10,6 +10,7 @@ from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
 from harness.experiments.runners.base import Runner
 from harness.experiments.runners.model import ModelRunner
+from harness.experiments.sweep import sweep
 from harness.options.declared import Options
 from harness.workloads.trace import Trace
 
@@ -24,6 +25,8 @@ def run(experiment: Experiment, options: Options) -> Summary:
         servers = ServerRunner(options, experiment.observer.note)
         return run_on(experiment, servers, options.urls, trace, options.load)
     runner = ModelRunner(experiment.lineup(manifest_of(options)))
+    if options.vary:
+        return sweep(experiment, options, trace, lambda: runner)
     return run_on(experiment, runner, options.policies or POLICIES, trace, options.load)
 
 

@@ -21,6 +21,7 @@ from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import at_own_load
 from harness.experiments.runners.simulator import Simulator, measuring
+from harness.experiments.sweep import sweep
 from harness.model.cost.store import read_cost_model
 from harness.model.load import load_manifest
 from harness.options.declared import Options
@@ -38,6 +39,8 @@ _P50, _P95 = Objective("p50").of, Objective("p95").of
 def simulate(experiment: Experiment, options: Options) -> Summary:
     """Predict what `run` would measure, on a virtual clock."""
     trace, specs = trace_of(options), options.policies or POLICIES
+    if options.vary:
+        return sweep(experiment, options, trace, partial(simulator, experiment, options))
     runner = simulator(experiment, options)
     return simulate_on(experiment, runner, specs, trace, options.load, options.validate)
 

@@ -25,7 +25,7 @@ from harness.report.charts.plot import (
     whiskers,
 )
 from harness.report.text import percent
-from harness.report.words import verdict
+from harness.report.words import comparison
 
 _POINTS = 240
 _ROW_PX, _AXIS_PX = 30, 50
@@ -111,20 +111,23 @@ def _shares(
 def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     plan = summary.result.plan
     judged = [
-        (look, contender.comparison.interval)
+        (look, contender.comparison.shown)
         for look, contender in zip(looks, summary.contenders, strict=True)
         if contender.comparison and contender.comparison.interval
     ]
     traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
     for row, (look, interval) in enumerate(judged):
-        mark = point(look, interval.ratio, row, verdict.interval(interval))
+        mark = point(look, interval.ratio, row, comparison.interval(interval))
         drawn.append(interval.ratio)
         if interval.bounded:
             mark["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
             drawn += [interval.low, interval.high]
         traces.append(mark)
         notes.append(
-            row_note(row, f"<b>{interval.ratio:.2f}×</b>{verdict.bounds(interval, ' ({})')}")
+            row_note(
+                row,
+                f"<b>{comparison.times(interval.ratio)}×</b>{comparison.bounds(interval, ' ({})')}",
+            )
         )
     words = Objective.parse(plan.objective).words
     layout = frame(
@@ -143,7 +146,7 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
         caption += " A point with no bar has too few rounds for an interval."
     for look, contender in zip(looks, summary.contenders, strict=True):
         if contender.comparison and contender.comparison.note:
-            caption += f" For {look.label}, {verdict.note(contender.comparison, plan)}."
+            caption += f" For {look.label}, {comparison.note(contender.comparison)}."
     panels = [Panel("", traces, layout)] if traces else []
     return Chart(
         "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted

@@ -11,6 +11,7 @@ from harness.report.charts.chart import Chart, Look
 from harness.report.charts.figures import difference_chart, queue_chart, work_chart
 from harness.report.charts.latency import latency_chart
 from harness.report.charts.search import prediction_chart, tuning_chart
+from harness.report.charts.sweep import sweep_charts
 from harness.report.charts.timeline import timeline_chart
 from harness.report.sections.setting import describe_scenario
 from harness.report.sections.slowest import slowest_table
@@ -40,6 +41,9 @@ class Gallery:
 
 def gallery(summary: Summary) -> Gallery:
     result = summary.result
+    if result.sweep is not None:
+        colours = {spec: Look(spec, n).colour for n, spec in enumerate(result.sweep.policies)}
+        return Gallery(sweep_charts(summary, result.sweep) if result.trials else [], [], colours)
     predicted = result.basis == "predicted"
     looks = [Look(info.label, n, predicted) for n, info in enumerate(result.plan.policies)]
     overall = [prediction_chart(result.predictions, looks)]

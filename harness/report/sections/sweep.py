@@ -1,0 +1,135 @@
+"""A sweep's tables."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from harness.analysis.bound import bound_of, distance
+from harness.analysis.metrics import Objective
+from harness.analysis.runs import Run
+from harness.analysis.summary import Summary
+from harness.analysis.sweep import Point, Swept, crossovers
+from harness.report.blocks import Block, Columns, Sentence, grid
+from harness.report.sections.bound import times
+from harness.report.text import NOTHING, Bad, Good
+from harness.report.words.sweep import amount, spelled
+
+_P95, _PADDING = Objective("p95"), Objective("padding")
+_ROWS_IN_BRIEF, _BEST_ROWS, _CROSSOVERS_IN_BRIEF = 30, 12, 6
+
+
+def swept(summary: Summary) -> Swept:
+    assert isinstance(summary.ruling.reason, Swept)
+    return summary.ruling.reason
+
+
+def is_long(summary: Summary) -> bool:
+    return len(swept(summary).points) > _ROWS_IN_BRIEF
+
+
+def every_point(summary: Summary) -> Iterator[Block]:
+    found = swept(summary)
+    points = {id(point): point for _, rivals in found.contests for point in rivals}
+    order = {id(point): place for place, point in enumerate(found.points)}
+    rows = [
+        point
+        for cell, rivals in found.contests
+        for point in sorted(rivals, key=lambda point: order[id(point)])
+        if points.pop(id(point), None)
+    ]
+    yield _table(summary, "", rows)
+
+
+def best_points(summary: Summary) -> Iterator[Block]:
+    contests = swept(summary).contests
+    each = max(_BEST_ROWS // len(contests), 1)
+    best = {id(point): point for _, rivals in contests for point in rivals[:each]}
+    where = f" at each {' and '.join(contests[0][0])}" if contests[0][0] else ""
+    title = f"The best {each}{where}, of {len(swept(summary).points):,} points"
+    yield _table(summary, title.replace("best 1 ", "best "), list(best.values()))
+
+
+def _table(summary: Summary, title: str, points: list[Point]) -> Block:
+    result, objective = summary.result, Objective.parse(summary.result.plan.objective)
+    names = result.sweep.varied if result.sweep else ()
+
+    def value(name: str) -> Callable[[Point], str]:
+        return lambda point: spelled(point.values.get(name, NOTHING))
+
+    def figure(which: Objective) -> Callable[[Point], str]:
+        return lambda point: amount(which, point.figure(which))
+
+    columns: Columns[Point] = {
+        "policy": lambda point: point.policy,
+        **{name: value(name) for name in names},
+        **{
+            each.name + f", {each.unit}" * (not each.is_counted): figure(each)
+            for each in dict.fromkeys([objective, _P95, Objective("p50"), _PADDING])
+        },
+    }
+    if result.bounds:
+        columns = {
+            **columns,
+            "p95 / bound": lambda point: times(distance(result, point.runs, _P95)),
+        }
+    if result.plan.limits or not all(point.holds for point in points):
+        columns = {**columns, "gates": lambda p: Good("pass") if p.holds else Bad("FAIL")}
+    return grid(title, points, columns)
+
+
+def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iterator[Block]:
+    """Those of the contenders that lead somewhere come first."""
+    found, plan = swept(summary), summary.result.plan
+    leaders = {rivals[0].label for _, rivals in found.contests}
+    crossed = sorted(
+        crossovers(found, plan.min_gain),
+        key=lambda each: (-len({each.ahead_below, each.ahead_above} & leaders), each.load),
+    )
+    shown = crossed[: most or 100]
+    part = f" ({len(shown)} of {len(crossed):,})" * (len(shown) < len(crossed))
+    yield grid(
+        f"Crossovers{part}, where a lead of over {plan.min_gain:.0%} changes sides",
+        shown,
+        {
+            "ahead below": lambda each: each.ahead_below,
+            "ahead above": lambda each: each.ahead_above,
+            "near load": lambda each: f"{each.load:.3g}",
+            "between": lambda each: " and ".join(map(spelled, each.between)),
+        },
+        left=2,
+    )
+
+
+def confirmation(summary: Summary) -> Iterator[Block]:
+    sweep, (cell, (best, *others)) = summary.result.sweep, swept(summary).contests[-1]
+    if sweep and others and best.holds:
+        rival = next((point for point in others if point.origin != best.origin), None)
+        specs = [
+            summary.result.plan.policies[p.runs[0].trial.policy].spec for p in (rival or best, best)
+        ]
+        if rival is None:
+            specs[0] = best.policy + "".join(specs[1].partition("@")[1:]) * ("@" not in best.policy)
+        flags = [word for spec in specs for word in ("--policy", spec)]
+        flags += ["--load", spelled(cell["load"])] if "load" in cell else []
+        yield Sentence("To confirm a pick, measure it on other traffic:", "note")
+        yield Sentence(f"batch-budget run --trace OTHER {shlex.join(flags)}", "command")
+
+
+def sweep_document(summary: Summary, describe: Callable[[Run], object]) -> dict[str, Any]:
+    if summary.result.sweep is None:
+        return {}
+    result, found = summary.result, swept(summary)
+
+    def entry(point: Point) -> dict[str, Any]:
+        bound = bound_of(result, point.runs[0])
+        return {
+            "policy": point.policy,
+            "spec": result.plan.policies[point.runs[0].trial.policy].spec,
+            "values": point.values,
+            "passed": point.holds,
+            "bound": bound and {"p50_ms": bound.p50_ms, "p95_ms": bound.p95_ms},
+            "runs": list(map(describe, point.runs)),
+        }
+
+    crossed = list(crossovers(found, result.plan.min_gain))
+    return {"sweep": list(map(entry, found.points)), "crossovers": crossed}
