@@ -23,7 +23,7 @@ from harness.model.pooling import Floats
 from harness.options.declared import Options
 from harness.options.given import checked
 from harness.policies.spec import takes_cost
-from harness.records.plan import Conditions
+from harness.records.plan import Conditions, Limits
 
 _LOG = logging.getLogger("harness")
 
@@ -60,6 +60,7 @@ class Batcher:
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
         self._conditions = Conditions(**given)
         self._result: Path | None = None
+        self._limits: Limits | None = None
         self._starting = threading.Lock()
         self._closed = False
         self._intake: Intake | None = None
@@ -100,7 +101,7 @@ class Batcher:
             **admission(Path(result), found, added),
         )
         batcher._contender = replace(batcher._contender, spec=found.spec)
-        batcher._result = Path(result)
+        batcher._result, batcher._limits = Path(result), found.limits
         for warning in found.warnings:
             warn(warning)
         return batcher
@@ -245,3 +246,11 @@ class Replica(Batcher):
     @property
     def conditions(self) -> Conditions:
         return self._conditions
+
+    @property
+    def limits(self) -> Limits | None:
+        """Those of the result that it serves."""
+        return self._limits
+
+    def watch_queue(self, on_age_s: Callable[[float], object]) -> None:
+        self._started().live.on_queue_age = on_age_s

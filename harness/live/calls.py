@@ -99,7 +99,8 @@ def tokenise(
             size = each.size if parts[index] is texts[index] else f"over {each.length:,} tokens"
             raise BadInput(
                 f"input {index} is too long (overlong): it has {size}, and "
-                f"{manifest.name} takes at most {manifest.max_length:,}. Split it.",
+                f"{manifest.name} takes at most {manifest.max_length:,}. Split it, or set "
+                "truncate to true in the call.",
                 OVERLONG,
                 index,
             )

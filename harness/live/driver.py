@@ -62,6 +62,8 @@ class Live:
         """Done when the workers are gone. It holds the error, if that was a breakdown."""
         self.stopped.set_running_or_notify_cancel()
         self.closes_ns: int | None = None
+        self.on_queue_age: Callable[[float], object] | None = None
+        """Told how many seconds each text had waited when it started, on the driver's thread."""
         # Shared with callers.
         self._lock = threading.RLock()  # A finaliser may call `drain` at any point.
         self._unanswered: set[Call] = set()
@@ -158,6 +160,9 @@ class Live:
         if job.layers_done:
             self._pauses += 1
             return
+        if self.on_queue_age is not None:
+            for request in job.requests:
+                self.on_queue_age((now_ns - request.arrival_ns) / NS_PER_S)
         lengths = job.lengths
         self._occupied += job.layout.occupied_positions(lengths)
         self._used += sum(lengths)

@@ -22,7 +22,7 @@ from harness.policies.contender import split_contender
 from harness.policies.load import load_policy, source_digest
 from harness.policies.spec import BUILT_IN, settings_of, split_spec
 from harness.records.findings import Verdict
-from harness.records.plan import Conditions, PolicyInfo
+from harness.records.plan import Conditions, Limits, PolicyInfo
 from harness.records.result import Provenance, Result
 from harness.records.store import read_result
 
@@ -37,6 +37,7 @@ class Measured:
     """With the cost model that it had then."""
     manifest: Manifest
     conditions: Conditions
+    limits: Limits | None
     warnings: list[str]
     changeable: list[str]
     """The limits that nobody asked for, as `tune` chose them."""
@@ -65,6 +66,7 @@ def measured(path: Path, manifest: str | Path | None = None) -> Measured:
         _policy(path, info, then),
         _manifest(path, then, manifest, split_contender(info.spec)[1].manifest or _typed(result)),
         conditions,
+        result.plan.limits,
         _warnings(path, result, verdict, conditions),
         result.tuning.chosen_bounds if result.tuning else [],
     )

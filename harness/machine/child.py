@@ -14,9 +14,11 @@ import struct
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import IO
 
 from harness.core.errors import HarnessError
 
@@ -35,6 +37,16 @@ _GRACE_S = 2
 SILENCE_S = 20
 """A child that takes or finishes no message for this long is given up."""
 _joined = threading.Event()
+_lifelines = weakref.WeakSet[IO[bytes]]()
+
+
+def _let_go() -> None:
+    """A fork of the parent must not keep the pipes open."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_let_go)
 
 
 class Child:
@@ -57,6 +69,8 @@ class Child:
                 start_new_session=not _joined.is_set(),
                 process_group=0 if _joined.is_set() else None,
             )
+        assert self._process.stdin is not None
+        _lifelines.add(self._process.stdin)
         self.connection = Connection(ours.detach())
         self.pid = self._process.pid
 

@@ -59,6 +59,10 @@ class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
     error_budget: Annotated[float, Meta(ge=0, le=1)] = 0.0
     classes: dict[str, ClassLimits] = {}
 
+    def every_ms(self) -> list[float]:
+        """Each limit on a latency, whatever its class and statistic."""
+        return [ms for each in (self, *self.classes.values()) for ms in each.given().values()]
+
 
 class Variant(Struct, frozen=True, kw_only=True):
     """For a contender whose threads, manifest or engine are not those of the whole result."""

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -286,6 +287,24 @@ def test_the_first_call_starts_it_and_dropping_it_stops_it(check):
     pid = worker_pid(batcher)
     del batcher
     until(lambda: not psutil.pid_exists(pid))
+
+
+def test_a_worker_dies_with_its_program_even_if_that_has_forked(miniature):
+    code = f"""
+import os, sys, harness
+batcher = harness.Batcher("single", {str(miniature)!r})
+batcher.start()
+if os.fork():
+    print(*batcher._intake.live._workers.warm_pids, flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as program:
+        worker = psutil.Process(int(program.stdout.readline()))
+        program.kill()
+        with suppress(psutil.NoSuchProcess):
+            until(lambda: worker.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_a_policy_that_fails_its_rehearsal_never_starts():

@@ -1,4 +1,12 @@
-"""docs/serving.md has the command: Ray needs its own environment, and a network namespace."""
+"""Ray needs its own environment, a cached model, and Linux's network namespaces.
+
+It has passed with Ray 2.61.0.
+
+python -m venv ../ray-venv && ../ray-venv/bin/pip install -e . 'ray[serve]'
+batch-budget verify    # fetches the model while there is a network
+RAY_PYTHON=../ray-venv/bin/python unshare --map-root-user --net \\
+    sh -c 'ip link set lo up && pytest -m slow tests/live/test_ray.py'
+"""
 
 import json
 import os

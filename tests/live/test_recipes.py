@@ -1,4 +1,12 @@
-"""The recipes for clients in docs/serving.md, run as they stand."""
+"""The recipes for clients in docs/serving.md, run as they stand.
+
+They have passed with openai 3.76.1, langchain-openai 1.8.11, huggingface_hub 2.8.0 and
+llama-index-embeddings-text-embeddings-inference 0.6.0. The large ones have their own environment:
+
+    python -m venv ../clients
+    ../clients/bin/pip install langchain-openai llama-index-embeddings-text-embeddings-inference
+    CLIENTS_PYTHON=../clients/bin/python pytest -m slow tests/live/test_recipes.py
+"""
 
 import json
 import os
