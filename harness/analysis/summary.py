@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from harness.analysis import warnings
 from harness.analysis.advice import Advice, advise
 from harness.analysis.capacity import decide_capacity
-from harness.analysis.comparison import compare
+from harness.analysis.comparison import compare, model_error_of
 from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.remedies import capacity_steps, next_steps
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
@@ -66,8 +66,7 @@ def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
     runs = runs_of(result, result.trials) if runs is None else runs
     own = [[run for run in runs if run.trial.policy == n] for n in range(len(plan.policies))]
     timed = result.kind not in ("verify", "capacity")
-    errors = [result.provenance_of(number).fit_error for number in range(len(plan.policies))]
-    model_error = max(errors) if result.basis == "predicted" else 0.0
+    model_error = model_error_of(result)
     contenders = [
         Assessment(
             info,

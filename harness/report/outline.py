@@ -16,6 +16,11 @@ def _timed(summary: Summary) -> bool:
     return bool(summary.result.trials) and not summary.verifies
 
 
+def _adopts(summary: Summary) -> bool:
+    """Then a remedy for a loser would be a second answer."""
+    return summary.ruling.decision == "adopt" and not summary.failed
+
+
 def _gates_matter(summary: Summary) -> bool:
     failed = _timed(summary) and any(contender.failures for contender in summary.contenders)
     return failed or summary.result.plan.limits is not None
@@ -27,6 +32,7 @@ SECTIONS: list[Section[Summary]] = [
     Section(setting.in_full, Place.DETAIL),
     Section(vectors.equality, Place.FIRST_SCREEN | Place.FULL, lambda summary: summary.verifies),
     Section(answer.scoreboard, Place.FIRST_SCREEN, _timed),
+    Section(answer.distances, Place.FIRST_SCREEN | Place.FULL),
     Section(tables.loads, Place.DETAIL, _timed),
     Section(tables.comparisons, Place.DETAIL, _timed),
     Section(search.highest_rates, Place.FIRST_SCREEN | Place.FULL),
@@ -44,13 +50,13 @@ SECTIONS: list[Section[Summary]] = [
     Section(tables.gates, Place.FULL, _gates_matter),
     Section(tables.gates, Place.GATES),
     Section(answer.advice, Place.FULL | Place.ADVICE),
-    # A terminal is read from its end and a page from its top, so this one stands in two places.
-    Section(answer.who_pays, Place.TERMINAL, _timed),
+    Section(answer.next_steps, Place.FULL | Place.ADVICE, _adopts),
     Section(vectors.mismatches, Place.TERMINAL | Place.WARNINGS),
     Section(answer.warnings, Place.TERMINAL | Place.WARNINGS),
     Section(answer.injected, Place.TERMINAL | Place.VERDICT),
-    Section(answer.next_steps, Place.TERMINAL | Place.VERDICT),
-    Section(answer.who_pays, Place.VERDICT, _timed),
+    Section(answer.doubts, Place.TERMINAL | Place.VERDICT),
+    Section(answer.next_steps, Place.TERMINAL | Place.VERDICT, lambda each: not _adopts(each)),
+    Section(answer.release, Place.TERMINAL | Place.VERDICT),
     Section(choice_blocks, Place.TERMINAL | Place.VERDICT),
 ]
 

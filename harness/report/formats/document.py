@@ -16,8 +16,9 @@ from harness.records.plan import Plan
 from harness.report.sections import changes
 from harness.report.words.advice import tell
 from harness.report.words.checks import evidence
+from harness.report.words.comparison import note, why_unknown
 from harness.report.words.reproduction import load_in_words, tell_claims
-from harness.report.words.verdict import note, rollback, verdict
+from harness.report.words.verdict import rollback, verdict
 from harness.report.words.warnings import doubt, warning
 
 FORMAT = 1
@@ -29,6 +30,7 @@ def document(summary: Summary) -> dict[str, Any]:
     result = summary.result
     optional = {
         "rollback": rollback(summary),
+        "decided_by": summary.ruling.lead and _comparison(summary.ruling.lead),
         "reproduction": (found := replicate(summary)) and _reproduction(found),
         "retrieval": result.retrieval,
         "predictions": result.predictions or None,
@@ -110,17 +112,21 @@ def _policy(summary: Summary, number: int) -> dict[str, Any]:
         "engine": summary.result.engine_of(number),
         "passed": holds and not contender.failures,
         "gates": list(map(_check, contender.checks)),
-        "comparison": compared and _comparison(compared, summary.result.plan),
+        "comparison": compared and _comparison(compared),
         "runs": [_run(run) for run in contender.timed_runs],
         "checks": [_run(run) for run in contender.runs if run.scenario.role == "check"],
     }
 
 
-def _comparison(found: Comparison, plan: Plan) -> dict[str, Any]:
+def _comparison(found: Comparison) -> dict[str, Any]:
+    traffic = found.traffic_interval
     return {
+        "figure": found.figure.name,
         "standing": found.standing,
         "interval": found.interval,
-        "note": note(found, plan),
+        "note": note(found),
+        "traffic_interval": traffic and {"low": traffic.low, "high": traffic.high},
+        "traffic_note": why_unknown(found),
         "worse": found.worse,
     }
 
