@@ -10,6 +10,7 @@ from harness.analysis.comparison import compare, model_error_of
 from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.remedies import capacity_steps, next_steps
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
+from harness.analysis.sweep import decide_sweep
 from harness.analysis.verdict import Assessment, Ruling, decide, decide_verification
 from harness.records.result import Result, Scenario
 
@@ -66,19 +67,22 @@ def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
     runs = runs_of(result, result.trials) if runs is None else runs
     own = [[run for run in runs if run.trial.policy == n] for n in range(len(plan.policies))]
     timed = result.kind not in ("verify", "capacity")
+    judged = timed and result.sweep is None
     model_error = model_error_of(result)
     contenders = [
         Assessment(
             info,
             own[number],
             policy_checks(result, number, own[number]),
-            compare(plan, own[number], own[0], model_error) if number and timed else None,
+            compare(plan, own[number], own[0], model_error) if number and judged else None,
         )
         for number, info in enumerate(plan.policies)
     ]
     shared = shared_checks(result, runs)
     if result.capacity is not None:
         ruling = decide_capacity(result, result.capacity)
+    elif result.sweep is not None:
+        ruling = decide_sweep(result, result.sweep, contenders)
     elif result.kind == "verify":
         ruling = decide_verification(result, contenders)
     else:
@@ -91,7 +95,7 @@ def summarise(result: Result, runs: Sequence[Run] | None = None) -> Summary:
     given = result.verdict
     if given and (given.decision, given.policy) != (ruling.decision, ruling.policy):
         caveats.append(warnings.Overturned(given))
-    advice = [advice for contender in contenders if timed for advice in _advice(contender)]
+    advice = [advice for contender in contenders if judged for advice in _advice(contender)]
     steps = [step for contender in contenders for step in next_steps(result, contender)]
     steps += capacity_steps(result)
     return Summary(result, contenders, shared, ruling, caveats, advice, steps)

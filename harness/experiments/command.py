@@ -20,6 +20,7 @@ from harness.model.manifest import Manifest
 from harness.options.declared import OPTIONS, Options
 from harness.options.given import checked, complete, taken_by
 from harness.options.stored import given_in, to_store
+from harness.options.sweep import as_typed
 from harness.policies.spec import spec_of
 from harness.records.limits import read_limits
 from harness.records.plan import Conditions, Plan
@@ -52,8 +53,12 @@ class Command:
         self, keywords: Mapping[str, Any], observer: Observer, words: list[str] | None = None
     ) -> ExperimentResult:
         """`words` is the command as it was typed."""
+        if "vary" in keywords:
+            keywords = {**keywords, "vary": as_typed(keywords["vary"])}
         kind, given = self._kind, checked(self._kind, keywords, as_flags=True)
         stored = self._stored(given) if given.get("resume") else None
+        if kind == "simulate" and given.get("vary"):
+            given.setdefault("repeats", 1)
         options = complete(kind, (given_in(stored) if stored else {}) | given)
         folder = (
             options.out if stored and options.out else new_folder(options.out, kind, options.force)
@@ -72,7 +77,7 @@ class Command:
                 )
             raise
         paths = {"result": folder}
-        if kind not in ("verify", "simulate"):
+        if options.vary or kind not in ("verify", "simulate"):
             paths["report"] = folder / "report.html"
             write_report(summary, paths["report"])
         return ExperimentResult(summary, paths)

@@ -118,6 +118,15 @@ class Options:
     load: float = option(
         1.0, POSITIVE, "run simulate tune", "Play the trace this many times as fast."
     )
+    vary: Sequence[str] = option(
+        (),
+        TEXT,
+        "run simulate",
+        "Sweep a policy's parameter, load, workers or threads. Repeat it for every combination. "
+        "Without --repeats, a sweep simulates one round, or measures three.",
+        metavar="NAME=a/b/c",
+        local_only=_HERE,
+    )
     slo: str | Path | None = option(
         None,
         NAME,

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.core.engine import DEFAULT_ENGINE
+from harness.records.bound import Bound, LeastPadding
 from harness.records.findings import (
     Basis,
     Capacity,
@@ -19,6 +20,7 @@ from harness.records.findings import (
     Verdict,
 )
 from harness.records.plan import Plan
+from harness.records.sweep import Sweep
 from harness.records.trial import Trial
 
 FORMAT = 1
@@ -102,6 +104,9 @@ class Result(Struct, kw_only=True):
     reproduction: Reproduction | None = None
     retrieval: Retrieval | None = None
     predictions: list[Prediction] = []
+    bounds: list[Bound] = []
+    least_padding: list[LeastPadding] = []
+    sweep: Sweep | None = None
     capacity: Capacity | None = None
     tuning: Tuning | None = None
     verdict: Verdict | None = None

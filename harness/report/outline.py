@@ -7,7 +7,17 @@ from harness.analysis.runs import method_of
 from harness.analysis.summary import Summary
 from harness.report.charts.gallery import gallery
 from harness.report.page import Page, Place, Section
-from harness.report.sections import answer, reproduction, search, setting, slowest, tables, vectors
+from harness.report.sections import (
+    answer,
+    bound,
+    reproduction,
+    search,
+    setting,
+    slowest,
+    sweep,
+    tables,
+    vectors,
+)
 from harness.report.sections.choice import choice_blocks
 from harness.report.words.verdict import verdict
 
@@ -39,6 +49,8 @@ SECTIONS: list[Section[Summary]] = [
     Section(search.curves, Place.DETAIL),
     Section(search.pareto_front, Place.DETAIL),
     Section(search.predictions, Place.FIRST_SCREEN | Place.FULL),
+    Section(bound.distances, Place.FIRST_SCREEN | Place.FULL),
+    Section(bound.method, Place.DETAIL),
     Section(partial(vectors.retrieval, brief=True), Place.FIRST_SCREEN),
     Section(vectors.retrieval, Place.DETAIL),
     Section(reproduction.beside_the_article, Place.FIRST_SCREEN),
@@ -59,6 +71,21 @@ SECTIONS: list[Section[Summary]] = [
     Section(answer.release, Place.TERMINAL | Place.VERDICT),
     Section(choice_blocks, Place.TERMINAL | Place.VERDICT),
 ]
+SWEEP_SECTIONS: list[Section[Summary]] = [
+    Section(setting.in_brief, Place.BRIEF),
+    Section(setting.in_full, Place.DETAIL),
+    Section(sweep.every_point, Place.FIRST_SCREEN | Place.FULL, lambda s: not sweep.is_long(s)),
+    Section(sweep.best_points, Place.FIRST_SCREEN, sweep.is_long),
+    Section(sweep.every_point, Place.DETAIL, sweep.is_long),
+    Section(sweep.crossings, Place.FIRST_SCREEN),
+    Section(partial(sweep.crossings, most=None), Place.DETAIL),
+    Section(bound.weaknesses, Place.FIRST_SCREEN | Place.FULL),
+    Section(bound.method, Place.DETAIL),
+    Section(vectors.mismatches, Place.TERMINAL | Place.WARNINGS),
+    Section(answer.warnings, Place.TERMINAL | Place.WARNINGS),
+    Section(answer.injected, Place.TERMINAL | Place.VERDICT),
+    Section(sweep.confirmation, Place.TERMINAL | Place.VERDICT),
+]
 
 
 def page(summary: Summary) -> Page[Summary]:
@@ -70,7 +97,7 @@ def page(summary: Summary) -> Page[Summary]:
         title = f"Retrieval: {result.retrieval.name}"
     return Page(
         subject=summary,
-        sections=SECTIONS,
+        sections=SWEEP_SECTIONS if result.sweep else SECTIONS,
         charts=gallery,
         title=title,
         subtitle=f"{result.provenance.cpu} · {result.provenance.created[:10]} · "

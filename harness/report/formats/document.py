@@ -14,6 +14,8 @@ from harness.analysis.runs import Run, method_of
 from harness.analysis.summary import Summary
 from harness.records.plan import Plan
 from harness.report.sections import changes
+from harness.report.sections.bound import bound_document
+from harness.report.sections.sweep import sweep_document
 from harness.report.words.advice import tell
 from harness.report.words.checks import evidence
 from harness.report.words.comparison import note, why_unknown
@@ -34,6 +36,7 @@ def document(summary: Summary) -> dict[str, Any]:
         "reproduction": (found := replicate(summary)) and _reproduction(found),
         "retrieval": result.retrieval,
         "predictions": result.predictions or None,
+        "bound": bound_document(summary),
         "capacity": result.capacity,
         "tuning": result.tuning,
         "choice": choice(summary) if result.tuning else None,
@@ -55,6 +58,7 @@ def document(summary: Summary) -> dict[str, Any]:
             for key, value in optional.items()
             if value is not None
         },
+        **sweep_document(summary, _run),
         "scenarios": [{key: getattr(s, key) for key in _SCENARIO} for s in result.scenarios],
         "plan": result.plan,
         "provenance": result.provenance,
