@@ -14,6 +14,7 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
     from harness.core.progress import Observer
     from harness.execution.contender import Lineup
     from harness.experiments.calibrate import calibrate, write_cost_model
+    from harness.experiments.replica.cost import with_replica
     from harness.files.atomic import refuse_to_overwrite
     from harness.report.formats.terminal import show
     from harness.report.sections.calibration import calibration_blocks
@@ -25,7 +26,9 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
         refuse_to_overwrite(out, options.force)
     with output(as_json) as shown:
         with progress("Calibrating") as advance:
-            model = calibrate(engine, options.duration_s, Observer(remark, advance))
+            observer = Observer(remark, advance)
+            lineup.set_cost(engine, model := calibrate(engine, options.duration_s, observer))
+            model = with_replica(model, lineup, observer)
         paths = [model.key.path, *([out] if out else [])]
         for path in paths:
             write_cost_model(model, path)

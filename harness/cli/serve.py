@@ -68,7 +68,9 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
         return Replica.from_result(
             options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
         )
-    policy = fixed.pop("policies", None) or sharing_policy(load_manifest(options.first_manifest))
+    policy = fixed.pop("policies", None) or sharing_policy(
+        load_manifest(options.first_manifest), options.first_engine
+    )
     for name, value in vars(split_contender(policy)[1]).items():
         if value and name in typed:
             raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")

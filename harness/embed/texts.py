@@ -22,9 +22,9 @@ from harness.core.groups import in_groups
 from harness.core.policy import Policy
 from harness.core.request import OVERLONG, Request, length_band
 from harness.execution.contender import Contender, Lineup
+from harness.execution.workers.direct import Direct
 from harness.files.doubts import warn
 from harness.machine.cpus import available_cpus
-from harness.model.dimensions import vector_size
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
@@ -81,8 +81,13 @@ class Offline:
         self._manifest, self._tokenizer = manifest, tokenizer
         lineup = Lineup(manifest, threads=1, engine=engine)
         self._engine, name = lineup.engine(), policy_name or type(policy).__name__
+        if self._engine.foreign:  # Its calls may not overlap, so the threads work inside each.
+            lineup = Lineup(manifest, self.threads, engine=engine)
+            self._engine = lineup.engine()
+        self._at_once = 1 if self._engine.foreign else self.threads
+        self._direct = Direct(self._engine, on_thread=callable(engine))
         self._contender = None if policy is None else lineup.contender(name, policy)
-        _ = self._engine.model.files  # A missing one is found before any text is read.
+        self._engine.fetch()  # A missing one is found before any text is read.
         if policy is None:
             self.method = self._fastest_method()
 
@@ -91,7 +96,7 @@ class Offline:
     ) -> Iterator[Floats]:
         """Blocks of rows, in the order of `texts`. Progress is the number of texts done."""
         self.tally = Tally()
-        pool = ThreadPoolExecutor(self.threads)
+        pool = ThreadPoolExecutor(self._at_once)
         started: deque[Iterator[Floats]] = deque()
         try:
             for window in windows(texts):
@@ -105,28 +110,35 @@ class Offline:
             pool.shutdown(cancel_futures=True)
 
     def dimensions(self) -> int:
-        return vector_size(self._engine)
+        engine = self._engine
+        known = None if engine.foreign else engine.model.dimensions
+        return known or self._direct.encode(self._sample_rows()[-1:], Layout.own()).shape[1]
 
     def _fastest_method(self) -> Method:
         engine = self._engine
         if not engine.model.always_packed and engine.why_not_packed:
             self.not_packed_because = engine.why_not_packed
             return "one-by-one" if self._depends_on_batch() else "padded"
-        engine.prepare(Layout.packed())
-        engine.load(Layout.packed())
+        self._direct.load(Layout.packed())
         return "packed"
+
+    def _sample_rows(self) -> list[bytes]:
+        sentence = "Check the seal of pump 7, then close the valve. "
+        texts = ["" if self._engine.applies_manifest else "A", "Why?", sentence * 3]
+        return [
+            self._engine.row(each) for each in self._tokenizer.encode(texts) if not each.refusal
+        ]
 
     def _depends_on_batch(self) -> bool:
         """Tried out, since a manifest's dtype does not say how its graph was quantised."""
-        sentence = "Check the seal of pump 7, then close the valve. "
-        samples = [self._tokenizer.encode([text])[0] for text in ("", "Why?", sentence * 3)]
-        rows = [sample.ids for sample in samples if not sample.refusal]
-        if len(rows) < 2:
+        if len(rows := self._sample_rows()) < 2:
             return True
-        alone = self._engine.encode(rows, Layout.own())
+        alone = self._direct.encode(rows, Layout.own())
         try:
-            together = self._engine.encode(rows, Layout.longest())
+            together = self._direct.encode(rows, Layout.longest())
         except InputError:  # The graph takes one text a call.
+            if self._engine.foreign:
+                raise
             return True
         return not np.abs(together - alone).max() <= self._engine.tolerance
 
@@ -145,12 +157,11 @@ class Offline:
         lengths = [each.length for each in tokens]
         running: deque[tuple[list[int], Future[Floats]]] = deque()
         for places, layout in self._cut(lengths, texts, first):
-            self._engine.prepare(layout)
-            self._engine.load(layout)
-            rows = [tokens[place].ids for place in places]
-            running.append((places, pool.submit(self._engine.encode, rows, layout)))
+            self._direct.load(layout)
+            rows = [self._engine.row(tokens[place]) for place in places]
+            running.append((places, pool.submit(self._direct.encode, rows, layout)))
             tally.batches += 1
-            tally.occupied_positions += layout.occupied_positions([len(row) for row in rows])
+            tally.occupied_positions += layout.occupied_positions([lengths[at] for at in places])
         tally.texts += len(texts)
         tally.used_positions += sum(lengths)
         tally.truncated += sum(each.truncated for each in tokens)
@@ -168,7 +179,7 @@ class Offline:
             yield from (([place], Layout.own()) for place in range(len(lengths)))
         else:
             layout = Layout.packed() if self.method == "packed" else Layout.longest()
-            batches = cut_sorted(lengths, layout, BATCH_POSITIONS, self.threads)
+            batches = cut_sorted(lengths, layout, BATCH_POSITIONS, self._at_once)
             yield from ((places, layout) for places in batches)
 
     def _cut_by(
@@ -185,7 +196,11 @@ class Offline:
                 yield [start + at for at in batch.members], Layout(batch.layout, batch.width)
 
 
-def with_prompt(manifest: Manifest, name: str | None) -> Manifest:
+def with_prompt(
+    manifest: Manifest, name: str | None, engine: EngineSpec = DEFAULT_ENGINE
+) -> Manifest:
+    if name is not None:
+        Lineup(manifest, engine=engine).engine().check_prompt(name)
     return replace(manifest, prefix=manifest.prompt(name))
 
 
@@ -199,9 +214,15 @@ def embed_all(
 ) -> Floats:
     if isinstance(texts, str | bytes):
         raise TypeError("texts is one string. Give a list of them: embed([text]).")
-    keywords = {"manifest": manifest, "threads": threads, "prompt_name": prompt_name}
+    keywords = {
+        "manifest": manifest,
+        "threads": threads,
+        "prompt_name": prompt_name,
+        "engine": engine,
+    }
     options = complete("embed", checked("embed", keywords))
-    pinned = with_prompt(load_manifest(options.first_manifest), prompt_name)
+    engine = options.first_engine
+    pinned = with_prompt(load_manifest(options.first_manifest), prompt_name, engine)
     loaded = None if policy is None else load_policy(policy)
     offline = Offline(
         pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""), engine

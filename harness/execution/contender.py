@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, cast
 
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
@@ -22,17 +23,18 @@ from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.model import Model
-from harness.model.pooling import Row
 from harness.options.declared import OPTIONS
 from harness.policies.contender import Overrides, split_contender
+from harness.policies.continuous import Continuous
 from harness.policies.load import load_policy
-from harness.policies.spec import spec_of
+from harness.policies.packing import Packed
+from harness.policies.spec import spec_of, split_spec, with_settings
 from harness.records.plan import Conditions
 from harness.records.trial import Trial
 
 Costs = dict[tuple[str, str, int], CostModel | None]
 """By an engine's name, its manifest's digest and its threads."""
-FindCost = Callable[[Engine[Row]], CostModel | None]
+FindCost = Callable[[Engine[Any]], CostModel | None]
 _AS_FLAGS_SAY = Overrides()
 
 
@@ -44,7 +46,7 @@ class Contender:
     """The policy as it was given: a spec with nothing after an @, or an object."""
     policy: Policy
     """With `cost`, if it takes one."""
-    engine: Engine[Row]
+    engine: Engine[Any]
     """It has the model and the threads."""
     workers: int | None
     """Where its spec gives it a number of its own."""
@@ -78,7 +80,10 @@ class Contender:
     ) -> Trial:
         """On the virtual clock. By default, each batch takes exactly what the cost model says."""
         timing = timing or exact_timing(self.cost or PositionCost())
-        return play_virtual(timetable, self.policy, self.spec, conditions, timing)
+        trial = play_virtual(timetable, self.policy, self.spec, conditions, timing)
+        for kind in {batch.layout for batch in trial.batches or ()}:
+            self.engine.require(Layout(kind))
+        return trial
 
     def rehearse(self, timetable: Timetable, conditions: Conditions) -> Trial:
         """Play it, which shows most of a policy's mistakes, and prepare the layouts it used."""
@@ -109,7 +114,7 @@ class Lineup:
         self._given = {engine_name(each): each for each in (*others, engine)}
         self._find_cost = find_cost
         self._models: dict[str | Path | Manifest, Model] = {}
-        self._engines: dict[tuple[Model, int, str], Engine[Row]] = {}
+        self._engines: dict[tuple[Model, int, str], Engine[Any]] = {}
         self.costs: Costs = {}
         self.contenders: dict[str, Contender] = {}
 
@@ -126,10 +131,13 @@ class Lineup:
             engine = self.engine(own)
             cost = self.cost(engine)
             loaded = load_policy(source, cost)
+            if "packed" not in engine.layouts and isinstance(loaded, Packed | Continuous):
+                source = _padded(source)
+                loaded = load_policy(source, cost)
             self.contenders[spec] = Contender(spec, source, loaded, engine, own.workers, cost)
         return self.contenders[spec]
 
-    def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Row]:
+    def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Any]:
         model = self._model(own.manifest or self._manifest)
         threads = own.threads or self._threads or model.manifest.threads
         key = model, threads, (name := own.engine or self._engine)
@@ -137,12 +145,17 @@ class Lineup:
             self._engines[key] = open_engine(model, threads, self._given.get(name, name))
         return self._engines[key]
 
-    def cost(self, engine: Engine[Row]) -> CostModel | None:
+    def engine_for(self, manifest: Manifest, like: Engine[Any] | None = None) -> Engine[Any]:
+        """The same kind of engine, on another manifest."""
+        like = like or self.engine()
+        return open_engine(Model(manifest), like.threads, self._given.get(like.name, like.name))
+
+    def cost(self, engine: Engine[Any]) -> CostModel | None:
         if _cost_key(engine) not in self.costs:
             self.set_cost(engine, self._find_cost(engine))
         return self.costs[_cost_key(engine)]
 
-    def set_cost(self, engine: Engine[Row], cost: CostModel | None) -> None:
+    def set_cost(self, engine: Engine[Any], cost: CostModel | None) -> None:
         """For the contenders that are resolved after this."""
         self.costs[_cost_key(engine)] = cost
 
@@ -153,5 +166,12 @@ class Lineup:
         return self._models[given]
 
 
-def _cost_key(engine: Engine[Row]) -> tuple[str, str, int]:
+def _padded(source: Any) -> Any:
+    """A spec that says whether to pack is left as it is."""
+    if isinstance(source, Policy):
+        return replace(cast(Packed, source), pack=False)
+    return source if "pack=" in split_spec(source)[1] else with_settings(source, {"pack": False})
+
+
+def _cost_key(engine: Engine[Any]) -> tuple[str, str, int]:
     return engine.name, engine.model.manifest.digest, engine.threads

@@ -7,7 +7,7 @@
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, OVERLONG, Request, bulk_places, length_band
 from harness.execution.replay import Timetable
 from harness.model.manifest import Manifest
-from harness.model.tokenizer import Tokenizer
+from harness.model.tokenizer import Tokenizer, Tokens
 from harness.records.plan import Conditions
 from harness.records.result import Role, Scenario
 from harness.workloads.trace import Arrival, Trace
@@ -38,7 +38,7 @@ class TokenisedTrace:
     always_packed: bool
     lengths: list[int]
     rows: list[bytes]
-    """Int32 token IDs: empty for a refused request, and for one that is only simulated."""
+    """As an engine takes them: empty for a refused request, and one that is only simulated."""
     refusals: dict[int, str]
     truncated: int
     digest: str
@@ -62,12 +62,20 @@ def text_of(arrival: Arrival, index: int, tokenizer: Tokenizer, max_length: int)
 
 
 def admit(
-    trace: Trace, manifest: Manifest, tokenizer: Tokenizer, *, make_texts: bool
+    trace: Trace,
+    manifest: Manifest,
+    tokenizer: Tokenizer,
+    *,
+    make_texts: bool,
+    row_of: Callable[[Tokens], bytes] | None = None,
 ) -> TokenisedTrace:
-    """Without `make_texts`, a request that gives only its length gets no token IDs."""
+    """Without `make_texts`, a request that gives only its length gets no row.
+
+    Without an engine's `row_of`, a row is int32 token IDs. The digest is of those in any case.
+    """
     limit, requests = manifest.max_length, trace.requests
     lengths = [arrival.tokens or 0 for arrival in requests]
-    rows = [b""] * len(requests)
+    rows, own_rows = [b""] * len(requests), [b""] * len(requests)
     refusals: dict[int, str] = {}
     truncated = 0
     to_tokenise = []
@@ -93,6 +101,8 @@ def admit(
             truncated += tokens.truncated
             if tokens.refusal is not None:
                 refusals[index] = tokens.refusal
+            else:
+                own_rows[index] = row_of(tokens) if row_of else rows[index]
     digest = hashlib.sha256()
     for length, row in zip(lengths, rows, strict=True):
         digest.update(length.to_bytes(8) + row)
@@ -100,7 +110,7 @@ def admit(
     doubt = tokenizer.unknown_warning(np.frombuffer(rows[index], np.int32) for index in sample)
     packed = manifest.graph == "packed"
     return TokenisedTrace(
-        trace, limit, packed, lengths, rows, refusals, truncated, digest.hexdigest(), doubt
+        trace, limit, packed, lengths, own_rows, refusals, truncated, digest.hexdigest(), doubt
     )
 
 

@@ -4,10 +4,12 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean, median, pstdev
+from typing import Any
 
 import msgspec
 import psutil
@@ -18,7 +20,8 @@ from harness.core.errors import MachineError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_MS, NS_PER_S, Request
 from harness.core.words import counted
-from harness.execution.workers.messages import WorkerSetup
+from harness.execution.workers.direct import Direct
+from harness.execution.workers.messages import CALL_TIMEOUT_MS, WorkerSetup
 from harness.execution.workers.pool import ProcessWorkers
 from harness.execution.workers.turns import UNDISTURBED_NS
 from harness.files.atomic import write_atomically
@@ -30,13 +33,13 @@ from harness.model.cost.fit import Widths, fit_curve
 from harness.model.cost.model import CostModel
 from harness.model.cost.store import cached_cost_model, cost_key
 from harness.model.engines.engine import Engine
-from harness.model.pooling import Row
 from harness.report.words.warnings import doubt
 
 SECONDS = 45.0
 _LEAST_PASSES = 2
 _SIZES = (1, 2, 4, 8, 16, 32)
 _MOST_POSITIONS = 2048
+_MOST_WORDS = 512
 _IDLE_MS = (0.5, 3, 15, 100)
 _STEPPED_SHAPES = 8
 _NOISE_KEPT = 1000
@@ -60,11 +63,11 @@ class Timed:
     wall_ns: int
 
 
-def find_cost_model(engine: Engine[Row], observer: Observer, seconds: float = SECONDS) -> CostModel:
+def find_cost_model(engine: Engine[Any], observer: Observer, seconds: float = SECONDS) -> CostModel:
     """This machine's stored model, or else a new one."""
     if (model := cached_cost_model(engine)) is None:
         observer.note(
-            f"No cost model fits {engine.model.manifest.name} on "
+            f"No cost model fits {engine.model.manifest.name} on {engine.name} with "
             f"{counted(engine.threads, 'thread')} yet: calibrating once, for about {seconds:.0f} s."
         )
         model = calibrate(engine, seconds, observer)
@@ -76,23 +79,27 @@ def write_cost_model(model: CostModel, path: Path) -> None:
     write_atomically(path, msgspec.json.encode(model) + b"\n")
 
 
-def calibrate(engine: Engine[Row], seconds: float, observer: Observer) -> CostModel:
+def calibrate(engine: Engine[Any], seconds: float, observer: Observer) -> CostModel:
     model, tokenizer, threads = engine.model, engine.model.tokenizer, engine.threads
     low, high = tokenizer.min_length, model.manifest.max_length
+    high = _MOST_WORDS if model.manifest.counts_words else high
     grids = [] if model.always_packed else [_padded_grid(low, high)]
     if model.always_packed or not engine.why_not_packed:
         grids.append(_packed_grid(low, high))
     for grid in grids:
         engine.prepare(grid[0].layout)
-    # Which tokens they are does not change the time, so each row is the start of one long text.
-    text = tokenizer.encode([tokenizer.text_of_length(high, 0)])[0].ids
-    warmups = [([text.tobytes()], grid[0].layout) for grid in grids]
+    # The members of a batch differ, since an engine may run equal texts once.
+    members = {(high, 0)} | {(n, at) for g in grids for s in g for at, n in enumerate(s.widths)}
+    rows = {key: engine.row(*tokenizer.encode([tokenizer.text_of_length(*key)])) for key in members}
+    warmups = [([rows[high, 0]], grid[0].layout) for grid in grids]
     if engine.layers:
         grids.append([replace(each, layers=engine.layers) for each in grids[-1][:_STEPPED_SHAPES]])
-    setup = WorkerSetup(engine, warmups, cpu_clock=True)
+    by_cpu = not engine.foreign or _cpu_clock_holds(engine, rows, grids[0], observer)
+    setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
+    timeout_ms = CALL_TIMEOUT_MS if engine.foreign else 600_000
     with (
         Yardstick() as yardstick,
-        ProcessWorkers(setup, 1, 600_000, lambda request: text[: request.length].tobytes()) as pool,
+        ProcessWorkers(setup, 1, timeout_ms, lambda each: rows[each.length, each.index]) as pool,
     ):
         cpus, pid, yardstick_ns = quietest_cpus(threads), pool.pids()[0], list[int]()
         pin(pid, cpus)
@@ -108,6 +115,20 @@ def calibrate(engine: Engine[Row], seconds: float, observer: Observer) -> CostMo
         disturbed=bool(reasons),
         yardstick_ns=fmean(yardstick_ns),
     )
+
+
+def _cpu_clock_holds(
+    engine: Engine[Any], rows: dict[tuple[int, int], bytes], grid: list[Shape], observer: Observer
+) -> bool:
+    with closing(Direct(engine)) as direct:
+        for shape in grid[:: len(grid) // 5 + 1]:
+            direct.encode([rows[n, at] for at, n in enumerate(shape.widths)], shape.layout)
+        conduct = direct.conduct
+    if conduct.needs_wall(engine.threads):
+        allowed = f"works on {conduct.threads} threads, with {engine.threads} allowed"
+        cause = "sleeps or waits for something" if conduct.waits else allowed
+        observer.note(f"Engine {engine.name} {cause}, so it is timed by the wall clock.")
+    return not conduct.needs_wall(engine.threads)
 
 
 def _widths(low: int, high: int) -> list[int]:
@@ -180,7 +201,7 @@ def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape,
 
 
 def _time(pool: ProcessWorkers, shape: Shape, grid_pass: int, idle_ms: float) -> Timed:
-    job = Job(tuple(Request("", width, 0) for width in shape.widths), shape.layout)
+    job = Job(tuple(Request("", n, 0, index=at) for at, n in enumerate(shape.widths)), shape.layout)
     job.layers = shape.layers
     due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
     if idle_ms:
@@ -196,7 +217,7 @@ def _time(pool: ProcessWorkers, shape: Shape, grid_pass: int, idle_ms: float) ->
     raise MachineError("the worker failed during calibration. Check the memory, and run it again.")
 
 
-def _fitted(engine: Engine[Row], timings: list[Timed]) -> CostModel:
+def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
     warm = [timed for timed in timings if not timed.idle_ms and not timed.shape.layers]
     samples: dict[Shape, list[int]] = defaultdict(list)
     for timed in warm:

@@ -66,7 +66,15 @@ class Command:
         words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
         plan = _plan(options, stored)
         experiment = Experiment(
-            kind, words, plan, folder, observer, stored, to_store(given), options.engine
+            kind,
+            words,
+            plan,
+            folder,
+            observer,
+            stored,
+            to_store(given),
+            options.engine,
+            options.policies,
         )
         try:
             summary = self._job(experiment, options)

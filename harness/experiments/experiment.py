@@ -39,6 +39,8 @@ class Experiment:
     resumed: Result | None = None
     options: dict[str, Any] | None = None
     engines: Sequence[EngineSpec] = ()
+    asked: Sequence[str | Policy] = ()
+    """The policies that the user named. A command may add others."""
 
     def lineup(self, manifest: Manifest, find_cost: FindCost = cached_cost_model) -> Lineup:
         first, *others = self.engines or [DEFAULT_ENGINE]
@@ -47,6 +49,10 @@ class Experiment:
     def with_policies(self, runner: Runner, specs: Sequence[str | Policy]) -> "Experiment":
         if self.resumed is not None and isinstance(runner, LocalRunner):
             runner.resume(self.resumed)
+        lacks_fixed = isinstance(runner, LocalRunner) and "fixed" not in runner.engine.layouts
+        if lacks_fixed and "fixed" in specs and "fixed" not in self.asked:
+            self.observer.note("Policy fixed is left out, as this engine has no fixed width.")
+            specs = [spec for spec in specs if spec != "fixed"]
         runner.interleave = self.plan.interleave and runner.basis == "measured"
         return dataclasses.replace(self, plan=replace(self.plan, policies=runner.describe(specs)))
 

@@ -15,12 +15,12 @@ from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.core.request import NS_PER_S
 from harness.execution.contender import Contender
+from harness.execution.workers.direct import Direct
 from harness.execution.workers.virtual import exact_timing
-from harness.execution.workload import TokenisedTrace, stage, text_of, undisturbed
+from harness.execution.workload import TokenisedTrace, stage, undisturbed
+from harness.experiments.runners.distance import paired_cosines
 from harness.experiments.runners.model import ModelRunner
-from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
-from harness.model.model import Model
 from harness.options.declared import Options
 from harness.records.findings import ContractChange, Retrieval, RetrievalScore
 from harness.records.plan import Conditions, PolicyInfo
@@ -28,7 +28,6 @@ from harness.workloads.corpus import RetrievalSet, read_retrieval
 from harness.workloads.trace import Arrival, Trace
 
 _BURST = 32
-_SAMPLE = 100
 
 
 @dataclass(frozen=True)
@@ -59,22 +58,11 @@ def truncating(manifest: Manifest, max_length: int) -> Manifest:
 
 def contract_change(runner: ModelRunner, manifest: Manifest, trace: Trace) -> ContractChange:
     """It needs no labels. Both manifests get the same texts, evenly from the trace."""
-    sample = trace.requests[:: len(trace.requests) // _SAMPLE + 1]
-    model, limit = runner.model, runner.model.manifest.max_length
-    texts = [text_of(arrival, n, model.tokenizer, limit) for n, arrival in enumerate(sample)]
-    both = (runner.engine, open_engine(Model(manifest), runner.engine.threads))
-    pairs = [
-        [
-            used.encode([tokens.ids], Layout.own())[0]
-            for used, tokens in zip(both, pair, strict=True)
-        ]
-        for pair in zip(*(used.model.tokenizer.encode(texts) for used in both), strict=True)
-        if not any(tokens.refusal for tokens in pair)
-    ]
-    found = cosines(*map(np.array, zip(*pairs, strict=True))) if pairs else np.zeros(0)
+    other = runner.lineup.engine_for(manifest)
+    found = paired_cosines(runner.direct(runner.engine), Direct(other), trace)
     return ContractChange(
         manifest=manifest.name,
-        texts=len(pairs),
+        texts=len(found),
         min_cosine=float(found.min()) if len(found) else None,
         mean_cosine=float(found.mean()) if len(found) else None,
     )
@@ -90,14 +78,18 @@ def score_retrieval(
     trace = Trace(task.name, tuple(arrivals))
     entries = [(runner.lineup.contender(info.spec), n) for n, info in enumerate(policies)]
     first = entries[0][0]
-    entries += [(dataclasses.replace(first, engine=open_engine(Model(m))), 0) for m in task.changes]
+    others = [runner.lineup.engine_for(manifest, first.engine) for manifest in task.changes]
+    entries += [(dataclasses.replace(first, engine=engine), 0) for engine in others]
     observer.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
     split = len(task.data.questions)
     scores: list[RetrievalScore] = []
     for used, policy in entries:
-        tokenised, manifest = runner.admit(trace, used.model), used.model.manifest
+        tokenised, manifest = runner.admit(trace, used.engine), used.model.manifest
         shuffled = _embed(
-            used, tokenised, lambda n: observer.advance(len(scores) + n, len(entries))
+            used,
+            runner.direct(used.engine),
+            tokenised,
+            lambda n: observer.advance(len(scores) + n, len(entries)),
         )
         vectors = shuffled[np.argsort(order)]
         ranking = rank(vectors[:split], vectors[split:], task.data.relevant, task.data.own)
@@ -122,15 +114,17 @@ def score_retrieval(
     return Retrieval(task.name, split, len(task.data.passages), scores)
 
 
-def _embed(own: Contender, tokenised: TokenisedTrace, advance: Callable[[float], None]) -> Matrix:
+def _embed(
+    own: Contender, direct: Direct, tokenised: TokenisedTrace, advance: Callable[[float], None]
+) -> Matrix:
     """The policy's own batches, cut on the virtual clock and run on the real engine."""
     conditions = undisturbed(Conditions())
     timetable = stage(tokenised, conditions).timetable
     batches = own.afresh().play(timetable, conditions, exact_timing(PositionCost())).batches or []
     vectors = np.zeros((len(tokenised.rows), 1), np.float32)
     for number, batch in enumerate(batches):
-        rows = [np.frombuffer(tokenised.rows[index], np.int32) for index in batch.members]
-        found = own.engine.encode(rows, Layout(batch.layout, batch.width))
+        rows = [tokenised.rows[index] for index in batch.members]
+        found = direct.encode(rows, Layout(batch.layout, batch.width))
         if not number:
             vectors = np.zeros((len(tokenised.rows), found.shape[1]), np.float32)
         vectors[batch.members] = np.nan_to_num(found, posinf=0, neginf=0)

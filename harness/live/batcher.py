@@ -84,7 +84,7 @@ class Batcher:
         """
         from harness.live.measured import admission, measured
 
-        found = measured(Path(result), manifest)
+        found = measured(Path(result), manifest, engine)
         added = {
             "max_queue": max_queue,
             "max_bulk_queue": max_bulk_queue,
@@ -93,7 +93,7 @@ class Batcher:
         batcher = cls(
             found.policy,
             found.manifest,
-            engine=engine or DEFAULT_ENGINE,
+            engine=found.engine,
             workers=found.conditions.workers,
             threads=found.conditions.threads,
             drain_ms=drain_ms,

@@ -60,7 +60,8 @@ class Call:
     """Each text is one request. The caller gets a vector for every one of them, or one error."""
 
     rows: list[bytes]
-    """Int32 token IDs."""
+    """As the engine takes them."""
+    lengths: list[int]
     characters: list[int]
     deadline_ns: int | None
     class_name: str | None = None

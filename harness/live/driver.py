@@ -82,7 +82,7 @@ class Live:
         self._queue: tuple[int, int | None] = (0, None)
 
         self._workers = start_workers(self._row)
-        self.now_ns = self._workers.now_ns
+        self.now_ns, self.dimensions = self._workers.now_ns, self._workers.dimensions
         try:
             self._loop = Loop(
                 own.policy,
@@ -192,7 +192,7 @@ class Live:
         self._queue = scheduler.queue_depth, scheduler.oldest_arrival_ns()
         for call in self._answerable:
             if call.failure:
-                error = NotServed(call.failure)
+                error = NotServed(call.failure, self._workers.faults.get(call.failure))
                 if call.failure == QUEUE_FULL:
                     error.retry_after_s = self._drain_s(scheduler.excess(len(call.rows)))
                 call.answer(error)
@@ -215,8 +215,10 @@ class Live:
 
     def _requests(self, call: Call, now_ns: int) -> list[Request]:
         requests, name = [], str(self._offered)
-        for place, (row, characters) in enumerate(zip(call.rows, call.characters, strict=True)):
-            length, index = len(row) // 4, self._offered + place
+        for place, (length, characters) in enumerate(
+            zip(call.lengths, call.characters, strict=True)
+        ):
+            index = self._offered + place
             request = Request(
                 str(index),
                 length,

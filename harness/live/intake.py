@@ -36,9 +36,9 @@ from harness.live.calls import (
 from harness.live.driver import Live
 from harness.live.options import CallOptions, check_ms
 from harness.live.setup import worker_setup
-from harness.model.dimensions import check_dimensions, shorten, vector_size
+from harness.model.dimensions import check_dimensions, shorten
 from harness.model.manifest import Manifest
-from harness.model.pooling import Floats, scale_and_cut
+from harness.model.pooling import Floats, scale_and_cut, unit_length
 from harness.model.tokenizer import Tokens
 from harness.records.plan import Conditions
 
@@ -63,13 +63,17 @@ class _Checked(Struct, frozen=True):
 class Intake:
     def __init__(self, own: Contender, conditions: Conditions) -> None:
         """Returns once every worker is warm."""
-        setup = worker_setup(own)
+        setup = worker_setup(own, conditions)
         check_room([(setup, conditions.workers)])
         self._manifest, self._tokenizer = own.model.manifest, own.model.tokenizer
-        self._size, self._max_texts = vector_size(own.engine), own.policy.max_open
+        self._engine, self._max_texts = own.engine, own.policy.max_open
         self._conditions = conditions
         pool = partial(ProcessWorkers, setup, conditions.workers, conditions.batch_timeout_ms)
         self.live = Live(own, conditions, pool, own.layers if setup.in_layers else 0)
+        size = self.live.dimensions or 0
+        self._size = min(
+            size, (own.engine.applies_manifest and self._manifest.truncate_dim) or size
+        )
         self._pid = os.getpid()
         self._tokenising = ThreadPoolExecutor(1, "batcher-tokenizer")
         self._backlog: dict[Future[list[Tokens]], int] = {}
@@ -143,7 +147,7 @@ class Intake:
 
     def _manifest_for(self, options: CallOptions) -> Manifest:
         manifest = options.applied_to(self._manifest)
-        manifest.prompt(options.prompt_name)
+        self._engine.check_prompt(options.prompt_name)
         check_dimensions(options.dimensions, self._size, manifest)
         limit = options.max_length
         if limit and limit < (least := self._tokenizer.count("", options.prompt_name)):
@@ -201,7 +205,8 @@ class Intake:
         if on_lengths is not None:
             on_lengths([each.length for each in tokens])
         call = Call(
-            [each.ids.tobytes() for each in tokens],
+            list(map(self._engine.row, tokens)),
+            [each.length for each in tokens],
             list(map(len, checked.texts)),
             checked.deadline_ns,
             checked.options.class_name,
@@ -222,7 +227,10 @@ class Intake:
         vectors: Floats = np.ndarray(shape, np.float32, joined)
         if b"\0" in np.isfinite(vectors).tobytes():  # With cold caches, `all` costs far more.
             raise NotServed(NOT_FINITE)
-        vectors = scale_and_cut(vectors, checked.manifest)
+        if self._engine.applies_manifest:
+            vectors = scale_and_cut(vectors, checked.manifest)
+        elif checked.options.normalize:
+            vectors = unit_length(vectors)
         return shorten(vectors, checked.options.dimensions, checked.manifest)
 
 

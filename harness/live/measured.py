@@ -1,5 +1,6 @@
 """What a result's verdict names, checked against what is here now."""
 
+import dataclasses
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,18 +9,25 @@ from typing import Any
 import msgspec
 
 from harness.core.cost import PositionCost
+from harness.core.engine import EngineSpec
 from harness.core.errors import HarnessError, InputError
 from harness.core.policy import Policy
 from harness.files.places import builtins
+from harness.live.same_engine import engine_doubts
 from harness.machine.cpus import available_cpus
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
+from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
+from harness.model.model import Model
+from harness.options.declared import OPTIONS
 from harness.options.given import complete
 from harness.options.stored import given_in
 from harness.policies.contender import split_contender
+from harness.policies.continuous import Continuous
 from harness.policies.load import load_policy, source_digest
+from harness.policies.packing import Packed
 from harness.policies.spec import BUILT_IN, settings_of, split_spec
 from harness.records.findings import Verdict
 from harness.records.plan import Conditions, Limits, PolicyInfo
@@ -36,6 +44,7 @@ class Measured:
     policy: Policy
     """With the cost model that it had then."""
     manifest: Manifest
+    engine: EngineSpec
     conditions: Conditions
     limits: Limits | None
     warnings: list[str]
@@ -43,8 +52,10 @@ class Measured:
     """The limits that nobody asked for, as `tune` chose them."""
 
 
-def measured(path: Path, manifest: str | Path | None = None) -> Measured:
-    """`manifest` says where the result's manifest is now."""
+def measured(
+    path: Path, manifest: str | Path | None = None, engine: EngineSpec | None = None
+) -> Measured:
+    """`manifest` says where the result's manifest is now, and `engine` takes its engine's place."""
     result = read_result(path)
     if any(trial.batches is None for trial in result.trials):
         raise InputError(f"{path} measured servers behind URLs. Give a result of policies.")
@@ -61,13 +72,24 @@ def measured(path: Path, manifest: str | Path | None = None) -> Measured:
     number = specs.index(verdict.policy)
     info, then = result.plan.policies[number], result.provenance_of(number)
     conditions = result.plan.conditions_of(number)
+    pinned = _manifest(
+        path, then, manifest, split_contender(info.spec)[1].manifest or _typed(result)
+    )
+    if engine is None and info.engine.endswith("()"):
+        raise InputError(
+            f"{path} was measured on an object, {info.engine}. Say which engine to serve, "
+            "with engine= or --engine."
+        )
+    engine = info.engine if engine is None else OPTIONS["engine"].accept([engine], "engine")[0]
+    doubts = engine_doubts(open_engine(Model(pinned), conditions.threads, engine), then, conditions)
     return Measured(
         info.spec,
         _policy(path, info, then),
-        _manifest(path, then, manifest, split_contender(info.spec)[1].manifest or _typed(result)),
+        pinned,
+        engine,
         conditions,
         result.plan.limits,
-        _warnings(path, result, verdict, conditions),
+        [*_warnings(path, result, verdict, conditions), *(f"{path} {each}" for each in doubts)],
         result.tuning.chosen_bounds if result.tuning else [],
     )
 
@@ -105,6 +127,8 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
             f"{path}: its policy cannot be loaded here. Start in the folder where it was measured, "
             f"and measure a policy of your own as FILE.py:CLASS or MODULE:CLASS. {error}"
         ) from error
+    if isinstance(policy, Packed | Continuous) and info.settings.get("pack") == "false":
+        policy = dataclasses.replace(policy, pack=False)  # Its engine could not.
     # An upgrade may rewrite a built-in's file, but not its settings.
     same_source = is_file or target in BUILT_IN or source_digest(policy) == info.source_sha256
     if not (same_source and info.settings.items() <= settings_of(policy).items()):
@@ -119,7 +143,7 @@ def _typed(result: Result) -> str:
 
 def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str) -> Manifest:
     stored = then.manifest or {}
-    if given or typed in builtins("manifest") or Path(typed).is_file():
+    if given or typed in (*builtins("manifest"), "none") or Path(typed).is_file():
         manifest = load_manifest(given or typed)
     else:  # As on another machine. The result holds it whole, but for its local files' folders.
         try:
@@ -146,14 +170,12 @@ def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str
 
 def _warnings(path: Path, result: Result, verdict: Verdict, conditions: Conditions) -> list[str]:
     then, now = result.provenance, provenance(None)
-    wanted, runtime = conditions.workers * conditions.threads, "onnxruntime"
+    wanted = conditions.workers * conditions.threads
     doubts = {
         f"was made on {then.cpu}, and this is {now.cpu}. Its figures may not hold here: "
         "measure again on this machine.": then.cpu != now.cpu,
         f"needs {wanted} CPUs, and {available_cpus():g} are available here. "
         "Its figures will not hold.": wanted > available_cpus(),
-        f"was made with {runtime} {then.versions.get(runtime)}, and this is "
-        f"{now.versions.get(runtime)}.": then.versions.get(runtime) != now.versions.get(runtime),
         "is predicted, not measured. Confirm it with `run`.": result.basis == "predicted",
         "checked vectors, and compared no speeds.": result.kind == "verify",
         "is inconclusive, so this serves its baseline.": verdict.decision == "inconclusive",

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
@@ -52,7 +52,9 @@ os.register_at_fork(after_in_child=_let_go)
 class Child:
     """Runs `python -m module`, which calls `serve_parent` for its end of `connection`."""
 
-    def __init__(self, module: str, pass_fds: Sequence[int] = ()) -> None:
+    def __init__(
+        self, module: str, pass_fds: Sequence[int] = (), env: Mapping[str, str] = {}
+    ) -> None:
         ours, theirs = socket.socketpair()
         for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # Raises BlockingIOError.
             ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_S, 0))
@@ -65,6 +67,7 @@ class Child:
                 env=_HUGE_PAGES
                 | dict(os.environ)
                 | _ONE_THREAD
+                | dict(env)
                 | {"PYTHONPATH": os.pathsep.join(_import_path())},
                 start_new_session=not _joined.is_set(),
                 process_group=0 if _joined.is_set() else None,

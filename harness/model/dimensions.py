@@ -1,24 +1,12 @@
 """The size of a model's vectors, and shorter ones for models trained to allow them (Matryoshka)."""
 
-import copy
-
-import numpy as np
-
-from harness.core.batch import Layout
 from harness.core.errors import InputError
-from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
-from harness.model.pooling import Floats, Row, unit_length
-
-
-def vector_size(engine: Engine[Row]) -> int:
-    """Only a model that does not declare it has to run, on a copy that does not stay loaded."""
-    row = np.zeros(1, np.int32)
-    return engine.model.dimensions or copy.copy(engine).encode([row], Layout.own()).shape[1]
+from harness.model.pooling import Floats, unit_length
 
 
 def check_dimensions(dimensions: object, size: int, manifest: Manifest) -> None:
-    """Refuse a request's `dimensions` before any work is done. `size` is `vector_size`'s."""
+    """Refuse a request's `dimensions` before any work is done."""
     if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= size):
         raise InputError(
             f"dimensions is {repr(dimensions)[:40]}, and manifest {manifest.name} has vectors of "

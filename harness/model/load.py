@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 
 from harness.files.places import locate
-from harness.model.manifest import Manifest, is_repository_name, read_manifest
+from harness.model.manifest import NO_MODEL, Manifest, is_repository_name, read_manifest
 
 
 def load_manifest(name_or_path: str | Path) -> Manifest:
     """A built-in manifest, a user's, or a repository's."""
+    if name_or_path == NO_MODEL.name:
+        return NO_MODEL
     if _names_repository(name_or_path):
         from harness.model.pin.first_use import manifest_of
 

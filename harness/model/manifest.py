@@ -170,6 +170,10 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return hashlib.sha256(json.dumps(contract, sort_keys=True).encode()).hexdigest()
 
     @property
+    def counts_words(self) -> bool:
+        return self.tokenizer == _NO_FILE
+
+    @property
     def pools_first_token(self) -> bool:
         return self.pooling == "cls" and self.include_prompt
 
@@ -204,6 +208,19 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{key} is for an ONNX file, and [config] pins none. Remove it")
         if self.pooling == "none":
             raise ValueError('pooling = "none" is for an ONNX file that pools. Name the pooling')
+
+
+_NO_FILE = PinnedFile(file="none", sha256="0" * 64)
+NO_MODEL = Manifest(
+    format=FORMAT,
+    name="none",
+    max_length=8192,
+    pooling="none",
+    normalize=False,
+    model=_NO_FILE,
+    tokenizer=_NO_FILE,
+)
+"""`--manifest none`: a word counts as a token."""
 
 
 def read_manifest(path: Path) -> Manifest:

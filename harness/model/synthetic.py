@@ -14,6 +14,14 @@ _WORD = re.compile("[\u2581\u0120]?([a-z]+)")
 _STRIDE = 2**89 - 1  # A prime, so multiplying by it permutes the numbers below any smaller base.
 _SPELLING_WORDS = 5
 _TOPIC_WORDS = 6
+_COMMON = """air animal art bank bed bird blue boat book box bread bridge car child city cloud coast
+cold dog door dream earth engine eye farm field fire fish floor food forest friend game garden glass
+gold green hand heart hill horse house ice iron island king lake law letter light machine map market
+milk money moon morning music night ocean oil paper park plant rain red river road rock room salt
+sand school sea ship snow song star stone storm street summer sun table tea train tree village voice
+wall war water wheel wind window winter wood"""
+COMMON_WORDS = tuple(_COMMON.split())
+"""So common that most tokenizers keep each as one token."""
 
 
 @dataclass(frozen=True)

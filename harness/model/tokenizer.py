@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -17,7 +17,7 @@ from harness.core.groups import in_groups
 from harness.core.request import NOT_TEXT, OVERLONG
 from harness.model.download import fetch_tokenizer
 from harness.model.manifest import Manifest
-from harness.model.synthetic import Words, compose, single_token_words
+from harness.model.synthetic import COMMON_WORDS, Words, compose, single_token_words
 
 _TEXTS_PER_CALL = 256  # The library's encodings are many times larger than the IDs kept of them.
 MOST_CHARACTERS = 2_000_000
@@ -38,6 +38,13 @@ class Tokens:
     truncated: bool = False
     size_text: str | None = None
     """For a huge text that was refused, whose length is an estimate: its size in words."""
+    text: str = ""
+    prompt: str = ""
+    cut: Callable[[], str] | None = None
+
+    def kept_text(self) -> str:
+        """What is left of the text after any truncation."""
+        return self.cut() if self.cut else self.text
 
     @property
     def size(self) -> str:
@@ -53,13 +60,7 @@ class Tokenizer:
             raise InputError(
                 f"manifest {manifest.name}: the prefix or a prompt is not text. Give it in UTF-8."
             )
-        path = fetch_tokenizer(manifest)
-        try:
-            self._inner = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise InputError(
-                f"{path} is not a tokenizer: {error}. Pin the model's tokenizer.json."
-            ) from error
+        self._inner = _word_counter() if manifest.counts_words else _read(manifest)
         # A tokenizer.json may carry its own limit and padding: MiniLM's cuts at 128, silently.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -83,7 +84,7 @@ class Tokenizer:
         unpooled = 0 if self._manifest.include_prompt else self._prompt_length(prompt)
         parts = [self._counted_part(text) for text in texts]
         return [
-            self._admit(ids, prompt, unpooled)
+            self._admit(ids, part, prompt, unpooled)
             if part is text or (part and self._manifest.overlong == "truncate")
             else self._refuse_huge(text, part, len(ids))
             for text, part, ids in zip(texts, parts, self._ids(parts, prompt), strict=True)
@@ -103,6 +104,10 @@ class Tokenizer:
         part = self._counted_part(text)
         count = len(next(self._ids([part], self._manifest.prompt(prompt_name))))
         return count if part is text else self._refuse_huge(text, part, count).length
+
+    def encoding(self, text: str, special_tokens: bool) -> tokenizers.Encoding:
+        """Every token with its place in the text, which has no prompt put before it."""
+        return self._inner.encode(text, add_special_tokens=special_tokens)
 
     def enough_of(self, text: str) -> str:
         """An end of a long text that is overlong by itself, and so is refused or truncated alike.
@@ -132,7 +137,8 @@ class Tokenizer:
 
     def unknown_warning(self, rows: Iterable[NDArray[np.int32]]) -> str | None:
         """A sentence for the user, if the model cannot read much of these rows."""
-        if (share := self.unknown_share(rows)) < _NOTABLE_UNKNOWN_SHARE:
+        share = 0 if self._manifest.counts_words else self.unknown_share(rows)
+        if share < _NOTABLE_UNKNOWN_SHARE:
             return None
         return (
             f"{share:.0%} of the texts' tokens are unknown to manifest {self._manifest.name}, so "
@@ -161,21 +167,29 @@ class Tokenizer:
             encodings = iter(self._inner.encode_batch_fast(inputs))
             yield from (next(encodings).ids if ok else [] for ok in valid)
 
-    def _admit(self, ids: list[int], prompt: str, unpooled: int) -> Tokens:
+    def _admit(self, ids: list[int], text: str, prompt: str, unpooled: int) -> Tokens:
         manifest = self._manifest
         if not ids:
             # Also the empty text where there are no special tokens: nothing could be pooled.
             return Tokens(_NO_IDS, 0, NOT_TEXT)
-        excess = len(ids) - manifest.max_length
+        excess, kept = len(ids) - manifest.max_length, None
         if excess > 0:
             if manifest.overlong == "reject":
                 return Tokens(_NO_IDS, len(ids), OVERLONG)
             cut = self._start_of_cut(prompt)
             del ids[cut : cut + excess]
+            kept = partial(self._without, text, prompt, cut, cut + excess)
         row = np.array(ids, np.int32)
         if unpooled:
             row[:unpooled] = ~row[:unpooled]
-        return Tokens(row, len(ids), truncated=excess > 0)
+        return Tokens(row, len(ids), truncated=excess > 0, text=text, prompt=prompt, cut=kept)
+
+    def _without(self, text: str, prompt: str, start: int, end: int) -> str:
+        """The text, less the tokens between these places, which are at one of its ends."""
+        offsets = self._inner.encode(prompt + text).offsets
+        if self._manifest.truncation_side == "right":
+            return text[: max(offsets[start - 1][1] - len(prompt), 0)]
+        return text[max(offsets[end - 1][1] - len(prompt), 0) :]
 
     def _counted_part(self, text: str) -> str:
         """Empty if the text is too large to tokenise, and no part will do."""
@@ -227,6 +241,25 @@ class Tokenizer:
     def _words(self) -> Words:
         vocabulary = self._inner.get_vocab(with_added_tokens=False)
         return single_token_words(vocabulary, partial(self._ids, prompt=self._manifest.prefix))
+
+
+def _read(manifest: Manifest) -> tokenizers.Tokenizer:
+    path = fetch_tokenizer(manifest)
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise InputError(
+            f"{path} is not a tokenizer: {error}. Pin the model's tokenizer.json."
+        ) from error
+
+
+def _word_counter() -> tokenizers.Tokenizer:
+    """A token for each word, and one at each end, as most models add."""
+    vocabulary = {word: number for number, word in enumerate(["<", ">", "?", *COMMON_WORDS])}
+    counter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    counter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    counter.post_processor = tokenizers.processors.BertProcessing((">", 1), ("<", 0))
+    return counter
 
 
 def _is_text(text: object) -> bool:

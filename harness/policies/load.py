@@ -3,15 +3,11 @@
 import dataclasses
 import hashlib
 import inspect
-import sys
-import types
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
-from importlib import import_module
-from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +15,7 @@ from harness.core.blame import describe_exception
 from harness.core.cost import Cost
 from harness.core.errors import HarnessError, InputError, PolicyError, suggest
 from harness.core.policy import Policy, declare
+from harness.machine.users_code import load_failure, load_module, pickled
 from harness.machine.watchdog import watched_call
 from harness.policies.contender import split_contender
 from harness.policies.spec import (
@@ -92,14 +89,15 @@ def policy_class(target: str) -> type[Policy]:
 
 def _classes_in(source: str, target: str) -> dict[str, type[Policy]]:
     try:
-        module = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+        module = load_module(source)
         return {
             name: value
             for name, value in vars(module).items()
             if isinstance(value, type) and issubclass(value, Policy) and value is not Policy
         }
     except (Exception, SystemExit) as error:
-        raise PolicyError(f"--policy {target}: {_load_failure(source, error)}") from error
+        failure = load_failure(source, error, "FILE.py:CLASS")
+        raise PolicyError(f"--policy {target}: {failure}") from error
 
 
 def _declared(target: str, kind: type[Policy]) -> type[Policy]:
@@ -121,15 +119,8 @@ def _declared(target: str, kind: type[Policy]) -> type[Policy]:
 
 
 def portable(policy: Policy, name: str) -> bytes:
-    """A pickle that another process can load, even of a class that was defined in a notebook."""
-    import cloudpickle
-
-    module = sys.modules.get(type(policy).__module__)
-    top = module.__name__.partition(".")[0] if module else "harness"
-    if module and top not in ("harness", "__main__") and PathFinder.find_spec(top) is None:
-        cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(policy))
+        return pickled(policy)
     except Exception as error:
         raise PolicyError(
             f"policy {name} cannot be copied to a trial's own process: {error}. "
@@ -166,29 +157,6 @@ def source_digest(policy: Policy) -> str | None:
         return hashlib.sha256(Path(inspect.getfile(type(policy))).read_bytes()).hexdigest()
     except (OSError, TypeError):
         return None
-
-
-def _run_file(path: Path) -> types.ModuleType:
-    name = f"batch_budget_policy_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
-    module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
-    # Compiled afresh: cached bytecode can hide an edit made within the same second.
-    code = compile(path.read_bytes(), str(path), "exec")
-    # As when Python runs a script, the file may import its neighbours.
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    exec(code, vars(module))
-    return module
-
-
-def _load_failure(source: str, error: BaseException) -> str:
-    if isinstance(error, FileNotFoundError) and error.filename == str(Path(source)):
-        return f"there is no file {source}. Check the path."
-    if isinstance(error, ModuleNotFoundError) and source.startswith(error.name or " "):
-        return f"there is no module {source}. Install it, or give FILE.py:CLASS."
-    if isinstance(error, SyntaxError):
-        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno}). Fix it there."
-    return f"loading {source} raised {describe_exception(error)}. Fix it there."
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,11 @@ class Packed(Policy):
     max_batch: int = 64
     max_wait_ms: float = 0
     max_tokens: int = 512
+    pack: bool = field(default=True, kw_only=True)
+    """False where nothing can be packed: batches are padded."""
 
     def layout(self, requests: Sequence[Request]) -> Layout:
-        return Layout.packed()
+        return Layout.packed() if self.pack else Layout.longest()
 
     def decide(self, waiting: Waiting, now_ns: int) -> Decision:
         members = self.choose(waiting)
@@ -33,9 +35,10 @@ class Packed(Policy):
 
     def choose(self, waiting: Waiting) -> list[Request]:
         members: list[Request] = []
-        tokens = 0
+        tokens = width = 0
         for request in waiting:
-            tokens += request.length
+            width = max(width, request.length)
+            tokens = tokens + request.length if self.pack else width * (len(members) + 1)
             if members and (tokens > self.max_tokens or len(members) == self.max_batch):
                 break
             members.append(request)
@@ -74,13 +77,22 @@ class Adaptive(Packed):
         call_ns = self._call_ns
         in_turn = heapq.merge(*waiting.lanes().values(), key=self._turn_ns)
         members = [next(in_turn)]
-        tokens = members[0].length
+        tokens = width = members[0].length
         for request in in_turn:
-            tokens += request.length
+            if self.pack:
+                tokens += request.length
+                work_ns = self.cost.packed_ns((request.length,)) - call_ns
+                saved_ns = call_ns
+            else:  # Its work includes the padding that it needs, or causes.
+                before_ns = self.cost.padded_ns(len(members), width)
+                width = max(width, request.length)
+                tokens = width * (len(members) + 1)
+                work_ns = self.cost.padded_ns(len(members) + 1, width) - before_ns
+                saved_ns = self.cost.padded_ns(1, request.length) - work_ns
             # Joining delays each member by this request's work, and saves a call for each
             # request that still waits.
-            delay_ns = len(members) * (self.cost.packed_ns((request.length,)) - call_ns)
-            saving_ns = (len(waiting) - len(members)) * call_ns
+            delay_ns = len(members) * work_ns
+            saving_ns = (len(waiting) - len(members)) * saved_ns
             if delay_ns > saving_ns or tokens > self.max_tokens or len(members) == self.max_batch:
                 break
             members.append(request)

@@ -33,7 +33,7 @@ LINEUP = Lineup(MANIFEST, find_cost=lambda engine: None)
 class ControlledClock(VirtualWorkers):
     """Workers for the live driver, which also play its callers, each at its own time."""
 
-    warm_pids = ()
+    warm_pids, dimensions, faults = (), None, dict[str, str]()
 
     def __init__(self, conditions, events):
         super().__init__(conditions, exact_timing(COST))
@@ -93,7 +93,7 @@ def serve(name, calls, conditions):
     events = []
     for at, lengths, deadline, cancel in calls:
         rows, sizes = [bytes(4 * n) for n in lengths], [5 * n for n in lengths]
-        call = Call(rows, sizes, deadline and (at + deadline) * MS)
+        call = Call(rows, lengths, sizes, deadline and (at + deadline) * MS)
         events.append((at * MS, lambda call=call: live.submit(call)))
         if cancel:
             events.append(((at + cancel) * MS, lambda call=call: live.withdraw(call)))
@@ -199,7 +199,7 @@ def test_a_policy_that_packs_only_under_a_backlog_has_both_graphs_from_the_start
             return Layout.packed() if len(requests) > 40 else Layout.longest()
 
     def layouts(policy):
-        setup = worker_setup(Lineup(MANIFEST).contender("mine", policy))
+        setup = worker_setup(Lineup(MANIFEST).contender("mine", policy), Conditions())
         return {layout.kind for _, layout in setup.warmups}
 
     assert (layouts(Lazy()), layouts(load_policy("packed"))) == ({"own", "packed"}, {"packed"})

@@ -10,7 +10,6 @@ from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.model import sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
-from harness.model.dimensions import vector_size
 from harness.model.manifest import Quantize, load_manifest
 from harness.model.packed import attention, cache
 from harness.model.pin.init import pin
@@ -46,7 +45,7 @@ def test_every_graph_gives_the_vectors_of_sentence_transformers(name, manifest, 
         for layout in (Layout.own(), Layout.longest(), Layout.packed()):
             np.testing.assert_allclose(engine.encode(rows, layout), expected, atol=1e-5, rtol=0)
         assert np.array_equal(in_steps(engine, rows), engine.encode(rows, Layout.packed()))
-    assert vector_size(engine) == expected.shape[1]
+    assert engine.model.dimensions == expected.shape[1]
     assert capfd.readouterr().err == ""
 
 

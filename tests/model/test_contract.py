@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError
-from harness.model.dimensions import check_dimensions, shorten, vector_size
+from harness.model.dimensions import check_dimensions, shorten
 from harness.model.download import sha256_of
 from harness.model.load import load_manifest
 from harness.model.pin import int8
@@ -244,8 +244,8 @@ def test_dimensions_are_checked_before_any_inference(dimensions):
 
 def test_an_onnx_files_size_comes_from_its_graph():
     minilm = load_manifest("minilm")
-    assert vector_size(engine_for(minilm)) == 384
-    assert vector_size(engine_for(replace(minilm, truncate_dim=128))) == 128
+    assert engine_for(minilm).model.dimensions == 384
+    assert engine_for(replace(minilm, truncate_dim=128)).model.dimensions == 128
 
 
 def test_a_workload_that_the_model_cannot_read_gets_a_warning():

@@ -16,7 +16,10 @@ USABLE_MEMORY = 0.8
 def check_room(groups: Sequence[tuple[WorkerSetup, int]]) -> None:
     """For so many workers of each setup, all at once. In doubt, one of each is tried out."""
     usable, most = USABLE_MEMORY * free_memory_bytes(), max(count for _, count in groups)
-    if most == 1 or sum(s.engine.model.most_worker_bytes * n for s, n in groups) <= usable:
+    if most == 1 or groups[0][0].on_thread:
+        return
+    known = not any(setup.engine.foreign for setup, _ in groups)
+    if known and sum(s.engine.model.most_worker_bytes * n for s, n in groups) <= usable:
         return
     needed = sum(_measured_bytes(setup) * count for setup, count in groups)
     if needed > usable:

@@ -11,7 +11,6 @@ from typing import Any
 
 from harness.core.batch import Layout
 from harness.model.engines.engine import Engine
-from harness.model.pooling import Row
 from harness.records.plan import Injection
 
 _HEADER = 4
@@ -41,12 +40,14 @@ def _read(descriptor: int, size: int) -> bytes:
 
 
 Shape = tuple[list[bytes], Layout]
-"""Rows of int32 token IDs, and their layout."""
+"""An engine's rows, and their layout."""
+CALL_TIMEOUT_MS = 120_000
+"""For a command that has no --batch-timeout-ms."""
 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    engine: Engine[Row]
+    engine: Engine[Any]
     warmups: list[Shape]
     """Run before the worker counts as ready. They say which layouts to load, even with no rows."""
     in_layers: bool = False
@@ -55,11 +56,25 @@ class WorkerSetup:
     """Time the encoder by the CPU time that it gets, and not by the wall."""
     inject: Injection | None = None
     cut_at: int | None = None
-    """With `inject`, this breaks the encoder on purpose."""
+    """With `inject`, the bytes of each row that the engine gets."""
     unscaled: bool = False
     """Leave normalising and `truncate_dim` to the receiver, since each live call may choose."""
+    on_thread: bool = False
+    """A worker is a thread of this process."""
+    timeout_ms: float = CALL_TIMEOUT_MS
+    """This and the rest are for a foreign engine. It bounds a call of the warm-up, or a silence."""
+    strict: bool = False
+    """A failed batch is an error, and not just its requests' outcome."""
+    metered: bool = False
+    """Each reply says how the engine has behaved."""
+
+
+class Warming:
+    """A foreign engine is loaded, and a call of its warm-up begins."""
 
 
 @dataclass(frozen=True)
 class Ready:
     resting_bytes: int
+    dimensions: int | None
+    """Of the warm-up's vectors."""

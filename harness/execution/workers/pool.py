@@ -14,11 +14,13 @@ from typing import Any, Self
 import psutil
 
 from harness.core.batch import Job
-from harness.core.errors import HarnessError, MachineError
+from harness.core.errors import HarnessError, InputError, MachineError
 from harness.core.request import NS_PER_MS, NS_PER_S, WORKER_DIED, WORKER_STALLED, Request
 from harness.execution.loop import Done
 from harness.execution.workers import messages
-from harness.execution.workers.messages import Ready, WorkerSetup
+from harness.execution.workers.conduct import Conduct, EngineFault, lost, thread_limits
+from harness.execution.workers.messages import Ready, Warming, WorkerSetup
+from harness.execution.workers.thread import ThreadChild
 from harness.machine.child import Child
 from harness.machine.cpus import allowed_cpus
 from harness.records.plan import Fault
@@ -27,15 +29,16 @@ START_TIMEOUT_NS = 300 * NS_PER_S
 START_ATTEMPTS = 3
 LOOK_NS = 5 * NS_PER_S
 """A loading worker that has not worked between two looks is stuck."""
+_PROCESS = "harness.execution.workers.process"
 
 RowOf = Callable[[Request], bytes]
-"""Gives a request's int32 token IDs."""
+"""Gives a request's row, as its engine made it."""
 
 
 @dataclass
 class _Worker:
     number: int
-    child: Child
+    child: Child | ThreadChild
     descriptor: int
     overdue_ns: int | None
     """When it is given up for stalled. None while it is idle."""
@@ -43,15 +46,18 @@ class _Worker:
     job: Job | None = None
     looks: int = 0
     worked_s: float = 0.0
+    idle_ns: int = 0
+    warming: bool = False
 
-    def still_loading(self) -> bool:
-        """Whether it has worked since the last look, or waits for the disk, and has time left."""
+    def still_loading(self, patience_ns: int) -> bool:
+        """Whether it has worked lately, or waits for the disk, and has time left."""
         self.looks, before_s = self.looks + 1, self.worked_s
         with suppress(psutil.Error):
             process = psutil.Process(self.child.pid)
             self.worked_s = sum(process.cpu_times()[:2])
             busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-            return (busy or self.worked_s > before_s) and self.has_time()
+            self.idle_ns = 0 if busy or self.worked_s > before_s else self.idle_ns + LOOK_NS
+            return self.idle_ns < patience_ns and self.has_time()
         return False
 
     def has_time(self) -> bool:
@@ -70,6 +76,12 @@ class ProcessWorkers:
         """Returns once every worker is warm, with the clock at zero."""
         self.restarts = 0
         self.resting_bytes = 0
+        self.dimensions: int | None = None
+        self.conduct = Conduct()
+        self.faults: dict[str, str] = {}
+        """For a foreign engine: by reason, its last failure in words that quote no text."""
+        self._foreign, self._started = setup.engine.foreign, False
+        self._patience_ns = max(LOOK_NS, round(setup.timeout_ms * NS_PER_MS) * self._foreign)
         self._setup, self._row, self._on_spawn = setup, row, on_spawn
         self._timeout_ns = round(batch_timeout_ms * NS_PER_MS)
         self._bell, self._bell_pull = socket.socketpair()
@@ -77,7 +89,7 @@ class ProcessWorkers:
         self._workers: dict[int, _Worker] = {}  # by file descriptor
         self._numbered: dict[int, _Worker] = {}
         self.free: list[int] = []
-        self.warm_pids: frozenset[int] = frozenset()  # Replaced whole, so any thread may read it.
+        self.warm_pids: tuple[int, ...] = ()  # Replaced whole, so any thread may read it.
         self.reset_clock()
         try:
             # Loading takes the most memory, so no more load at once than there are CPUs.
@@ -89,7 +101,7 @@ class ProcessWorkers:
         except BaseException:
             self.close()
             raise
-        self.restarts = 0
+        self.restarts, self._started = 0, True
         self.reset_clock()
 
     def __enter__(self) -> Self:
@@ -143,7 +155,7 @@ class ProcessWorkers:
         for worker in list(self._workers.values()):
             if worker.overdue_ns is None or worker.overdue_ns > now_ns:
                 continue
-            if worker.job is None and worker.still_loading():
+            if not (worker.job or worker.warming) and worker.still_loading(self._patience_ns):
                 worker.overdue_ns = now_ns + LOOK_NS
             else:
                 self._replace(worker, WORKER_STALLED, ended)
@@ -178,21 +190,44 @@ class ProcessWorkers:
             self._replace(worker, WORKER_DIED, ended)
             return
         if worker.job is not None:
-            ended.append(Done(worker.job, *message))
+            ended.append(done := Done(worker.job, *message[:-1]))
+            if done.failure and self._foreign:
+                self._blame(done.failure, EngineFault(*message[-1]))
+            elif not done.failure and message[-1]:
+                self.conduct = Conduct(*message[-1])
+        elif isinstance(message, Warming):
+            worker.warming, worker.overdue_ns = True, self.now_ns() + self._patience_ns
+            return
         elif isinstance(message, Ready):
-            self.resting_bytes = message.resting_bytes
-            self.warm_pids |= {worker.child.pid}
+            self.resting_bytes, self.dimensions = message.resting_bytes, message.dimensions
+            self.warm_pids += (worker.child.pid,)
         elif isinstance(message, HarnessError):
             raise message
+        elif self._foreign:
+            raise InputError(message.told(self._setup.engine.name, quoting=True))
         else:
-            raise MachineError(f"the encoder failed in warm-up: {message}. Check the manifest.")
+            raise MachineError(
+                f"the encoder failed in warm-up: {message.message}. Check the manifest."
+            )
         worker.job, worker.overdue_ns, worker.attempts = None, None, 0
         self.free.append(worker.number)
 
+    def _blame(self, failure: str, fault: EngineFault) -> None:
+        name = self._setup.engine.name
+        if self._setup.strict or not self._started:
+            raise InputError(fault.told(name, quoting=True))
+        self.faults[failure] = fault.told(name, quoting=False)
+
     def _replace(self, worker: _Worker, failure: str, ended: list[Done]) -> None:
         del self._workers[worker.descriptor]
-        self.warm_pids -= {worker.child.pid}
+        self.warm_pids = tuple(w.child.pid for w in self._workers.values() if not w.attempts)
         worker.child.kill()
+        if self._foreign and (worker.job or worker.attempts or failure == WORKER_STALLED):
+            allowed_ms = (
+                self._patience_ns / NS_PER_MS if worker.attempts else self._setup.timeout_ms
+            )
+            loading = bool(worker.attempts and not worker.warming)
+            self._blame(failure, lost(failure == WORKER_STALLED, loading, allowed_ms))
         if worker.number in self.free:
             self.free.remove(worker.number)
         if worker.job is not None:
@@ -212,13 +247,16 @@ class ProcessWorkers:
         self._spawn(worker.number, worker.attempts + 1)
 
     def _spawn(self, number: int, attempts: int) -> None:
-        child = Child("harness.execution.workers.process")
+        setup = self._setup
+        limits = thread_limits(setup.engine.threads) if self._foreign else {}
+        child = ThreadChild(setup) if setup.on_thread else Child(_PROCESS, env=limits)
         worker = _Worker(
             number, child, child.connection.fileno(), self.now_ns() + LOOK_NS, attempts
         )
         self._workers[worker.descriptor] = self._numbered[number] = worker
         with suppress(OSError):
-            child.connection.send(self._setup)
+            if not setup.on_thread:
+                child.connection.send(setup)
         self._on_spawn(child.pid)
 
 

@@ -14,7 +14,7 @@ from harness.execution.contender import Contender, Lineup
 from harness.execution.workload import TokenisedTrace, Workload, admit, stage
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
-from harness.model.model import Model
+from harness.model.engines.engine import Engine
 from harness.policies.contender import split_contender
 from harness.policies.load import portable, source_digest
 from harness.policies.spec import describe_cost, settings_of, spec_of, takes_cost
@@ -76,25 +76,28 @@ class LocalRunner:
         """`cost` is for `engine`, which the contenders have that set nothing after an @."""
         self.lineup, self.engine = lineup, lineup.engine()
         self.model = self.engine.model
-        self._admitted: dict[Model, TokenisedTrace] = {}
+        self._admitted: dict[Engine[Any], TokenisedTrace] = {}
         if cost is not None:
             lineup.set_cost(self.engine, cost)
 
-    def admit(self, trace: Trace, model: Model | None = None) -> TokenisedTrace:
-        model = model or self.model
+    def admit(self, trace: Trace, engine: Engine[Any] | None = None) -> TokenisedTrace:
+        engine = engine or self.engine
+        model, row_of = engine.model, engine.row if self.makes_texts else None
         if self.makes_texts:
-            _ = model.files  # The large download goes first, and fails before any work is spent.
-        return admit(trace, model.manifest, model.tokenizer, make_texts=self.makes_texts)
+            engine.fetch()  # The large download goes first, and fails before any work is spent.
+        return admit(
+            trace, model.manifest, model.tokenizer, make_texts=self.makes_texts, row_of=row_of
+        )
 
     def as_met_by(self, workload: Workload, policy: PolicyInfo) -> tuple[Contender, Workload]:
         """The same arrivals, with that contender's workers and threads, read by its model."""
         own, conditions = self.lineup.contender(policy.spec), policy.conditions(workload.conditions)
-        model, trace = own.model, workload.tokenised.trace
-        if model is not self.model and model.manifest.digest != self.model.manifest.digest:
-            if model not in self._admitted or self._admitted[model].trace is not trace:
-                self._admitted[model] = self.admit(trace, model)
+        engine, trace = own.engine, workload.tokenised.trace
+        if engine is not self.engine and _reading(engine) != _reading(self.engine):
+            if engine not in self._admitted or self._admitted[engine].trace is not trace:
+                self._admitted[engine] = self.admit(trace, engine)
             times = workload.scenario.arrival_ns
-            workload = stage(self._admitted[model], conditions, arrival_ns=times)
+            workload = stage(self._admitted[engine], conditions, arrival_ns=times)
         timetable = dataclasses.replace(workload.timetable, layers=own.layers)
         return own, dataclasses.replace(workload, timetable=timetable, conditions=conditions)
 
@@ -150,6 +153,7 @@ class LocalRunner:
             workers=own.workers,
             variant=variant,
             engine=own.engine.name,
+            padding_assumed=own.engine.takes_texts,
         )
 
 
@@ -161,6 +165,11 @@ def note_lengths(trial: Trial, shared: Workload, own: Workload) -> Trial:
     ):
         trial.length, trial.truncated = own.tokenised.lengths, own.tokenised.truncated
     return trial
+
+
+def _reading(engine: Engine[Any]) -> object:
+    """Equal for two engines that make the same rows of a trace."""
+    return engine.model.manifest.digest, engine.takes_texts, type(engine).row
 
 
 def _plain(cost: CostModel | None) -> dict[str, Any] | None:

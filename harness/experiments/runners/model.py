@@ -3,33 +3,39 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate
+from typing import Any
 
 from msgspec.structs import replace
 
 from harness.analysis.equality import Vectors, check_equality
 from harness.core.batch import Layout
+from harness.core.engine import DEFAULT_ENGINE
+from harness.core.errors import InputError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
-from harness.execution.contender import Contender, Lineup
+from harness.execution.contender import Lineup
+from harness.execution.workers.direct import Direct
 from harness.execution.workers.memory import USABLE_MEMORY, check_room
-from harness.execution.workers.messages import Shape, WorkerSetup
+from harness.execution.workers.messages import CALL_TIMEOUT_MS, Shape, WorkerSetup
 from harness.execution.workers.turns import IDLE_KEPT_NS
 from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
+from harness.experiments.runners.distance import from_float32
 from harness.experiments.runners.trial import TrialSetup, interleave, replay
 from harness.files.vectors import Vector, VectorStore
 from harness.machine.cpus import available_cpus, free_memory_bytes
+from harness.model.engines.engine import Engine
 from harness.model.engines.reference import Reference
-from harness.policies.contender import split_contender
 from harness.policies.load import portable
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
-from harness.records.trial import BatchRecord, Trial
+from harness.records.trial import BatchRecord, Distance, Trial
 
 START_UP_S = 1.2
 _REHEARSED_REQUESTS = 5000
+_KEPT_CHARACTERS = 64
+"""By `--inject truncate`, at most: an engine that takes texts may cut long ones itself."""
 
 
 class ModelRunner(LocalRunner):
@@ -37,17 +43,28 @@ class ModelRunner(LocalRunner):
 
     def __init__(self, lineup: Lineup) -> None:
         super().__init__(lineup)
-        self.reference = cache(Reference)
+        self._direct: dict[Engine[Any], Direct] = {}
+        self._references: dict[Engine[Any], Reference] = {}
+        self._distances: dict[Engine[Any], Distance | None] = {}
         self._rehearsed: dict[str, tuple[WorkerSetup, int]] = {}
+
+    def direct(self, engine: Engine[Any], timeout_ms: float = CALL_TIMEOUT_MS) -> Direct:
+        return self._direct.setdefault(engine, Direct(engine, timeout_ms))
+
+    def reference(self, engine: Engine[Any]) -> Reference:
+        if engine not in self._references:
+            self._references[engine] = Reference(engine, self.direct(engine).encode)
+        return self._references[engine]
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         dry = self.dry_run(workload, policy)
         workers = policy.conditions(workload.conditions).workers
         if policy.label not in self._rehearsed:
-            own = _worker_setup(*self.as_met_by(workload, policy), dry, cpu_clock=False), workers
+            own = self._worker_setup(workload, policy, dry, cpu_clock=False), workers
             baseline = list(self._rehearsed.values())[: self.interleave]
             check_room([*baseline, own])
             self._rehearsed[policy.label] = own
+        self.interleave = self.interleave and not self._needs_wall([policy])
         at_once = min(workers, max(available_cpus(), 1))
         start_s = START_UP_S * workers / at_once
         if not self.interleave:
@@ -61,7 +78,7 @@ class ModelRunner(LocalRunner):
         """As many as fit if the largest come together, and never fewer than a pair."""
         needs = [
             policy.conditions(plan.conditions).workers
-            * self.lineup.contender(policy.spec).model.most_worker_bytes
+            * self.direct(self.lineup.contender(policy.spec).engine).worker_bytes
             for policy in plan.policies
         ]
         free = USABLE_MEMORY * free_memory_bytes()
@@ -80,14 +97,27 @@ class ModelRunner(LocalRunner):
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         stores = [VectorStore() for _ in entries]
         setups = [self._setup(*e, s, cpu_clock=True) for e, s in zip(entries, stores, strict=True)]
-        return [
-            self._checked(*entry, trial, store, tick)
-            for entry, trial, store in zip(entries, interleave(setups, tick), stores, strict=True)
-        ]
+        policies = [policy for _, policy in entries]
+        if not self._needs_wall(policies):
+            each = zip(entries, interleave(setups, tick), stores, strict=True)
+            trials = [self._checked(*entry, trial, store, tick) for entry, trial, store in each]
+            if not self._needs_wall(policies):  # The check has now seen it with every text.
+                return trials
+        return [self.in_real_time(*entry, tick) for entry in entries]
+
+    def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
+        """Turns would not do either: what an engine waits for goes on during the others'."""
+        engines = [self.lineup.contender(policy.spec).engine for policy in policies]
+        return any(self.direct(engine).conduct.needs_wall(engine.threads) for engine in engines)
 
     def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
         """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
         own, met = self.as_met_by(workload, policy)
+        if own.engine.takes_texts and met.conditions.inject in ("no-mask", "wrong-resume"):
+            raise InputError(
+                f"--inject {met.conditions.inject} cannot strike engine {own.engine.name}, which "
+                "pads by itself and never pauses. Try swap, stale, nan, drop or truncate."
+            )
         start = dataclasses.replace(
             met.timetable, requests=met.timetable.requests[:_REHEARSED_REQUESTS]
         )
@@ -97,9 +127,11 @@ class ModelRunner(LocalRunner):
         self, workload: Workload, policy: PolicyInfo, store: VectorStore, *, cpu_clock: bool
     ) -> TrialSetup:
         own, met = self.as_met_by(workload, policy)
-        workers = _worker_setup(own, met, self.dry_run(workload, policy), cpu_clock=cpu_clock)
+        dry = self.dry_run(workload, policy)
+        workers = self._worker_setup(workload, policy, dry, cpu_clock=cpu_clock)
         instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
-        alone, rows = replace(policy, spec=split_contender(policy.spec)[0]), met.tokenised.rows
+        alone = replace(policy, spec=own.source if isinstance(own.source, str) else policy.spec)
+        rows = met.tokenised.rows
         return TrialSetup(
             alone, instance, own.cost, met.timetable, rows, met.conditions, workers, store.fileno()
         )
@@ -124,19 +156,37 @@ class ModelRunner(LocalRunner):
         completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
         vectors = Vectors(completed, met.scenario.id, rows, store.get, expected)
         trial.equality = check_equality(vectors, own.engine.tolerance)
+        engine = own.engine
+        trial.engine_waits, trial.engine_threads = self.direct(engine).conduct
+        if engine.name != DEFAULT_ENGINE and engine not in self._distances:
+            self._distances[engine] = from_float32(self.direct(engine), met.tokenised.trace)
+        trial.from_float32 = self._distances.get(engine)
         return note_lengths(trial, workload, met)
 
-
-def _worker_setup(own: Contender, met: Workload, dry: Trial, *, cpu_clock: bool) -> WorkerSetup:
-    inject, tokenised = met.conditions.inject, met.tokenised
-    return WorkerSetup(
-        own.engine,
-        warmups(tokenised, dry.batches or [], own.model.manifest.warmups),
-        in_layers=bool(own.layers),
-        cpu_clock=cpu_clock,
-        inject=inject,
-        cut_at=max(max(map(len, tokenised.rows)) // 8, 1) if inject == "truncate" else None,
-    )
+    def _worker_setup(
+        self, workload: Workload, policy: PolicyInfo, dry: Trial, *, cpu_clock: bool
+    ) -> WorkerSetup:
+        """A foreign engine is first tried on the warm-up, which shows how it behaves."""
+        own, met = self.as_met_by(workload, policy)
+        engine, conditions, cut_at = own.engine, met.conditions, None
+        shapes = warmups(met.tokenised, dry.batches or [], own.model.manifest.warmups)
+        direct = self.direct(engine, conditions.batch_timeout_ms)
+        if engine.foreign and policy.label not in self._rehearsed:
+            for rows, layout in warmups(met.tokenised, dry.batches or [], 4):
+                _ = rows and direct.encode(rows, layout)
+        if conditions.inject == "truncate":
+            cut_at = 4 * max(max(map(len, met.tokenised.rows)) // 8, 1)
+            cut_at = min(cut_at, _KEPT_CHARACTERS) if engine.takes_texts else cut_at
+        return WorkerSetup(
+            engine,
+            shapes,
+            in_layers=bool(own.layers),
+            cpu_clock=cpu_clock,
+            inject=conditions.inject,
+            cut_at=cut_at,
+            timeout_ms=conditions.batch_timeout_ms,
+            strict=not conditions.faults,
+        )
 
 
 def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: int) -> list[Shape]:

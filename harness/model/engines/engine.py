@@ -1,8 +1,12 @@
-"""The interface of an engine. The built-in ones use nothing else."""
+"""The interface of an engine. The built-in ones use nothing else.
 
+Between the tokenizer and a worker, a text is a row of bytes. Only its engine knows what they are.
+"""
+
+from collections.abc import Iterator
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any, ClassVar, Generic, TypeVar, final
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, cast, final
 
 import numpy as np
 
@@ -12,21 +16,43 @@ from harness.model.batches import Pass
 from harness.model.model import Model
 from harness.model.pooling import Floats
 
+if TYPE_CHECKING:
+    from harness.model.tokenizer import Tokens
+
 Input = TypeVar("Input")
-"""What an engine takes for one text. For the built-in ones, a row of token IDs."""
+"""What an engine takes for one text: an array of token IDs, or with `takes_texts` a string."""
+
+
+class Origin(Protocol):
+    """A user's code."""
+
+    is_object: bool
+
+    @property
+    def versions(self) -> dict[str, str]: ...
+
+    def open(self, model: Model, threads: int) -> "Engine[Any]": ...
+
+
+class NotVectors(InputError):
+    """What an engine returned, in words that quote none of it."""
 
 
 class Engine(Generic[Input]):
     """Runs one model's batches on so many threads. A subclass needs only `run`.
 
     Making one is cheap: every process that plans or measures has one. Only workers `load` it, each
-    its own copy. `embed` calls `run` from several threads at once.
+    its own copy. `embed` calls `run` from several threads at once, unless it is `foreign`.
     """
 
-    name: ClassVar[str]
+    name: str
     layouts: ClassVar[frozenset[LayoutKind]] = frozenset({"own", "longest"})
     packages: ClassVar[tuple[str, ...]] = ()
     """The distributions whose versions decide its speed and its vectors."""
+    takes_texts: ClassVar[bool] = False
+    """It tokenises and pads by itself. The manifest's tokenizer then only counts."""
+    origin: Origin | None = None
+    _width: int | None = None
 
     def __init__(self, model: Model, threads: int) -> None:
         self.model, self.threads = model, threads
@@ -35,13 +61,34 @@ class Engine(Generic[Input]):
         """One call of the model: a finished float32 vector for each input, in their order."""
         raise NotImplementedError
 
+    def row(self, tokens: "Tokens") -> bytes:
+        """What a worker is sent for a text."""
+        return tokens.kept_text().encode() if self.takes_texts else tokens.ids.tobytes()
+
+    def input(self, row: bytes) -> Input:
+        """What `run` takes for that row, or for a start of it, which `--inject truncate` sends."""
+        return cast(
+            Input, row.decode(errors="ignore") if self.takes_texts else np.frombuffer(row, np.int32)
+        )
+
+    @property
+    def applies_manifest(self) -> bool:
+        """It runs the manifest's model, with its prompts, and ends in `model.pooler`."""
+        return not self.takes_texts
+
+    @property
+    def foreign(self) -> bool:
+        """It may hang, exit, wait or start threads. So it runs in workers alone, and is watched."""
+        return self.origin is not None
+
+    def fetch(self) -> None:
+        """Download and check its files."""
+        if self.applies_manifest:
+            _ = self.model.files
+
     def prepare(self, layout: Layout) -> None:
         """Once, before any worker starts: build what the layout needs, or refuse it."""
-        if layout.kind not in self.layouts:
-            raise InputError(
-                f"engine {self.name} has no {layout.kind} layout, and a policy asked for it. "
-                "Use another policy, such as token-budget."
-            )
+        self.require(layout)
 
     def load(self, layout: Layout, in_layers: bool = False) -> None:
         """Load now what `run` needs for the layout, or `begin` does, so that no batch pays."""
@@ -62,8 +109,9 @@ class Engine(Generic[Input]):
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """For a result's provenance, and a cost model's key. A digest of source may be one."""
-        return {package: version(package) for package in self.packages}
+        """For a result's provenance, and a cost model's key."""
+        own = {package: version(package) for package in self.packages}
+        return own | (self.origin.versions if self.origin else {})
 
     @final
     @property
@@ -74,13 +122,47 @@ class Engine(Generic[Input]):
         return f"engine {self.name} has no packed layout"
 
     @final
+    def require(self, layout: Layout) -> None:
+        if layout.kind not in self.layouts:
+            raise InputError(
+                f"engine {self.name} has no {layout.kind} layout, and a policy asked for it. "
+                "Use another policy, such as longest or token-budget."
+            )
+
+    @final
+    def check_prompt(self, name: str | None) -> None:
+        if name is not None and not self.applies_manifest:
+            raise InputError(
+                f"engine {self.name} gets each text as it is, so no prompt can be named. "
+                "Put the prompt in the text, or in the function."
+            )
+        self.model.manifest.prompt(name)
+
+    @final
     def encode(self, inputs: list[Input], layout: Layout) -> Floats:
         """A batch in any layout. Under `own`, that is a call for each input."""
-        ran = self.model.layout(layout)
+        ran, run = self.model.layout(layout), self._checked_run if self.origin else self.run
         if layout.kind == "own" and len(inputs) > 1:
-            return np.concatenate([self.run([each], ran) for each in inputs])
-        return self.run(inputs, ran)
+            return np.concatenate([run([each], ran) for each in inputs])
+        return run(inputs, ran)
+
+    def _checked_run(self, inputs: list[Input], layout: Layout) -> Floats:
+        self.require(layout)
+        count = len(inputs)
+        found: Any = self.run(inputs, layout)
+        found = list(found) if isinstance(found, Iterator) else found
+        try:
+            vectors = np.asarray(found, np.float32)
+            what = f"shape {vectors.shape}" if vectors.ndim else f"a {type(found).__name__}"
+        except Exception:
+            vectors, what = np.empty(0, np.float32), f"a {type(found).__name__} that is no array"
+        if vectors.ndim != 2 or len(vectors) != count or not vectors.size:
+            raise NotVectors(f"returned {what} for a batch of {count}")
+        if self._width not in (None, vectors.shape[1]):
+            raise NotVectors(f"returned vectors of {self._width}, and then of {vectors.shape[1]}")
+        self._width = vectors.shape[1]
+        return vectors.copy()  # It may write its next answer into the same memory.
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker's copy has nothing loaded."""
-        return type(self), (self.model, self.threads)
+        return self.origin.open if self.origin else type(self), (self.model, self.threads)

@@ -1,0 +1,157 @@
+"""A user's engine: a function from texts to vectors, or a subclass of `Engine`.
+
+Only a worker imports a function, so its model is loaded there alone, and under the thread limit.
+"""
+
+import hashlib
+import inspect
+import marshal
+import pickle
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from functools import cached_property, partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from harness.core.batch import Layout
+from harness.core.engine import EngineSpec, engine_name
+from harness.core.errors import InputError, suggest
+from harness.machine.users_code import load_failure, load_module, pickled
+from harness.model.engines.engine import Engine
+from harness.model.engines.sources import SOURCE, defines_class, module_file, versions_behind
+from harness.model.model import Model
+from harness.model.pooling import Floats
+
+STATE = "engine state"
+"""Among an object's versions: what tells it from others that its source file can make."""
+
+
+class Function(Engine[str]):
+    takes_texts = True
+
+    def __init__(self, model: Model, threads: int, find: Callable[[], Any]) -> None:
+        super().__init__(model, threads)
+        self._find = find
+
+    def load(self, layout: Layout, in_layers: bool = False) -> None:
+        _ = self._function
+
+    def run(self, inputs: list[str], layout: Layout) -> Floats:
+        vectors: Floats = self._function(inputs)
+        return vectors
+
+    @cached_property
+    def _function(self) -> Any:
+        found = self._find()
+        if inspect.iscoroutinefunction(found):
+            remedy = "It is async. Give a plain function, or check it with `verify --function`."
+        elif isinstance(found, type):
+            remedy = "It is a class from another file. Name the file that defines it."
+        elif not callable(found):
+            remedy = f"It is of type {type(found).__name__}. Give a function of a list of texts."
+        else:
+            return found
+        raise InputError(f"--engine {self.name}: {remedy}")
+
+
+class UsersCode:
+    """Where an engine comes from. A copy in another process opens the same one."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        self.name = engine_name(spec)
+        self._object: Any = None if isinstance(spec, str) else spec
+        self._pickle = b""
+        self.is_object = self._object is not None
+        self._is_class = isinstance(spec, type)
+        if not self.is_object:
+            self._source, _, self._attribute = self.name.rpartition(":")
+            self._file = self._located()
+            self._is_class = defines_class(self._file, self._attribute)
+
+    def open(self, model: Model, threads: int) -> Engine[Any]:
+        if not self._is_class:
+            engine: Engine[Any] = Function(model, threads, self._find)
+        else:
+            with redirect_stdout(sys.stderr):
+                engine = self._instance(self._find(), model, threads)
+        engine.name, engine.origin = self.name, self
+        return engine
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        if not self.is_object:
+            return versions_behind(self._file, "" if self._source.endswith(".py") else self._source)
+        inner = inspect.unwrap(self._object)
+        inner = inner.func if isinstance(inner, partial) else inner
+        inner = inner if inspect.isroutine(inner) or self._is_class else type(inner)
+        state = {STATE: hashlib.sha256(_plain_state(self._object).encode()).hexdigest()}
+        with suppress(OSError, TypeError):
+            return versions_behind(Path(inspect.getfile(inner)), inner.__module__ or "") | state
+        code = marshal.dumps(getattr(inner, "__code__", None), 2)  # It has no file: a notebook's.
+        return {SOURCE: hashlib.sha256(code).hexdigest()} | state
+
+    def _located(self) -> Path:
+        source = self._source
+        file = Path(source) if source.endswith(".py") else module_file(source)
+        if file and file.is_file():
+            return file.absolute()
+        lack = f"file {source}. Check the path."
+        if not source.endswith(".py"):
+            lack = f"module {source}. Install it, or give FILE.py:NAME."
+        raise InputError(f"--engine {self.name}: there is no {lack}")
+
+    def _find(self) -> Any:
+        if self.is_object:
+            return pickle.loads(self._pickle) if self._object is None else self._object
+        source, attribute = self._source, self._attribute
+        try:
+            module = load_module(str(self._file) if source.endswith(".py") else source)
+        except (Exception, SystemExit) as error:
+            failure = load_failure(source, error, "FILE.py:NAME")
+            raise InputError(f"--engine {self.name}: {failure}") from error
+        try:
+            return attrgetter(attribute)(module)
+        except AttributeError:
+            names = [name for name, value in vars(module).items() if callable(value)]
+            remedy = suggest(attribute, names) if names else "Define a function of that name."
+            raise InputError(
+                f"--engine {self.name}: {source} has no {attribute}. {remedy}"
+            ) from None
+
+    def _instance(self, kind: Any, model: Model, threads: int) -> Engine[Any]:
+        if not (isinstance(kind, type) and issubclass(kind, Engine)):
+            raise InputError(
+                f"--engine {self.name}: it is a class, and no subclass of harness.Engine. "
+                "Make an instance, and name that or its method."
+            )
+        try:
+            return kind(model, threads)
+        except (Exception, SystemExit) as error:
+            failure = load_failure(kind.__name__, error, "FILE.py:NAME")
+            raise InputError(f"--engine {self.name}: {failure}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An object travels as bytes, which only a worker unpacks."""
+        if self.is_object and not self._pickle:
+            try:
+                self._pickle = pickled(self._object)
+            except Exception as error:
+                raise InputError(
+                    f"engine {self.name} cannot be copied to a worker's process: {error}. "
+                    "Give it as FILE.py:NAME."
+                ) from error
+        return vars(self) | {"_object": None}
+
+
+def _plain_state(value: Any) -> str:
+    """Its line, and the numbers and strings that it holds."""
+    held = [getattr(getattr(value, "__code__", None), "co_firstlineno", 0)]
+    for cell in getattr(value, "__closure__", None) or ():
+        with suppress(ValueError):
+            held.append(cell.cell_contents)
+    if isinstance(value, partial):
+        held += [_plain_state(value.func), *value.args, *value.keywords.values()]
+    held += getattr(getattr(value, "__self__", value), "__dict__", {}).values()
+    return repr([each for each in held if isinstance(each, str | int | float)])
