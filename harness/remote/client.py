@@ -8,7 +8,7 @@ import errno
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,7 +16,9 @@ from harness.core.errors import MachineError, missing_extra
 from harness.core.request import NS_PER_S, Outcome
 from harness.machine.open_files import allow_many_files
 from harness.machine.signals import usual_ctrl_c
-from harness.remote.protocols import MALFORMED, Answer, Route
+from harness.records.verification import TIMEOUT
+from harness.remote.protocols import Answer, Route
+from harness.targets.target import MALFORMED
 
 try:
     import aiohttp
@@ -26,8 +28,6 @@ except ModuleNotFoundError:
 NO_CONNECTION = "no_connection"
 TLS_FAILED = "tls_failed"
 CONNECTION_LOST = "connection_lost"
-TIMEOUT = "timeout"
-SILENCES = frozenset({NO_CONNECTION, TLS_FAILED, CONNECTION_LOST, TIMEOUT})
 TIMED_OUT = Answer(Outcome.FAILED, TIMEOUT)
 
 _MOST_BYTES_AN_INPUT = 4 * 2**20
@@ -35,7 +35,6 @@ _KEEP_ALIVE_S = 1.5
 """Below servers' usual 2 to 75, so that no call goes down a connection that is being closed."""
 _TICK_S = 0.5
 _BLOCK_NS = NS_PER_S // 2
-_SILENCES_BORNE = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,29 +90,6 @@ def play_in_blocks(
         gc.unfreeze()
 
 
-def ask_in_turn(
-    route: Route, texts: Iterable[str], timeout_s: float, take: Callable[[str, Answer], None]
-) -> None:
-    """Each text alone, once the one before is answered. It gives up on a server gone silent."""
-
-    async def ask() -> None:
-        silences = 0
-        async with _session(route) as session:
-            for text in texts:
-                try:
-                    async with asyncio.timeout(timeout_s):
-                        (answer,) = await _post(session, route, [text])
-                except TimeoutError:
-                    answer = TIMED_OUT
-                take(text, answer)
-                silences = silences + 1 if answer.reason in SILENCES else 0
-                if answer is TIMED_OUT or silences == _SILENCES_BORNE:
-                    return
-
-    with usual_ctrl_c():
-        asyncio.run(ask())
-
-
 async def _play(
     route: Route, calls: Sequence[Post], deliver: Deliver, turn: asyncio.Lock, block_ns: float
 ) -> list[int]:
@@ -127,13 +103,13 @@ async def _play(
         answers = None
         with suppress(TimeoutError):
             async with asyncio.timeout((call.give_up_ns - now_ns()) / NS_PER_S):
-                answers = await _post(session, route, call.texts)
+                answers = await post(connections, route, call.texts)
         end_ns = now_ns()
         if answers is None or end_ns > call.give_up_ns:  # A late wake-up must not beat a deadline.
             answers, end_ns = [call.given_up] * len(call.texts), call.give_up_ns
         deliver(number, answers, end_ns)
 
-    async with _session(route) as session, turn, asyncio.TaskGroup() as group:
+    async with session(route) as connections, turn, asyncio.TaskGroup() as group:
         started_ns, block_ends_ns = time.monotonic_ns(), block_ns
         open_calls: set[asyncio.Task[None]] = set()
         for number, call in enumerate(calls):
@@ -152,7 +128,7 @@ async def _play(
     return lateness_ns
 
 
-def _session(route: Route) -> aiohttp.ClientSession:
+def session(route: Route) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
         headers=route.headers,
@@ -161,9 +137,12 @@ def _session(route: Route) -> aiohttp.ClientSession:
     )
 
 
-async def _post(session: aiohttp.ClientSession, route: Route, texts: Sequence[str]) -> list[Answer]:
+async def post(
+    connections: aiohttp.ClientSession, route: Route, texts: Sequence[str]
+) -> list[Answer]:
     try:
-        async with session.post(route.url, data=route.body(texts), allow_redirects=False) as reply:
+        sent = connections.post(route.url, data=route.body(texts), allow_redirects=False)
+        async with sent as reply:
             body = bytearray()
             async for chunk in reply.content.iter_any():
                 body += chunk

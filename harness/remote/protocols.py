@@ -19,6 +19,8 @@ from harness.core.errors import InputError
 from harness.core.request import QUEUE_FULL, Outcome
 from harness.files.places import KEY_VARIABLE
 from harness.model.manifest import Manifest
+from harness.remote.api import Api, NoSuchPath
+from harness.targets.target import EXTRA, MALFORMED, MISSING, NULL
 
 Protocol = Literal["openai", "tei", "ollama"]
 """llama.cpp's own route takes OpenAI's calls, and its replies are told by their shape."""
@@ -28,15 +30,11 @@ _HARMLESS_QUERY = "api-version"
 _OLLAMA_IS_FULL = b"maximum pending requests exceeded"
 _TOO_LONG_FOR_LLAMA_CPP = b"is too large to process"
 
-MALFORMED = "malformed_reply"
 TOO_LARGE = "too_large"
 # A well-formed reply can still fail one of its inputs, in these ways.
-MISSING = "missing_result"
-EXTRA = "extra_result"
 MISSING_INDEX = "missing_index"
 REPEATED_INDEX = "repeated_index"
 UNKNOWN_INDEX = "unknown_index"
-NULL = "null_result"
 NULL_COMPONENTS = "null_components"
 WRONG_RESULTS = frozenset(
     {MISSING, EXTRA, MISSING_INDEX, REPEATED_INDEX, UNKNOWN_INDEX, NULL, NULL_COMPONENTS}
@@ -51,6 +49,8 @@ class Answer:
     reason: str | None = None
     vector: bytes | None = None
     """Float32."""
+    hint: str = ""
+    """Where `--response` went astray."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Route:
     protocol: Protocol = "openai"
     manifest: Manifest | None = None
     """Its rules go with each call, as far as the protocol has words for them."""
+    api: Api | None = None
+    """It takes the protocol's place."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -69,6 +71,8 @@ class Route:
 
     def body(self, texts: Sequence[str]) -> bytes:
         """ASCII, so that a lone surrogate travels as an escape, as it would from a browser."""
+        if self.api is not None:
+            return json.dumps(self.api.body(texts)).encode()
         inputs = texts[0] if len(texts) == 1 else list(texts)
         named = {"model": self.model} if self.model else {}
         bodies: dict[Protocol, dict[str, object]] = {
@@ -87,6 +91,12 @@ class Route:
             reply = json.loads(body)  # Unlike faster parsers, it reads the NaN that Python writes.
         except (ValueError, RecursionError):
             reply = None
+        if self.api is not None:
+            try:
+                return _by_position(self.api.rows(reply), inputs)
+            except NoSuchPath as error:
+                hint = "it is not JSON" if reply is None else str(error)
+                return [Answer(Outcome.FAILED, MALFORMED, hint=hint)] * inputs
         match self.protocol, reply:
             case ("tei", list(rows)) | ("ollama", {"embeddings": list(rows)}):
                 return _by_position(rows, inputs)

@@ -1,24 +1,19 @@
-"""One server behind a URL: reaching it, and what it answers to a text that comes alone."""
+"""One server behind a URL: reaching it, so that a mistake in its address shows at once."""
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from harness.core.errors import InputError, MachineError
-from harness.core.progress import Tick
+from harness.core.progress import unheard
 from harness.files.places import KEY_VARIABLE
-from harness.files.vectors import Vector, VectorStore
-from harness.remote.client import (
-    CONNECTION_LOST,
-    NO_CONNECTION,
-    TIMEOUT,
-    TLS_FAILED,
-    ask_in_turn,
-)
-from harness.remote.protocols import MALFORMED, Answer, Route, status_reason
+from harness.records.verification import TIMEOUT, Call
+from harness.remote.client import CONNECTION_LOST, NO_CONNECTION, TLS_FAILED
+from harness.remote.protocols import Route, status_reason
+from harness.remote.target import UrlTarget
+from harness.targets.greeting import GREETING, in_company
+from harness.targets.target import MALFORMED, Reply
 
-GREETING = "Is the pump in the second hall still running?"
-
+_IN_COMPANY_S = 5
 _DOWN = {
     NO_CONNECTION: "takes no connection. Start the server, and check the host and the port",
     TLS_FAILED: "fails the TLS handshake. Check the scheme; SSL_CERT_FILE names your own authority",
@@ -35,10 +30,12 @@ _ROUTES = (
 )
 _NOT_UNDERSTOOD = {
     MALFORMED: f"answers a plain sentence with a reply that cannot be read as one vector. {_ROUTES}"
-    " (which needs a model that pools, or --pooling)",
+    " (which needs a model that pools, or --pooling). For an API of your own, give --request and "
+    "--response",
     **{
         status_reason(status): f"answers {status} to a plain sentence. {_ROUTES}. "
-        "If the route is right, check the model's name, which --model sets"
+        "If the route is right, check the model's name, which --model sets. "
+        "For an API of your own, give --request and --response"
         for status in (400, 404, 405, 422)
     },
 }
@@ -55,53 +52,52 @@ _MISADDRESSED = {
 }
 
 
+@dataclass(frozen=True)
 class Server:
-    def __init__(self, route: Route, timeout_ms: float) -> None:
-        self.route, self.timeout_ms = route, timeout_ms
-        self.greeting = self.ask(GREETING)
-        self._vectors = VectorStore()
+    target: UrlTarget
+    greeting: Reply
+    """To one plain sentence that came alone."""
+    first_answer: Reply
+    """The same, or in company if it gave no answer alone."""
 
     @property
-    def greeting_vector(self) -> Vector | None:
-        vector = self.greeting.vector
-        return None if vector is None else np.frombuffer(vector, np.float32)
-
-    def ask(self, *texts: str) -> Answer:
-        """In turn. The last answer."""
-        answers: list[Answer] = []
-        ask_in_turn(self.route, texts, self.timeout_ms / 1000, lambda _, a: answers.append(a))
-        return answers[-1]
-
-    def learn(self, texts: Iterable[str], tick: Tick) -> None:
-        """Get the one-by-one answers that `alone` gives. A text is asked until it has one."""
-
-        def take(text: str, answer: Answer) -> None:
-            if answer.vector is not None:
-                self._vectors.put(text, answer.vector)
-            tick()
-
-        if new := [text for text in dict.fromkeys(texts) if self.alone(text) is None]:
-            ask_in_turn(self.route, new, self.timeout_ms / 1000, take)
-
-    def alone(self, text: str) -> Vector | None:
-        return self._vectors.get(text)
+    def reason(self) -> str:
+        """Why its first answer holds no vector."""
+        reply = self.first_answer
+        problems = (row for row in reply.rows if isinstance(row, str))
+        return TIMEOUT if reply.is_lost else next(problems, reply.error)
 
 
-def reach(routes: Sequence[Route], timeout_ms: float) -> Server:
+def reach(routes: Sequence[Route], timeout_s: float, *, verifying: bool = False) -> Server:
     """By the first of one URL's `routes` that the server understands.
 
     If it understands none, the first one's error is raised. Its other faults are findings.
     """
     tried = []
-    for route in routes:
-        tried.append(server := Server(route, timeout_ms))
-        if server.greeting.reason not in _NOT_UNDERSTOOD:
+    for target in map(UrlTarget, routes):
+        (greeting,) = (answer,) = target.play([Call((GREETING,))], timeout_s, unheard)
+        if greeting.is_lost and verifying:  # It may be up, and waiting for a full batch.
+            answer = in_company(target, min(timeout_s, _IN_COMPANY_S), unheard)
+        tried.append(server := Server(target, greeting, answer))
+        if server.reason not in _NOT_UNDERSTOOD:
             break
     else:
         server = tried[0]
-    route, reason = server.route, server.greeting.reason or ""
+    route, reason = server.target.route, server.reason
     if reason in _DOWN:
         raise MachineError(f"{route.url} {_DOWN[reason]}.")
+    if route.api is not None and reason == MALFORMED:
+        cause = server.target.last_error or "it does not lead to lists of numbers"
+        path = f"--response {'.'.join(route.api.path)}" if route.api.path else "With no --response"
+        raise InputError(
+            f"{path}: in the reply of {route.url}, {cause}. Give the dotted path to the vectors, "
+            "as in data.*.embedding."
+        )
+    if route.api is not None and reason in _NOT_UNDERSTOOD:
+        raise InputError(
+            f"--url {route.url} answers {reason.removeprefix('http_')} to a plain sentence. "
+            "Check the route, and that --request is the body that it takes."
+        )
     if route.protocol == "ollama" and reason == status_reason(404):
         raise InputError(
             f"--url {route.url} answers 404, as Ollama does for a model that it does not have. "

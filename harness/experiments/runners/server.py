@@ -1,40 +1,42 @@
 """Servers behind URLs as a runner: each URL stands where a policy would."""
 
-import dataclasses
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
 
-from msgspec.structs import replace
-
-from harness.analysis.equality import cosine
-from harness.core.errors import InputError
-from harness.core.progress import Tick
+from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
-from harness.execution.workload import TokenisedTrace, Workload, admit, text_of
-from harness.experiments.runners.base import Entrant, labels
-from harness.files.vectors import Vector, VectorStore
+from harness.engine.workload import Inputs, Workload
+from harness.experiments.options import Options
+from harness.experiments.runners.base import Entry
+from harness.experiments.subjects import IN_FLIGHT, Subject, calls_of, servers
+from harness.files.vectors import VectorStore
 from harness.machine.health import HealthMeter
-from harness.machine.provenance import provenance
-from harness.model.load import load_manifest
-from harness.model.manifest import Manifest
-from harness.options.declared import Options
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.result import Provenance
-from harness.records.trial import Equality, Trial
-from harness.remote.checks import Contract, Exchange, check_vectors
+from harness.records.trial import Equality, Mismatch, Trial
+from harness.records.verification import Call
 from harness.remote.client import TIMED_OUT, Deliver, Post, play_in_blocks
-from harness.remote.protocols import Answer, Route, check_url, key_from_environment, protocols_of
-from harness.remote.server import GREETING, Server, reach
-from harness.remote.texts import admit_unseen, plain_text_of
+from harness.remote.protocols import WRONG_RESULTS, Answer
+from harness.remote.target import UrlTarget
+from harness.targets.greeting import GREETING
 from harness.workloads.trace import Trace
 
-NO_MANIFEST = "none"
-IN_FLIGHT = "in_flight"
-_TOLERANCE = 1e-5
-_GUESS, _GUESS_SIZE = "minilm", 384
-_SAME_MODEL_COSINE = 0.9
-"""Quantisation leaves 0.98 or more. Another model of the same size gives far less."""
+_NEIGHBOURS = 1000
+"""A stray vector's owner is sought among so many requests on each side."""
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One trial against a server: what was sent, and what came back."""
+
+    subject: Subject
+    workload: Workload
+    texts: Sequence[str]
+    trial: Trial
+    received: VectorStore
 
 
 class ServerRunner:
@@ -42,40 +44,18 @@ class ServerRunner:
     interleave = False
 
     def __init__(self, options: Options, note: Callable[[str], None]) -> None:
-        """Asks each server for one vector, so that a wrong address fails before any trial.
-
-        With no manifest named, it tries the default one, and does without if that does not fit.
-        """
-        self.options = options
-        named = NO_MANIFEST not in options.manifest
-        manifest = _promised(options) if named else None
-        self.servers = _reach_all(options, manifest)
-        self.contract = Contract(manifest) if manifest else None
-        if self.contract and (stranger := self._stranger(self.contract)):
-            unlike = f"{stranger} does not answer as manifest {self.contract.manifest.name} would"
-            if not options.manifest:
-                self.contract = None
-                for server in self.servers.values():
-                    server.route = dataclasses.replace(server.route, manifest=None)
-                note(f"{unlike}, so its own one-by-one answers are the reference. See --manifest.")
-            else:
-                note(f"{unlike}. If it runs another model, use --manifest {NO_MANIFEST}.")
-        promised = self.contract.manifest.tolerance if self.contract else _TOLERANCE
-        self.tolerance = promised if options.tolerance is None else options.tolerance
+        """Asks each server for one vector, so that a wrong address fails before any trial."""
+        self._all = servers(options, note)
+        self._subjects = {subject.info.label: subject for subject in self._all.each}
 
     def provenance(self) -> Provenance:
-        return provenance(self.contract.manifest if self.contract else None)
+        return self._all.provenance()
 
     def describe(self, specs: Sequence[str]) -> tuple[PolicyInfo, ...]:
-        return tuple(
-            PolicyInfo(spec=url, label=label, settings=self._settings(self.servers[label]))
-            for url, label in zip(specs, labels(specs), strict=True)
-        )
+        return tuple(subject.info for subject in self._all.each)
 
-    def admit(self, trace: Trace) -> TokenisedTrace:
-        if self.contract is None:
-            return admit_unseen(trace)
-        return admit(trace, self.contract.manifest, self.contract.tokenizer, make_texts=True)
+    def admit(self, trace: Trace) -> Inputs:
+        return self._all.admit(trace)
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         return 0.5 + workload.scenario.duration_ns / NS_PER_S
@@ -84,37 +64,30 @@ class ServerRunner:
         return self.together([(workload, policy)], seed, tick)[0]
 
     def room(self, plan: Plan) -> int:
-        return len(self.servers)
+        return len(self._subjects)
 
-    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-        ready = [self._prepare(self.servers[policy.label], load) for load, policy in entries]
+    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+        ready = [self._prepare(self._subjects[policy.label], load) for load, policy in entries]
         machine = HealthMeter(None)
-        replays = [(exchange.server.route, posts, deliver) for exchange, posts, deliver in ready]
+        replays = [
+            (cast(UrlTarget, exchange.subject.target).route, posts, deliver)
+            for exchange, posts, deliver in ready
+        ]
         healths = [machine.health(lateness_ns) for lateness_ns in play_in_blocks(replays, tick)]
         for (exchange, *_), health in zip(ready, healths, strict=True):
-            exchange.trial.health, exchange.trial.equality = health, self.check(exchange, tick)
+            exchange.trial.health, exchange.trial.equality = health, _check(exchange, tick)
             exchange.trial.method = "alternated" if len(entries) > 1 else "real-time"
         return [exchange.trial for exchange, *_ in ready]
 
-    def calls(self, workload: Workload) -> list[list[int]]:
-        """The requests of each call. A call leaves when its last member arrives.
-
-        One connection ends at one time, so requests share it only if they would end together.
-        """
-        calls = defaultdict(list)
-        for request in workload.timetable.requests:
-            cancel_ns = workload.tokenised.trace.requests[request.index].cancel_ns
-            times = request.arrival_ns, request.deadline_ns, cancel_ns
-            calls[request.call, times].append(request.index)
-        return list(calls.values())
-
-    def check(self, exchange: Exchange, tick: Tick) -> Equality:
-        return check_vectors(exchange, self.contract, self.tolerance, tick)
-
-    def _prepare(self, server: Server, workload: Workload) -> tuple[Exchange, list[Post], Deliver]:
-        texts, refusals = self._texts(workload.tokenised.trace), workload.tokenised.refusals
-        groups = sorted(self.calls(workload), key=max)
-        calls = [_call(workload, members, texts, server.timeout_ms) for members in groups]
+    def _prepare(
+        self, subject: Subject, workload: Workload
+    ) -> tuple[Exchange, list[Post], Deliver]:
+        texts, refusals = self._all.texts(workload.inputs.trace), workload.inputs.refusals
+        groups = sorted(calls_of(workload), key=max)
+        if subject.target.traits.one_text:
+            groups = [[index] for index in range(len(texts))]
+        timeout_s = subject.pace.longest_s
+        calls = [_call(workload, members, texts, timeout_s * 1000) for members in groups]
         size, received = len(texts), VectorStore()
         trial = Trial(
             outcome=[Outcome.UNFINISHED] * size,
@@ -136,72 +109,40 @@ class ServerRunner:
 
         # This warms the server up, and waits out the backlog that the last trial left in it.
         longest = max((t for i, t in enumerate(texts) if i not in refusals), key=len, default="")
-        server.ask(GREETING, longest or GREETING, GREETING)
-        return Exchange(server, workload, texts, groups, trial, received), calls, deliver
-
-    def _texts(self, trace: Trace) -> list[str]:
-        if self.contract is None:
-            return [plain_text_of(arrival, n) for n, arrival in enumerate(trace.requests)]
-        tokenizer, limit = self.contract.tokenizer, self.contract.manifest.max_length
-        return [text_of(arrival, n, tokenizer, limit) for n, arrival in enumerate(trace.requests)]
-
-    def _settings(self, server: Server) -> dict[str, str]:
-        """The client's, stored so that a resumed run cannot change them."""
-        route = server.route
-        return {
-            "protocol": route.protocol,
-            **({"model": route.model} if route.model and route.protocol != "tei" else {}),
-            "timeout_ms": f"{server.timeout_ms:g}",
-            "tolerance": f"{self.tolerance:g}",
-        }
-
-    def _stranger(self, contract: Contract) -> str | None:
-        """The first server that plainly runs another model."""
-
-        def fits(vector: Vector) -> bool:
-            if not self.options.manifest and vector.size != _GUESS_SIZE:
-                return False  # No need to download a model to see that.
-            (tokens,) = contract.tokenizer.encode([GREETING])
-            if tokens.refusal:
-                return True
-            want = contract.vector(tokens.ids.tobytes())
-            if vector.shape != want.shape:
-                return False
-            # A zero or NaN vector is a fault for the check to name, not another model.
-            broken = not (vector.any() and abs(vector).max() < float("inf"))
-            return broken or cosine(vector, want) >= _SAME_MODEL_COSINE
-
-        for label, server in self.servers.items():
-            if (vector := server.greeting_vector) is not None and not fits(vector):
-                return label
-        return None
-
-
-def _reach_all(options: Options, manifest: Manifest | None) -> dict[str, Server]:
-    urls, models, key = options.urls, options.models, key_from_environment()
-    for url in urls:
-        check_url(url)
-    if len(models) not in (0, 1, len(urls)):
-        raise InputError(
-            f"--model is given {len(models)} times, and --url {len(urls)}. "
-            "Give one model for all, or one for each URL."
-        )
-    guesses = [manifest.name, None] if manifest else [None]
-    servers = {}
-    for n, (url, label) in enumerate(zip(urls, labels(urls), strict=True)):
-        names = [models[n % len(models)]] if models else guesses
-        routes = [
-            Route(url, name, key, protocol, manifest)
-            for protocol in protocols_of(url)
-            for name in ([None] if protocol == "tei" else names)
+        warming = [
+            Call((text,), n) for n, text in enumerate((GREETING, longest or GREETING, GREETING))
         ]
-        servers[label] = reach(routes, options.timeout_ms)
-    return servers
+        subject.target.play(warming, timeout_s, unheard)
+        return Exchange(subject, workload, texts, trial, received), calls, deliver
 
 
-def _promised(options: Options) -> Manifest:
-    manifest = load_manifest(*options.manifest or [_GUESS])
-    return replace(manifest, overlong="truncate") if options.allow_truncation else manifest
+def _check(exchange: Exchange, tick: Tick) -> Equality:
+    subject, texts, trial = exchange.subject, exchange.texts, exchange.trial
+    ids, inputs = exchange.workload.scenario.id, exchange.workload.inputs
+    judge, alone = subject.judge.apart(), subject.alone
+    completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
+    alone.tick, alone.lost, alone.errors = tick, None, {}
+    if judge.reference is alone:
+        alone.learn(texts[index] for index in completed if index not in inputs.refusals)
+
+    def mismatches() -> Iterator[Mismatch]:
+        for start in range(0, len(completed), _NEIGHBOURS):
+            near = completed[max(start - _NEIGHBOURS, 0) : start + 2 * _NEIGHBOURS]
+            wrong_in = judge.among(lambda: [texts[index] for index in near])  # noqa: B023
+            for index in completed[start : start + _NEIGHBOURS]:
+                tick()
+                got = exchange.received.get(index)
+                if got is not None and (wrong := wrong_in(texts[index], got)):
+                    owners = [i for i in near if texts[i] == wrong.owner] if wrong.owner else []
+                    # Among equal texts, the nearest in the order of arrival is the likeliest.
+                    owner = min(((abs(i - index), ids[i]) for i in owners), default=(0, None))[1]
+                    yield Mismatch(ids[index], wrong.problem, wrong.difference, owner)
+
+    unusable = zip(ids, trial.reason, strict=True)
+    found = [Mismatch(name, str(reason)) for name, reason in unusable if reason in WRONG_RESULTS]
+    copies = Counter(inputs.rows[index] for index in completed if index not in inputs.refusals)
+    hidden_swaps = sum(count * (count - 1) // 2 for count in copies.values())
+    return judge.equality([*found, *mismatches()], hidden_swaps)
 
 
 def _call(

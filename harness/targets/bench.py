@@ -1,0 +1,262 @@
+"""Plays one case on a target, and says what went wrong in it.
+
+Invariants:
+- Every case ends with an ordinary lone call, so damage is laid to the case that did it.
+- A call that its caller left is owed nothing. Any other is owed its vectors or an error.
+- An error is a fault only if the call's own texts and the load do not explain it.
+"""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, cycle
+
+import numpy as np
+
+from harness.files.vectors import Vector
+from harness.records import verification as problems
+from harness.records.verification import Call, rank
+from harness.targets.alone import Alone
+from harness.targets.judge import TOLERANCE, Judge, Wrong, defect
+from harness.targets.pace import Pace
+from harness.targets.target import Case, Reply, Target
+from harness.targets.texts import Writer, is_ordinary, is_text, new_start, rewritten
+
+_SMALL = 8
+"""So many texts can each be asked alone, and are no load to speak of."""
+_LEARNING_S = 0.2
+_TRIES, _CONVINCED = 5, 2
+
+
+@dataclass(frozen=True)
+class Breach:
+    wrong: Wrong
+    call: int
+    text: int = 0
+
+    @property
+    def problem(self) -> str:
+        return self.wrong.problem
+
+
+@dataclass(frozen=True)
+class Played:
+    case: Case
+    sent: tuple[Call, ...]
+    """The case's calls with the texts that were really sent, and then the closing call."""
+    replies: list[Reply]
+    breaches: list[Breach]
+    """The worst first."""
+    refused: frozenset[int] = frozenset()
+    """The calls that hold a text which is refused alone too."""
+
+
+@dataclass
+class Bench:
+    target: Target
+    alone: Alone
+    judge: Judge
+    pace: Pace
+    writer: Writer
+    tick: Callable[[], None]
+    known: list[str]
+    """Ordinary texts that the target answers, and whose vectors are known."""
+    cached: bool = False
+    _proven: frozenset[str] = frozenset()
+    """Errors that were shown to come from a call's company, and not from load."""
+
+    def play(self, calls: Sequence[Call]) -> list[Reply]:
+        self.tick()
+        return self.target.play(calls, self.pace.patience_s(calls), self.tick)
+
+    def attempt(self, case: Case, judge: Judge | None = None, *, own: bool = False) -> Played:
+        """Only what the given `judge` sees is counted. `own` texts are the user's."""
+        sent, judge = self._sent(case), judge or self.judge.apart()
+        replies = self.play(sent)
+        lost = [
+            Breach(Wrong(problems.DIED if reply.ending == "died" else problems.TIMEOUT), number)
+            for number, reply in enumerate(replies)
+            if reply.is_lost
+        ]
+        if not lost and replies[-1].is_error and not self._serves():
+            lost = [Breach(Wrong(problems.STOPPED), len(sent) - 1)]
+        if not lost and not case.distinct:
+            self._learn(sent, replies, everything=own)
+        refused = frozenset(self._with_refused_texts(sent, replies, ask=not lost))
+        played = Played(case, sent, replies, [], refused)
+        found = [*lost, *self._vectors(played, judge, own=own, ask=not lost)]
+        found += [] if lost else self._errors(played)
+        if self.alone.lost and not found:
+            (text, reply), self.alone.lost = self.alone.lost, None
+            calls, problem = (Call((text,)),), problems.TIMEOUT
+            wrong = Wrong(problems.DIED if reply.ending == "died" else problem)
+            return Played(replace(case, calls=calls), calls, [reply], [Breach(wrong, 0)])
+        self.alone.lost = None
+        return replace(played, breaches=sorted(found, key=lambda breach: rank(breach.problem)))
+
+    def mend(self, played: Played) -> bool:
+        """After a fault: whether the target is fit for another case, if need be by a restart."""
+        self.alone.keep_only(self.known)
+        if any(reply.is_lost for reply in played.replies):
+            self.pace.has_hung = True
+            if self.target.restart():
+                return self.warm_up()
+        ordinary = Case("recovery", (Call((random.choice(self.known),)),))
+        gravest = rank(problems.DEPENDS_ON_BATCH)
+        if all(rank(breach.problem) > gravest for breach in self.attempt(ordinary).breaches):
+            return True
+        return self.target.restart() and self.warm_up()
+
+    def warm_up(self) -> bool:
+        calls = [Call((self.writer.text(4),))]
+        return not self.target.play(calls, self.pace.longest_s, self.tick)[0].is_lost
+
+    def _sent(self, case: Case) -> tuple[Call, ...]:
+        calls = case.calls
+        # After callers have left, their batch is given time to end, and to do its damage.
+        left = any(call.leaves_ms is not None for call in calls if call.step == calls[-1].step)
+        pause_ms = round(self.pace.latency_s * 1000, 1) * left
+        texts = case.texts
+        spare = next((text for text in self.known if text not in texts), self.known[0])
+        closing = (Call((spare,), calls[-1].step + 1, pause_ms),)
+        start = new_start()
+
+        def renew(text: str) -> str:
+            return start + text if text.strip() else text
+
+        if (case.fresh or self.cached) and not case.exact:
+            calls = rewritten(calls, renew)
+        return calls + (rewritten(closing, renew) if self.cached else closing)
+
+    def _serves(self) -> bool:
+        """It may still be busy with the calls of callers who left."""
+        calls = [Call((new_start() + self.known[0],))]
+        until_s, pause_s = time.monotonic() + self.pace.patience_s(calls), self.pace.latency_s
+        while (reply := self.play(calls)[0]).is_error and time.monotonic() < until_s:
+            time.sleep(pause_s := min(2 * pause_s + 0.005, 0.5))
+        self.pace.has_hung |= reply.ending != "answered"
+        return reply.ending == "answered"
+
+    def _learn(self, sent: Sequence[Call], replies: Sequence[Reply], *, everything: bool) -> None:
+        """Of a large call's new texts, as many as a moment allows."""
+        if not isinstance(reference := self.judge.reference, Alone):
+            return
+        answered = [
+            text
+            for call, reply in zip(sent, replies, strict=True)
+            for text in call.texts
+            if reply.rows and not reference.knows(text)
+        ]
+        most = max(_SMALL, round(_LEARNING_S / self.pace.latency_s))
+        if len(answered) > most and not everything:
+            answered = [answered[0], *random.sample(answered[1:-2], most - 3), *answered[-2:]]
+        # Backwards, so that a cache which takes two texts for one keeps the other of them.
+        reference.learn(reversed(answered))
+
+    def _with_refused_texts(
+        self, sent: Sequence[Call], replies: Sequence[Reply], *, ask: bool
+    ) -> Iterator[int]:
+        for number, (call, reply) in enumerate(zip(sent, replies, strict=True)):
+            suspects = [t for t in call.texts if len(call.texts) <= _SMALL or not is_ordinary(t)]
+            if ask and reply.ending in ("refused", "failed"):
+                self.alone.learn(suspects)
+            errors = ((text, self.alone.errors.get(text)) for text in suspects)
+            if any(
+                error.ending == "refused" or (error.ending == "failed" and not is_ordinary(text))
+                for text, error in errors
+                if error is not None
+            ):
+                yield number
+
+    def _vectors(self, played: Played, judge: Judge, *, own: bool, ask: bool) -> list[Breach]:
+        reference, texts = judge.reference, Case("", played.sent).texts
+
+        def is_known(text: str) -> bool:
+            return not isinstance(reference, Alone) or reference.knows(text)
+
+        def candidates() -> list[str]:
+            if ask and isinstance(reference, Alone):  # Whose it is, is worth a wait.
+                reference.learn(texts[: round(10 * _LEARNING_S / self.pace.latency_s) + _SMALL])
+            return [text for text in dict.fromkeys(texts + self.known) if is_known(text)]
+
+        wrong_in, found, seen = judge.among(candidates), [], {}
+        for number, (call, reply) in enumerate(zip(played.sent, played.replies, strict=True)):
+            for place, (text, row) in enumerate(zip(call.texts, reply.rows, strict=False)):
+                wrong = None
+                if isinstance(row, str) or place == reply.changed:
+                    wrong = Wrong(row if isinstance(row, str) else problems.CHANGED)
+                elif is_known(text) and not played.case.distinct:
+                    wrong = wrong_in(text, row) or self._unmatched(text, own=own)
+                elif is_ordinary(text) and (problem := defect(row, judge.size or row.size)):
+                    wrong = Wrong(problem)
+                if wrong is not None:
+                    found.append(Breach(wrong, number, place))
+                elif not isinstance(row, str):
+                    seen[text] = number, place, row
+        return found or list(self._alike(played.case, seen))[:1]
+
+    def _unmatched(self, text: str, *, own: bool) -> Wrong | None:
+        """A vector that could not be compared has not passed."""
+        error = self.alone.errors.get(text) if self.judge.reference is self.alone else None
+        if error is not None and error.ending != "busy" and (own or is_ordinary(text)):
+            return Wrong(problems.NO_ANSWER_ALONE)
+        return None
+
+    def _alike(self, case: Case, seen: dict[str, tuple[int, int, Vector]]) -> Iterator[Breach]:
+        """Different texts with one vector: an end was cut off, or a cache has kept a swap."""
+        if not case.distinct:
+            telling = self.cached and self.judge.reference is self.alone and len(seen) <= _SMALL
+            bags = {" ".join(sorted(t.split())): t for t in seen if telling and is_ordinary(t)}
+            seen = {text: seen[text] for text in bags.values() if seen[text][2].size >= _SMALL}
+        for (first, (*_, theirs)), (_, (call, place, got)) in combinations(seen.items(), 2):
+            # A wide tolerance would take a small true difference for none.
+            slack = min(self.judge.tolerance, TOLERANCE)
+            if got.shape == theirs.shape and np.allclose(got, theirs, rtol=0, atol=slack):
+                problem = problems.TRUNCATED if case.distinct else problems.MISPLACED
+                yield Breach(Wrong(problem, owner=first), call, place)
+
+    def _errors(self, played: Played) -> Iterator[Breach]:
+        theirs = {played.replies[number].error for number in played.refused}
+        small = len(played.sent) <= 5 and sum(len(call.texts) for call in played.sent) <= _SMALL
+        doubtful = []
+        for number, (call, reply) in enumerate(zip(played.sent, played.replies, strict=True)):
+            failure = reply.error if self.target.traits.is_url else problems.RAISED
+            if number in played.refused:
+                # A known protocol has a status for a refusal. What is not text is owed nothing.
+                strict = self.target.traits.kind == "protocol" and all(map(is_text, call.texts))
+                if strict and reply.ending == "failed":
+                    yield Breach(Wrong(failure), number)
+            elif call.leaves_ms is not None or reply.ending not in ("failed", "refused"):
+                continue
+            elif reply.ending == "failed":
+                shared = reply.error in theirs
+                yield Breach(Wrong(problems.FOR_A_NEIGHBOUR if shared else failure), number)
+            elif (small or reply.error in theirs) and number < len(played.case.calls):
+                doubtful.append(number)
+        if doubtful and self._is_no_overload(played, doubtful):
+            problem = problems.FOR_A_NEIGHBOUR if len(played.case.calls) > 1 else problems.RAISED
+            yield from (Breach(Wrong(problem), number) for number in doubtful)
+
+    def _is_no_overload(self, played: Played, numbers: Sequence[int]) -> bool:
+        """Whether these refusals come again, and never do under a plain load that is as heavy."""
+        errors = {played.replies[number].error for number in numbers}
+        if errors <= self._proven:
+            return True
+        case, again = played.case, 0
+        good = [call for number, call in enumerate(played.sent) if number not in played.refused]
+        longest = max((text for call in good for text in call.texts), key=len)
+        for _ in range(_TRIES):
+            plain = cycle([new_start() + longest for _ in range(_SMALL)])
+            control = [
+                Call(tuple(next(plain) for _ in call.texts), call.step, call.after_ms)
+                for call in case.calls
+            ]
+            if any(reply.ending != "answered" for reply in self.play(control)):
+                return False
+            replies = self.play(self._sent(case))
+            again += any(replies[number].error in errors for number in numbers)
+            if again == _CONVINCED:
+                self._proven |= errors
+                return True
+        return False

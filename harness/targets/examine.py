@@ -1,0 +1,252 @@
+"""Takes a target through every scenario, and shrinks the worst fault that it finds."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from harness.core.request import NS_PER_S
+from harness.records import verification as problems
+from harness.records.verification import Call, Reproducer, Topic, Untested, rank
+from harness.targets.alone import Alone
+from harness.targets.bench import Bench, Breach, Played
+from harness.targets.greeting import GREETING, timed_calls, timing
+from harness.targets.judge import Judge, Wrong
+from harness.targets.pace import Pace
+from harness.targets.reproducer import reproducer
+from harness.targets.scenarios import SCENARIOS, TWIN_WORDS, Stock
+from harness.targets.shrink import Shrinker, Shrunk
+from harness.targets.target import Case, Reply, Target
+from harness.targets.texts import FOUR_LETTERS, SPECIAL_TOKENS, Writer, new_start, rewritten
+
+if TYPE_CHECKING:
+    from harness.targets.contract import Contract
+
+_KNOWN_WORDS = (3, 4, 4, 5, 5, 6, 7, 8, 9, 10, 12, 14, 18, 24, 30, 40)
+_ASSUMED_LENGTH = 256
+_GRAVE = rank(problems.FOR_A_NEIGHBOUR)
+"""A fault as bad as this ends its topic. One of a vector's values could hide a worse one."""
+_GRAVE_TOPICS = 3
+_SLOWEST_CASE_S = 5
+_NO_MODEL_CUTS, _NO_CACHE_CUTS = 24, 100
+"""In words. A function may cut a longer text short, as most libraries do."""
+_OWN_TEXTS_ONLY: tuple[Topic, ...] = ("text_lengths", "unusual_texts", "refused_texts")
+
+
+@dataclass
+class Examination:
+    """It is filled in as it goes."""
+
+    target: Target
+    judge: Judge
+    alone: Alone
+    pace: Pace
+    seed: int
+    tick: Callable[[str, float], None]
+    contract: "Contract | None" = None
+    allow_truncation: bool = False
+
+    log: list[tuple[Topic, Played]] = field(default_factory=list)
+    own_judge: Judge | None = None
+    tested: list[Topic] = field(default_factory=list)
+    not_tested: list[Untested] = field(default_factory=list)
+    reproducer: Reproducer | None = None
+    cached: bool = False
+    cuts_below_words: int | None = None
+    _fit: bool = True
+    _grave_topics: int = 0
+    _doing: tuple[str, float] = ("lone calls", 0.0)
+
+    def run(self, greeting: Reply, own: Sequence[Case] = ()) -> None:
+        """`own` cases hold the user's texts, and take the place of the unusual ones."""
+        draw = random.Random(self.seed)
+        writer = Writer(draw)
+        self._bench = Bench(self.target, self.alone, self.judge, self.pace, writer, self._tick, [])
+        self._stock = self._prepare(greeting, draw, writer)
+        topics: dict[Topic, Callable[[Stock], Iterable[Case]]] = {
+            **({"own_texts": lambda _: own} if own else {}),
+            **SCENARIOS,
+        }
+        for number, (topic, cases) in enumerate(topics.items()):
+            self._doing = topic.replace("_", " "), number / len(topics)
+            if topic == "reused_buffers" and self.target.traits.is_url:
+                continue  # A reply is a copy.
+            if (obstacle := self._obstacle(topic, bool(own))) is not None:
+                if topic not in self.tested:
+                    self.not_tested.append(Untested(topic, obstacle))
+            else:
+                self.tested.append(topic)
+                self._try(topic, cases(self._stock))
+        if self.judge.reference is self.alone:
+            if self.cached and self.alone.target is self.target and not self.alone.suffix:
+                self.not_tested.append(Untested("cached_vectors", "own_reference"))
+            self.not_tested.append(Untested("right_model", "own_reference"))
+        outside: tuple[Topic, ...] = ("deadlines", "worker_death", "drain")
+        self.not_tested += [Untested(topic, "outside") for topic in outside]
+        self.not_tested.append(Untested("task_quality", "no_labels"))
+
+    def _tick(self) -> None:
+        self.tick(*self._doing)
+
+    def _prepare(self, greeting: Reply, draw: random.Random, writer: Writer) -> Stock:
+        equals = [writer.text(5, FOUR_LETTERS) for _ in range(8)]
+        known = [writer.text(words) for words in _KNOWN_WORDS] + equals
+        if greeting.is_lost:
+            self._lost_early((Call((GREETING,)),), [greeting])
+        else:
+            known = self._measure(known)
+        self._bench.known, self._bench.cached = known, self.cached
+        text_of_tokens, most = lambda n: writer.text(n - SPECIAL_TOKENS), _ASSUMED_LENGTH
+        twins: Sequence[int] = TWIN_WORDS[:1] if self.allow_truncation else TWIN_WORDS
+        if (contract := self.contract) is not None:
+            tokenizer, most, twins = contract.tokenizer, contract.manifest.max_length, ()
+
+            def text_of_tokens(n: int) -> str:
+                return tokenizer.text_of_length(max(n, tokenizer.min_length + 1), self.seed + n)
+
+        latency_ms, traits = self.pace.latency_s * 1000, self.target.traits
+        equals = [text for text in equals if text in known] or known[:8]
+        return Stock(draw, writer, traits, latency_ms, known, equals, text_of_tokens, most, twins)
+
+    def _measure(self, texts: list[str]) -> list[str]:
+        """Times it, and learns these texts' vectors. Returns those that it answers."""
+        calls = timed_calls()
+        replies = self._bench.play(calls)
+        self.pace.latency_s, self.cached = timing(replies)
+        if any(reply.is_lost for reply in replies):
+            self._lost_early(tuple(calls), replies)
+            return texts
+        if self.cached and self.judge.reference is self.alone:
+            self._get_past_the_cache()
+        self.alone.learn(texts)
+        if self.alone.lost is not None:
+            text, reply = self.alone.lost
+            self._lost_early((Call((text,)),), [reply])
+            return texts
+        answered = [text for text in texts if self.alone.vector(text) is not None]
+        if len(answered) < len(texts) // 3:
+            text, reply = next(iter(self.alone.errors.items()))
+            problem = reply.error if self.target.traits.is_url else problems.RAISED
+            self._found_early(
+                (Call((text,)),), [reply], str(reply.rows[0]) if reply.rows else problem
+            )
+            return texts
+        first = self.judge.reference.vector(answered[0])
+        self.judge.size = None if first is None else first.size
+        return answered
+
+    def _get_past_the_cache(self) -> None:
+        """A swap that a cache has kept would agree with itself for ever."""
+        if (another := self.target.another()) is not None:
+            self.alone.target = another
+            another.play([Call((GREETING,))], self.pace.longest_s, self._tick)
+            return
+        text = new_start() + "still running"
+        plain, spaced = self._bench.play([Call((text,)), Call((f"{text} ",), 1)])
+        computed = spaced.end_ns - spaced.start_ns > self.pace.latency_s * NS_PER_S * 0.9
+        if plain.vector is not None and spaced.vector is not None and computed:
+            self.alone.suffix = " " * self.judge.agree(spaced.vector, plain.vector)
+
+    def _lost_early(self, calls: tuple[Call, ...], replies: list[Reply]) -> None:
+        number = next(n for n, reply in enumerate(replies) if reply.is_lost)
+        problem = problems.DIED if replies[number].ending == "died" else problems.TIMEOUT
+        self.pace.has_hung = True
+        self._found_early(calls[: number + 1], replies[: number + 1], problem)
+
+    def _found_early(self, calls: tuple[Call, ...], replies: list[Reply], problem: str) -> None:
+        """With no answers to lone calls, there is nothing to time or to compare the others by."""
+        breach = Breach(Wrong(problem), len(calls) - 1)
+        played = Played(Case("lone", calls, exact=True), calls, replies, [breach])
+        self.log.append(("lone_calls", played))
+        self.tested.append("lone_calls")
+        self._fit, repeats = False, 0
+        for _ in range(tries := 2):
+            self.target.restart()
+            again = self._bench.play(calls)
+            repeats += any(reply.vector is None for reply in again)
+        self.reproducer = reproducer(self._bench, Shrunk(played, repeats, tries, False), len(calls))
+
+    def _obstacle(self, topic: Topic, has_own: bool) -> problems.Obstacle | None:
+        traits = self.target.traits
+        if topic == "cancellation" and traits.kind == "plain":
+            return "cannot_leave"
+        if topic == "call_sizes" and traits.one_text:
+            return "one_text_a_call"
+        if topic in _OWN_TEXTS_ONLY and has_own:
+            return "own_texts"
+        if not self._fit or self._grave_topics >= _GRAVE_TOPICS:
+            return "stopped"
+        return "nothing_refused" if topic == "refused_texts" and not self._stock.refused else None
+
+    def _try(self, topic: Topic, cases: Iterable[Case]) -> None:
+        own, most_texts, refused_large = topic == "own_texts", 1, False
+        if own:
+            self.own_judge = self.judge.apart()
+        for case in _one_text_each(cases) if self.target.traits.one_text else cases:
+            played = self._bench.attempt(case, self.own_judge if own else self.judge, own=own)
+            played = self._with_cutting_allowed(played)
+            self.log.append((topic, played))
+            first, size = played.replies[0], len(case.calls[0].texts)
+            if topic == "unusual_texts" and len(case.texts) == 1 and 0 in played.refused:
+                self._stock.refused.append(case.texts[0])
+            if played.breaches and not self._goes_on(played, own=own):
+                return
+            if topic == "call_sizes" and len(case.calls) == 1:
+                most_texts, refused_large = (size, False) if first.rows else (most_texts, True)
+            took_s = (played.replies[-1].end_ns - first.start_ns) / NS_PER_S
+            if topic in ("call_sizes", "concurrent_calls") and took_s > self._slowest_s(played):
+                if topic == "call_sizes":
+                    self.not_tested.append(Untested(topic, "large_calls_slow", most_texts))
+                return
+        if refused_large:
+            self.not_tested.append(Untested(topic, "large_calls_refused", most_texts))
+
+    def _slowest_s(self, played: Played) -> float:
+        """The next case is twice as large, and must not be taken for a hang."""
+        large = len(played.case.texts) > len(self._stock.known)
+        return min(_SLOWEST_CASE_S, self.pace.longest_s / 3) if large else float("inf")
+
+    def _with_cutting_allowed(self, played: Played) -> Played:
+        if not played.case.distinct or self.target.traits.is_url:
+            return played
+        words = int(played.case.name.rpartition("-")[2])
+        others = [b for b in played.breaches if b.problem != problems.TRUNCATED]
+        if others == played.breaches or words <= (
+            _NO_CACHE_CUTS if self.cached else _NO_MODEL_CUTS
+        ):
+            return played
+        self.cuts_below_words = self.cuts_below_words or words
+        return replace(played, breaches=others)
+
+    def _goes_on(self, played: Played, *, own: bool) -> bool:
+        """Shrinks the fault if it is the worst so far. Returns whether its topic goes on."""
+        worst = rank(played.breaches[0].problem)
+        if self.reproducer is None or worst < rank(self.reproducer.problem):
+            self._doing = "shrinking a fault", self._doing[1]
+            if (found := self._made_up(played) if own else played) is not None:
+                shrunk = Shrinker(self._bench, found).shrink()
+                self.reproducer = reproducer(self._bench, shrunk, len(played.case.calls))
+                self._fit = shrunk.fit
+        elif worst <= _GRAVE:
+            self._fit = self._bench.mend(played)
+        self._grave_topics += worst <= _GRAVE
+        return self._fit and worst > _GRAVE
+
+    def _made_up(self, played: Played) -> Played | None:
+        """The same fault, with as many made-up words in the place of each of the user's texts."""
+        write = self._stock.writer.text
+        stand_ins = {text: write(len(text.split())) for text in played.case.texts}
+        case = Case("made-up", rewritten(played.case.calls, stand_ins.__getitem__))
+        for _ in range(3):
+            self._fit = self._bench.mend(played)
+            if self._fit and (played := self._bench.attempt(case)).breaches:
+                return played
+        return None
+
+
+def _one_text_each(cases: Iterable[Case]) -> Iterator[Case]:
+    for case in cases:
+        calls = [structs.replace(c, texts=(text,)) for c in case.calls for text in c.texts]
+        yield replace(case, calls=tuple(calls))

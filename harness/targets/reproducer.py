@@ -1,0 +1,110 @@
+"""From a shrunk case to the record of it: who got what, what set it off, and a script."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from harness.records import verification as problems
+from harness.records.verification import Reproducer, Trigger
+from harness.targets.bench import Bench, Played
+from harness.targets.script import Expected, Recipe, write_script
+from harness.targets.shrink import Shrunk
+from harness.targets.target import Case
+from harness.targets.texts import FOUR_LETTERS, fold, is_ordinary, rewritten
+
+_LARGE = 4
+_SILENCE_MS = 250
+_SHOWN = 4
+_NO_VECTOR = (problems.TIMEOUT, problems.DIED, problems.STOPPED, problems.FOR_A_NEIGHBOUR)
+
+
+def reproducer(bench: Bench, shrunk: Shrunk, shrunk_from: int) -> Reproducer:
+    played, breach = shrunk.played, shrunk.played.breaches[0]
+    case, reply = played.case, played.replies[breach.call]
+    places = [(c, t) for c, call in enumerate(played.sent) for t in range(len(call.texts))]
+    owner = next((p for p in places if played.sent[p[0]].texts[p[1]] == breach.wrong.owner), None)
+    closing = len(case.calls)
+    # The closing call is shown only where it matters: it suffers, or overwrites a buffer.
+    needed = (
+        closing in (breach.call, owner and owner[0])
+        or breach.problem == problems.DIED
+        or (breach.problem == problems.CHANGED and breach.call == closing - 1)
+    )
+    calls = played.sent[: closing + needed]
+    renewed = played.sent[0].texts != case.calls[0].texts or (bench.cached and not case.exact)
+    if renewed:
+        plain = dict(zip(Case("", played.sent).texts, case.texts, strict=False))
+        calls = rewritten(calls, lambda text: plain.get(text, text))
+    check = _check(bench, played)
+    if isinstance(check, Expected):
+        calls, renewed = played.sent[: len(calls)], False
+    errors_count = reply.is_error and breach.problem != problems.STOPPED
+    difference = breach.wrong.difference
+    recipe = Recipe(
+        problem=breach.problem,
+        calls=calls,
+        may_fail=[
+            number != breach.call
+            and not (errors_count and played.replies[number].ending == "answered")
+            for number in range(len(calls))
+        ]
+        if reply.is_error
+        else [True] * len(calls),
+        patience_s=min(replace(bench.pace, timeout_s=None).patience_s(calls) + 2, 30),
+        tolerance=max(bench.judge.tolerance, (difference or 0) / 4),
+        check=check,
+        words=FOUR_LETTERS[:16] if renewed else (),
+        suffix=bench.alone.suffix,
+        second_copy=bench.alone.target is not bench.target,
+    )
+    return Reproducer(
+        problem=breach.problem,
+        trigger=_trigger(replace(case, calls=calls), played),
+        calls=calls,
+        victim=(breach.call, breach.text),
+        owner=owner,
+        refused=tuple(sorted(number for number in played.refused if number < len(calls))),
+        repeats=shrunk.repeats,
+        tries=shrunk.tries,
+        shrunk_from=shrunk_from,
+        script=write_script(recipe, bench.target.client()),
+    )
+
+
+def _check(bench: Bench, played: Played) -> Expected | str:
+    breach, reference = played.breaches[0], bench.judge.reference
+    text, reply = played.sent[breach.call].texts[breach.text], played.replies[breach.call]
+    if breach.problem in (*_NO_VECTOR, problems.CHANGED) or not reply.rows:
+        return "answered"
+    if breach.wrong.owner is not None and breach.wrong.difference is None:
+        return "distinct"
+    got = reply.rows[breach.text]
+    if reference is bench.alone or isinstance(got, str):
+        if breach.problem == "wrong_size" and len(played.case.texts) == 1:
+            return Expected(text, bench.judge.size or 0, 0, [0.0])
+        return "alone"
+    if reference.refusal(text) or (want := reference.vector(text)) is None:
+        return Expected(text)
+    if len(played.case.texts) > 1 and not bench.cached:
+        return "alone"
+    worst = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
+    return Expected(text, want.size, worst, want[worst : worst + _SHOWN].tolist())
+
+
+def _trigger(case: Case, played: Played) -> Trigger:
+    """Shrinking has taken out what it could, so the rarest thing that is left set it off."""
+    calls, texts = case.calls, case.texts
+    stems = {fold(text)[:20] for text in texts}, {fold(text)[-20:] for text in texts}
+    signs: dict[Trigger, bool] = {
+        "leaving": any(call.leaves_ms is not None for call in calls),
+        "refused_text": bool(played.refused),
+        "silence": any(call.step and call.after_ms >= _SILENCE_MS for call in calls),
+        "repeated_text": len(texts) < sum(len(call.texts) for call in calls),
+        "similar_texts": min(map(len, stems)) < len(texts) <= _LARGE,
+        "unusual_text": not all(map(is_ordinary, texts)),
+        "large_call": any(len(call.texts) > _LARGE for call in calls),
+        "company": len({call.step for call in calls}) < len(calls),
+        "several_texts": any(len(call.texts) > 1 for call in calls),
+        "earlier_call": len(calls) > 1,
+    }
+    return next((trigger for trigger, seen in signs.items() if seen), "lone_call")

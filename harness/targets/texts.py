@@ -1,0 +1,77 @@
+"""Made-up texts, for a target whose tokenizer we may not have. A word counts as a token."""
+
+import random
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from harness.model.synthetic import Words, compose
+from harness.records.verification import Call
+
+SPECIAL_TOKENS = 2
+_COMMON = """air animal art bank bed bird blue boat book box bread bridge car child city cloud coast
+cold dog door dream earth engine eye farm field fire fish floor food forest friend game garden glass
+gold green hand heart hill horse house ice iron island king lake law letter light machine map market
+milk money moon morning music night ocean oil paper park plant rain red river road rock room salt
+sand school sea ship snow song star stone storm street summer sun table tea train tree village voice
+wall war water wheel wind window winter wood"""
+WORDS = Words(tuple(_COMMON.split()), SPECIAL_TOKENS)
+"""So common that most tokenizers keep each as one token."""
+FOUR_LETTERS = tuple(word for word in WORDS.words if len(word) == 4)
+
+UNUSUAL = {
+    "empty": "",
+    "blank": " \n",
+    "one-word": "Yes",
+    "pad-token": "a [PAD] b",
+    "accents": "Crème brûlée für señor Åke",
+    "other-scripts": "насос 水泵 مضخة 🔧",
+    "separators": 'first line\nsecond line,\tthird; "fourth" | fifth',
+    "nul": "before \x00 after",
+    "lone-surrogate": "broken \ud800 text",
+}
+_ORDINARY = re.compile(r"[a-z]+( [a-z]+){0,47}")
+
+
+def plain_text(tokens: int, salt: int) -> str:
+    return compose(WORDS, tokens, salt)
+
+
+def is_ordinary(text: str) -> bool:
+    """No target has a reason to choke on it."""
+    return _ORDINARY.fullmatch(text) is not None
+
+
+def is_text(text: str) -> bool:
+    return not re.search("[\ud800-\udfff]", text)
+
+
+def fold(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
+def new_start() -> str:
+    """Words that make a text new to a cache. They have no seed: a server outlives a command."""
+    return " ".join(random.SystemRandom().choices(FOUR_LETTERS, k=4)) + " "
+
+
+def rewritten(calls: tuple[Call, ...], rewrite: Callable[[str], str]) -> tuple[Call, ...]:
+    return tuple(replace(call, texts=tuple(map(rewrite, call.texts))) for call in calls)
+
+
+class Writer:
+    """Seeded texts, no two of them alike."""
+
+    def __init__(self, draw: random.Random) -> None:
+        self._draw, self._written = draw, set[tuple[str, ...]]()
+
+    def text(self, words: int, vocabulary: tuple[str, ...] = WORDS.words) -> str:
+        """After its first words it repeats a phrase, so a script can hold it in a line."""
+        for _ in range(100):
+            start = self._draw.choices(vocabulary, k=min(words, 6))
+            if (bag := tuple(sorted(start))) not in self._written:
+                self._written.add(bag)
+                break
+        phrase = self._draw.sample(vocabulary, 5)
+        return " ".join((start + phrase * (words // 5))[:words])
