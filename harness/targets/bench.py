@@ -10,7 +10,7 @@ import random
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, cycle
+from itertools import combinations
 
 import numpy as np
 
@@ -239,7 +239,7 @@ class Bench:
             yield from (Breach(Wrong(problem), number) for number in doubtful)
 
     def _is_no_overload(self, played: Played, numbers: Sequence[int]) -> bool:
-        """Whether these refusals come again, and never do under a plain load that is as heavy."""
+        """Whether these refusals come again, and never do under a plain load that is heavier."""
         errors = {played.replies[number].error for number in numbers}
         if errors <= self._proven:
             return True
@@ -247,11 +247,8 @@ class Bench:
         good = [call for number, call in enumerate(played.sent) if number not in played.refused]
         longest = max((text for call in good for text in call.texts), key=len)
         for _ in range(_TRIES):
-            plain = cycle([new_start() + longest for _ in range(_SMALL)])
-            control = [
-                Call(tuple(next(plain) for _ in call.texts), call.step, call.after_ms)
-                for call in case.calls
-            ]
+            sizes = [*(len(call.texts) for call in case.calls), 1]
+            control = [Call(tuple(new_start() + longest for _ in range(n))) for n in sizes]
             if any(reply.ending != "answered" for reply in self.play(control)):
                 return False
             replies = self.play(self._sent(case))

@@ -6,8 +6,10 @@ from functools import cached_property, lru_cache
 from msgspec.structs import replace
 
 from harness.files.vectors import Vector
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
-from harness.model.reference import Reference
+from harness.model.model import Model
 from harness.model.tokenizer import Tokenizer, Tokens
 
 _USUAL_LIMITS = (32, 64, 77, 100, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
@@ -16,12 +18,16 @@ _USUAL_LIMITS = (32, 64, 77, 100, 128, 192, 256, 384, 512, 1024, 2048, 4096, 819
 class Contract:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest, self.name = manifest, f"manifest {manifest.name}"
-        self._reference = Reference(manifest, manifest.threads)
+        self._model = Model(manifest)
         self.tokens = lru_cache(4096)(self._tokens)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.manifest)
+        return self._model.tokenizer
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(open_engine(self._model))
 
     def vector(self, text: str) -> Vector | None:
         return None if self.refusal(text) else self._vector(self.tokens(text))
@@ -43,4 +49,4 @@ class Contract:
         return self.tokenizer.encode([text])[0]
 
     def _vector(self, tokens: Tokens) -> Vector:
-        return self._reference.vector(tokens.ids.tobytes(), self.manifest.graph)
+        return self._reference.vector(tokens.ids.tobytes(), self._model.always_packed)

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from harness.core.blame import describe_exception
@@ -117,16 +117,7 @@ def _load(address: str) -> Function:
     if source.endswith(".py") and not path.is_file():
         raise InputError(f"there is no file {source}. Check the path.")
     try:
-        # As when Python runs a script, the file may import its neighbours.
-        sys.path.insert(0, str(path.resolve().parent))
-        spec = spec_from_file_location(path.stem, path) if source.endswith(".py") else None
-        if spec is None or spec.loader is None:
-            module = import_module(source)
-        else:
-            module = module_from_spec(spec)
-            sys.modules.setdefault(spec.name, module)
-            # Compiled afresh: cached bytecode can hide an edit made within the same second.
-            exec(compile(path.read_bytes(), source, "exec"), vars(module))
+        module = _run_file(path.resolve()) if source.endswith(".py") else _imported(source)
     except BaseException as error:
         raise InputError(f"loading it raised {describe_exception(error)}. Fix it there.") from None
     try:
@@ -142,6 +133,25 @@ def _load(address: str) -> Function:
             "object's method, as in FILE.py:batcher.embed."
         )
     return function  # type: ignore[no-any-return]
+
+
+def _imported(name: str) -> ModuleType:
+    sys.path.insert(0, str(Path.cwd()))
+    return import_module(name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    """It may import its neighbours, as a script does or as a package's module does."""
+    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+    sys.path.insert(0, str(root))
+    sys.path += [str(path.parent), str(Path.cwd())]
+    *package, stem = path.relative_to(root).with_suffix("").parts
+    module = ModuleType(".".join([*package, stem]))
+    module.__file__, module.__package__ = str(path), ".".join(package)
+    sys.modules.setdefault(module.__name__, module)
+    # Compiled afresh: cached bytecode can hide an edit made within the same second.
+    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+    return module
 
 
 def _serve() -> None:

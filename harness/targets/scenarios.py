@@ -13,7 +13,8 @@ from harness.records.verification import Call, Topic
 from harness.targets.target import Case, Traits
 from harness.targets.texts import FOUR_LETTERS, UNUSUAL, Writer
 
-CALL_SIZES = (2, 3, 4, 5, 8, 9, 10, 11, 16, 17, 32, 33, 50, 64, 65, 100, 101, 128, 129, 256, 257, 520)  # fmt: skip
+_USUAL_BATCHES = (2, 4, 8, 10, 16, 32, 64, 100, 128, 256)
+_CALL_SIZES = (*(size + more for size in _USUAL_BATCHES for more in (0, 1)), 520)
 _CROWDS = (4, 5, 8, 9, 16, 17, 33, 65, 130)
 _LARGEST_CROWD = 300
 """For a function alone: a small server would drop so many connections before it saw them."""
@@ -119,7 +120,7 @@ def concurrent_calls(stock: Stock) -> Iterator[Case]:
 
 
 def call_sizes(stock: Stock) -> Iterator[Case]:
-    for size in CALL_SIZES:
+    for size in _CALL_SIZES:
         yield _case(f"call-of-{size}", Call(tuple(stock.many(size))))
         if size in (9, 17, 33, 65):  # Its last part shares a batch, or its first does.
             *texts, before, after = stock.many(size + 2)

@@ -14,10 +14,14 @@ _FUNCTION = '''\
 def connect():
     """{how}"""
     source, _, name = {address}.rpartition(":")
-    sys.path.insert(0, os.path.dirname(os.path.abspath(source)))
-    found = runpy.run_path(source) if source.endswith(".py") else vars(import_module(source))
-    first, *rest = name.split(".")
-    return wrap(functools.reduce(getattr, rest, found[first]))
+    sys.path.append(os.getcwd())
+    if source.endswith(".py"):
+        path = Path(source).resolve()
+        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        sys.path[:] = [str(root), *sys.path, str(path.parent)]
+        source = ".".join(path.relative_to(root).with_suffix("").parts)
+    sys.modules.pop(source, None)
+    return wrap(functools.reduce(getattr, name.split("."), import_module(source)))
 
 '''
 _AWAITED = """
@@ -43,7 +47,8 @@ def connect():
         """Cancelling it closes the connection."""
         body = json.dumps({body}).encode()
         head = f"POST {{url.path or '/'}}?{{url.query}}".rstrip("?") + " HTTP/1.1\\r\\n"
-        head += f"Host: {{url.netloc}}\\r\\nConnection: close\\r\\nContent-Length: {{len(body)}}\\r\\n"
+        head += f"Host: {{url.netloc}}\\r\\nConnection: close\\r\\n"
+        head += f"Content-Length: {{len(body)}}\\r\\n"
         head += f"Authorization: Bearer {{key}}\\r\\n" if key else ""
         port = url.port or (443 if tls else 80)
         reader, writer = await asyncio.open_connection(url.hostname, port, ssl=tls)
@@ -67,7 +72,7 @@ _IMPORTS = {
     "io.": "import io",
     "json.": "import json",
     "random.": "import random",
-    "runpy.": "import runpy",
+    "Path(": "from pathlib import Path",
     "array(": "from array import array",
     "b64decode": "from base64 import b64decode",
     "Future)": "from concurrent.futures import Future",
@@ -260,7 +265,7 @@ def function_client(address: str | None, awaited: bool) -> str:
 
 
 def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
-    """`marks` has the Python that stands for each placeholder, and `rows` that which reads `reply`."""
+    """`marks` has the Python for each placeholder, and `rows` the Python that reads `reply`."""
     body = pformat(request, width=10**6, sort_dicts=False)
     for mark, python in marks.items():
         body = body.replace(repr(mark), python)

@@ -8,8 +8,8 @@ from typing import cast
 from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.engine.workload import Inputs, Workload
-from harness.experiments.options import Options
-from harness.experiments.runners.base import Entry
+from harness.options.declared import Options
+from harness.experiments.runners.base import Entrant
 from harness.experiments.subjects import IN_FLIGHT, Subject, calls_of, servers
 from harness.files.vectors import VectorStore
 from harness.machine.health import HealthMeter
@@ -66,7 +66,7 @@ class ServerRunner:
     def room(self, plan: Plan) -> int:
         return len(self._subjects)
 
-    def together(self, entries: Sequence[Entry], seed: int, tick: Tick) -> list[Trial]:
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         ready = [self._prepare(self._subjects[policy.label], load) for load, policy in entries]
         machine = HealthMeter(None)
         replays = [
