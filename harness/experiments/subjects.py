@@ -12,12 +12,12 @@ from harness.analysis.equality import cosine
 from harness.core.errors import InputError
 from harness.core.progress import unheard
 from harness.engine.workload import Inputs, Workload, admit, text_of
-from harness.options.declared import Options
 from harness.experiments.runners.base import labels
 from harness.files.vectors import Vector
 from harness.machine.provenance import provenance
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
+from harness.options.declared import Options
 from harness.records.plan import PolicyInfo
 from harness.records.result import Provenance
 from harness.remote.api import Api

@@ -1,7 +1,7 @@
 """Plays one case on a target, and says what went wrong in it.
 
 Invariants:
-- Every case ends with an ordinary lone call, so damage is laid to the case that did it.
+- A case that could do damage ends with an ordinary lone call, so that it gets the blame.
 - A call that its caller left is owed nothing. Any other is owed its vectors or an error.
 - An error is a fault only if the call's own texts and the load do not explain it.
 """
@@ -9,7 +9,7 @@ Invariants:
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
@@ -25,7 +25,9 @@ from harness.targets.texts import Writer, is_ordinary, is_text, new_start, rewri
 
 _SMALL = 8
 """So many texts can each be asked alone, and are no load to speak of."""
-_LEARNING_S = 0.2
+_SAMPLED = 5
+_SEEKING_S = 1.5
+"""The time for finding out whose vector a wrong one is."""
 _TRIES, _CONVINCED = 5, 2
 
 
@@ -44,7 +46,7 @@ class Breach:
 class Played:
     case: Case
     sent: tuple[Call, ...]
-    """The case's calls with the texts that were really sent, and then the closing call."""
+    """The case's calls with the texts that were really sent, and any closing call."""
     replies: list[Reply]
     breaches: list[Breach]
     """The worst first."""
@@ -63,15 +65,20 @@ class Bench:
     known: list[str]
     """Ordinary texts that the target answers, and whose vectors are known."""
     cached: bool = False
+    doubted: list[Case] = field(default_factory=list)
+    """Cases that passed unchecked, and have since come under suspicion."""
+    _first_seen: dict[str, tuple[Vector, Case]] = field(default_factory=dict)
     _proven: frozenset[str] = frozenset()
     """Errors that were shown to come from a call's company, and not from load."""
 
     def play(self, calls: Sequence[Call]) -> list[Reply]:
         self.tick()
-        return self.target.play(calls, self.pace.patience_s(calls), self.tick)
+        replies = self.target.play(calls, self.pace.patience_s(calls), self.tick)
+        self.pace.note(calls, replies)
+        return replies
 
-    def attempt(self, case: Case, judge: Judge | None = None, *, own: bool = False) -> Played:
-        """Only what the given `judge` sees is counted. `own` texts are the user's."""
+    def attempt(self, case: Case, judge: Judge | None = None) -> Played:
+        """Only what the given `judge` sees is counted."""
         sent, judge = self._sent(case), judge or self.judge.apart()
         replies = self.play(sent)
         lost = [
@@ -79,13 +86,14 @@ class Bench:
             for number, reply in enumerate(replies)
             if reply.is_lost
         ]
-        if not lost and replies[-1].is_error and not self._serves():
-            lost = [Breach(Wrong(problems.STOPPED), len(sent) - 1)]
+        closed = len(sent) > len(case.calls)
+        if not lost and (replies[-1] if closed else replies[0]).is_error and not self._serves():
+            lost = [Breach(Wrong(problems.STOPPED), len(sent) - 1 if closed else 0)]
         if not lost and not case.distinct:
-            self._learn(sent, replies, everything=own)
+            self._learn(case, sent, replies)
         refused = frozenset(self._with_refused_texts(sent, replies, ask=not lost))
         played = Played(case, sent, replies, [], refused)
-        found = [*lost, *self._vectors(played, judge, own=own, ask=not lost)]
+        found = [*lost, *self._vectors(played, judge, ask=not lost)]
         found += [] if lost else self._errors(played)
         if self.alone.lost and not found:
             (text, reply), self.alone.lost = self.alone.lost, None
@@ -97,7 +105,6 @@ class Bench:
 
     def mend(self, played: Played) -> bool:
         """After a fault: whether the target is fit for another case, if need be by a restart."""
-        self.alone.keep_only(self.known)
         if any(reply.is_lost for reply in played.replies):
             self.pace.has_hung = True
             if self.target.restart():
@@ -109,25 +116,22 @@ class Bench:
         return self.target.restart() and self.warm_up()
 
     def warm_up(self) -> bool:
+        self.alone.keep_only(self.known)  # The others may have been asked when it was broken.
         calls = [Call((self.writer.text(4),))]
         return not self.target.play(calls, self.pace.longest_s, self.tick)[0].is_lost
 
     def _sent(self, case: Case) -> tuple[Call, ...]:
-        calls = case.calls
-        # After callers have left, their batch is given time to end, and to do its damage.
-        left = any(call.leaves_ms is not None for call in calls if call.step == calls[-1].step)
-        pause_ms = round(self.pace.latency_s * 1000, 1) * left
-        texts = case.texts
+        calls, texts, start = case.calls, case.texts, new_start()
+        left = {call.step for call in calls if call.leaves_ms is not None}
+        harmless = not left and len(texts) <= _SMALL and all(map(is_ordinary, texts))
+        if self.cached and not case.exact:
+            calls = rewritten(calls, lambda text: start + text if text.strip() else text)
+        if harmless:
+            return calls
         spare = next((text for text in self.known if text not in texts), self.known[0])
-        closing = (Call((spare,), calls[-1].step + 1, pause_ms),)
-        start = new_start()
-
-        def renew(text: str) -> str:
-            return start + text if text.strip() else text
-
-        if (case.fresh or self.cached) and not case.exact:
-            calls = rewritten(calls, renew)
-        return calls + (rewritten(closing, renew) if self.cached else closing)
+        # The batch of those who left is given time to end, and to do its damage.
+        pause_ms = round(self.pace.latency_s * 1000, 1) * (calls[-1].step in left)
+        return (*calls, Call((start * self.cached + spare,), calls[-1].step + 1, pause_ms))
 
     def _serves(self) -> bool:
         """It may still be busy with the calls of callers who left."""
@@ -138,21 +142,32 @@ class Bench:
         self.pace.has_hung |= reply.ending != "answered"
         return reply.ending == "answered"
 
-    def _learn(self, sent: Sequence[Call], replies: Sequence[Reply], *, everything: bool) -> None:
-        """Of a large call's new texts, as many as a moment allows."""
+    def _learn(self, case: Case, sent: Sequence[Call], replies: Sequence[Reply]) -> None:
+        """Asks for the texts alone that have no reference yet.
+
+        That takes too long for large calls. Their texts come again in other places of other
+        calls, so only those are asked whose vectors then disagree. With a cache, a few are.
+        """
         if not isinstance(reference := self.judge.reference, Alone):
             return
-        answered = [
-            text
+        new = {
+            text: row
             for call, reply in zip(sent, replies, strict=True)
-            for text in call.texts
-            if reply.rows and not reference.knows(text)
-        ]
-        most = max(_SMALL, round(_LEARNING_S / self.pace.latency_s))
-        if len(answered) > most and not everything:
-            answered = [answered[0], *random.sample(answered[1:-2], most - 3), *answered[-2:]]
+            for text, row in zip(call.texts, reply.rows, strict=False)
+            if not reference.knows(text) and not isinstance(row, str)
+        }
+        asked = list(new)
+        if len(new) > _SAMPLED and not case.ids:
+            asked = [asked[0], *random.sample(asked[1:-2], _SAMPLED - 3), *asked[-2:]]
+        if self._is_large(case) and not self.cached and reference is self.alone:
+            seen = {text: self._first_seen.setdefault(text, (new[text], case)) for text in new}
+            asked = [t for t in new if not self.judge.agree(new[t], seen[t][0])][:_SAMPLED]
+            self.doubted += [seen[text][1] for text in asked[:1]]
         # Backwards, so that a cache which takes two texts for one keeps the other of them.
-        reference.learn(reversed(answered))
+        reference.learn(reversed(asked))
+
+    def _is_large(self, case: Case) -> bool:
+        return len(case.texts) > len(self.known) and not case.ids
 
     def _with_refused_texts(
         self, sent: Sequence[Call], replies: Sequence[Reply], *, ask: bool
@@ -169,7 +184,7 @@ class Bench:
             ):
                 yield number
 
-    def _vectors(self, played: Played, judge: Judge, *, own: bool, ask: bool) -> list[Breach]:
+    def _vectors(self, played: Played, judge: Judge, *, ask: bool) -> list[Breach]:
         reference, texts = judge.reference, Case("", played.sent).texts
 
         def is_known(text: str) -> bool:
@@ -177,7 +192,7 @@ class Bench:
 
         def candidates() -> list[str]:
             if ask and isinstance(reference, Alone):  # Whose it is, is worth a wait.
-                reference.learn(texts[: round(10 * _LEARNING_S / self.pace.latency_s) + _SMALL])
+                reference.learn(texts[: round(_SEEKING_S / self.pace.latency_s) + _SMALL])
             return [text for text in dict.fromkeys(texts + self.known) if is_known(text)]
 
         wrong_in, found, seen = judge.among(candidates), [], {}
@@ -187,7 +202,7 @@ class Bench:
                 if isinstance(row, str) or place == reply.changed:
                     wrong = Wrong(row if isinstance(row, str) else problems.CHANGED)
                 elif is_known(text) and not played.case.distinct:
-                    wrong = wrong_in(text, row) or self._unmatched(text, own=own)
+                    wrong = wrong_in(text, row) or self._unmatched(text, played.case)
                 elif is_ordinary(text) and (problem := defect(row, judge.size or row.size)):
                     wrong = Wrong(problem)
                 if wrong is not None:
@@ -196,10 +211,10 @@ class Bench:
                     seen[text] = number, place, row
         return found or list(self._alike(played.case, seen))[:1]
 
-    def _unmatched(self, text: str, *, own: bool) -> Wrong | None:
+    def _unmatched(self, text: str, case: Case) -> Wrong | None:
         """A vector that could not be compared has not passed."""
         error = self.alone.errors.get(text) if self.judge.reference is self.alone else None
-        if error is not None and error.ending != "busy" and (own or is_ordinary(text)):
+        if error is not None and error.ending != "busy" and (case.ids or is_ordinary(text)):
             return Wrong(problems.NO_ANSWER_ALONE)
         return None
 
@@ -207,7 +222,7 @@ class Bench:
         """Different texts with one vector: an end was cut off, or a cache has kept a swap."""
         if not case.distinct:
             telling = self.cached and self.judge.reference is self.alone and len(seen) <= _SMALL
-            bags = {" ".join(sorted(t.split())): t for t in seen if telling and is_ordinary(t)}
+            bags = {" ".join(sorted(t.split())): t for t in seen if telling and _is_words(t)}
             seen = {text: seen[text] for text in bags.values() if seen[text][2].size >= _SMALL}
         for (first, (*_, theirs)), (_, (call, place, got)) in combinations(seen.items(), 2):
             # A wide tolerance would take a small true difference for none.
@@ -257,3 +272,7 @@ class Bench:
                 self._proven |= errors
                 return True
         return False
+
+
+def _is_words(text: str) -> bool:
+    return is_ordinary(text) and not text[-1].isdecimal()

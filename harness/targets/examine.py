@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from harness.core.request import NS_PER_S
+from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.records import verification as problems
 from harness.records.verification import Call, Reproducer, Topic, Untested, rank
 from harness.targets.alone import Alone
@@ -17,7 +17,7 @@ from harness.targets.judge import Judge, Wrong
 from harness.targets.pace import Pace
 from harness.targets.reproducer import reproducer
 from harness.targets.scenarios import SCENARIOS, TWIN_WORDS, Stock
-from harness.targets.shrink import Shrinker, Shrunk
+from harness.targets.shrink import FEW_CALLS, Shrinker, Shrunk
 from harness.targets.target import Case, Reply, Target
 from harness.targets.texts import FOUR_LETTERS, SPECIAL_TOKENS, Writer, new_start, rewritten
 
@@ -108,7 +108,18 @@ class Examination:
 
         latency_ms, traits = self.pace.latency_s * 1000, self.target.traits
         equals = [text for text in equals if text in known] or known[:8]
-        return Stock(draw, writer, traits, latency_ms, known, equals, text_of_tokens, most, twins)
+        return Stock(
+            draw,
+            writer,
+            traits,
+            latency_ms,
+            known,
+            equals,
+            text_of_tokens,
+            most,
+            twins,
+            self.cached,
+        )
 
     def _measure(self, texts: list[str]) -> list[str]:
         """Times it, and learns these texts' vectors. Returns those that it answers."""
@@ -181,32 +192,42 @@ class Examination:
         return "nothing_refused" if topic == "refused_texts" and not self._stock.refused else None
 
     def _try(self, topic: Topic, cases: Iterable[Case]) -> None:
-        own, most_texts, refused_large = topic == "own_texts", 1, False
-        if own:
-            self.own_judge = self.judge.apart()
-        for case in _one_text_each(cases) if self.target.traits.one_text else cases:
-            played = self._bench.attempt(case, self.own_judge if own else self.judge, own=own)
-            played = self._with_cutting_allowed(played)
+        stock, judge, refused_large = self._stock, self.judge, False
+        if topic == "own_texts":
+            judge = self.own_judge = self.judge.apart()
+        for case in self._with_doubted(cases):
+            played = self._with_cutting_allowed(self._bench.attempt(case, judge))
             self.log.append((topic, played))
             first, size = played.replies[0], len(case.calls[0].texts)
             if topic == "unusual_texts" and len(case.texts) == 1 and 0 in played.refused:
-                self._stock.refused.append(case.texts[0])
-            if played.breaches and not self._goes_on(played, own=own):
+                stock.refused.append(case.texts[0])
+            if played.breaches and not self._goes_on(played):
                 return
-            if topic == "call_sizes" and len(case.calls) == 1:
-                most_texts, refused_large = (size, False) if first.rows else (most_texts, True)
-            took_s = (played.replies[-1].end_ns - first.start_ns) / NS_PER_S
-            if topic in ("call_sizes", "concurrent_calls") and took_s > self._slowest_s(played):
+            took_ms = (max(r.end_ns for r in played.replies) - first.start_ns) / NS_PER_MS
+            if topic == "call_sizes" and len(case.calls) == 1 and size > stock.largest_call:
+                refused_large = not first.rows
+                if first.rows:
+                    stock.largest_call, stock.largest_call_ms = size, took_ms
+            if topic in ("call_sizes", "concurrent_calls") and took_ms > self._slowest_ms(case):
                 if topic == "call_sizes":
-                    self.not_tested.append(Untested(topic, "large_calls_slow", most_texts))
+                    self.not_tested.append(Untested(topic, "large_calls_slow", stock.largest_call))
                 return
         if refused_large:
-            self.not_tested.append(Untested(topic, "large_calls_refused", most_texts))
+            self.not_tested.append(Untested(topic, "large_calls_refused", stock.largest_call))
 
-    def _slowest_s(self, played: Played) -> float:
+    def _with_doubted(self, cases: Iterable[Case]) -> Iterator[Case]:
+        for case in cases:
+            if self.target.traits.one_text:
+                calls = [structs.replace(c, texts=(t,)) for c in case.calls for t in c.texts]
+                case = replace(case, calls=tuple(calls))
+            self._bench.doubted.clear()
+            yield case
+            yield from self._bench.doubted[:1]
+
+    def _slowest_ms(self, case: Case) -> float:
         """The next case is twice as large, and must not be taken for a hang."""
-        large = len(played.case.texts) > len(self._stock.known)
-        return min(_SLOWEST_CASE_S, self.pace.longest_s / 3) if large else float("inf")
+        large = len(case.texts) > len(self._stock.known)
+        return 1000 * min(_SLOWEST_CASE_S, self.pace.longest_s / 3) if large else float("inf")
 
     def _with_cutting_allowed(self, played: Played) -> Played:
         if not played.case.distinct or self.target.traits.is_url:
@@ -220,18 +241,18 @@ class Examination:
         self.cuts_below_words = self.cuts_below_words or words
         return replace(played, breaches=others)
 
-    def _goes_on(self, played: Played, *, own: bool) -> bool:
+    def _goes_on(self, played: Played) -> bool:
         """Shrinks the fault if it is the worst so far. Returns whether its topic goes on."""
-        worst = rank(played.breaches[0].problem)
-        if self.reproducer is None or worst < rank(self.reproducer.problem):
+        worst, known = rank(played.breaches[0].problem), self.reproducer
+        size = len(played.case.calls)
+        if known is None or (worst, size) < (rank(known.problem), _unwieldy(known)):
             self._doing = "shrinking a fault", self._doing[1]
-            if (found := self._made_up(played) if own else played) is not None:
+            if (found := self._made_up(played) if played.case.ids else played) is not None:
                 shrunk = Shrinker(self._bench, found).shrink()
-                self.reproducer = reproducer(self._bench, shrunk, len(played.case.calls))
-                self._fit = shrunk.fit
+                self.reproducer, self._fit = reproducer(self._bench, shrunk, size), shrunk.fit
         elif worst <= _GRAVE:
             self._fit = self._bench.mend(played)
-        self._grave_topics += worst <= _GRAVE
+        self._grave_topics += (worst <= _GRAVE) + any(reply.is_lost for reply in played.replies)
         return self._fit and worst > _GRAVE
 
     def _made_up(self, played: Played) -> Played | None:
@@ -246,7 +267,8 @@ class Examination:
         return None
 
 
-def _one_text_each(cases: Iterable[Case]) -> Iterator[Case]:
-    for case in cases:
-        calls = [structs.replace(c, texts=(text,)) for c in case.calls for text in c.texts]
-        yield replace(case, calls=tuple(calls))
+def _unwieldy(known: Reproducer) -> float:
+    """A case of fewer calls than this, with as bad a fault, is worth shrinking too."""
+    if known.tries and not known.repeats:
+        return float("inf")
+    return len(known.calls) if len(known.calls) > FEW_CALLS else 0

@@ -12,7 +12,7 @@ from harness.targets.texts import new_start, plain_text
 
 GREETING = "Is the pump in the second hall still running?"
 _CROWD = 130
-_TIMED = 7
+_TIMED = 5
 _CACHE_HIT = 0.75
 """A text that is answered again in less than this share of the time came from a cache."""
 

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from harness.records import verification as problems
-from harness.records.verification import Reproducer, Trigger
+from harness.records.verification import Reproducer, Trigger, rank
 from harness.targets.bench import Bench, Played
+from harness.targets.greeting import GREETING
 from harness.targets.script import Expected, Recipe, write_script
-from harness.targets.shrink import Shrunk
+from harness.targets.shrink import FEW_CALLS, Shrunk
 from harness.targets.target import Case
-from harness.targets.texts import FOUR_LETTERS, fold, is_ordinary, rewritten
+from harness.targets.texts import FOUR_LETTERS, fold, is_ordinary
 
 _LARGE = 4
-_SILENCE_MS = 250
 _SHOWN = 4
 _NO_VECTOR = (problems.TIMEOUT, problems.DIED, problems.STOPPED, problems.FOR_A_NEIGHBOUR)
 
@@ -25,31 +25,27 @@ def reproducer(bench: Bench, shrunk: Shrunk, shrunk_from: int) -> Reproducer:
     owner = next((p for p in places if played.sent[p[0]].texts[p[1]] == breach.wrong.owner), None)
     closing = len(case.calls)
     # The closing call is shown only where it matters: it suffers, or overwrites a buffer.
+    worn = rank(breach.problem) == rank(problems.STOPPED) and shrunk.repeats < max(shrunk.tries, 1)
     needed = (
         closing in (breach.call, owner and owner[0])
-        or breach.problem == problems.DIED
+        or (worn and (breach.call in played.refused or closing < FEW_CALLS))
         or (breach.problem == problems.CHANGED and breach.call == closing - 1)
     )
     calls = played.sent[: closing + needed]
-    renewed = played.sent[0].texts != case.calls[0].texts or (bench.cached and not case.exact)
-    if renewed:
-        plain = dict(zip(Case("", played.sent).texts, case.texts, strict=False))
-        calls = rewritten(calls, lambda text: plain.get(text, text))
+    if renewed := bench.cached and not case.exact:
+        calls = (*case.calls, *calls[closing:])
     check = _check(bench, played)
     if isinstance(check, Expected):
         calls, renewed = played.sent[: len(calls)], False
-    errors_count = reply.is_error and breach.problem != problems.STOPPED
     difference = breach.wrong.difference
     recipe = Recipe(
         problem=breach.problem,
         calls=calls,
         may_fail=[
-            number != breach.call
-            and not (errors_count and played.replies[number].ending == "answered")
+            number != closing
+            and ((number in played.refused and not reply.is_error) or number != breach.call)
             for number in range(len(calls))
-        ]
-        if reply.is_error
-        else [True] * len(calls),
+        ],
         patience_s=min(replace(bench.pace, timeout_s=None).patience_s(calls) + 2, 30),
         tolerance=max(bench.judge.tolerance, (difference or 0) / 4),
         check=check,
@@ -98,10 +94,10 @@ def _trigger(case: Case, played: Played) -> Trigger:
     signs: dict[Trigger, bool] = {
         "leaving": any(call.leaves_ms is not None for call in calls),
         "refused_text": bool(played.refused),
-        "silence": any(call.step and call.after_ms >= _SILENCE_MS for call in calls),
+        "silence": case.name == "after-silence" and any(call.after_ms for call in calls),
         "repeated_text": len(texts) < sum(len(call.texts) for call in calls),
         "similar_texts": min(map(len, stems)) < len(texts) <= _LARGE,
-        "unusual_text": not all(map(is_ordinary, texts)),
+        "unusual_text": any(not is_ordinary(text) and text != GREETING for text in texts),
         "large_call": any(len(call.texts) > _LARGE for call in calls),
         "company": len({call.step for call in calls}) < len(calls),
         "several_texts": any(len(call.texts) > 1 for call in calls),

@@ -23,7 +23,8 @@ _BEYOND_USUAL_LIMITS = (600, 9000)
 """A target's own limit is mostly 512 or 8,192 tokens."""
 TWIN_WORDS = (8, 24, 60, 100, 150, 600, 9000)
 _SILENCES_MS = (300, 2200)
-_QUICK_MS = 12
+_RING_ROWS, _RING_MS = 9000, 400
+_QUICK_MS = 10
 """A slower target gets fewer of the random cases."""
 
 
@@ -42,8 +43,13 @@ class Stock:
     text_of_tokens: Callable[[int], str]
     max_length: int
     twin_words: Sequence[int]
+    cached: bool
     refused: list[str] = field(default_factory=list)
     """The unusual texts that the target has refused so far."""
+    largest_call: int = 1
+    """The most texts of a call that it has answered so far."""
+    largest_call_ms: float = _RING_MS
+    _more: list[str] = field(default_factory=list)
 
     def some(self, count: int) -> tuple[str, ...]:
         shuffled = self.draw.sample(self.known, len(self.known))
@@ -72,8 +78,6 @@ class Stock:
             for size, start in zip(sizes, starts, strict=True)
         ]
 
-    _more: list[str] = field(default_factory=list)
-
 
 def _case(name: str, *calls: Call, **kinds: bool) -> Case:
     return Case(name, calls, **kinds)
@@ -92,8 +96,12 @@ def lone_calls(stock: Stock) -> Iterator[Case]:
 
 def reused_buffers(stock: Stock) -> Iterator[Case]:
     """Every reply is read again at the end of its case. A ring of buffers needs a long case."""
-    for steps, size in ((2, 2), (5, 1), (max(len(stock.times(36)), 10), 4)):
+    for steps, size in ((2, 2), (5, 1), (max(len(stock.times(34)), 10), 2)):
         yield _case("kept", *(Call(stock.some(size), step) for step in range(steps)))
+    most = max(min(round(_RING_MS / stock.largest_call_ms), _RING_ROWS // stock.largest_call), 3)
+    for steps in sorted({3, most}):
+        large = [Call(stock.some(stock.largest_call), 1 + step) for step in range(steps)]
+        yield _case("kept", Call(stock.some(1)), *large)
 
 
 def concurrent_calls(stock: Stock) -> Iterator[Case]:
@@ -109,7 +117,7 @@ def concurrent_calls(stock: Stock) -> Iterator[Case]:
         yield _case("staggered", Call((first,)), Call((second,), after_ms=stock.at(share)))
     yield _case("equal-call", Call(tuple(stock.equals)))
     yield _case("equal", *_singles(stock.equals))
-    for _ in stock.times(18):
+    for _ in stock.times(12):
         sizes = draw.choices((1, 1, 1, 2, 3, 4, 8), k=draw.randint(3, 10))
         yield _case("mixed", *stock.calls(sizes, draw.choice((0, 1, 2))))
     for count in (*_CROWDS, *[_LARGEST_CROWD] * (not stock.traits.is_url)):
@@ -131,13 +139,20 @@ def call_sizes(stock: Stock) -> Iterator[Case]:
 def similar_texts(stock: Stock) -> Iterator[Case]:
     a, b, c = stock.some(3)
     for texts in ((a, a), (a, a, b), (b, a, c, a), (a, b, b, a, c, a)):
-        yield _case("repeated", Call(texts), fresh=True)
-        yield _case("repeated", *_singles(texts), fresh=True)
-    yield _case("repeated", Call((a, b)), Call((b, c)), fresh=True)
-    yield _case("repeated", Call((a,)), Call((b, a), after_ms=stock.at(0.7)), fresh=True)
-    for texts in ((b, a), (a, b), (b, a, c)):  # A cache has some of them, and lacks the others.
-        yield _case("seen-before", Call((a,)), Call(texts, 1), fresh=True)
-    yield _case("seen-before", Call((a,)), *_singles((b, a, c), 1), fresh=True)
+        yield _case("repeated", Call(texts))
+        yield _case("repeated", *_singles(texts))
+    yield _case("repeated", Call((a, b)), Call((b, c)))
+    yield _case("repeated", Call((a,)), Call((b, a), after_ms=stock.at(0.7)))
+    for order in ("na", "an", "nan"):  # A cache has some of them, and lacks the new ones.
+        texts = tuple(a if kind == "a" else stock.writer.text(5) for kind in order)
+        yield _case("seen-before", Call((a,)), Call(texts, 1))
+    yield _case("seen-before", Call((a,)), *_singles((stock.writer.text(5), a, b), 1))
+    for calls in (1, 4) if stock.cached else ():  # It is full, and drops what is being asked for.
+        size = stock.largest_call
+        texts = tuple(stock.many(calls * size + len(stock.known)))
+        new = [text for text in texts if text not in (a, b)]
+        flood = [Call(tuple(new[n * size : (n + 1) * size]), 1) for n in range(calls)]
+        yield _case("evicted", Call((a,)), *flood, Call((a, b), 1), Call((a,), 2))
     text, (one, other) = stock.writer.text(5), stock.draw.sample(FOUR_LETTERS, 2)
     twins = {
         "case": (text, text.upper()),
@@ -151,8 +166,8 @@ def similar_texts(stock: Stock) -> Iterator[Case]:
         twins[f"end-of-{words}"] = f"{text} {one}", f"{text} {other}"
     twins["start"] = f"{one} {text}", f"{other} {text}"
     for name, pair in twins.items():
-        yield _case(f"other-{name}", Call(pair), fresh=True)
-        yield _case(f"other-{name}", *_singles(pair), fresh=True)
+        yield _case(f"other-{name}", Call(pair))
+        yield _case(f"other-{name}", *_singles(pair))
 
 
 def silence(stock: Stock) -> Iterator[Case]:
@@ -174,9 +189,9 @@ def cancellation(stock: Stock) -> Iterator[Case]:
         yield _case("leaves", leaves)
         yield _case("leaves", leaves, Call((stayer,), 1))
         yield _case("leaves", Call((stayer,)), leaves, Call((last,)))
-        yield _case("leaves", leaves, Call((leaver,)), fresh=True)
-        yield _case("leaves", Call((leaver,)), leaves, fresh=True)
-        yield _case("leaves", leaves, Call((leaver,), 1), fresh=True)
+        yield _case("leaves", leaves, Call((leaver,)), Call((leaver,), 1))
+        yield _case("leaves", Call((leaver,)), leaves)
+        yield _case("leaves", leaves, Call((leaver,), 1))
         behind = stock.at(0.8)  # They queue while the first call's batch runs.
         queued = Call((leaver,), 0, behind, ms), Call((last,), 0, behind)
         yield _case("leaves", Call((stayer,)), *queued)
@@ -184,7 +199,7 @@ def cancellation(stock: Stock) -> Iterator[Case]:
         for share in (0.4, 0.8, 1.5):
             *texts, stayer = stock.many(size + 1)
             yield _case("leaves", Call(tuple(texts), leaves_ms=stock.at(share)), Call((stayer,)))
-    for _ in stock.times(24):
+    for _ in stock.times(18):
         sizes = draw.choices((1, 1, 1, 2, 4), k=draw.randint(3, 12))
         *calls, last = stock.calls(sizes, draw.choice((0, 0, 1)))
         for place in draw.sample(range(len(calls)), len(calls) // 2):
@@ -249,9 +264,9 @@ def refused_texts(stock: Stock) -> Iterator[Case]:
 
 SCENARIOS: dict[Topic, Callable[[Stock], Iterator[Case]]] = {
     "lone_calls": lone_calls,
-    "reused_buffers": reused_buffers,
     "concurrent_calls": concurrent_calls,
     "call_sizes": call_sizes,
+    "reused_buffers": reused_buffers,
     "similar_texts": similar_texts,
     "silence": silence,
     "cancellation": cancellation,

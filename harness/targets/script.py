@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.files.places import KEY_VARIABLE
 from harness.records.verification import Call
+from harness.targets.texts import is_regular
 
 _FUNCTION = '''\
 def connect():
@@ -123,12 +124,13 @@ async def call(embed, texts, after_s=0, leaves_s=None, may_fail=False):
 
 
 async def main(embed, reference):
-{before}    until = time.monotonic() + 30
+{before}    until, kept = time.monotonic() + 30, []
     for _ in range({rounds}):
 {renew}        answers = []
         for step in {played}:
             answers += filter(None, await asyncio.gather(*(call(embed, *each) for each in step)))
-        for texts, returned, rows in answers:
+        kept = kept or answers
+        for texts, returned, rows in kept + answers:
             if len(rows) != len(texts):
                 fail(f"{{len(rows)}} vectors for {{texts}}")
             if repr(copy(returned)) != repr(rows):
@@ -211,10 +213,8 @@ class Recipe:
 def write_script(recipe: Recipe, client: str) -> str:
     steps: dict[int, list[str]] = {}
     for call, may_fail in zip(recipe.calls, recipe.may_fail, strict=True):
-        texts = list(map(_literal, call.texts))
-        gap = " " if sum(map(len, texts)) < 70 else "\n          "
         leaves_s = None if call.leaves_ms is None else round(call.leaves_ms / 1000, 4)
-        line = f"([{f',{gap}'.join(texts)}], {call.after_ms / 1000:g}, {leaves_s}, {may_fail}),"
+        line = f"({_list(call.texts)}, {call.after_ms / 1000:g}, {leaves_s}, {may_fail}),"
         steps.setdefault(call.step, []).append(f"        {line}\n")
     constants = [f"WORDS = {' '.join(recipe.words)!r}.split()"] * bool(recipe.words)
     before, check = _WARM_UP * (len(recipe.calls) > 1), ""
@@ -270,6 +270,17 @@ def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
     for mark, python in marks.items():
         body = body.replace(repr(mark), python)
     return _URL.format(url=url, variable=KEY_VARIABLE, body=body, rows=rows)
+
+
+def _list(texts: Sequence[str]) -> str:
+    if len(texts) > 6 and is_regular(texts):
+        if texts[0] == texts[3]:
+            return f"({_list(texts[:3])} * {-(-len(texts) // 3)})[:{len(texts)}]"
+        stem = texts[0].removesuffix(" 0")
+        return f'[f"{stem} {{n}}" for n in range({len(texts)})]'
+    literals = list(map(_literal, texts))
+    gap = " " if sum(map(len, literals)) < 70 else "\n          "
+    return f"[{f',{gap}'.join(literals)}]"
 
 
 def _literal(text: str) -> str:

@@ -7,16 +7,18 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from harness.records.verification import Call, rank
+from harness.records.verification import STOPPED, Call, rank
 from harness.targets.bench import Bench, Played
 from harness.targets.target import Case
-from harness.targets.texts import is_ordinary, rewritten
+from harness.targets.texts import is_ordinary, is_regular, regular, rewritten
 
-_SHRINKING_S, _COUNTING_S = 6.0, 1.5
+_SHRINKING_S, _COUNTING_S = 4.0, 1.0
 _LATENCIES = 200
 """A slow target gets the time of so many lone calls, if that is longer."""
 _COUNTED, _MOST_COUNTED = 10, 400
 _MOST_TRIES = 12
+FEW_CALLS = 4
+_FEW_TEXTS = 12
 
 T = TypeVar("T")
 
@@ -39,6 +41,8 @@ class Shrinker:
         bench, best = self._bench, self._found
         self._fit = bench.mend(best)
         repeats, tries, _ = self._count(best.case, enough=2)
+        if repeats * 2 < max(tries, 1) and (worn := self._worn_down()) is not None:
+            return worn
         if not repeats:
             return Shrunk(best, 0, tries, self._fit)
         # A smaller case may show it less often, so it gets several chances.
@@ -48,7 +52,8 @@ class Shrinker:
         while self._fit and time.monotonic() < until_s and (calls := next(smaller, None)):
             if calls not in tried:
                 tried.add(calls)
-                attempts = (self._shows(replace(best.case, calls=calls)) for _ in range(chances))
+                case, chance = replace(best.case, calls=calls), range(chances)
+                attempts = (self._shows(case) for _ in chance if time.monotonic() < until_s)
                 if (shown := next(filter(None, attempts), None)) is not None:
                     best, smaller = shown, self._smaller(shown)
         if bench.target.restart():  # What earlier cases left behind is not there for a script.
@@ -57,6 +62,30 @@ class Shrinker:
         if own_tries and not own_repeats:
             return Shrunk(self._found, repeats, tries, self._fit)
         return Shrunk(shown or best, own_repeats, own_tries, self._fit)
+
+    def _worn_down(self) -> Shrunk | None:
+        """A target that stops may have lost a little with each caller who left or was refused."""
+        found, calls = self._found, self._found.case.calls
+        odd = [n for n, c in enumerate(calls) if c.leaves_ms is not None or n in found.refused]
+        if not odd or self._rank != rank(STOPPED):
+            return None
+        if self._fit:
+            one = replace(found.case, calls=_tidy([calls[odd[len(odd) // 2]]]))
+            repeats, tries, shown = self._count(one, enough=1)
+            return shown and Shrunk(shown, repeats, tries, self._fit)
+        if len(odd) < len(calls) or len(calls) < FEW_CALLS:
+            return None
+        # It cannot be tried again. All these calls are alike, and the script repeats a few.
+        kept, last = FEW_CALLS - 1, found.breaches[0]
+        few = replace(
+            found,
+            case=replace(found.case, calls=calls[:kept]),
+            sent=(*found.sent[:kept], found.sent[-1]),
+            replies=[*found.replies[:kept], found.replies[last.call]],
+            breaches=[replace(last, call=kept)],
+            refused=found.refused & set(range(kept)),
+        )
+        return Shrunk(few, 0, 0, False)
 
     def _shows(self, case: Case) -> Played | None:
         if not self._fit:
@@ -72,7 +101,7 @@ class Shrinker:
         repeats, tries, shown, started_s = 0, 0, None, time.monotonic()
         while self._fit and tries < (enough if repeats else _MOST_COUNTED):
             spent_s = time.monotonic() - started_s
-            if tries >= 2 and spent_s > _COUNTING_S * (1 if repeats else 2):
+            if tries >= 2 and spent_s > _COUNTING_S * (1 if repeats else 3):
                 break
             played = self._shows(case)
             repeats, tries, shown = repeats + bool(played), tries + 1, played or shown
@@ -87,6 +116,19 @@ class Shrinker:
             involved = sorted({breach.call, *others} - {len(calls)})
             if 0 < len(involved) < len(calls):
                 yield _tidy([calls[number] for number in involved])
+        if len(calls) > FEW_CALLS:  # It may take a full batch, and not many callers.
+            for parts in (1, 2):
+                shares = (calls[start::parts] for start in range(parts))
+                yield tuple(Call(tuple(t for c in share for t in c.texts)) for share in shares)
+        for number, call in enumerate(calls):  # Such calls are quick to judge and to write down.
+            if len(call.texts) > _FEW_TEXTS and not is_regular(call.texts):
+                three = sorted(self._bench.known, key=len)[:9:4]
+                for texts in regular(len(call.texts), three):
+                    yield (
+                        *calls[:number],
+                        structs.replace(call, texts=texts),
+                        *calls[number + 1 :],
+                    )
         yield from map(_tidy, _without_parts(calls))
 
         def with_one(number: int, **changes: object) -> tuple[Call, ...]:
@@ -103,17 +145,18 @@ class Shrinker:
                 yield with_one(number, after_ms=0)
         texts = played.case.texts
         spare = [text for text in self._bench.known if text not in texts]
-        for text in texts if spare and not played.case.distinct else ():
-            if not is_ordinary(text):
+        spare = sorted(spare, key=len)[:1] if not played.case.distinct else []
+        for text in sorted(texts, key=is_ordinary) if len(texts) <= _FEW_TEXTS else ():
+            if spare and (not is_ordinary(text) or len(text) > 2 * len(spare[0]) + 20):
                 yield rewritten(calls, lambda old: spare[0] if old == text else old)  # noqa: B023
 
 
 def _without_parts(items: Sequence[T]) -> Iterator[list[T]]:
-    """Less a half, then less a quarter, and so on. A long list loses only its ends."""
-    size = len(items) // 2
+    """Less a half, then less a quarter, and so on. A long list loses only its end."""
+    size = len(items) // 2 or len(items) - 1
     while size:
         starts = range(0, len(items), size)
-        for start in (len(items) - size, *(starts if len(starts) <= 8 else starts[:1])):
+        for start in (len(items) - size, *(starts if len(items) <= _FEW_TEXTS else ())):
             yield [*items[:start], *items[start + size :]]
         size //= 2
 

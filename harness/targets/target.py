@@ -20,10 +20,8 @@ NULL = "null_result"
 class Case:
     name: str
     calls: tuple[Call, ...]
-    fresh: bool = False
-    """Its texts must be new to the target each time, in case it has a cache."""
     exact: bool = False
-    """Its texts must be sent as they are."""
+    """Its texts are sent as they are, even to a target that has a cache."""
     distinct: bool = False
     """Its texts must get different vectors, which is all that is asked of them."""
     ids: tuple[str, ...] = ()

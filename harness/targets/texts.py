@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -31,7 +31,7 @@ UNUSUAL = {
     "nul": "before \x00 after",
     "lone-surrogate": "broken \ud800 text",
 }
-_ORDINARY = re.compile(r"[a-z]+( [a-z]+){0,47}")
+_ORDINARY = re.compile(r"[a-z]+( [a-z]+){0,47}( [0-9]+)?")
 
 
 def plain_text(tokens: int, salt: int) -> str:
@@ -58,6 +58,16 @@ def new_start() -> str:
 
 def rewritten(calls: tuple[Call, ...], rewrite: Callable[[str], str]) -> tuple[Call, ...]:
     return tuple(replace(call, texts=tuple(map(rewrite, call.texts))) for call in calls)
+
+
+def regular(count: int, three: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Two lists that are short to write: three texts in turn, and numbered ones."""
+    return tuple(three[n % 3] for n in range(count)), tuple(f"{three[0]} {n}" for n in range(count))
+
+
+def is_regular(texts: Sequence[str]) -> bool:
+    stem = texts[0].removesuffix(" 0")
+    return texts in (regular(len(texts), texts[:3])[0], regular(len(texts), [stem] * 3)[1])
 
 
 class Writer:

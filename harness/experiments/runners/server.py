@@ -8,11 +8,11 @@ from typing import cast
 from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.engine.workload import Inputs, Workload
-from harness.options.declared import Options
 from harness.experiments.runners.base import Entrant
 from harness.experiments.subjects import IN_FLIGHT, Subject, calls_of, servers
 from harness.files.vectors import VectorStore
 from harness.machine.health import HealthMeter
+from harness.options.declared import Options
 from harness.records.findings import Basis
 from harness.records.plan import Plan, PolicyInfo
 from harness.records.result import Provenance
