@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from harness.analysis.equality import cosine
 from harness.core.errors import InputError
 from harness.core.progress import unheard
-from harness.engine.workload import Inputs, Workload, admit, text_of
+from harness.engine.workload import TokenisedTrace, Workload, admit, text_of
 from harness.experiments.runners.base import labels
 from harness.files.vectors import Vector
 from harness.machine.provenance import provenance
@@ -60,7 +60,7 @@ class Subjects:
     def provenance(self) -> Provenance:
         return provenance(self.contract.manifest if self.contract else None)
 
-    def admit(self, trace: Trace) -> Inputs:
+    def admit(self, trace: Trace) -> TokenisedTrace:
         if self.contract is None:
             return admit_unseen(trace)
         return admit(trace, self.contract.manifest, self.contract.tokenizer, make_texts=True)
@@ -75,8 +75,8 @@ class Subjects:
 def calls_of(workload: Workload) -> list[list[int]]:
     """The requests of each call. A call ends at one time, so they must all end together."""
     calls = defaultdict(list)
-    for request in workload.script.requests:
-        cancel_ns = workload.inputs.trace.requests[request.index].cancel_ns
+    for request in workload.timetable.requests:
+        cancel_ns = workload.tokenised.trace.requests[request.index].cancel_ns
         calls[request.call, request.arrival_ns, request.deadline_ns, cancel_ns].append(
             request.index
         )

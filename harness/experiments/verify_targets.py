@@ -83,7 +83,7 @@ def _check_reference(subject: Subject) -> None:
 
 
 def _own_cases(workload: Workload, subjects: Subjects) -> list[Case]:
-    texts, requests = subjects.texts(workload.inputs.trace), workload.script.requests
+    texts, requests = subjects.texts(workload.tokenised.trace), workload.timetable.requests
     groups, cases = sorted(_mixed_calls(workload), key=max), []
     for start in range(0, len(groups), _CALLS_A_CASE):
         part, calls, after_ms = groups[start : start + _CALLS_A_CASE], [], 0.0
@@ -91,7 +91,7 @@ def _own_cases(workload: Workload, subjects: Subjects) -> list[Case]:
             last = requests[max(members)]
             gap_ms = (last.arrival_ns - requests[max(before)].arrival_ns) / NS_PER_MS
             after_ms += min(gap_ms, _LONGEST_GAP_MS)
-            ends_ns = [workload.inputs.trace.requests[last.index].cancel_ns]
+            ends_ns = [workload.tokenised.trace.requests[last.index].cancel_ns]
             ends_ns.append(last.deadline_ns and last.deadline_ns - last.arrival_ns)
             leaves_ms = min((ns / NS_PER_MS for ns in ends_ns if ns is not None), default=None)
             calls.append(Call(tuple(texts[index] for index in members), 0, after_ms, leaves_ms))
@@ -107,9 +107,9 @@ def _mixed_calls(workload: Workload) -> Iterator[list[int]]:
     """
     sharing = []
     for index, *others in calls_of(workload):
-        arrival = workload.inputs.trace.requests[index]
+        arrival = workload.tokenised.trace.requests[index]
         timed = arrival.deadline_ns is not None or arrival.cancel_ns is not None
-        if others or timed or arrival.text == "" or index in workload.inputs.refusals:
+        if others or timed or arrival.text == "" or index in workload.tokenised.refusals:
             yield [index, *others]
         else:
             sharing.append(index)
@@ -180,9 +180,9 @@ class _Ledger:
             length=lengths,
             arrival_ns=[start_ns - starts[0] for start_ns in starts],
         )
-        refusals = own.inputs.refusals if own else {}
+        refusals = own.tokenised.refusals if own else {}
         copies = Counter(
-            r for n, r in enumerate(own.inputs.rows if own else ()) if n not in refusals
+            r for n, r in enumerate(own.tokenised.rows if own else ()) if n not in refusals
         )
         return scenario, Trial(
             outcome=outcomes,

@@ -73,6 +73,7 @@ Obstacle = Literal[
     "stopped",
     "no_labels",
     "needs_review",
+    "never_happened",
 ]
 Trigger = Literal[
     "leaving",
@@ -84,7 +85,7 @@ Trigger = Literal[
     "company",
     "large_call",
     "several_texts",
-    "earlier_call",
+    "other_call",
     "lone_call",
 ]
 

@@ -97,13 +97,13 @@ def _follow(value: Any, path: Sequence[str]) -> Any:
         elif isinstance(value, list) and part.isdecimal() and int(part) < len(value):
             value = value[int(part)]
         else:
-            raise NoSuchPath(f"there is no {part} in {_described(value)}")
+            raise NoSuchPath(f"{part} is not found in {_described(value)}")
     return value
 
 
 def _described(value: Any) -> str:
     if isinstance(value, dict):
         keys = ", ".join(ascii(key[:30])[1:-1] for key in list(value)[:_KEYS_NAMED])
-        return f"an object with the keys {keys}" if keys else "an empty object"
+        return f"an object whose keys are: {keys}" if keys else "an empty object"
     kinds = {list: "a list (* stands for each item)", str: "a string", type(None): "null"}
     return kinds.get(type(value), "numbers")

@@ -25,7 +25,7 @@ from harness.targets.texts import Writer, is_ordinary, is_text, new_start, rewri
 
 _SMALL = 8
 """So many texts can each be asked alone, and are no load to speak of."""
-_SAMPLED = 5
+_SAMPLED = 4
 _SEEKING_S = 1.5
 """The time for finding out whose vector a wrong one is."""
 _TRIES, _CONVINCED = 5, 2

@@ -62,6 +62,8 @@ class Judge:
         self._largest: float | None = None
         self._smallest_cosine: float | None = None
         self._largest_rounding = 0.0
+        self._right: set[int] = set()
+        """Hashes of the texts and vectors that have passed together, which mostly come again."""
 
     def apart(self) -> "Judge":
         """One with the same rules, which has counted nothing yet."""
@@ -108,6 +110,9 @@ class Judge:
     def _judge(
         self, text: str, got: Vector, owners: Callable[[int], tuple[list[str], Vector]]
     ) -> Wrong | None:
+        if (pair := hash((text, got.tobytes()))) in self._right:
+            self._compared += 1
+            return None
         if (refusal := self.reference.refusal(text)) is not None:
             return self._overlong(text, got) if refusal == OVERLONG else None
         if (want := self.reference.vector(text)) is None:
@@ -126,6 +131,7 @@ class Judge:
         if self._smallest_cosine is None or similarity < self._smallest_cosine:
             self._smallest_cosine = similarity
         if difference <= self.tolerance:
+            self._right.add(pair)
             return None
         if (owner := self._owner(text, got, want, *owners(got.size))) is not None:
             return Wrong(problems.MISPLACED, difference, owner)

@@ -12,13 +12,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import reduce
 from importlib import import_module
+from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from harness.core.blame import describe_exception
 from harness.core.errors import InputError, suggest
-from harness.machine.child import Child, join_parent
+from harness.machine.child import Child, serve_parent
 from harness.records.verification import Call
 from harness.targets.function import TARGETS_LOOP, Function, FunctionTarget
 from harness.targets.playing import run_in_background
@@ -154,24 +155,20 @@ def _run_file(path: Path) -> ModuleType:
     return module
 
 
-def _serve() -> None:
-    connection, loop = join_parent(), asyncio.new_event_loop()
+def _serve(connection: Connection) -> None:
+    loop = asyncio.new_event_loop()
     sys.argv, sys.dont_write_bytecode = sys.argv[:1], True
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     asyncio.set_event_loop(loop)  # A file may put its worker on the loop as it is loaded.
-    try:
-        target = FunctionTarget(_load(connection.recv()), loop)
-    except InputError as error:
-        connection.send(str(error))
-        return
+    target = FunctionTarget(_load(connection.recv()), loop)
     run_in_background(TARGETS_LOOP, loop)
     connection.send("")
     while True:
-        replies = target.play(*connection.recv(), lambda: connection.send(None))  # type: ignore[call-arg]
+        calls, patience_s = connection.recv()
+        replies = target.play(calls, patience_s, lambda: connection.send(None))
         connection.send((target.traits, target.last_error, replies))
 
 
 if __name__ == "__main__":
-    with suppress(OSError, EOFError):
-        _serve()
-    os._exit(0)
+    serve_parent(_serve)
+    os._exit(0)  # Whatever threads the function has left.

@@ -15,6 +15,8 @@ from harness.targets.texts import FOUR_LETTERS, fold, is_ordinary
 
 _LARGE = 4
 _SHOWN = 4
+_ROUNDING = 0.01
+"""Of the largest component: what a script lets pass, if the fault is plainly more."""
 _NO_VECTOR = (problems.TIMEOUT, problems.DIED, problems.STOPPED, problems.FOR_A_NEIGHBOUR)
 
 
@@ -37,7 +39,8 @@ def reproducer(bench: Bench, shrunk: Shrunk, shrunk_from: int) -> Reproducer:
     check = _check(bench, played)
     if isinstance(check, Expected):
         calls, renewed = played.sent[: len(calls)], False
-    difference = breach.wrong.difference
+    vectors = [row for row in reply.rows if not isinstance(row, str)]
+    rounding = _ROUNDING * max((float(np.abs(row).max(initial=0)) for row in vectors), default=0)
     recipe = Recipe(
         problem=breach.problem,
         calls=calls,
@@ -47,7 +50,7 @@ def reproducer(bench: Bench, shrunk: Shrunk, shrunk_from: int) -> Reproducer:
             for number in range(len(calls))
         ],
         patience_s=min(replace(bench.pace, timeout_s=None).patience_s(calls) + 2, 30),
-        tolerance=max(bench.judge.tolerance, (difference or 0) / 4),
+        tolerance=max(bench.judge.tolerance, min((breach.wrong.difference or 0) / 4, rounding)),
         check=check,
         words=FOUR_LETTERS[:16] if renewed else (),
         suffix=bench.alone.suffix,
@@ -95,12 +98,13 @@ def _trigger(case: Case, played: Played) -> Trigger:
         "leaving": any(call.leaves_ms is not None for call in calls),
         "refused_text": bool(played.refused),
         "silence": case.name == "after-silence" and any(call.after_ms for call in calls),
+        "other_call": played.breaches[0].problem == problems.CHANGED,
+        "large_call": any(len(call.texts) > _LARGE for call in calls),
         "repeated_text": len(texts) < sum(len(call.texts) for call in calls),
         "similar_texts": min(map(len, stems)) < len(texts) <= _LARGE,
         "unusual_text": any(not is_ordinary(text) and text != GREETING for text in texts),
-        "large_call": any(len(call.texts) > _LARGE for call in calls),
         "company": len({call.step for call in calls}) < len(calls),
         "several_texts": any(len(call.texts) > 1 for call in calls),
-        "earlier_call": len(calls) > 1,
     }
-    return next((trigger for trigger, seen in signs.items() if seen), "lone_call")
+    plain: Trigger = "other_call" if len(calls) > 1 else "lone_call"
+    return next((trigger for trigger, seen in signs.items() if seen), plain)

@@ -22,10 +22,10 @@ _USUAL_LENGTHS = (32, 128, 256)
 _BEYOND_USUAL_LIMITS = (600, 9000)
 """A target's own limit is mostly 512 or 8,192 tokens."""
 TWIN_WORDS = (8, 24, 60, 100, 150, 600, 9000)
-_SILENCES_MS = (300, 2200)
+_SILENCE_MS = 2200
 _RING_ROWS, _RING_MS = 9000, 400
 _QUICK_MS = 10
-"""A slower target gets fewer of the random cases."""
+"""A slower target gets fewer random cases, as does one whose cache makes each case dearer."""
 
 
 @dataclass
@@ -64,7 +64,8 @@ class Stock:
         return [first, *self.draw.sample(middle, len(middle)), *known[:1]]
 
     def times(self, count: int) -> range:
-        return range(max(round(count * min(_QUICK_MS / self.latency_ms, 1)), count // 6, 1))
+        share = min(_QUICK_MS / self.latency_ms, 1) / (2 if self.cached else 1)
+        return range(max(round(count * share), count // 6, 1))
 
     def at(self, share: float) -> float:
         """So much of a lone call's time."""
@@ -96,7 +97,7 @@ def lone_calls(stock: Stock) -> Iterator[Case]:
 
 def reused_buffers(stock: Stock) -> Iterator[Case]:
     """Every reply is read again at the end of its case. A ring of buffers needs a long case."""
-    for steps, size in ((2, 2), (5, 1), (max(len(stock.times(34)), 10), 2)):
+    for steps, size in ((2, 2), (5, 1), (max(len(stock.times(18)), 10), 2)):
         yield _case("kept", *(Call(stock.some(size), step) for step in range(steps)))
     most = max(min(round(_RING_MS / stock.largest_call_ms), _RING_ROWS // stock.largest_call), 3)
     for steps in sorted({3, most}):
@@ -171,9 +172,8 @@ def similar_texts(stock: Stock) -> Iterator[Case]:
 
 
 def silence(stock: Stock) -> Iterator[Case]:
-    for pause_ms in _SILENCES_MS:
-        first, second = stock.some(2)
-        yield _case("after-silence", Call((first,)), Call((second,), 1, pause_ms))
+    first, second = stock.some(2)
+    yield _case("after-silence", Call((first,)), Call((second,), 1, _SILENCE_MS))
 
 
 def cancellation(stock: Stock) -> Iterator[Case]:

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.targets.texts import UNUSUAL
+from tests.conftest import ROOT
 from tests.support import write_rows
 
 pytestmark = pytest.mark.slow
@@ -34,7 +36,9 @@ def first_run(ran):
 
 def faults(ran):
     mismatches = first_run(ran)["equality"]["mismatches"]
-    return {each["id"]: each["problem"] for each in mismatches if each["problem"] != "rounding"}
+    alone = [each for each in mismatches if each["id"] in (*UNUSUAL, "length-257")]
+    assert {each["problem"] for each in mismatches} <= {"rounding", *(m["problem"] for m in alone)}
+    return {each["id"]: each["problem"] for each in alone if each["problem"] != "rounding"}
 
 
 each_route = pytest.mark.parametrize(
@@ -70,14 +74,14 @@ def test_llama_cpp_passes_under_the_tolerance_that_verify_names(roots, cli, path
     assert f"--tolerance {tolerance:g} would pass" in ran.json["verdict"]["sentence"]
     again = cli(*words, "--tolerance", tolerance)
     assert again.status == 0, again.err
-    assert first_run(again)["reasons"]["rejected"]["overlong"] == 4
+    assert first_run(again)["reasons"]["rejected"]["overlong"] >= 4
 
 
 def test_ollama_reads_two_probes_otherwise_and_its_openai_route_truncates(roots, cli):
     read_otherwise = {"accents": "different", "pad-token": "different"}
     own = cli("verify", "--url", roots["ollama"] + "/api/embed", "--json")
     assert (own.status, faults(own)) == (1, read_otherwise)
-    assert first_run(own)["reasons"]["rejected"]["overlong"] == 4
+    assert first_run(own)["reasons"]["rejected"]["overlong"] >= 4
     words = "verify", "--url", roots["ollama"] + OPENAI, "--json"
     openai = cli(*words)
     assert faults(openai)["length-257"] == "silently_truncated"

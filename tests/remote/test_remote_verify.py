@@ -1,19 +1,23 @@
+import asyncio
 import json
+from pathlib import Path
 
 import pytest
 from aiohttp import web
 
-from harness.experiments.runners import inspection as remote_verify
 from tests.remote.mock_server import Hashed, MiniLM, Mock, command, serving  # noqa: F401
+from tests.targets.quick import only, run_script  # noqa: F401
 
 
 @pytest.fixture
-def verify(command, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(remote_verify, "_STAGE_NS", 30_000_000)
-
-    def run(mock, *flags, path="/v1/embeddings"):
+def verify(command, only):  # noqa: F811
+    def run(mock, *flags, path="/v1/embeddings", topics="similar_texts", script=False):
+        only(*topics.split(), hangs="--timeout-ms" in flags)
         with serving(mock):
-            return command("verify", "--url", mock.root + path, "--json", *flags)
+            ran = command("verify", "--url", mock.root + path, "--json", *flags)
+            if script:
+                assert run_script(ran.json["reproducer"]["path"])[0] == 1
+            return ran
 
     return run
 
@@ -28,13 +32,14 @@ def problems(ran):
 
 def test_a_sound_server_passes_against_the_local_reference(verify):
     mock = Mock(model=MiniLM())
-    ran = verify(mock)
+    ran = verify(mock, topics="text_lengths unusual_texts")
     assert ran.status == 0
     assert equality(ran)["reference"] == "manifest minilm, one by one"
     assert equality(ran)["compared"] > 40
     assert equality(ran)["hidden_swaps"] == 0
-    assert {1, 2, 8} <= set(map(len, mock.calls))
-    assert "4 rejected (overlong)" in ran.err
+    assert "9 rejected (overlong)" in ran.err
+    assert {"deadlines", "worker_death", "drain"} <= set(ran.json["not_tested"])
+    assert "may overload" in ran.err
 
 
 @pytest.mark.parametrize(("fault", "path"), [("base64", "/v1/embeddings"), (None, "/embed")])
@@ -71,7 +76,10 @@ def test_a_server_that_no_manifest_fits_is_its_own_reference(verify, fault, path
     ],
 )
 def test_each_fault_fails_and_is_named(verify, fault, problem, words):
-    ran = verify(Mock(fault), "--manifest", "none")
+    topics = {"truncates": "text_lengths", "refuses": "unusual_texts"}
+    topic = topics.get(fault.partition("_")[0], "similar_texts")
+    script = fault in ("swaps", "repeats_index", "truncates", "refuses_neighbours")
+    ran = verify(Mock(fault), "--manifest", "none", topics=topic, script=script)
     assert ran.status == 1
     assert problem in problems(ran)
     assert words in ran.json["verdict"]["sentence"]
@@ -85,30 +93,31 @@ def test_each_fault_fails_and_is_named(verify, fault, problem, words):
         pytest.param("truncates_left", "silently_truncated", marks=pytest.mark.slow),
         pytest.param("longer_limit", "overlong_yet_answered", marks=pytest.mark.slow),
         pytest.param("swaps", "misplaced", marks=pytest.mark.slow),
-        ("depends_on_call", "depends_on_its_batch"),
+        pytest.param("depends_on_call", "depends_on_its_batch", marks=pytest.mark.slow),
     ],
 )
 def test_faults_are_named_against_the_local_reference_too(verify, fault, problem):
-    ran = verify(Mock(fault, MiniLM()), "--manifest", "minilm")
+    topics = "text_lengths unusual_texts"
+    ran = verify(Mock(fault, MiniLM()), "--manifest", "minilm", topics=topics, script=True)
     assert (ran.status, problems(ran)) == (1, {problem})
 
 
 def test_a_missing_row_of_embed_spoils_its_whole_call(verify):
     ran = verify(Mock("drops"), "--manifest", "none", path="/embed")
     assert (ran.status, problems(ran)) == (1, {"missing_result"})
-    assert equality(ran)["failed"] == 8 + 4 + 5 + 2
+    assert equality(ran)["failed"] == 2
 
 
 def test_a_server_that_hangs_on_an_overlong_text_among_short_ones_fails(verify):
-    ran = verify(Mock("hangs"), "--manifest", "none", "--timeout-ms", 1000)
+    ran = verify(Mock("hangs"), "--manifest", "none", "--timeout-ms", 700, topics="unusual_texts")
     assert (ran.status, problems(ran)) == (1, {"timeout"})
     assert "call-with-overlong" in ran.json["verdict"]["sentence"]
 
 
 def test_truncation_can_be_allowed_but_ignoring_the_text_cannot(verify):
     flags = "--manifest", "none", "--allow-truncation"
-    assert verify(Mock("truncates"), *flags).status == 0
-    assert verify(Mock("constant"), *flags).status == 1
+    assert verify(Mock("truncates"), *flags, topics="text_lengths").status == 0
+    assert verify(Mock("constant"), *flags, topics="text_lengths").status == 1
 
 
 def test_a_wider_tolerance_lets_rounding_pass(verify):
@@ -132,7 +141,7 @@ def test_a_users_trace_goes_in_calls_of_several_sizes(verify, tmp_path):
     mock = Mock("crashes")
     ran = verify(mock, "--manifest", "none", "--trace", "t.jsonl", "--out", "r")
     assert ran.status == 1
-    assert sorted(len(call) for call in mock.calls if len(call) > 1) == [2, 4, 8]
+    assert sorted(len(call) for call in mock.calls if call[1:] and "secret" in call[0]) == [2, 4, 8]
     assert "secret" not in ran.out + ran.err + (tmp_path / "r/result.json").read_text()
 
 
@@ -155,11 +164,11 @@ def test_a_vector_that_the_server_will_not_give_again_alone_has_not_passed(verif
 
 def test_a_500_for_a_lone_surrogate_is_listed_and_is_no_fault(verify):
     async def chokes(_mock, _request, texts):
-        return web.Response(status=500) if "\ud800" in texts[0] else None
+        return web.Response(status=500) if "\ud800" in "".join(texts) else None
 
-    ran = verify(Mock(respond=chokes), "--manifest", "none")
+    ran = verify(Mock(respond=chokes), "--manifest", "none", topics="unusual_texts")
     assert (ran.status, equality(ran)["passed"]) == (0, True)
-    assert "1 failed (http 500)" in ran.err
+    assert "3 failed (http 500)" in ran.err
 
 
 @pytest.mark.parametrize("path", ["/api/embed", "/embeddings"])
@@ -169,16 +178,20 @@ def test_ollamas_and_llama_cpps_own_routes_pass(verify, path):
     assert equality(ran)["compared"] > 40
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_only_above_512_tokens_fails(verify):
-    ran = verify(Mock("hangs_above_512"), "--manifest", "none", "--timeout-ms", 700)
+    ran = verify(
+        Mock("hangs_above_512"), "--manifest", "none", "--timeout-ms", 700, topics="unusual_texts"
+    )
     assert (ran.status, problems(ran)) == (1, {"timeout"})
     assert "call-with-600" in ran.json["verdict"]["sentence"]
 
 
 def test_a_stock_tei_is_told_the_manifests_rule_or_else_the_flag_is_named(verify):
-    assert verify(Mock("truncates_unless_told", MiniLM()), path="/embed").status == 0
+    told = Mock("truncates_unless_told", MiniLM())
+    assert verify(told, path="/embed", topics="unusual_texts").status == 0
     mock = Mock("truncates_unless_told")
-    ran = verify(mock, path="/embed")
+    ran = verify(mock, path="/embed", topics="text_lengths")
     assert (ran.status, problems(ran)) == (1, {"silently_truncated"})
     assert "--allow-truncation" in ran.json["verdict"]["sentence"]
     assert set(mock.bodies[-1]) == {"inputs"}  # The manifest that did not fit has no say.
@@ -214,3 +227,78 @@ def test_a_traces_own_calls_stay_whole(verify, tmp_path):
     mock = Mock()
     assert verify(mock, "--manifest", "none", "--trace", "t.jsonl").status == 0
     assert ["a", "b", "c"] in mock.calls
+
+
+def test_a_swap_is_said_before_truncation_however_much_more_of_that_there_is(verify):
+    class Both(Mock):
+        async def _answer(self, texts, route, body):
+            return await super()._answer(texts[::-1], route, body)
+
+    ran = verify(Both("truncates"), "--manifest", "none", topics="similar_texts text_lengths")
+    assert equality(ran)["mismatches"][0]["problem"] == "misplaced"
+    assert "holds the vector of" in ran.json["verdict"]["sentence"]
+    assert "manifest" not in ran.json["next_steps"][0]["change"]
+
+
+def test_a_server_that_waits_for_a_full_batch_is_at_fault_and_is_not_down(verify):
+    async def no_timer(mock, *_):
+        while len(mock.open) < 8:
+            await asyncio.sleep(0.001)
+
+    ran = verify(Mock(respond=no_timer), "--manifest", "none", "--timeout-ms", 500)
+    assert (ran.status, ran.json["reproducer"]["trigger"]) == (1, "lone_call")
+
+
+def home_made(shape, fault=None):
+    class HomeMade(Mock):
+        async def handle(self, request):
+            body = await request.json()
+            self.bodies.append(body)
+            if "q" not in body:
+                return web.Response(status=422)
+            texts = body["q"]["all"] if "all" in body["q"] else [body["q"]["one"]]
+            rows = [self.model.vector(text).tolist() for text in texts]
+            return web.json_response(shape(rows[::-1] if fault else rows))
+
+    return HomeMade()
+
+
+MANY, ONE = '{"q": {"all": "$texts"}, "fast": true}', '{"q": {"one": "$text"}}'
+
+
+@pytest.mark.parametrize(
+    ("request_", "response", "shape"),
+    [
+        (MANY, "out.*.v", lambda rows: {"out": [{"v": row} for row in rows]}),
+        (MANY, ".", lambda rows: rows),
+        (ONE, "0.vector", lambda rows: [{"vector": rows[0]}]),
+    ],
+)
+def test_a_home_made_api_is_verified_and_measured(verify, command, request_, response, shape):  # noqa: F811
+    flags = "--request", request_, "--response", response
+    assert verify(home_made(shape), *flags, topics="lone_calls").status == 0
+    if request_ == MANY:
+        assert verify(home_made(shape, "swaps"), *flags, script=True).status == 1
+    Path("t.jsonl").write_text('{"arrival_ms": 0, "text": "a", "call": "both"}\n' * 2)
+    with serving(home_made(shape)) as mock:
+        ran = command(
+            "run", "--trace", "t.jsonl", "--url", mock.url, *flags, "--repeats=1", "--json"
+        )
+    assert (ran.status, equality(ran)["compared"]) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--request", '{"texts": ""}'), "single quotes"),
+        (("--request", "{texts: $texts}"), "not JSON"),
+        (("--request", '{"texts": "$texts"}'), "answers 422"),
+        (("--request", MANY, "--response", "vector"), "keys are: vectors"),
+        (("--request", MANY, "--response", "vectors.0"), "not to a list of vectors"),
+        (("--request", MANY, "--response", "vectors[*]"), "not a dotted path"),
+        (("--response", "vectors"), "Add --request"),
+    ],
+)
+def test_a_mistake_in_describing_an_api_is_named(verify, flags, words):
+    ran = verify(home_made(lambda rows: {"vectors": rows}), *flags)
+    assert (ran.status, words in ran.err) == (2, True), ran.err

@@ -1,6 +1,6 @@
 """Small batchers, each with one fault or none. They were written knowing the scenarios.
 
-tests/zoo/ has those that were not. `--function tests/targets/batchers.py:sound` tries the first.
+tests/zoo/ has those that were not.
 """
 
 import asyncio
@@ -241,24 +241,21 @@ class ForgetsItsLock(Locked):
 
 
 CORRECT = (Sound, RoundsInBatches, ShedsLoad, CutsLongTexts, Cached, Locked)
-FAULTY = {
-    DropsLeaversButNotTheirRows: ("misplaced", "leaving"),
-    DiesWhenACallerLeaves: ("timeout", "leaving"),
-    LeaksASlotWhenACallerLeaves: ("stopped_serving", "leaving"),
-    SharesAFutureBetweenEqualTexts: ("raised", "leaving"),
-    SharesAnError: ("refused_for_a_neighbour", "refused_text"),
-    DoesNotSortBack: ("misplaced", "company"),
-    LosesTheEndOfALargeCall: ("missing_result", "large_call"),
-    ReusesItsBuffer: ("changed_after_return", "earlier_call"),
-    HasNoTimer: ("timeout", "lone_call"),
-    ScalesByTheBatch: ("depends_on_its_batch", "company"),
-    CachesByLowerCase: ("misplaced", "similar_texts"),
-    CachesItsSwaps: ("misplaced", "company"),
-    BlocksItsLoopOnAnEmptyText: ("timeout", "unusual_text"),
-    EndsTheProcessOnANul: ("process_ended", "unusual_text"),
-    SleepsForGoodWhenIdle: ("timeout", "silence"),
-    ForgetsItsLock: ("misplaced", "company"),
-}
-"""Each one's problem, and what sets it off."""
-
-globals().update({kind.__name__.lower(): kind().embed for kind in (*CORRECT, *FAULTY)})
+FAULTY = (
+    DropsLeaversButNotTheirRows,
+    DiesWhenACallerLeaves,
+    LeaksASlotWhenACallerLeaves,
+    SharesAFutureBetweenEqualTexts,
+    SharesAnError,
+    DoesNotSortBack,
+    LosesTheEndOfALargeCall,
+    ReusesItsBuffer,
+    HasNoTimer,
+    ScalesByTheBatch,
+    CachesByLowerCase,
+    CachesItsSwaps,
+    BlocksItsLoopOnAnEmptyText,
+    EndsTheProcessOnANul,
+    SleepsForGoodWhenIdle,
+    ForgetsItsLock,
+)

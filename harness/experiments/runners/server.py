@@ -7,7 +7,7 @@ from typing import cast
 
 from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
-from harness.engine.workload import Inputs, Workload
+from harness.engine.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant
 from harness.experiments.subjects import IN_FLIGHT, Subject, calls_of, servers
 from harness.files.vectors import VectorStore
@@ -54,7 +54,7 @@ class ServerRunner:
     def describe(self, specs: Sequence[str]) -> tuple[PolicyInfo, ...]:
         return tuple(subject.info for subject in self._all.each)
 
-    def admit(self, trace: Trace) -> Inputs:
+    def admit(self, trace: Trace) -> TokenisedTrace:
         return self._all.admit(trace)
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
@@ -82,7 +82,7 @@ class ServerRunner:
     def _prepare(
         self, subject: Subject, workload: Workload
     ) -> tuple[Exchange, list[Post], Deliver]:
-        texts, refusals = self._all.texts(workload.inputs.trace), workload.inputs.refusals
+        texts, refusals = self._all.texts(workload.tokenised.trace), workload.tokenised.refusals
         groups = sorted(calls_of(workload), key=max)
         if subject.target.traits.one_text:
             groups = [[index] for index in range(len(texts))]
@@ -118,7 +118,7 @@ class ServerRunner:
 
 def _check(exchange: Exchange, tick: Tick) -> Equality:
     subject, texts, trial = exchange.subject, exchange.texts, exchange.trial
-    ids, inputs = exchange.workload.scenario.id, exchange.workload.inputs
+    ids, inputs = exchange.workload.scenario.id, exchange.workload.tokenised
     judge, alone = subject.judge.apart(), subject.alone
     completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
     alone.tick, alone.lost, alone.errors = tick, None, {}
