@@ -19,6 +19,7 @@ from harness.records import verification as problems
 from harness.records.result import Result, Scenario
 from harness.records.trial import Mismatch, Trial
 from harness.records.verification import Call, Defect, Topic, Verification, rank
+from harness.report.words.verdict import verdict
 from harness.targets.alone import Alone
 from harness.targets.bench import Breach, Played
 from harness.targets.contract import Contract
@@ -68,7 +69,7 @@ def verify_targets(experiment: Experiment, options: Options, trace: Trace | None
             _store(result, number, examination, own)
     result.finished = True
     summary = summarise(result)
-    result.verdict = summary.verdict
+    result.verdict = verdict(summary)
     experiment.save(result)
     return summary
 

@@ -31,7 +31,7 @@ _GRAVE = rank(problems.FOR_A_NEIGHBOUR)
 _GRAVE_TOPICS = 3
 _SLOWEST_CASE_S = 5
 _NO_MODEL_CUTS, _NO_CACHE_CUTS = 24, 100
-"""In words. A function may cut a longer text short, as most libraries do."""
+"""In words. A longer text may be cut, as most libraries do. A known protocol can refuse it."""
 _OWN_TEXTS_ONLY: tuple[Topic, ...] = ("text_lengths", "unusual_texts", "refused_texts")
 
 
@@ -230,7 +230,7 @@ class Examination:
         return 1000 * min(_SLOWEST_CASE_S, self.pace.longest_s / 3) if large else float("inf")
 
     def _with_cutting_allowed(self, played: Played) -> Played:
-        if not played.case.distinct or self.target.traits.is_url:
+        if not played.case.distinct or self.target.traits.kind == "protocol":
             return played
         words = int(played.case.name.rpartition("-")[2])
         others = [b for b in played.breaches if b.problem != problems.TRUNCATED]

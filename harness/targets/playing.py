@@ -8,7 +8,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager
 from itertools import groupby
 
 import numpy as np
@@ -144,8 +144,8 @@ def callers_loop() -> Iterator[asyncio.AbstractEventLoop | None]:
         returned.set()
         inner["_thread_id"] = owner
         if (stuck := asyncio.current_task(loop)) is not None:
-            with suppress(RuntimeError):
-                asyncio._leave_task(loop, stuck)
+            asyncio._leave_task(loop, stuck)
+            asyncio._unregister_task(stuck)  # Or `asyncio.run` would wait for it at its end.
         if task is not None:
             asyncio._enter_task(loop, task)
         for _ in range(due):  # The turn that was held up still expects so many callbacks.

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from harness.targets.texts import UNUSUAL
-from tests.conftest import ROOT
 from tests.support import write_rows
 
 pytestmark = pytest.mark.slow

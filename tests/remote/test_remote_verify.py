@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from tests.remote.mock_server import Hashed, MiniLM, Mock, command, serving  # noqa: F401
-from tests.targets.quick import only, run_script  # noqa: F401
+from tests.targets.quick import run_script
 
 
 @pytest.fixture

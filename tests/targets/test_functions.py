@@ -14,11 +14,11 @@ from harness.model import download
 from tests.conftest import ROOT
 from tests.targets import batchers, zoo
 from tests.targets.batchers import alone
-from tests.targets.quick import only, run_script  # noqa: F401
+from tests.targets.quick import run_script
 
 
 @pytest.fixture(autouse=True)
-def few_topics(only):  # noqa: F811
+def few_topics(only):
     only("lone_calls", "similar_texts")
 
 
@@ -91,7 +91,7 @@ def test_in_a_running_loop_it_reaches_a_worker_of_that_loop_and_hands_the_loop_b
 
 
 @pytest.mark.parametrize("in_a_loop", [False, True])
-def test_a_function_that_blocks_its_loop_is_a_finding_and_no_hang(only, in_a_loop):  # noqa: F811
+def test_a_function_that_blocks_its_loop_is_a_finding_and_no_hang(only, in_a_loop):
     only("similar_texts", hangs=True)
     released = threading.Event()
 
@@ -123,7 +123,7 @@ def test_a_file_that_prints_leaves_threads_and_ends_its_process_gets_a_finding(c
     assert (ran.status, ran.json["reproducer"]["problem"]) == (1, "process_ended")
 
 
-def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):  # noqa: F811
+def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):
     only("lone_calls")
 
     def other_model(texts):
@@ -169,7 +169,7 @@ def test_a_seed_gives_the_same_calls_again_and_another_seed_others():
     assert len(sent(1) & sent(1)) > 20 > len(sent(1) & sent(2))
 
 
-def test_our_own_batcher_passes(only, miniature):  # noqa: F811
+def test_our_own_batcher_passes(only, miniature):
     only("cancellation", "unusual_texts")
     with harness.Batcher("continuous", miniature) as batcher:
         result = harness.verify(function=batcher.embed, manifest=miniature)

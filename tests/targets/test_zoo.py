@@ -4,7 +4,7 @@ import pytest
 
 import harness
 from tests.targets import batchers, zoo
-from tests.targets.quick import only, run_script  # noqa: F401
+from tests.targets.quick import run_script
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def hurried(monkeypatch):
     ],
 )
 def test_a_fault_is_named_shrunk_and_shown_by_its_script(
-    only,  # noqa: F811
+    only,
     hurried,
     name,
     topic,
@@ -55,7 +55,7 @@ def test_a_fault_is_named_shrunk_and_shown_by_its_script(
         ("Cached", ("similar_texts",)),
     ],
 )
-def test_a_correct_batcher_passes(only, hurried, name, topics):  # noqa: F811
+def test_a_correct_batcher_passes(only, hurried, name, topics):
     only(*topics)
     result = harness.verify(function=getattr(zoo, name))
     document = result.to_dict()
@@ -67,7 +67,7 @@ def test_a_correct_batcher_passes(only, hurried, name, topics):  # noqa: F811
     assert ("call_sizes" in document["not_tested"]) == (name == "ShedsLoad")
 
 
-def test_a_batcher_that_a_leaver_kills_is_left_alone_with_the_small_case_that_did_it(only, hurried):  # noqa: F811
+def test_a_batcher_that_a_leaver_kills_is_left_alone_with_the_small_case_that_did_it(only, hurried):
     only("cancellation", "similar_texts", hangs=True)
     document = harness.verify(function=zoo.DiesWhenACallerLeaves).to_dict()
     case = document["reproducer"]
@@ -76,7 +76,7 @@ def test_a_batcher_that_a_leaver_kills_is_left_alone_with_the_small_case_that_di
     assert (document["tested"], document["not_tested"][0]) == (["cancellation"], "similar_texts")
 
 
-def test_int8_that_takes_its_scale_from_the_batch_is_no_rounding(only, hurried):  # noqa: F811
+def test_int8_that_takes_its_scale_from_the_batch_is_no_rounding(only, hurried):
     only("similar_texts")
     case = harness.verify(function=zoo.ScalesByTheBatch).to_dict()["reproducer"]
     assert case["problem"] == "depends_on_its_batch"

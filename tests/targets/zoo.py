@@ -8,6 +8,8 @@ import inspect
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from tests.targets import batchers
 from tests.zoo import correct, faulty
 
@@ -42,7 +44,7 @@ def application(embed):
         except Exception as error:
             busy = type(error) is RuntimeError or "Overload" in type(error).__name__
             return web.Response(status=503 if busy else 500)
-        return web.json_response({"vectors": [row.tolist() for row in rows]})
+        return web.json_response({"vectors": [np.asarray(row).tolist() for row in rows]})
 
     app = web.Application()
     app.router.add_post("/vectorise", handle)

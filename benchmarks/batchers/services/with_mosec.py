@@ -1,7 +1,7 @@
 """python with_mosec.py PORT in-batch|in-front: where an overlong text is refused."""
 
-import os
 import sys
+from pathlib import Path
 
 import model
 from mosec import Server, ValidationError, Worker
@@ -26,7 +26,7 @@ class Embed(Worker):
 
 if __name__ == "__main__":
     _, port, where = sys.argv
-    sys.argv[1:] = ["--address", "127.0.0.1", "--port", port, "--path", f"{os.getcwd()}/sockets"]
+    sys.argv[1:] = ["--address", "127.0.0.1", "--port", port, "--path", str(Path.cwd() / "sockets")]
     server = Server()
     if where == "in-front":
         server.append_worker(Check)

@@ -1,0 +1,1 @@
+from tests.targets.quick import only  # noqa: F401
