@@ -92,7 +92,7 @@ def verify(out, *flags):
     started = time.monotonic()
     words = [sys.executable, "-m", "harness", "verify", *flags, "--json", "--out", out]
     done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode not in (0, 1):
+    if not done.stdout:
         sys.exit(done.stderr)
     result = json.loads(done.stdout)
     row = {"failed": bool(done.returncode), **figures(result, time.monotonic() - started)}

@@ -20,7 +20,7 @@ _BULK_BATCHES = 5
 Cause = Literal[
     "one_width", "long_neighbour", "no_company", "overtaken", "behind_bulk", "overload", "any_load",
     "slow_server", "none_accepted", "accepts_overlong", "ranks_otherwise", "on_purpose",
-    "not_the_reference", "misplaced", "depends_on_batch",
+    "not_the_reference", "misplaced", "depends_on_batch", "disrupted",
 ]  # fmt: skip
 Action = Literal[
     "raise", "lower", "without", "lower_wait", "pad_to_longest", "add_bound", "separate_lengths",
@@ -28,7 +28,7 @@ Action = Literal[
     "find_idleness", "pause_less", "smaller_batches", "lighter_batches", "threads",
     "workers_or_load", "replicas", "trace_deadline", "server_queue", "policy_queue", "read_log",
     "simulate", "fit_manifest", "agree_limits", "keep_baseline", "check_server", "do_not_ship",
-    "unbatch",
+    "unbatch", "check_model", "fix", "fix_unshown", "forget_requests",
 ]  # fmt: skip
 
 

@@ -14,12 +14,9 @@ from msgspec.structs import replace
 from harness.analysis.findings import Finding
 from harness.files.vectors import Vector
 from harness.records.trial import Equality, Mismatch
+from harness.records.verification import OVERLONG_ACCEPTED, ROUNDING, SCALE, TRUNCATED
 
 MISMATCHES_KEPT = 100
-# Problems that only a server can have, and that a flag or a manifest can settle.
-ROUNDING = "rounding"
-TRUNCATED = "silently_truncated"
-OVERLONG_ACCEPTED = "overlong_yet_answered"
 
 
 class Excuse(Finding, frozen=True):
@@ -43,15 +40,12 @@ class Vectors:
     expected: Callable[[int], Vector]
 
 
-def check_equality(
-    vectors: Vectors, tolerance: float, only: Sequence[int] | None = None, slack: float = 0
-) -> Equality:
-    """With `only`, it judges those requests. A stray vector's owner is sought within `slack`."""
+def check_equality(vectors: Vectors, tolerance: float) -> Equality:
     largest: float | None = None
     smallest_cosine: float | None = None
     failed = 0
     kept: dict[int, Mismatch] = {}
-    for index in vectors.indexes if only is None else only:
+    for index in vectors.indexes:
         got, want = vectors.received(index), vectors.expected(index)
         problem, difference = _defect(got, want), None
         if got is not None and problem is None:
@@ -65,7 +59,7 @@ def check_equality(
             failed += 1
             if len(kept) < MISMATCHES_KEPT:
                 kept[index] = Mismatch(vectors.ids[index], problem, difference)
-    for index, owner in _owners(vectors, kept, max(tolerance, slack)).items():
+    for index, owner in _owners(vectors, kept, tolerance).items():
         kept[index] = replace(kept[index], problem="misplaced", belongs_to=vectors.ids[owner])
     copies = Counter(vectors.inputs[index] for index in vectors.indexes)
     return Equality(
@@ -82,7 +76,9 @@ def check_equality(
 
 def excuses(equality: Equality) -> list[Excuse]:
     problems = {mismatch.problem for mismatch in equality.mismatches}
-    found = [Excuse(problem) for problem in (TRUNCATED, OVERLONG_ACCEPTED) if problem in problems]
+    found = [
+        Excuse(problem) for problem in (TRUNCATED, OVERLONG_ACCEPTED, SCALE) if problem in problems
+    ]
     if equality.rounded:
         found.append(Excuse(ROUNDING, equality.rounded, equality.rounding_tolerance))
     return found
@@ -114,8 +110,6 @@ def _owners(vectors: Vectors, mismatches: dict[int, Mismatch], tolerance: float)
             fits = np.abs(strays - vectors.expected(candidate)).max(axis=1) <= tolerance
             for place in np.flatnonzero(fits):
                 index = suspects[place]
-                if vectors.inputs[candidate] == vectors.inputs[index]:
-                    continue  # Within the slack, a vector can fit its own input.
                 # Among equal texts, the nearest in the order of arrival is the likeliest owner.
                 if index not in owners or abs(candidate - index) < abs(owners[index] - index):
                     owners[index] = candidate

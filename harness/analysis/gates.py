@@ -5,20 +5,22 @@ from collections.abc import Sequence
 from typing import Literal
 
 from harness.analysis import evidence
-from harness.analysis.equality import ROUNDING, excuses
+from harness.analysis.disruptions import disruptions
+from harness.analysis.equality import excuses
 from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.runs import Run, by_load, trusted, typical
 from harness.core.request import OVERLONG, Outcome
 from harness.records.plan import Limits
 from harness.records.result import Result
+from harness.records.verification import ROUNDING, SCALE
 
 PROBES = "probes"
 """The name of the trace that `verify` sends by default."""
 RECALL_LOSS = 0.005
 """How far a policy's recall may fall below the baseline's: ties may break otherwise, no more."""
 _NUMERIC = ("different", "wrong_size", "not_finite", "zero", "depends_on_its_batch",
-            "silently_truncated", "overlong_yet_answered", ROUNDING)  # fmt: skip
+            "silently_truncated", "overlong_yet_answered", SCALE, ROUNDING)  # fmt: skip
 
 
 class Check(Finding, frozen=True):
@@ -59,6 +61,7 @@ def policy_checks(result: Result, policy: int, runs: Sequence[Run]) -> list[Chec
         return [*checks, Check(3, "answered", *_answered(runs))]
     if result.kind == "review":
         checks.append(Check(3, "answered", *_answered(probes(runs))))
+        checks += [Check(3, *found) for found in disruptions(runs)]
     return [*checks, _starvation(runs), *_limits(result.plan.limits, runs)]
 
 
@@ -132,7 +135,7 @@ def _vectors(runs: Sequence[Run]) -> list[Check]:
     wrong = [found for found in mismatches if found.problem in _NUMERIC]
     found = evidence.Tolerance(
         max(equality.max_abs_diff or 0.0 for equality in checked),
-        checked[0].tolerance,
+        max(equality.tolerance for equality in checked),
         next((found for found in wrong if found.problem != ROUNDING), None),
         excuses(max(checked, key=lambda each: (each.rounding_tolerance or 0, each.failed))),
     )

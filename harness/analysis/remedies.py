@@ -7,6 +7,7 @@ from harness.analysis import evidence
 from harness.analysis.advice import Advice, Cause, Remedy, advise, is_wasteful, lower_wait
 from harness.analysis.capacity import first_break
 from harness.analysis.delays import Part, largest_part
+from harness.analysis.disruptions import Disrupted
 from harness.analysis.equality import Excuse, excuses
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check, probes
@@ -16,6 +17,8 @@ from harness.analysis.verdict import Assessment
 from harness.core.request import QUEUE_FULL, Outcome
 from harness.records.plan import Conditions, Injection, PolicyInfo
 from harness.records.result import Result
+from harness.records.trial import Mismatch
+from harness.records.verification import Defect, Reproducer, Verification
 
 
 class Injected(Finding, frozen=True):
@@ -38,17 +41,47 @@ class Lost(Finding, frozen=True):
     fault_injected: bool
 
 
+class Found(Finding, frozen=True):
+    """A target's fault, and the smallest case of it if it is the worst."""
+
+    defect: Defect
+    case: Reproducer | None
+
+
 _Step = tuple[Finding | Cause, Remedy | Excuse]
 
 
 def next_steps(result: Result, contender: Assessment) -> list[Advice]:
     """One for each remedy, however many checks it fails."""
+    for found in result.verifications:
+        if found.defects and result.plan.policies[found.policy] is contender.info:
+            return _for_a_target(contender, found)
     steps: dict[Remedy | Excuse, Advice] = {}
     # Lost requests come first: no tuning of latency helps while they remain.
     for check in sorted(contender.failures, key=lambda c: (c.gate, not _never_completes(c))):
         cause, remedy = _step(result.plan.conditions, contender, check)
         steps.setdefault(remedy, Advice(contender.info.label, check, cause, remedy))
     return list(steps.values())
+
+
+def _for_a_target(contender: Assessment, found: Verification) -> list[Advice]:
+    """The worst fault, and then those that a flag or a manifest can settle."""
+    checked = [run.trial.equality for run in contender.runs if run.trial.equality]
+    ways = {way.problem: way for equality in checked for way in excuses(equality)}
+    label, worst = contender.info.label, found.defects[0]
+    steps = [
+        Advice(label, Found(defect, None), "on_purpose", ways[defect.problem])
+        for defect in found.defects
+        if defect.problem in ways
+    ]
+    if worst.problem in ways:
+        return steps
+    shown = Found(worst, found.reproducer)
+    if worst.problem == "different":
+        return [Advice(label, shown, "not_the_reference", Remedy("check_model")), *steps]
+    if worst.problem == "depends_on_its_batch" and "rounding" in ways:
+        return [Advice(label, shown, "on_purpose", ways["rounding"]), *steps]
+    return [Advice(label, shown, shown, Remedy("fix" if shown.case else "fix_unshown")), *steps]
 
 
 def capacity_steps(result: Result) -> list[Advice]:
@@ -85,6 +118,10 @@ def _step(conditions: Conditions, contender: Assessment, check: Check) -> _Step:
         case evidence.Answered():
             worst = max(probes(runs) or runs, key=lambda run: run.metrics.errors)
             return _for_lost(policy, conditions, worst)
+        case Disrupted():
+            return "disrupted", Remedy("forget_requests")
+        case evidence.Mapped(astray=Mismatch(problem="misplaced")):
+            return "misplaced", Remedy("do_not_ship")
         case evidence.OverlongRan():
             return "accepts_overlong", Remedy("agree_limits")
         case evidence.Recall():

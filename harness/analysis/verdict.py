@@ -20,6 +20,7 @@ from harness.analysis.runs import Run, by_load, cpus, typical
 from harness.records.findings import Decision, Retrieval
 from harness.records.plan import PolicyInfo
 from harness.records.result import Result
+from harness.records.verification import Verification, rank
 
 MENTIONED_REFUSALS = 0.05
 
@@ -144,6 +145,11 @@ class Unverified(Finding, frozen=True):
     first: Check
 
 
+class Broken(Finding, frozen=True):
+    labels: list[str]
+    worst: Verification
+
+
 class Retrieved(Finding, frozen=True):
     retrieval: Retrieval
 
@@ -179,8 +185,15 @@ def decide(result: Result, contenders: Sequence[Assessment], shared: Sequence[Ch
 
 def decide_verification(result: Result, contenders: Sequence[Assessment]) -> Ruling:
     decision, chosen, reason = _unfinished(contenders) or _by_vectors(contenders)
+    if isinstance(reason, Unverified) and (worst := worst_verification(result)):
+        reason = Broken(reason.labels, worst)
     remarks = [Retrieved(result.retrieval)] if result.retrieval else []
     return Ruling(decision, chosen.info if chosen else None, reason, remarks)
+
+
+def worst_verification(result: Result) -> Verification | None:
+    faulty = [found for found in result.verifications if found.defects]
+    return min(faulty, key=lambda found: rank(found.defects[0].problem), default=None)
 
 
 def _unfinished(contenders: Sequence[Assessment]) -> _Decided | None:

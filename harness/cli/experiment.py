@@ -17,7 +17,8 @@ EXPERIMENTS = {
     "With no --policy or --url it compares single, fixed, longest and buckets.",
     "verify": "Check that each request gets its own vector.\n\n"
     "By default: distinct texts on both sides of every lane bound, under every built-in policy. "
-    "A server gets them in single and multi-input calls at once.",
+    "Your own batcher, as --function or --url, gets callers who leave, refused and repeated "
+    "texts, and large calls. Use --url only on a server that you may overload.",
     "review": "Take policies through the four release gates, at three loads.\n\n"
     "The baseline (single, unless --policy is given), longest, fixed and buckets always take part.",
     "simulate": "Predict what `run` would measure, on a virtual clock.",

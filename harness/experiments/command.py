@@ -14,9 +14,10 @@ from harness.core.engine import engine_name
 from harness.core.errors import InputError
 from harness.core.progress import Observer
 from harness.experiments.experiment import Experiment
-from harness.experiments.result import ExperimentResult
+from harness.experiments.result import ExperimentResult, write_reproducer
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
+from harness.options.checks import JSON
 from harness.options.declared import OPTIONS, Options
 from harness.options.given import checked, complete, taken_by
 from harness.options.stored import given_in, to_store
@@ -27,6 +28,7 @@ from harness.records.plan import Conditions, Plan
 from harness.records.result import Kind, Result
 from harness.records.store import FILE_NAME, new_folder, read_result
 from harness.report.formats.html import write_report
+from harness.targets.function import name_of
 from harness.workloads.layouts import Columns
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Trace
@@ -88,7 +90,7 @@ class Command:
         if options.vary or kind not in ("verify", "simulate"):
             paths["report"] = folder / "report.html"
             write_report(summary, paths["report"])
-        return ExperimentResult(summary, paths)
+        return ExperimentResult(summary, paths | write_reproducer(summary, folder))
 
     def _stored(self, given: Mapping[str, Any]) -> Result:
         if "out" not in given:
@@ -110,7 +112,9 @@ def trace_of(options: Options) -> Trace:
 def _plan(options: Options, stored: Result | None) -> Plan:
     """With no policies yet: a runner describes those."""
     Objective.parse(options.objective)
-    threads = options.threads or (1 if options.urls else manifest_of(options).threads)
+    threads = options.threads or (
+        1 if options.urls or options.function else manifest_of(options).threads
+    )
     conditions = {
         name: getattr(options, name)
         for name in Conditions.__struct_fields__
@@ -134,8 +138,11 @@ def _as_flags(keywords: Mapping[str, Any]) -> list[str]:
     words = []
     for keyword, given in keywords.items():
         flag = OPTIONS[keyword].flag if keyword in OPTIONS else f"--{keyword.replace('_', '-')}"
+        given = JSON.accept(given) if keyword == "request" and given is not None else given
         for value in given if isinstance(given, list | tuple) else [given]:
-            if keyword == "interleave":
+            if keyword in ("function", "reference") and callable(value):
+                words += [flag, name_of(value)]
+            elif keyword == "interleave":
                 words += [] if value or value is None else ["--no-interleave"]
             elif value is True:
                 words.append(flag)

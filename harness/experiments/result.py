@@ -14,8 +14,10 @@ from harness.analysis.metrics import Metrics
 from harness.analysis.runs import Run
 from harness.analysis.summary import Summary, summarise
 from harness.analysis.sweep import sweep_values
+from harness.analysis.verdict import worst_verification
 from harness.core.percentiles import STATISTICS
 from harness.core.request import NS_PER_MS
+from harness.files.atomic import write_atomically
 from harness.records.findings import Verdict
 from harness.records.store import read_result
 from harness.report.formats.document import document
@@ -49,7 +51,10 @@ class ExperimentResult:
     def to_dict(self) -> dict[str, Any]:
         """The document that `--json` prints."""
         paths = {name: str(path) for name, path in self._paths.items()}
-        plain: dict[str, Any] = json.loads(msgspec.json.encode(document(self._summary) | paths))
+        found = document(self._summary)
+        if "reproducer" in paths:
+            found["reproducer"]["path"] = paths.pop("reproducer")
+        plain: dict[str, Any] = json.loads(msgspec.json.encode(found | paths))
         return plain
 
     def requests(self) -> list[Row]:
@@ -110,6 +115,15 @@ def _figures(metrics: Metrics) -> Row:
     latency = {f"{name}_ms": getattr(metrics.latency_ms, name) for name in STATISTICS}
     plain = {k: v for k, v in vars(metrics).items() if k in _FLAT}
     return latency | metrics.outcomes | plain
+
+
+def write_reproducer(summary: Summary, folder: Path) -> dict[str, Path]:
+    """Its path by its name, if there is one."""
+    path, worst = folder / "reproducer.py", worst_verification(summary.result)
+    if worst is None or worst.reproducer is None:
+        return {}
+    write_atomically(path, worst.reproducer.script.encode())
+    return {"reproducer": path}
 
 
 def load_result(folder: str | Path) -> ExperimentResult:

@@ -6,6 +6,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from harness.analysis.disruptions import DISRUPTED
 from harness.analysis.summary import Summary
 from harness.core.policy import Policy
 from harness.core.request import NS_PER_MS, NS_PER_S
@@ -13,11 +14,13 @@ from harness.execution.workload import Workload, stage, undisturbed
 from harness.experiments.command import Command, manifest_of, trace_of
 from harness.experiments.experiment import Experiment
 from harness.experiments.loads import capacity_per_s, offered_per_s
+from harness.experiments.probes import DEATH_MS, disrupted_trace, drained_trace
 from harness.experiments.retrieval import read_task, score_retrieval
 from harness.experiments.runners.model import ModelRunner
 from harness.experiments.verify import probes, with_pauses
 from harness.files.places import builtins
 from harness.options.declared import Options
+from harness.records.plan import Fault
 from harness.workloads.reading import read_trace
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
@@ -34,6 +37,8 @@ SPARSE_REQUESTS = 720
 SPARSE_S = 3
 """Three times what a class may go without encoder time."""
 SPARSE_DRAIN_MS = 500
+DISRUPTED_DRAIN_MS = 60_000
+"""Time for a new worker to load a large model."""
 
 
 def reviewed_policies(specs: Sequence[str | Policy]) -> list[str | Policy]:
@@ -55,6 +60,7 @@ def review(experiment: Experiment, options: Options) -> Summary:
         probing,
         *with_pauses(runner, probing, experiment.plan.policies),
         _sparse_long(experiment, runner),
+        *_disruptions(experiment, runner),
     ]
     result = experiment.begin(runner, workloads)
     if retrieval is not None and result.retrieval is None:
@@ -97,6 +103,19 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
             )
         )
     return workloads
+
+
+def _disruptions(experiment: Experiment, runner: ModelRunner) -> list[Workload]:
+    """A review that was begun without them is finished without them."""
+    if experiment.resumed and experiment.stored_load(DISRUPTED) is None:
+        return []
+    span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
+    calm = undisturbed(experiment.plan.conditions)
+    dying = replace(calm, faults=(Fault("die", DEATH_MS),), drain_ms=DISRUPTED_DRAIN_MS)
+    return [
+        stage(runner.admit(disrupted_trace(*span)), dying, role="check"),
+        stage(runner.admit(drained_trace(*span)), replace(calm, drain_ms=1), role="check"),
+    ]
 
 
 def _sparse_long(experiment: Experiment, runner: ModelRunner) -> Workload:

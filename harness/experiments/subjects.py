@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from harness.analysis.equality import cosine
 from harness.core.errors import InputError
 from harness.core.progress import unheard
-from harness.engine.workload import TokenisedTrace, Workload, admit, text_of
+from harness.execution.workload import TokenisedTrace, Workload, admit, text_of
 from harness.experiments.runners.base import labels
 from harness.files.vectors import Vector
 from harness.machine.provenance import provenance

@@ -13,6 +13,7 @@ from harness.experiments.experiment import Experiment
 from harness.experiments.probes import lane_bounds, probe_trace
 from harness.experiments.retrieval import read_task, score_retrieval, truncating
 from harness.experiments.runners.model import ModelRunner
+from harness.experiments.verify_targets import verify_targets
 from harness.model.load import load_manifest
 from harness.options.declared import Options
 from harness.records.plan import PolicyInfo
@@ -23,11 +24,11 @@ def default_policies(runner: ModelRunner) -> list[str]:
     return padded if runner.engine.why_not_packed else [*padded, "packed", "adaptive", "continuous"]
 
 
-def probes(runner: ModelRunner, policies: Sequence[PolicyInfo]) -> TokenisedTrace:
+def probes(runner: ModelRunner, policies: Sequence[PolicyInfo], seed: int = 0) -> TokenisedTrace:
     span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
     contenders = [runner.lineup.contender(policy.spec).afresh() for policy in policies]
     bounds = [n for own in contenders for n in lane_bounds(own.policy, own.spec, *span)]
-    return runner.admit(probe_trace(*span, bounds))
+    return runner.admit(probe_trace(*span, bounds, seed))
 
 
 def with_pauses(
@@ -46,12 +47,8 @@ def with_pauses(
 def verify(experiment: Experiment, options: Options) -> Summary:
     """Check that each request gets its own vector."""
     trace = trace_of(options) if options.trace else None
-    if options.urls:
-        from harness.experiments.runners.inspection import Inspection
-
-        servers = Inspection(options, experiment.observer.note)
-        workload = stage(servers.admit(trace or servers.probes()), experiment.plan.conditions)
-        return experiment.with_policies(servers, options.urls).conduct(servers, [workload])
+    if options.urls or options.function is not None:
+        return verify_targets(experiment, options, trace)
     manifest = manifest_of(options)
     changes = [*map(load_manifest, options.manifest[1:])]
     changes += [truncating(manifest, length) for length in options.truncate_at]
@@ -59,7 +56,7 @@ def verify(experiment: Experiment, options: Options) -> Summary:
     runner = ModelRunner(experiment.lineup(manifest))
     experiment = experiment.with_policies(runner, options.policies or default_policies(runner))
     policies = experiment.plan.policies
-    tokenised = probes(runner, policies) if trace is None else runner.admit(trace)
+    tokenised = probes(runner, policies, options.seed) if trace is None else runner.admit(trace)
     workload = stage(tokenised, experiment.plan.conditions)
     workloads = [workload, *with_pauses(runner, workload, policies)]
     _check_the_fault_can_strike(runner, workloads[-1], policies)

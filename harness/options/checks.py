@@ -1,5 +1,6 @@
 """The kinds of value that an option can have."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -108,6 +109,21 @@ def _engine(value: Any) -> Any:
     raise ValueError("give an engine's name, FILE.py:NAME, or in Python the function itself.")
 
 
+def _function(value: Any) -> Any:
+    if isinstance(value, str | Path) or (callable(value) and not isinstance(value, type)):
+        return str(value) if isinstance(value, Path) else value
+    raise ValueError(
+        "give a function from a list of texts to their vectors, such as batcher.embed."
+    )
+
+
+def _json(value: Any) -> str:
+    try:
+        return value if isinstance(value, str) else json.dumps(value)
+    except TypeError:
+        raise ValueError("give JSON, or a dict that can be written as JSON.") from None
+
+
 def _fault(value: Any) -> Fault:
     found = _FAULT.fullmatch(str(value))
     if found is None or (found[3] and found[1] != "stall"):
@@ -122,6 +138,7 @@ def _fault(value: Any) -> Fault:
 POSITIVE, NOT_NEGATIVE = Check(_positive, float), Check(_not_negative, float)
 SHARE, GAIN, SWITCH = Check(_share), Check(_gain), Check(_switch, bool)
 MODEL_NAME, FAULT = Check(_model_name), Check(_fault)
+FUNCTION, JSON = Check(_function), Check(_json)
 TEXT = instance_of(str, remedy="give a string.")
 NAME = instance_of(str, Path, remedy="give a name or a path.")
 PATH = Check(lambda value: Path(NAME.accept(value)), Path)

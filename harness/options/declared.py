@@ -4,10 +4,10 @@ To add one, add a field here, and use it. One that is named as a field of `Condi
 is stored there too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.policy import Policy
@@ -22,7 +22,12 @@ _TRACED = f"{_COMPARE} capacity verify"
 _STORED = f"{_TRACED} reproduce"
 _REMOTE = "run verify"
 
-_SERVING, _VERDICT, _URL, _LIMITS = "Serving conditions", "The verdict", "With --url", "Limits"
+_SERVING, _VERDICT, _URL, _LIMITS = (
+    "Serving conditions",
+    "The verdict",
+    "With --url or --function",
+    "Limits",
+)
 _SPEC = "NAME, FILE.py:CLASS or MODULE:CLASS, with optional :key=value,..."
 _MANIFEST = (
     "A manifest file; a Hugging Face repository, as OWNER/NAME; "
@@ -32,7 +37,7 @@ _ENGINE = (
     "What runs the model: onnxruntime, openvino, openvino-bf16, sentence-transformers, or your own "
     "function from texts to vectors, as FILE.py:NAME or MODULE:NAME."
 )
-_THERE, _HERE = "Set it where the server starts.", "It needs a local --policy."
+_THERE, _HERE = "Set it where the batcher starts.", "It needs a local --policy."
 _USUAL, _PLAN = Conditions(), Plan(policies=())
 QUEUE, BULK_QUEUE = 256, 2048
 """The limits of `serve`, where no result sets them."""
@@ -282,7 +287,12 @@ class Options:
         panel=_VERDICT,
     )
     seed: int = option(
-        _PLAN.seed, whole(0, 2**32), _COMPARE, "For the order of trials.", panel=_VERDICT
+        _PLAN.seed,
+        whole(0, 2**32),
+        f"{_COMPARE} verify",
+        "For the order of trials.",
+        panel=_VERDICT,
+        own={"verify": {"help": "For the texts, their order and their timing.", "panel": None}},
     )
 
     urls: Sequence[str] = option(
@@ -293,6 +303,44 @@ class Options:
         "For a model that has no manifest, add --manifest none.",
         spelt="url",
     )
+    function: str | Callable[[list[str]], Any] | None = option(
+        None,
+        checks.FUNCTION,
+        "verify",
+        "Your own batcher, in place of --policy: a function, plain or async, from a list of texts "
+        "to their vectors.",
+        metavar="FILE.py:NAME",
+    )
+    reference: str | Callable[[list[str]], Any] | None = option(
+        None,
+        checks.FUNCTION,
+        "verify",
+        "Another function, which gives the right vectors.",
+        metavar="FILE.py:NAME",
+        shown="--manifest, or its own answer to each text alone",
+        panel=_URL,
+        needs="urls function",
+    )
+    request: str | None = option(
+        None,
+        checks.JSON,
+        _REMOTE,
+        """The body of a call to an API of your own, as in '{"texts": "$texts"}'. """
+        """"$texts" stands for the list of texts, and "$text" for one.""",
+        metavar="JSON",
+        panel=_URL,
+        needs="urls",
+    )
+    response: str | None = option(
+        None,
+        TEXT,
+        _REMOTE,
+        "Where its reply has the vectors, as in vectors or 'data.*.embedding'.",
+        metavar="PATH",
+        shown="the whole reply",
+        panel=_URL,
+        needs="request",
+    )
     models: Sequence[str] = option(
         (),
         TEXT,
@@ -302,15 +350,17 @@ class Options:
         metavar="NAME",
         shown="the manifest's name",
         panel=_URL,
-        server_only=True,
+        needs="urls",
     )
-    timeout_ms: float = option(
-        30_000,
+    timeout_ms: float | None = option(
+        None,
         POSITIVE,
         _REMOTE,
         "Fail a call that has no reply by then.",
+        shown="30000",
+        own={"verify": {"shown": "30000; for a function, 4000 and more for large calls"}},
         panel=_URL,
-        server_only=True,
+        needs="urls function",
     )
     tolerance: float | None = option(
         None,
@@ -319,15 +369,15 @@ class Options:
         "The largest difference allowed in a component.",
         shown="the manifest's, or 1e-5",
         panel=_URL,
-        server_only=True,
+        needs="urls function",
     )
     allow_truncation: bool = option(
         False,
         SWITCH,
         _REMOTE,
-        "The server may cut an overlong text short.",
+        "It may cut an overlong text short.",
         panel=_URL,
-        server_only=True,
+        needs="urls function",
     )
 
     match_load: bool = option(

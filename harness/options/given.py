@@ -11,6 +11,11 @@ from harness.options.option import Option, accepted
 
 _UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 """The objectives that a server's client cannot measure."""
+_APART = (
+    ("function", "urls", "Verify each by itself."),
+    ("reference", "manifest", "Each is a reference, so give one of them."),
+    ("request", "models", "Write the model's name into the request."),
+)
 
 
 @cache
@@ -49,7 +54,9 @@ def checked(taker: str, keywords: Mapping[str, Any], *, as_flags: bool = False) 
 def _check_together(taker: str, given: Mapping[str, Any]) -> None:
     """An option that would have no effect is an error."""
     resumes, urls = given.get("resume"), given.get("urls")
+    target = "--url" if urls else "--function" if "function" in given else None
     for name, each in taken_by(taker).items():
+        needs = [other for other in each.needs.split() if other in taken_by(taker)]
         if name not in given:
             if each.required and not resumes:
                 raise InputError(f"{each.flag} is missing. See `batch-budget {taker} --help`.")
@@ -57,12 +64,18 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
             own = f" Give a policy its own, as in single@{name}=NAME."
             own *= name in ("manifest", "engine")
             raise InputError(f"{taker} takes one {each.flag}.{own}")
-        elif each.server_only and not urls and not resumes:
-            raise InputError(f"{each.flag} is for a server. Add --url, or leave it out.")
-        elif each.local_only and urls:
-            raise InputError(f"{each.flag} does not go with --url. {each.local_only}")
-    if len(given.get("manifest", ())) > 1 and urls:
-        raise InputError("--url takes one --manifest. Run each apart.")
+        elif needs and not resumes and not any(given.get(other) for other in needs):
+            flags = " or ".join(OPTIONS[other].flag for other in needs)
+            raise InputError(f"{each.flag} has no effect by itself. Add {flags}, or leave it out.")
+        elif each.local_only and target:
+            raise InputError(f"{each.flag} does not go with {target}. {each.local_only}")
+    for one, other, remedy in _APART:
+        if given.get(one) and given.get(other) not in (None, (), ("none",)):
+            raise InputError(
+                f"{OPTIONS[one].flag} does not go with {OPTIONS[other].flag}. {remedy}"
+            )
+    if len(given.get("manifest", ())) > 1 and target:
+        raise InputError(f"{target} takes one --manifest. Run each apart.")
     for name in ("manifest", "engine"):
         if len(given.get(name, ())) > 1 and "cost_model" in given:
             raise InputError(f"--cost-model fits one {name}. Leave it out to weigh several.")

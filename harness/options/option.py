@@ -27,9 +27,10 @@ class Option:
     once: bool = False
     """It takes one value here, though elsewhere it may be repeated."""
     required: bool = False
-    server_only: bool = False
+    needs: str = ""
+    """Options of which one must be given too."""
     local_only: str | None = None
-    """What to do instead, if it is given with a server."""
+    """What to do instead, if it is given with a server or a function."""
     own: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """For some takers, the fields that differ."""
 

@@ -22,6 +22,7 @@ from harness.records.findings import (
 from harness.records.plan import Plan
 from harness.records.sweep import Sweep
 from harness.records.trial import Trial
+from harness.records.verification import Verification
 
 FORMAT = 1
 
@@ -109,6 +110,8 @@ class Result(Struct, kw_only=True):
     sweep: Sweep | None = None
     capacity: Capacity | None = None
     tuning: Tuning | None = None
+    verifications: list[Verification] = []
+    """One for each function or server that `verify` examined."""
     verdict: Verdict | None = None
     """As it was given. Reports work it out afresh, and say so if a later release's rules differ."""
 

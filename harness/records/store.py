@@ -64,6 +64,7 @@ def read_result(path: Path) -> Result:
 def _hangs_together(result: Result) -> bool:
     return (
         bool(result.plan.policies)
+        and all(found.policy in range(len(result.plan.policies)) for found in result.verifications)
         and all(
             0 < len(s.id) == len(s.class_name) == len(s.length) == len(s.arrival_ns)
             for s in result.scenarios

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from harness.core.errors import MachineError, missing_extra
 from harness.core.request import NS_PER_S, Outcome
@@ -128,9 +129,12 @@ async def _play(
     return lateness_ns
 
 
-def session(route: Route) -> aiohttp.ClientSession:
+def session(route: Route, *, reusing: bool = True) -> aiohttp.ClientSession:
+    kept: dict[str, Any] = (
+        {"keepalive_timeout": _KEEP_ALIVE_S} if reusing else {"force_close": True}
+    )
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+        connector=aiohttp.TCPConnector(limit=0, **kept),
         headers=route.headers,
         timeout=aiohttp.ClientTimeout(total=None),
         cookie_jar=aiohttp.DummyCookieJar(),

@@ -82,7 +82,8 @@ class UrlTarget:
             self.last_error = answers[0].hint
             return _reply(answers)
 
-        async with session(self.route) as connections:
+        # A server may close a connection after an error, and the next call must not pay for that.
+        async with session(self.route, reusing=False) as connections:
             yield ask
 
 

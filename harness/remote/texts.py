@@ -3,7 +3,7 @@
 import hashlib
 
 from harness.core.request import NOT_TEXT
-from harness.engine.workload import TokenisedTrace
+from harness.execution.workload import TokenisedTrace
 from harness.model.manifest import MAX_LENGTH_LIMIT
 from harness.targets.texts import SPECIAL_TOKENS, plain_text
 from harness.workloads.trace import Arrival, Trace

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
+Tone = Literal["plain", "heading", "warning", "failure", "note", "step", "command", "listing"]
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Grid:
 @dataclass(frozen=True)
 class Sentence:
     text: str
-    tone: Literal["plain", "heading", "warning", "failure", "note", "step", "command"] = "plain"
-    """A command is for pasting, so it is never broken across lines."""
+    tone: Tone = "plain"
+    """A command is for pasting, so it is never broken across lines. A listing keeps its lines."""
     why: str = ""
     """A step's reason, which follows it with less weight."""
 

@@ -17,6 +17,7 @@ from harness.report.sections import (
     sweep,
     tables,
     vectors,
+    verification,
 )
 from harness.report.sections.choice import choice_blocks
 from harness.report.words.verdict import verdict
@@ -38,7 +39,7 @@ def _gates_matter(summary: Summary) -> bool:
 
 SECTIONS: list[Section[Summary]] = [
     Section(reproduction.headline, Place.FULL),
-    Section(setting.in_brief, Place.BRIEF),
+    Section(setting.in_brief, Place.BRIEF, lambda summary: not summary.result.verifications),
     Section(setting.in_full, Place.DETAIL),
     Section(vectors.equality, Place.FIRST_SCREEN | Place.FULL, lambda summary: summary.verifies),
     Section(answer.scoreboard, Place.FIRST_SCREEN, _timed),
@@ -63,6 +64,9 @@ SECTIONS: list[Section[Summary]] = [
     Section(tables.gates, Place.GATES),
     Section(answer.advice, Place.FULL | Place.ADVICE),
     Section(answer.next_steps, Place.FULL | Place.ADVICE, _adopts),
+    Section(verification.topics, Place.TERMINAL | Place.SUMMARY),
+    Section(verification.faults, Place.TERMINAL | Place.VERDICT),
+    Section(verification.scripts, Place.FIGURES),
     Section(vectors.mismatches, Place.TERMINAL | Place.WARNINGS),
     Section(answer.warnings, Place.TERMINAL | Place.WARNINGS),
     Section(answer.injected, Place.TERMINAL | Place.VERDICT),

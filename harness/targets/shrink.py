@@ -93,8 +93,12 @@ class Shrinker:
         played = self._bench.attempt(case)
         if played.breaches:
             self._fit = self._bench.mend(played)
-        shows = played.breaches and rank(played.breaches[0].problem) <= self._rank
-        return played if shows else None
+        if not played.breaches:
+            return None
+        problem = played.breaches[0].problem
+        stops = rank(problem) == self._rank == rank(STOPPED)  # In whichever way.
+        same = stops or problem == self._found.breaches[0].problem
+        return played if same or rank(problem) < self._rank else None
 
     def _count(self, case: Case, enough: int) -> tuple[int, int, Played | None]:
         """How often it shows, in how many tries. A rare fault gets more of them."""
@@ -116,7 +120,8 @@ class Shrinker:
             involved = sorted({breach.call, *others} - {len(calls)})
             if 0 < len(involved) < len(calls):
                 yield _tidy([calls[number] for number in involved])
-        if len(calls) > FEW_CALLS:  # It may take a full batch, and not many callers.
+        # It may take a full batch, and not many callers.
+        if len(calls) > FEW_CALLS and not self._bench.target.traits.one_text:
             for parts in (1, 2):
                 shares = (calls[start::parts] for start in range(parts))
                 yield tuple(Call(tuple(t for c in share for t in c.texts)) for share in shares)

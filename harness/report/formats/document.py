@@ -7,11 +7,13 @@ import msgspec
 from harness.analysis.changes import Changes
 from harness.analysis.choice import choice
 from harness.analysis.comparison import Comparison
+from harness.analysis.coverage import coverage
 from harness.analysis.gates import Check
 from harness.analysis.queueing import queue_series
 from harness.analysis.reproduction import LOAD, LONGEST_WAIT_MS, Replication, replicate
 from harness.analysis.runs import Run, method_of
 from harness.analysis.summary import Summary
+from harness.analysis.verdict import worst_verification
 from harness.records.plan import Plan
 from harness.report.sections import changes
 from harness.report.sections.bound import bound_document
@@ -21,6 +23,7 @@ from harness.report.words.checks import evidence
 from harness.report.words.comparison import note, why_unknown
 from harness.report.words.reproduction import load_in_words, tell_claims
 from harness.report.words.verdict import rollback, verdict
+from harness.report.words.verification import gaps, happened, how_often, trigger
 from harness.report.words.warnings import doubt, warning
 
 FORMAT = 1
@@ -59,11 +62,28 @@ def document(summary: Summary) -> dict[str, Any]:
             if value is not None
         },
         **sweep_document(summary, _run),
+        **_verification(summary),
         "scenarios": [{key: getattr(s, key) for key in _SCENARIO} for s in result.scenarios],
         "plan": result.plan,
         "provenance": result.provenance,
         "command": result.command,
     }
+
+
+def _verification(summary: Summary) -> dict[str, Any]:
+    if (covered := coverage(summary)) is None:
+        return {}
+    keys: dict[str, Any] = {
+        "tested": covered.tested,
+        "not_tested": [gap.topic for gap in covered.not_tested],
+        "why_not_tested": {gap.topic: next(gaps([gap])) for gap in covered.not_tested},
+    }
+    if found := summary.result.verifications:
+        keys["verifications"] = _with_specs(msgspec.to_builtins(found), summary.result.plan)
+    if (worst := worst_verification(summary.result)) and (case := worst.reproducer):
+        told = f"{happened(case)} {trigger(case, worst)} {how_often(case)}"
+        keys["reproducer"] = msgspec.to_builtins(case) | {"sentence": told}
+    return keys
 
 
 def changes_document(found: Changes) -> dict[str, Any]:

@@ -21,8 +21,6 @@ def markdown(page: Page[Any]) -> str:
         [topic, "; ".join(f"{name} = {value}" for name, value in facts)]
         for topic, facts in page.provenance.items()
     ]
-    command = printable(page.command)
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
     parts = [
         f"## {_escape(page.title)}",
         f"**{_escape(page.verdict)}**",
@@ -34,9 +32,15 @@ def markdown(page: Page[Any]) -> str:
         *_folded("More advice", page.at(Place.ADVICE)),
         *_folded("Provenance", [Grid("", ("topic", "as recorded"), provenance, left=2)]),
         "To repeat it:",
-        f"{fence}console\n{command}\n{fence}",
+        _fenced("console", [page.command]),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _fenced(language: str, lines: Sequence[str]) -> str:
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _escape(text: str) -> str:
@@ -61,7 +65,9 @@ def _folded(title: str, blocks: Sequence[Block]) -> list[str]:
 
 def _blocks(blocks: Iterable[Block]) -> Iterable[str]:
     for block in blocks:
-        if isinstance(block, Sentence):
+        if isinstance(block, Sentence) and block.tone == "listing":
+            yield _fenced("python", block.text.splitlines())
+        elif isinstance(block, Sentence):
             opening = {"warning": "> ", "failure": "> ", "heading": "### "}.get(block.tone, "")
             yield opening + _paragraph(str(block))
         elif block.rows:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from harness.analysis.equality import ROUNDING, excuses
+from harness.analysis.equality import excuses
 from harness.analysis.summary import Summary
 from harness.core.words import counted
 from harness.records.findings import RetrievalScore
+from harness.records.verification import ROUNDING
 from harness.report.blocks import Block, Columns, Grid, Sentence, grid
 from harness.report.sections.tables import STATUS_WORDS, outcome_table
 from harness.report.text import NOTHING, difference, number, percent
@@ -19,7 +20,7 @@ def equality(summary: Summary) -> Iterator[Block]:
     rows = [
         [
             summary.labels[run.trial.policy]
-            + run.scenario.name.removeprefix(summary.result.scenarios[0].name),
+            + _part(run.scenario.name, summary.result.scenarios[0].name),
             ", ".join(run.metrics.graphs or ()) or NOTHING,
             STATUS_WORDS[found.passed if run.vectors_checked else None],
             number(found.compared, 0),
@@ -31,24 +32,33 @@ def equality(summary: Summary) -> Iterator[Block]:
         if (found := run.trial.equality)
     ]
     figures = ("compared", "failed", "largest difference", "smallest cosine")
-    yield Grid("Vectors, by request ID", ("policy", "graph", "status", *figures), rows, left=3)
+    headers = ["policy", "graph", "status", *figures]
+    if summary.result.verifications:  # Nobody outside sees a graph.
+        headers, rows = ["target", *headers[2:]], [[row[0], *row[2:]] for row in rows]
+    yield Grid("Vectors, by request ID", headers, rows, left=len(headers) - len(figures))
     if runs and (first := runs[0].trial.equality):
         told = f"Reference: {first.reference}; tolerance {first.tolerance:g}. "
         if first.hidden_swaps:
             pairs = first.compared * (first.compared - 1) // 2
             told += f"Equal texts hide {first.hidden_swaps:,} of the {pairs:,} possible swaps."
-        else:
+        elif not summary.result.verifications:
             told += "All texts differ, so no swap can hide."
-        if refused := runs[0].metrics.not_counted["refused"]:
+        if summary.result.provenance.manifest and (
+            refused := runs[0].metrics.not_counted["refused"]
+        ):
             told += f" The manifest refused {counted(refused, 'request')}, overlong or not text."
-        yield Sentence(told, "warning" if first.hidden_swaps else "note")
+        yield Sentence(told.strip(), "warning" if first.hidden_swaps else "note")
     groups = [(contender.info, contender.runs) for contender in summary.contenders]
     if any(run.trial.batches is None or run.metrics.errors for _, own in groups for run in own):
         yield outcome_table(groups)
 
 
+def _part(name: str, first: str) -> str:
+    return name.removeprefix(first) if name.startswith(first) else f", {name}"
+
+
 def mismatches(summary: Summary) -> Iterator[Block]:
-    for contender in summary.contenders:
+    for contender in () if summary.result.verifications else summary.contenders:
         checked = [run.trial.equality for run in contender.runs if run.trial.equality]
         if failed := next((each for each in checked if not each.passed), None):
             wrong = [found for found in failed.mismatches if found.problem != ROUNDING]

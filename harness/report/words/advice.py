@@ -6,10 +6,10 @@ from harness.analysis import advice as found
 from harness.analysis.equality import Excuse
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
-from harness.analysis.remedies import Injected, Late, Lost
+from harness.analysis.remedies import Found, Injected, Late, Lost
 from harness.core.request import QUEUE_FULL, Outcome
 from harness.core.words import counted
-from harness.report.words import checks
+from harness.report.words import checks, verification
 
 _CAUSES: dict[found.Cause, str] = {
     "one_width": "each batch is stretched to one width",
@@ -23,10 +23,11 @@ _CAUSES: dict[found.Cause, str] = {
     "none_accepted": "no request was accepted",
     "accepts_overlong": "it accepts more tokens than the manifest allows",
     "ranks_otherwise": "its vectors rank passages otherwise than the baseline's",
-    "on_purpose": "the server may be doing this on purpose",
-    "not_the_reference": "the server's answers are not those of the reference",
+    "on_purpose": "it may be doing this on purpose",
+    "not_the_reference": "its answers are not those of the reference",
     "misplaced": "vectors go to the wrong requests",
     "depends_on_batch": "a vector changes with the batch that it runs in",
+    "disrupted": "requests beside one that ended early were never served",
 }
 _ACTIONS: dict[found.Action, str] = {
     "raise": "raise {}",
@@ -60,6 +61,10 @@ _ACTIONS: dict[found.Action, str] = {
     "keep_baseline": "keep the baseline",
     "check_server": "check that the manifest names the server's model, then turn its batching off "
     "and verify again",
+    "check_model": "check that the reference has its model, pooling and prefix",
+    "fix": "run the reproducer, fix the batcher until that passes, and verify again",
+    "fix_unshown": "look at those requests of the trace, since made-up texts do not show it",
+    "forget_requests": "let the policy decide from what is waiting, and not from its own count",
     "do_not_ship": "do not ship it; `verify` lists each such request",
     "unbatch": "run one text at a time (single), or use a manifest that batching cannot affect",
 }
@@ -83,6 +88,8 @@ def _symptom(finding: Finding | None) -> str:
     match finding:
         case Check():
             return checks.symptom(finding)
+        case Found(defect):
+            return verification.meaning(defect)
         case found.Padded(share, slots):
             filled = "" if slots is None else f", with {slots:.0%} of slots filled"
             return f"{share:.0%} of positions are padding{filled}"
@@ -104,6 +111,8 @@ def _cause(finding: Finding | found.Cause) -> str:
     match finding:
         case str():
             return _CAUSES[finding]
+        case Found(_, case):
+            return f"it is set off by {verification.cause(case)}" if case else "it needs your texts"
         case Injected(injection):
             return f"--inject {injection} broke the pipeline on purpose"
         case Late(part, share, injected):

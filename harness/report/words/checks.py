@@ -4,13 +4,15 @@ import math
 
 from harness.analysis import evidence as found
 from harness.analysis.capacity import Breach
-from harness.analysis.equality import OVERLONG_ACCEPTED, TRUNCATED, Excuse
+from harness.analysis.disruptions import Disrupted
+from harness.analysis.equality import Excuse
 from harness.analysis.findings import Finding, Quoted
 from harness.analysis.gates import Check
 from harness.analysis.metrics import Objective
 from harness.core.words import counted
 from harness.records.plan import PolicyInfo
 from harness.records.trial import Mismatch
+from harness.records.verification import OVERLONG_ACCEPTED, SCALE, TRUNCATED
 
 GATES = {1: "provenance", 2: "coverage", 3: "correctness", 4: "limits"}
 _PLAIN: dict[found.Plain, str] = {
@@ -85,6 +87,10 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
         case found.Answered(completed, offered, _, scenario):
             rest = ["the rest were refused or withdrawn"] if completed < offered else []
             return [f"{completed:,} of the {offered:,} in {scenario} got a vector", *rest]
+        case Disrupted(ending, struck, completed, harmed):
+            if harmed:
+                return [f"{counted(len(harmed), 'request')} got no vector, first {harmed[0]}"]
+            return [f"{struck:,} {ending} as intended, and {completed:,} completed beside them"]
         case found.OverlongRan(request, tokens):
             return [f"{request} ran with {tokens} tokens"]
         case found.OverlongStopped(0, refused):
@@ -173,6 +179,8 @@ def breach(finding: Finding) -> str:
 def mismatch(wrong: Mismatch) -> str:
     if wrong.belongs_to is not None:
         return f"{wrong.id} holds the vector of {wrong.belongs_to}"
+    if wrong.problem == SCALE:
+        return f"{wrong.id} differs in scale alone"
     if wrong.problem == "different":
         return f"{wrong.id} differs by {wrong.max_abs_diff:.2g}"
     return f"{wrong.id}: {wrong.problem.replace('_', ' ')}"
@@ -181,9 +189,11 @@ def mismatch(wrong: Mismatch) -> str:
 def excuse(finding: Excuse) -> str:
     """How to accept what a server may be doing on purpose."""
     if finding.problem == TRUNCATED:
-        return "if the server may cut overlong texts short, add --allow-truncation"
+        return "if it may cut overlong texts short, add --allow-truncation"
     if finding.problem == OVERLONG_ACCEPTED:
-        return "if the server has another length limit, give a --manifest with that limit"
+        return "if it has another length limit, give a --manifest with that limit"
+    if finding.problem == SCALE:
+        return "one side normalises and the other does not, so set `normalize` alike in both"
     return (
         f"{counted(finding.vectors, 'vector')} differed by no more than rounding, "
         f"which --tolerance {finding.tolerance:g} would pass"

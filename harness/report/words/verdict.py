@@ -6,6 +6,7 @@ from statistics import fmean
 from harness.analysis import verdict as found
 from harness.analysis.capacity import Holds, HoldsAbove
 from harness.analysis.comparison import Comparison
+from harness.analysis.equality import Excuse
 from harness.analysis.evidence import Errors, Latency, Unserved
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
@@ -16,9 +17,11 @@ from harness.analysis.sweep import Swept
 from harness.analysis.tradeoffs import NOTABLE, Price, prices
 from harness.core.words import counted, duration
 from harness.records.findings import Retrieval, Verdict
-from harness.report.words.checks import breach, configuration, evidence, subject, symptom
+from harness.records.verification import Verification
+from harness.report.words.checks import breach, configuration, evidence, excuse, subject, symptom
 from harness.report.words.comparison import amount, certainty, elsewhere, figures, note, times
 from harness.report.words.sweep import tell_sweep
+from harness.report.words.verification import cause, meaning
 
 _PRICES_NAMED = 2
 from harness.report.words.comparison import bounds, interval  # noqa
@@ -54,7 +57,7 @@ def verdict(summary: Summary) -> Verdict:
     """The one place that makes a verdict, so that its sentence cannot say another thing."""
     ruling = summary.ruling
     opening = _OPENINGS[ruling.decision].format(ruling.chosen and ruling.chosen.label)
-    if isinstance(ruling.reason, found.Verified | found.Unverified):
+    if isinstance(ruling.reason, found.Verified | found.Unverified | found.Broken):
         opening = ""
     basis = "Predicted, not measured. " * (summary.result.basis == "predicted")
     reason, *remarks = (_say(summary, each) for each in (ruling.reason, *ruling.remarks))
@@ -116,6 +119,8 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
             return f"{under}: {compared:,} compared, largest difference {largest:.2g}."
         case found.Unverified(labels, check):
             return f"Verification failed for {', '.join(labels)}: {evidence(check)}."
+        case found.Broken(labels, worst):
+            return f"Verification failed for {', '.join(labels)}: {_broken(summary, worst)}."
         case found.Retrieved(retrieval):
             return _retrieval(retrieval, summary.labels)
         case found.Worse(by_label):
@@ -152,6 +157,18 @@ def _misses(failure: found.Fails, comparison: Comparison) -> str:
     if limit_ms := latency_limits(comparison.plan.limits).get(comparison.figure):
         return f"It holds the limit of {limit_ms:g} ms, which {failure.label} misses."
     return f"It holds the error budget, which {failure.label} misses."
+
+
+def _broken(summary: Summary, worst: Verification) -> str:
+    defect, own = worst.defects[0], summary.labels[worst.policy]
+    told = f"{meaning(defect)}, first seen in {defect.id}"
+    for step in [step for step in summary.next_steps if step.policy == own][:1]:
+        if isinstance(step.remedy, Excuse):
+            return f"{told}; {excuse(step.remedy)}"
+    if worst.reproducer is not None and defect.problem != "different":
+        where = f", as in {defect.id}" * (defect.topic in ("unusual_texts", "own_texts"))
+        return f"{meaning(defect)}. It is set off by {cause(worst.reproducer)}{where}"
+    return told
 
 
 def _fails(failure: found.Fails) -> str:
