@@ -120,7 +120,7 @@ def _step(conditions: Conditions, contender: Assessment, check: Check) -> _Step:
             return _for_lost(policy, conditions, worst)
         case Disrupted():
             return "disrupted", Remedy("forget_requests")
-        case evidence.Mapped(astray=Mismatch(problem="misplaced")):
+        case evidence.Mapped(_, Mismatch(problem="misplaced")):
             return "misplaced", Remedy("do_not_ship")
         case evidence.OverlongRan():
             return "accepts_overlong", Remedy("agree_limits")

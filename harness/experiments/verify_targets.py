@@ -13,7 +13,7 @@ from harness.core.errors import InputError
 from harness.core.request import NOT_TEXT, NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, length_band
 from harness.execution.workload import Workload, stage
 from harness.experiments.experiment import Experiment
-from harness.experiments.subjects import IN_FLIGHT, Subject, Subjects, calls_of, verified
+from harness.experiments.runners.subjects import IN_FLIGHT, Subject, Subjects, calls_of, verified
 from harness.options.declared import Options
 from harness.records import verification as problems
 from harness.records.result import Result, Scenario

@@ -80,8 +80,8 @@ class Stock:
         ]
 
 
-def _case(name: str, *calls: Call, **kinds: bool) -> Case:
-    return Case(name, calls, **kinds)
+def _case(name: str, *calls: Call, exact: bool = False, distinct: bool = False) -> Case:
+    return Case(name, calls, exact, distinct)
 
 
 def _singles(texts: Sequence[str], step: int = 0) -> list[Call]:
@@ -119,8 +119,8 @@ def concurrent_calls(stock: Stock) -> Iterator[Case]:
     yield _case("equal-call", Call(tuple(stock.equals)))
     yield _case("equal", *_singles(stock.equals))
     for _ in stock.times(12):
-        sizes = draw.choices((1, 1, 1, 2, 3, 4, 8), k=draw.randint(3, 10))
-        yield _case("mixed", *stock.calls(sizes, draw.choice((0, 1, 2))))
+        drawn = draw.choices((1, 1, 1, 2, 3, 4, 8), k=draw.randint(3, 10))
+        yield _case("mixed", *stock.calls(drawn, draw.choice((0, 1, 2))))
     for count in (*_CROWDS, *[_LARGEST_CROWD] * (not stock.traits.is_url)):
         spread = 2 * (count > _CROWDS[4] and stock.traits.is_url)
         starts = sorted(stock.at(draw.uniform(0, spread)) for _ in range(count))
@@ -139,6 +139,7 @@ def call_sizes(stock: Stock) -> Iterator[Case]:
 
 def similar_texts(stock: Stock) -> Iterator[Case]:
     a, b, c = stock.some(3)
+    texts: tuple[str, ...]
     for texts in ((a, a), (a, a, b), (b, a, c, a), (a, b, b, a, c, a)):
         yield _case("repeated", Call(texts))
         yield _case("repeated", *_singles(texts))
@@ -201,13 +202,13 @@ def cancellation(stock: Stock) -> Iterator[Case]:
             yield _case("leaves", Call(tuple(texts), leaves_ms=stock.at(share)), Call((stayer,)))
     for _ in stock.times(18):
         sizes = draw.choices((1, 1, 1, 2, 4), k=draw.randint(3, 12))
-        *calls, last = stock.calls(sizes, draw.choice((0, 0, 1)))
+        *calls, stays = stock.calls(sizes, draw.choice((0, 0, 1)))
         for place in draw.sample(range(len(calls)), len(calls) // 2):
             # As often near the start as near the end, since a full batch leaves at once.
             near = 2 ** draw.uniform(-5, 0)
             ms = stock.at(draw.choice((near, 1.05 - near, draw.uniform(0.9, 1.5))))
             calls[place] = Call(calls[place].texts, 0, calls[place].after_ms, ms)
-        yield _case("some-leave", *calls, last)
+        yield _case("some-leave", *calls, stays)
     for _ in range(10):  # Enough to use up what each of them may fail to give back.
         calls = [Call((t,), leaves_ms=stock.at(draw.uniform(0.2, 0.9))) for t in stock.some(32)]
         yield _case("all-leave", *calls)

@@ -72,7 +72,7 @@ class Shrinker:
         if self._fit:
             one = replace(found.case, calls=_tidy([calls[odd[len(odd) // 2]]]))
             repeats, tries, shown = self._count(one, enough=1)
-            return shown and Shrunk(shown, repeats, tries, self._fit)
+            return None if shown is None else Shrunk(shown, repeats, tries, self._fit)
         if len(odd) < len(calls) or len(calls) < FEW_CALLS:
             return None
         # It cannot be tried again. All these calls are alike, and the script repeats a few.
@@ -128,10 +128,10 @@ class Shrinker:
         for number, call in enumerate(calls):  # Such calls are quick to judge and to write down.
             if len(call.texts) > _FEW_TEXTS and not is_regular(call.texts):
                 three = sorted(self._bench.known, key=len)[:9:4]
-                for texts in regular(len(call.texts), three):
+                for short in regular(len(call.texts), three):
                     yield (
                         *calls[:number],
-                        structs.replace(call, texts=texts),
+                        structs.replace(call, texts=short),
                         *calls[number + 1 :],
                     )
         yield from map(_tidy, _without_parts(calls))

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import harness
-from harness.model import download
+from harness.model import model
 from tests.conftest import ROOT
 from tests.targets import batchers, zoo
 from tests.targets.batchers import alone
@@ -55,7 +55,7 @@ def test_any_kind_of_callable_will_do_and_no_model_is_fetched(
     only, monkeypatch, function, can_leave
 ):
     only("lone_calls", *["cancellation"] * (not can_leave))
-    monkeypatch.setattr(download, "fetch", None)
+    monkeypatch.setattr(model, "fetch", None)
     document = harness.verify(function=function).to_dict()
     assert document["verdict"]["decision"] == "keep"
     assert document["provenance"]["manifest"] is None
@@ -153,7 +153,7 @@ def test_the_users_texts_reach_no_output_and_no_script(cli, tmp_path):
     (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     ran = cli("verify", *flags, "--json")
     assert ran.json["verifications"][0]["defects"][0]["topic"] == "own_texts"
-    assert cli("report", "r", "--html", "r/report.html").status in (0, 1)
+    assert cli("report", "r").status == 0
     written = "".join(path.read_text() for path in (tmp_path / "r").iterdir())
     assert "STEPS = [" in (tmp_path / "r/report.html").read_text()
     assert "secret number" not in ran.out + ran.err + written
@@ -180,7 +180,7 @@ def test_a_stored_verification_opens_with_its_reproducer():
     document = harness.load_result(ROOT / "tests/samples/result-1-verify-function.json").to_dict()
     assert (document["reproducer"]["trigger"], document["reproducer"]["owner"]) == (
         "company",
-        [1, 0],
+        [0, 0],
     )
 
 

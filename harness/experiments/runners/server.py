@@ -9,7 +9,7 @@ from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant
-from harness.experiments.subjects import IN_FLIGHT, Subject, calls_of, servers
+from harness.experiments.runners.subjects import IN_FLIGHT, Subject, calls_of, servers
 from harness.files.vectors import VectorStore
 from harness.machine.health import HealthMeter
 from harness.options.declared import Options

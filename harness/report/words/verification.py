@@ -49,7 +49,7 @@ _MEANINGS = {
     problems.DIFFERENT: "a vector is not the reference's, even alone",
     problems.TRUNCATED: "the end of a long text is cut off",
     problems.OVERLONG_ACCEPTED: "a text that the manifest refuses got a vector",
-    problems.SCALE: "the vectors point the same way as the reference's, and only their length differs",
+    problems.SCALE: "the vectors differ from the reference's in length alone",
     problems.ROUNDING: "a vector is beyond the tolerance, but only slightly",
     "missing_result": "a call got fewer vectors than it had texts",
     "extra_result": "a call got more vectors than it had texts",
@@ -119,6 +119,7 @@ def happened(case: Reproducer) -> str:
         same = "the vector of" if case.problem == problems.MISPLACED else "the same vector as"
         return f"{victim} got {same} {named(*case.owner)}."
     others = [f"caller {call + 1}" for call in case.refused if call != case.victim[0]]
+    error = f"the error of {others[0]}" if others else "an error"
     return {
         problems.CHANGED: f"The vector of {named(*case.victim)} changed after it was returned.",
         problems.MISPLACED: f"{victim} got the vector of a text from an earlier call.",
@@ -126,7 +127,7 @@ def happened(case: Reproducer) -> str:
         problems.DIED: "The process ended.",
         problems.STOPPED: f"{caller} was refused, as was every call after it.",
         problems.RAISED: f"{caller} got an error.",
-        problems.FOR_A_NEIGHBOUR: f"{caller} got {f'the error of {others[0]}' if others else 'an error'}.",
+        problems.FOR_A_NEIGHBOUR: f"{caller} got {error}.",
     }.get(case.problem, f"{victim} did not get its vector ({case.problem.replace('_', ' ')}).")
 
 
@@ -145,7 +146,7 @@ def trigger(case: Reproducer, found: Verification) -> str:
 def how_often(case: Reproducer) -> str:
     if not case.tries:
         return "It left the target broken, so it was not tried again. Restart that for the script."
-    return f"It showed again in {case.repeats} of {case.tries} {'try' if case.tries == 1 else 'tries'}."
+    return f"It showed again in {case.repeats} of {counted(case.tries, 'repeat')}."
 
 
 def caveats(found: Verification) -> Iterator[str]:
