@@ -28,6 +28,7 @@ from harness.workloads.windows import part
 REQUIRED = ("longest", "fixed", "buckets")
 UTILISATION = {"low load": 0.3, "bursts": 0.6, "near capacity": 0.9}
 """Shares of the baseline's measured capacity."""
+OWN_RATE = "own rate"
 BURST_SIZE = 16
 SPARSE_UTILISATION = 1.6
 """Of one-by-one capacity. Above 1, a short request is always waiting, whatever the policy: the
@@ -49,7 +50,7 @@ def reviewed_policies(specs: Sequence[str | Policy]) -> list[str | Policy]:
 
 @Command
 def review(experiment: Experiment, options: Options) -> Summary:
-    """Take policies through the four release gates, at three loads."""
+    """Take policies through the four release gates, at three loads and at the trace's own."""
     trace, retrieval = trace_of(options), read_task(options)
     runner = ModelRunner(experiment.lineup(manifest_of(options)))
     experiment = experiment.with_policies(runner, reviewed_policies(options.policies))
@@ -102,12 +103,18 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
                 arrival_ns=times,
             )
         )
+    if trace.duration_ns and _takes_part(experiment, OWN_RATE):
+        workloads.append(stage(tokenised, conditions, name=OWN_RATE))
     return workloads
 
 
+def _takes_part(experiment: Experiment, scenario: str) -> bool:
+    """A review that was begun without a scenario is finished without it."""
+    return experiment.resumed is None or experiment.stored_load(scenario) is not None
+
+
 def _disruptions(experiment: Experiment, runner: ModelRunner) -> list[Workload]:
-    """A review that was begun without them is finished without them."""
-    if experiment.resumed and experiment.stored_load(DISRUPTED) is None:
+    if not _takes_part(experiment, DISRUPTED):
         return []
     span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
     calm = undisturbed(experiment.plan.conditions)

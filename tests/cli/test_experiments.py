@@ -45,7 +45,10 @@ def test_review_takes_a_challenger_through_the_loads_and_the_gates(cli, inputs, 
     ran = cli("review", *inputs, "--slo", "slo.toml", "--repeats", 1, "--out", "out")
     single, longest = ran.json["policies"]
     assert (ran.status, single["passed"], longest["passed"]) == (0, True, True)
-    assert [run["scenario"] for run in longest["runs"]] == ["low load", "bursts", "near capacity"]
+    loads = ["low load", "bursts", "near capacity", "own rate"]
+    assert [run["scenario"] for run in longest["runs"]] == loads
+    assert {"cancellation", "deadlines", "worker_death", "drain"} <= set(ran.json["tested"])
+    assert ran.json["not_tested"] == ["task_quality"]
     assert all(run["equality"]["compared"] == 16 for run in longest["runs"])
     assert {gate["gate"] for gate in ran.json["gates"] + longest["gates"]} == {1, 2, 3, 4}
     assert cli("report", "out", "--json").json["verdict"] == ran.json["verdict"]
@@ -72,6 +75,7 @@ def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs, tmp_
         "low load",
         "bursts",
         "near capacity",
+        "own rate",
     ]
     assert [gate["status"] for gate in ran.json["gates"]] == ["pass", "pass"]
     assert [policy["passed"] for policy in policies.values()] == [True] * 4 + [False]
