@@ -31,9 +31,13 @@ def script_fails(result, *words):
     return done.returncode == 1 and "Traceback" not in done.stderr
 
 
+def stored(out):
+    return json.loads(out.read_text()) if out.exists() else {}
+
+
 def store(out, table, rows):
     """Beside the tables that are there, with a line for each row."""
-    tables = (json.loads(out.read_text()) if out.exists() else {}) | {table: rows}
+    tables = stored(out) | {table: rows}
     parts = [
         f" {json.dumps(name)}: [\n" + ",\n".join(f"  {json.dumps(row)}" for row in own) + "\n ]"
         for name, own in tables.items()

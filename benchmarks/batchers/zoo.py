@@ -3,6 +3,7 @@
     python -m benchmarks.batchers.zoo [--as file|object|http] [--seeds 20] [--busy] [--out FILE]
 
 The batchers mostly sleep, so many run at once. For the time of one, give `--at-once 1`.
+Runs that FILE holds already are not made again.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 import harness
-from benchmarks.batchers import ROOT, figures, script_fails, store
+from benchmarks.batchers import ROOT, figures, script_fails, store, stored
 from tests.targets import zoo
 
 
@@ -93,12 +94,14 @@ def main():
     table = (
         given.way + ", beside busy loops" * given.busy + ", one at a time" * (given.at_once == 1)
     )
-    _, rows = harness.verify, []  # It is imported once, before the workers fork.
+    rows = stored(given.out).get(table, []) if given.out else []
+    done = {(row["batcher"], given.way, row["seed"]) for row in rows}
+    _ = harness.verify  # It is imported once, before the workers fork.
     with (
         busy_loops(len(os.sched_getaffinity(0)) * given.busy),
         multiprocessing.get_context("fork").Pool(given.at_once, maxtasksperchild=1) as pool,
     ):
-        for row in pool.imap_unordered(verify, jobs):
+        for row in pool.imap_unordered(verify, [job for job in jobs if job not in done]):
             rows.append(row)
             wrong = row["failed"] != (row["batcher"] in zoo.FAULTY)
             if wrong or not row.get("script_fails", True):

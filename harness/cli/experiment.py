@@ -19,7 +19,7 @@ EXPERIMENTS = {
     "By default: distinct texts on both sides of every lane bound, under every built-in policy. "
     "Your own batcher, as --function or --url, gets callers who leave, refused and repeated "
     "texts, and large calls. Use --url only on a server that you may overload.",
-    "review": "Take policies through the four release gates, at three loads and the trace's own.\n\n"
+    "review": "Take policies through the four release gates, at four loads.\n\n"
     "The baseline (single, unless --policy is given), longest, fixed and buckets always take part.",
     "simulate": "Predict what `run` would measure, on a virtual clock.",
     "capacity": "Find the highest load at which each policy holds the limits.",

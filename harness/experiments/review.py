@@ -50,7 +50,7 @@ def reviewed_policies(specs: Sequence[str | Policy]) -> list[str | Policy]:
 
 @Command
 def review(experiment: Experiment, options: Options) -> Summary:
-    """Take policies through the four release gates, at three loads and at the trace's own."""
+    """Take policies through the four release gates, at three loads and the trace's own."""
     trace, retrieval = trace_of(options), read_task(options)
     runner = ModelRunner(experiment.lineup(manifest_of(options)))
     experiment = experiment.with_policies(runner, reviewed_policies(options.policies))
