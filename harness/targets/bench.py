@@ -159,7 +159,7 @@ class Bench:
         asked = list(new)
         if len(new) > _SAMPLED and not case.ids:
             asked = [asked[0], *random.sample(asked[1:-2], _SAMPLED - 3), *asked[-2:]]
-        if self._is_large(case) and not self.cached and reference is self.alone:
+        if self._is_large(case) and not self.cached:
             seen = {text: self._first_seen.setdefault(text, (new[text], case)) for text in new}
             asked = [t for t in new if not self.judge.agree(new[t], seen[t][0])][:_SAMPLED]
             self.doubted += [seen[text][1] for text in asked[:1]]

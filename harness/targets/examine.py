@@ -144,7 +144,7 @@ class Examination:
                 (Call((text,)),), [reply], str(reply.rows[0]) if reply.rows else problem
             )
             return texts
-        first = self.judge.reference.vector(answered[0])
+        first, *_ = map(self.judge.reference.vector, answered)
         self.judge.size = None if first is None else first.size
         return answered
 

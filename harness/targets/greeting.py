@@ -1,8 +1,10 @@
 """A target's first calls: whether it answers at all, how fast, and whether it has a cache."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
 from statistics import median
+
+import psutil
 
 from harness.core.request import NS_PER_S
 from harness.records.verification import Call
@@ -11,6 +13,7 @@ from harness.targets.target import Reply, Target
 from harness.targets.texts import new_start, plain_text
 
 GREETING = "Is the pump in the second hall still running?"
+_FIRST_CALL_S, _AT_WORK_S = 10, 1
 _CROWD = 130
 _TIMED = 5
 _CACHE_HIT = 0.75
@@ -18,30 +21,25 @@ _CACHE_HIT = 0.75
 
 
 def greet(target: Target, pace: Pace, tick: Callable[[], None]) -> Reply:
-    """The reply to one plain sentence.
-
-    Silence may be a model that is still loading, or a batcher that waits for a full batch. The
-    first answers a crowd and then a lone call, and the second answers the crowd alone.
-    """
-    calls = [Call((GREETING,))]
-    (reply,) = target.play(calls, pace.patience_s(calls), tick)
-    if reply.ending != "silent" or pace.timeout_s is not None:
-        return reply
-    if not in_company(target, pace.longest_s, tick, wait_for_all=False).is_lost:
-        fresh = [Call((new_start() + GREETING,))]
-        for _ in range(2):  # The first could be the one that fills a batch.
-            (reply,) = target.play(fresh, replace(pace, has_hung=True).patience_s(fresh) * 3, tick)
-            if reply.is_lost:
-                break
+    """A function's reply to one plain sentence. One that is hard at work may be loading a model."""
+    calls, before_s = [Call((GREETING,))], _cpu_s()
+    (reply,) = target.play(calls, pace.timeout_s or _FIRST_CALL_S, tick)
+    if reply.ending == "silent" and _cpu_s() - before_s > _AT_WORK_S and pace.timeout_s is None:
+        (reply,) = target.play(calls, pace.longest_s, tick)
     return reply
 
 
-def in_company(
-    target: Target, patience_s: float, tick: Callable[[], None], *, wait_for_all: bool = True
-) -> Reply:
+def _cpu_s() -> float:
+    own, total_s = psutil.Process(), 0.0
+    for process in (own, *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            total_s += sum(process.cpu_times()[:4])
+    return total_s
+
+
+def in_company(target: Target, patience_s: float, tick: Callable[[], None]) -> Reply:
     """The reply to the greeting, when enough others come with it to fill a batch."""
-    leaves_ms = None if wait_for_all else 2000
-    others = [Call((plain_text(8, salt),), leaves_ms=leaves_ms) for salt in range(_CROWD)]
+    others = [Call((plain_text(8, salt),)) for salt in range(_CROWD)]
     return target.play([Call((GREETING,)), *others], patience_s, tick)[0]
 
 

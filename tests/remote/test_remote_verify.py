@@ -37,7 +37,7 @@ def test_a_sound_server_passes_against_the_local_reference(verify):
     assert equality(ran)["reference"] == "manifest minilm, one by one"
     assert equality(ran)["compared"] > 40
     assert equality(ran)["hidden_swaps"] == 0
-    assert "9 rejected (overlong)" in ran.err
+    assert ran.json["policies"][0]["runs"][0]["reasons"]["rejected"]["overlong"] == 9
     assert {"deadlines", "worker_death", "drain"} <= set(ran.json["not_tested"])
     assert "may overload" in ran.err
 
@@ -168,7 +168,7 @@ def test_a_500_for_a_lone_surrogate_is_listed_and_is_no_fault(verify):
 
     ran = verify(Mock(respond=chokes), "--manifest", "none", topics="unusual_texts")
     assert (ran.status, equality(ran)["passed"]) == (0, True)
-    assert "3 failed (http 500)" in ran.err
+    assert ran.json["policies"][0]["runs"][0]["reasons"]["failed"] == {"http_500": 3}
 
 
 @pytest.mark.parametrize("path", ["/api/embed", "/embeddings"])
