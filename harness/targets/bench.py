@@ -28,7 +28,7 @@ _SMALL = 8
 _SAMPLED = 4
 _SEEKING_S = 1.5
 """The time for finding out whose vector a wrong one is."""
-_TRIES, _CONVINCED = 5, 2
+_TRIES, _CONVINCED = 12, 2
 
 
 @dataclass(frozen=True)

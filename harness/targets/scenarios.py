@@ -259,6 +259,9 @@ def refused_texts(stock: Stock) -> Iterator[Case]:
     for _ in stock.times(6):
         calls = [*stock.calls([1, 2, 1, 1], 1), Call((shortest,), after_ms=stock.at(0.2))]
         yield _case("refused", *sorted(calls, key=lambda call: call.after_ms))
+    for _ in range(3):  # A queue forms, so they share a batch even where the wait is short.
+        texts = [shortest if n % 3 == 1 else text for n, text in enumerate(stock.some(12))]
+        yield _case("some-refused", *_singles(texts))
     for _ in range(5):  # Enough to use up what each of them may fail to give back.
         yield _case("all-refused", *_singles([shortest] * 16))
 

@@ -147,7 +147,9 @@ def test_a_users_trace_goes_in_calls_of_several_sizes(verify, tmp_path):
 
 def test_a_named_manifest_is_never_dropped_for_another_model(verify, tmp_path):
     (tmp_path / "t.jsonl").write_text('{"arrival_ms": 0, "text": "Where is the pump?"}')
-    ran = verify(Mock(model=Hashed()), "--manifest", "minilm", "--trace", "t.jsonl")
+    ran = verify(
+        Mock(model=Hashed()), "--manifest", "minilm", "--trace", "t.jsonl", topics="lone_calls"
+    )
     assert (ran.status, problems(ran)) == (1, {"wrong_size"})
     assert "--manifest none" in ran.err
 
@@ -205,18 +207,21 @@ def texts(tmp_path):
 
 
 def test_rounding_is_named_with_a_tolerance_that_passes(verify, texts):
-    ran = verify(Mock(model=MiniLM(), rounds=True), *texts)
+    ran = verify(Mock(model=MiniLM(), rounds=True), *texts, topics="lone_calls")
     assert (ran.status, problems(ran)) == (1, {"rounding"})
     assert "--tolerance 0.0005 would pass" in ran.json["verdict"]["sentence"]
     assert "Wrong" not in ran.err
-    assert verify(Mock(model=MiniLM(), rounds=True), *texts, "--tolerance", 0.0005).status == 0
+    wider = "--tolerance", 0.0005
+    assert (
+        verify(Mock(model=MiniLM(), rounds=True), *texts, *wider, topics="lone_calls").status == 0
+    )
 
 
 @pytest.mark.parametrize(
     ("fault", "problem"), [("swaps", "misplaced"), ("truncates_early", "silently_truncated")]
 )
 def test_rounding_hides_no_fault(verify, texts, fault, problem):
-    ran = verify(Mock(fault, MiniLM(), rounds=True), *texts)
+    ran = verify(Mock(fault, MiniLM(), rounds=True), *texts, topics="lone_calls")
     assert problems(ran) == {"rounding", problem}
     assert equality(ran)["rounding_tolerance"] == 0.0005
 
