@@ -39,8 +39,9 @@ def _cpu_s() -> float:
 
 def in_company(target: Target, patience_s: float, tick: Callable[[], None]) -> Reply:
     """The reply to the greeting, when enough others come with it to fill a batch."""
-    others = [Call((plain_text(8, salt),)) for salt in range(_CROWD)]
-    return target.play([Call((GREETING,)), *others], patience_s, tick)[0]
+    calls = [Call((plain_text(8, n) if n % 2 else GREETING,)) for n in range(_CROWD)]
+    replies = target.play(calls, patience_s, tick)[::2]
+    return next((reply for reply in replies if not reply.is_lost), replies[0])
 
 
 def timed_calls() -> list[Call]:

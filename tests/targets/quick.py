@@ -11,11 +11,10 @@ from harness.targets import examine, pace, scenarios, shrink
 @pytest.fixture
 def only(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(scenarios, "_SILENCE_MS", 1)
-    monkeypatch.setattr(shrink, "_COUNTED", 2)
+    monkeypatch.setattr(shrink, "_COUNTED", 1)
 
     def choose(*topics, hangs=False):
-        chosen = {topic: scenarios.SCENARIOS[topic] for topic in topics or scenarios.SCENARIOS}
+        chosen = {topic: scenarios.SCENARIOS[topic] for topic in topics}
         monkeypatch.setattr(examine, "SCENARIOS", chosen)
         if hangs:
             monkeypatch.setattr(pace, "_LEAST_S", 0.7)

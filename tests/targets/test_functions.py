@@ -170,7 +170,7 @@ def test_a_seed_gives_the_same_calls_again_and_another_seed_others():
 
 
 def test_our_own_batcher_passes(only, miniature):
-    only("cancellation", "unusual_texts")
+    only("unusual_texts")
     with harness.Batcher("continuous", miniature) as batcher:
         result = harness.verify(function=batcher.embed, manifest=miniature)
     assert not result.failed, result

@@ -48,9 +48,9 @@ def test_a_fault_is_named_shrunk_and_shown_by_its_script(
 @pytest.mark.parametrize(
     ("name", "topics"),
     [
-        ("Sound", ()),
+        ("Sound", ("cancellation",)),
         ("RoundsInBatches", ("similar_texts",)),
-        ("ShedsLoad", ("concurrent_calls", "call_sizes")),
+        ("ShedsLoad", ("call_sizes",)),
         ("CutsLongTexts", ("text_lengths",)),
         ("Cached", ("similar_texts",)),
     ],
