@@ -116,9 +116,15 @@ class Bench:
         return self.target.restart() and self.warm_up()
 
     def warm_up(self) -> bool:
+        """After a restart. A new process may have other random weights, or another hash seed."""
         self.alone.keep_only(self.known)  # The others may have been asked when it was broken.
-        calls = [Call((self.writer.text(4),))]
-        return not self.target.play(calls, self.pace.longest_s, self.tick)[0].is_lost
+        (reply,) = self.target.play([Call((self.known[0],))], self.pace.longest_s, self.tick)
+        before = self.alone.vector(self.known[0])
+        if not (reply.vector is None or before is None or self.judge.agree(reply.vector, before)):
+            self._first_seen.clear()
+            self.alone.keep_only(())
+            self.alone.learn(self.known)
+        return not reply.is_lost
 
     def _sent(self, case: Case) -> tuple[Call, ...]:
         calls, texts, start = case.calls, case.texts, new_start()

@@ -151,9 +151,15 @@ class Examination:
     def _get_past_the_cache(self) -> None:
         """A swap that a cache has kept would agree with itself for ever."""
         if (another := self.target.another()) is not None:
-            self.alone.target = another
-            another.play([Call((GREETING,))], self.pace.longest_s, self._tick)
-            return
+            calls = [Call((GREETING,))]
+            ours, theirs = (
+                each.play(calls, self.pace.longest_s, self._tick)[0].vector
+                for each in (self.target, another)
+            )
+            if ours is not None and theirs is not None and self.judge.agree(ours, theirs):
+                self.alone.target = another
+                return
+            another.close()
         text = new_start() + "still running"
         plain, spaced = self._bench.play([Call((text,)), Call((f"{text} ",), 1)])
         computed = spaced.end_ns - spaced.start_ns > self.pace.latency_s * NS_PER_S * 0.9

@@ -154,7 +154,8 @@ class Judge:
         """The text whose vector it plainly is, even if it is rounded or has another scale."""
         if not texts:
             return None
-        for scale in (1, np.linalg.norm(vectors, axis=1, keepdims=True) / _norm(got)):
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True) / _norm(got)
+        for scale in (1, lengths)[: 1 + (_share(got, want) > _MOST_ROUNDING)]:
             distances = np.linalg.norm(vectors - got * scale, axis=1)
             nearest = int(distances.argmin())
             other, theirs = texts[nearest], vectors[nearest]

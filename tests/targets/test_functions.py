@@ -123,6 +123,18 @@ def test_a_file_that_prints_leaves_threads_and_ends_its_process_gets_a_finding(c
     assert (ran.status, ran.json["reproducer"]["problem"]) == (1, "process_ended")
 
 
+def test_a_model_whose_weights_change_with_its_process_is_judged_by_the_new_ones(cli, tmp_path):
+    (tmp_path / "svc.py").write_text(
+        "import os, random\n"
+        "def embed(texts):\n"
+        "    draws = [random.Random(f'{os.getpid()}{text}') for text in reversed(texts)]\n"
+        "    return [[draw.random() - 0.5 for _ in range(8)] for draw in draws]\n"
+    )
+    document = cli("verify", "--function", "svc.py:embed", "--json").json
+    assert [each["problem"] for each in document["verifications"][0]["defects"]] == ["misplaced"]
+    assert document["reproducer"]["owner"] == [0, 1]
+
+
 def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):
     only("lone_calls")
 
