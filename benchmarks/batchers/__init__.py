@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from harness.files.atomic import write_atomically
+
 ROOT = Path(__file__).parent.parent.parent
 
 
@@ -42,4 +44,4 @@ def store(out, table, rows):
         f" {json.dumps(name)}: [\n" + ",\n".join(f"  {json.dumps(row)}" for row in own) + "\n ]"
         for name, own in tables.items()
     ]
-    out.write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    write_atomically(out, ("{\n" + ",\n".join(parts) + "\n}\n").encode())

@@ -199,6 +199,10 @@ class Examination:
 
     def _try(self, topic: Topic, cases: Iterable[Case]) -> None:
         stock, judge, refused_large = self._stock, self.judge, False
+        if topic == "cancellation":  # If it was slow at first, callers would leave too late.
+            now_s, _ = timing(self._bench.play(timed_calls()))
+            self.pace.latency_s = min(self.pace.latency_s, now_s)
+            stock.latency_ms = self.pace.latency_s * 1000
         if topic == "own_texts":
             judge = self.own_judge = self.judge.apart()
         for case in self._with_doubted(cases):

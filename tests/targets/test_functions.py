@@ -11,6 +11,7 @@ import pytest
 
 import harness
 from harness.model import model
+from harness.targets.scenarios import SCENARIOS
 from tests.conftest import ROOT
 from tests.targets import batchers, zoo
 from tests.targets.batchers import alone
@@ -111,6 +112,7 @@ def test_a_function_that_blocks_its_loop_is_a_finding_and_no_hang(only, in_a_loo
     assert problems(result) == ["timeout"]
 
 
+@pytest.mark.slow
 def test_a_file_that_prints_leaves_threads_and_ends_its_process_gets_a_finding(cli, tmp_path):
     (tmp_path / "svc.py").write_text(
         "import os, threading\n"
@@ -181,8 +183,9 @@ def test_a_seed_gives_the_same_calls_again_and_another_seed_others():
     assert len(sent(1) & sent(1)) > 20 > len(sent(1) & sent(2))
 
 
+@pytest.mark.slow
 def test_our_own_batcher_passes(only, miniature):
-    only("unusual_texts")
+    only(*SCENARIOS)
     with harness.Batcher("continuous", miniature) as batcher:
         result = harness.verify(function=batcher.embed, manifest=miniature)
     assert not result.failed, result
