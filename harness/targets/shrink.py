@@ -12,7 +12,7 @@ from harness.targets.bench import Bench, Played
 from harness.targets.target import Case
 from harness.targets.texts import is_ordinary, is_regular, regular, rewritten
 
-_SHRINKING_S, _COUNTING_S = 4.0, 1.0
+_SHRINKING_S, _COUNTING_S, _RARE_S = 4.0, 1.0, 3.0
 _LATENCIES = 200
 """A slow target gets the time of so many lone calls, if that is longer."""
 _COUNTED, _MOST_COUNTED = 10, 400
@@ -41,7 +41,7 @@ class Shrinker:
         bench, best = self._bench, self._found
         self._fit = bench.mend(best)
         repeats, tries, _ = self._count(best.case, enough=2)
-        if repeats * 2 < max(tries, 1) and (worn := self._worn_down()) is not None:
+        if repeats < max(tries, 1) and (worn := self._worn_down()) is not None:
             return worn
         if not repeats:
             return Shrunk(best, 0, tries, self._fit)
@@ -70,9 +70,12 @@ class Shrinker:
         if not odd or self._rank != rank(STOPPED):
             return None
         if self._fit:
-            one = replace(found.case, calls=_tidy([calls[odd[len(odd) // 2]]]))
-            repeats, tries, shown = self._count(one, enough=1)
-            return None if shown is None else Shrunk(shown, repeats, tries, self._fit)
+            for count, rare_s in ((1, _RARE_S), (FEW_CALLS - 1, 4 * _RARE_S)):
+                few_calls = _tidy([calls[n] for n in odd[len(odd) // 2 :][:count]])
+                repeats, tries, shown = self._count(replace(found.case, calls=few_calls), 1, rare_s)
+                if shown is not None:
+                    return Shrunk(shown, repeats, tries, self._fit)
+            return None
         if len(odd) < len(calls) or len(calls) < FEW_CALLS:
             return None
         # It cannot be tried again. All these calls are alike, and the script repeats a few.
@@ -100,12 +103,14 @@ class Shrinker:
         same = stops or problem == self._found.breaches[0].problem
         return played if same or rank(problem) < self._rank else None
 
-    def _count(self, case: Case, enough: int) -> tuple[int, int, Played | None]:
+    def _count(
+        self, case: Case, enough: int, rare_s: float = _RARE_S
+    ) -> tuple[int, int, Played | None]:
         """How often it shows, in how many tries. A rare fault gets more of them."""
         repeats, tries, shown, started_s = 0, 0, None, time.monotonic()
         while self._fit and tries < (enough if repeats else _MOST_COUNTED):
             spent_s = time.monotonic() - started_s
-            if tries >= 2 and spent_s > _COUNTING_S * (1 if repeats else 3):
+            if tries >= 2 and spent_s > (_COUNTING_S if repeats else rare_s):
                 break
             played = self._shows(case)
             repeats, tries, shown = repeats + bool(played), tries + 1, played or shown
