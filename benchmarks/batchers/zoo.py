@@ -43,6 +43,7 @@ def verify(job):
         if way == "http":
             url = stack.enter_context(served(name))
             target = {"url": url, "request": zoo.API[1], "response": zoo.API[3]}
+            target |= {"reference": zoo.batchers.alone} if name in zoo.NEED_A_REFERENCE else {}
         else:
             target = {"function": address if way == "file" else getattr(zoo, name)}
         started = time.monotonic()

@@ -19,6 +19,8 @@ UNSEEN = {kind.__name__ for zoo in (correct, faulty) for kind in zoo.BATCHERS.va
 """Written with no sight of the scenarios."""
 NOT_OVER_HTTP = {"ReusesItsBuffer", "RingBufferViews"}
 """A reply is a copy."""
+NEED_A_REFERENCE = {"CachesByLowerCase", "CachesItsSwaps"}
+"""A server cannot be started afresh from outside, so its cache agrees with itself for ever."""
 API = ("--request", '{"texts": "$texts"}', "--response", "vectors")
 
 
