@@ -222,7 +222,7 @@ def embed_all(
     }
     options = complete("embed", checked("embed", keywords))
     engine = options.first_engine
-    pinned = with_prompt(load_manifest(options.first_manifest), prompt_name, engine)
+    pinned = with_prompt(load_manifest(options.first_manifest, engine), prompt_name, engine)
     loaded = None if policy is None else load_policy(policy)
     offline = Offline(
         pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""), engine

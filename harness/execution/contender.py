@@ -138,7 +138,7 @@ class Lineup:
         return self.contenders[spec]
 
     def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Any]:
-        model = self._model(own.manifest or self._manifest)
+        model = self._model(own.manifest or self._manifest, own.engine or self._engine)
         threads = own.threads or self._threads or model.manifest.threads
         key = model, threads, (name := own.engine or self._engine)
         if key not in self._engines:
@@ -159,9 +159,9 @@ class Lineup:
         """For the contenders that are resolved after this."""
         self.costs[_cost_key(engine)] = cost
 
-    def _model(self, given: str | Path | Manifest) -> Model:
+    def _model(self, given: str | Path | Manifest, engine: str) -> Model:
         if given not in self._models:
-            manifest = given if isinstance(given, Manifest) else load_manifest(given)
+            manifest = given if isinstance(given, Manifest) else load_manifest(given, engine)
             self._models[given] = self._models.setdefault(manifest, Model(manifest))
         return self._models[given]
 

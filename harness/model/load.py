@@ -3,18 +3,19 @@
 import os
 from pathlib import Path
 
+from harness.core.engine import DEFAULT_ENGINE, EngineSpec, needs_our_graphs
 from harness.files.places import locate
 from harness.model.manifest import NO_MODEL, Manifest, is_repository_name, read_manifest
 
 
-def load_manifest(name_or_path: str | Path) -> Manifest:
-    """A built-in manifest, a user's, or a repository's."""
+def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE) -> Manifest:
+    """A built-in manifest, a user's, or a repository's, which is pinned if `engine` can run it."""
     if name_or_path == NO_MODEL.name:
         return NO_MODEL
     if _names_repository(name_or_path):
         from harness.model.pin.first_use import manifest_of
 
-        name_or_path = manifest_of(str(name_or_path))
+        name_or_path = manifest_of(str(name_or_path), any_architecture=not needs_our_graphs(engine))
     return read_manifest(locate("manifest", name_or_path))
 
 

@@ -41,6 +41,7 @@ class Tokens:
     text: str = ""
     prompt: str = ""
     cut: Callable[[], str] | None = None
+    cut_side: str | None = None
 
     def kept_text(self) -> str:
         """What is left of the text after any truncation."""
@@ -182,14 +183,15 @@ class Tokenizer:
         row = np.array(ids, np.int32)
         if unpooled:
             row[:unpooled] = ~row[:unpooled]
-        return Tokens(row, len(ids), truncated=excess > 0, text=text, prompt=prompt, cut=kept)
+        side = manifest.truncation_side if kept else None
+        return Tokens(row, len(ids), None, excess > 0, None, text, prompt, kept, side)
 
     def _without(self, text: str, prompt: str, start: int, end: int) -> str:
         """The text, less the tokens between these places, which are at one of its ends."""
         offsets = self._inner.encode(prompt + text).offsets
         if self._manifest.truncation_side == "right":
             return text[: max(offsets[start - 1][1] - len(prompt), 0)]
-        return text[max(offsets[end - 1][1] - len(prompt), 0) :]
+        return text[max(offsets[end][0] - len(prompt), 0) :]
 
     def _counted_part(self, text: str) -> str:
         """Empty if the text is too large to tokenise, and no part will do."""

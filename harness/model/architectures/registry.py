@@ -63,7 +63,7 @@ def read_config(path: Path) -> Config:
     except (msgspec.DecodeError, RecursionError, UnknownArchitecture) as error:
         raise InputError(
             f"no graph can be built from {path}: {error}. "
-            "Pin the model with `batch-budget manifest init`, which says what to do."
+            "Use --engine sentence-transformers, or see what `batch-budget manifest init` says."
         ) from error
 
 

@@ -19,6 +19,7 @@ from harness.model.pooling import Floats
 if TYPE_CHECKING:
     from harness.model.tokenizer import Tokens
 
+_LIBRARY_BYTES = 500 * 2**20
 Input = TypeVar("Input")
 """What an engine takes for one text: an array of token IDs, or with `takes_texts` a string."""
 
@@ -80,6 +81,12 @@ class Engine(Generic[Input]):
     def foreign(self) -> bool:
         """It may hang, exit, wait or start threads. So it runs in workers alone, and is watched."""
         return self.origin is not None
+
+    @property
+    def most_worker_bytes(self) -> int:
+        """A guess, for a foreign engine: only its worker can show what it needs."""
+        known = self.model.most_worker_bytes if self.applies_manifest else 0
+        return known + _LIBRARY_BYTES * self.foreign
 
     def fetch(self) -> None:
         """Download and check its files."""

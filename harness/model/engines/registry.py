@@ -13,6 +13,7 @@ ENGINES = {
     "onnxruntime": "harness.model.engines.onnxruntime:OnnxRuntime",
     "openvino": "harness.model.engines.openvino.engine:OpenVino",
     "openvino-bf16": "harness.model.engines.openvino.engine:OpenVinoBfloat16",
+    "sentence-transformers": "harness.model.engines.sentence_transformers:SentenceTransformers",
 }
 
 

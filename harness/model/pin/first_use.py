@@ -9,23 +9,23 @@ from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 
 
-def manifest_of(repository: str) -> Path:
+def manifest_of(repository: str, any_architecture: bool = False) -> Path:
     """The repository's manifest. Only the first use needs the network."""
     path = cache_folder() / "manifests" / f"{repository.replace('/', '--')}.toml"
     if not path.is_file():
-        _pin(repository, path)
+        _pin(repository, path, any_architecture)
     _repeat_assumptions(repository, path)
     return path
 
 
-def _pin(repository: str, path: Path) -> None:
+def _pin(repository: str, path: Path, any_architecture: bool) -> None:
     from harness.model.pin.infer import infer
     from harness.model.pin.source import open_repository
     from harness.model.pin.toml import as_toml
     from harness.model.tokenizer import Tokenizer
 
     source = open_repository(repository)
-    inferred = infer(source)
+    inferred = infer(source, any_architecture=any_architecture)
     Tokenizer(inferred.manifest)  # A manifest that cannot tokenise is not worth keeping.
     write_atomically(path, as_toml(inferred, path.parent))
     lines = [f"Pinned {inferred.manifest.model.file} of {repository} at commit {source.revision}:"]

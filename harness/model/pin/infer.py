@@ -39,13 +39,14 @@ def infer(
     onnx_file: str | None = None,
     settings_from: str | None = None,
     given: Mapping[str, object] = {},
+    any_architecture: bool = False,
 ) -> Inferred:
     """`given` holds flags, by manifest key."""
     flags = {key: Setting(value, "given") for key, value in given.items() if value is not None}
     own = Pipeline(source)
     refuse_other_tasks(own)
     needs_onnx = "output" in flags or given.get("pooling") == "none"
-    weights = choose_weights(own, onnx_file, needs_onnx)
+    weights = choose_weights(own, onnx_file, needs_onnx, any_architecture)
     stated, notes = _stated(own, settings_from, is_export=weights.graph is not None)
     refuse_other_tasks(stated)
     try:

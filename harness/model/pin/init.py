@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from harness.core.batch import Layout
+from harness.core.engine import DEFAULT_ENGINE, needs_our_graphs
 from harness.core.errors import InputError
 from harness.files.atomic import refuse_to_overwrite, write_atomically
 from harness.model.engines.registry import open_engine
@@ -55,14 +56,15 @@ def pin(
     onnx_file: str | None = None,
     settings_from: str | None = None,
     given: Mapping[str, object] = {},
+    engine: str = DEFAULT_ENGINE,
 ) -> WrittenManifest:
     """Write a manifest for a repository or a folder. `given` holds flags, by manifest key."""
     source = open_source(model, revision)
     out = out or Path(f"{name_of(source)}.toml")
     refuse_to_overwrite(out, force)
-    inferred = infer(source, onnx_file, settings_from, given)
+    inferred = infer(source, onnx_file, settings_from, given, not needs_our_graphs(engine))
     manifest = inferred.manifest
-    dimensions, difference = _try(manifest)
+    dimensions, difference = _try(manifest, engine)
     doubts = [f"Assumed that {each}." for each in inferred.assumptions]
     notes = [*inferred.notes, *doubts]
     if manifest.quantize:
@@ -89,14 +91,16 @@ def parse_prompts(flags: list[str]) -> dict[str, str]:
     return prompts
 
 
-def _try(manifest: Manifest) -> tuple[int, float]:
+def _try(manifest: Manifest, name: str) -> tuple[int, float]:
     """The vectors' size, and how far a padded batch is from one by one."""
     model = Model(manifest)
-    tokenizer, engine = model.tokenizer, open_engine(model)
+    tokenizer, engine = model.tokenizer, open_engine(model, spec=name)
     longest = min(manifest.max_length, _LONGEST_TRIAL)
     (tokens,) = tokenizer.encode(["a b c"])
     ids = tokens.ids if tokens.refusal is None else tokenizer.encode([""])[0].ids
     rows = [ids, np.pad(ids, (0, longest - min(len(ids), longest)), mode="edge")]
+    if engine.takes_texts:
+        rows = [engine.input(engine.row(each)) for each in tokenizer.encode(["a", "a b c"])]
     alone, together = (engine.encode(rows, how) for how in (Layout.own(), Layout.longest()))
     if not np.isfinite([alone, together]).all():
         raise InputError(f"{manifest.name} gave NaN or infinite vectors. Try another --onnx-file.")

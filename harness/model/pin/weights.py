@@ -31,12 +31,14 @@ def has_graph(own: Pipeline) -> bool:
     return any(file.endswith(".onnx") for file in own.source.files)
 
 
-def choose_weights(own: Pipeline, onnx_file: str | None, needs_onnx: bool) -> ChosenWeights:
+def choose_weights(
+    own: Pipeline, onnx_file: str | None, needs_onnx: bool, any_architecture: bool = False
+) -> ChosenWeights:
     source = own.source
     cause = ""
     if onnx_file is None and not needs_onnx:
         try:
-            return _safetensors(own)
+            return _safetensors(own, any_architecture)
         except UnknownArchitecture as error:
             cause = str(error)
     has_weights = any(file.endswith((".safetensors", ".bin")) for file in source.files)
@@ -47,8 +49,10 @@ def choose_weights(own: Pipeline, onnx_file: str | None, needs_onnx: bool) -> Ch
                 "Give a model's folder."
             )
         lack = f"none can be built for it: {cause}" if cause else "the flags ask for one"
+        library = bool(cause) and any(own.transformer_file(f) in source.files for f in _SAFETENSORS)
         raise InputError(
             f"{source.name} has no ONNX file, and {lack}. "
+            f"{'It may run with --engine sentence-transformers, or as an ONNX file. ' * library}"
             f"Export it, then pin it:{export_recipe(source)}"
         )
     file = choose_graph(source, onnx_file)
@@ -69,15 +73,16 @@ def choose_tokenizer(own: Pipeline, weights: ChosenWeights) -> str:
     )
 
 
-def _safetensors(own: Pipeline) -> ChosenWeights:
+def _safetensors(own: Pipeline, any_architecture: bool) -> ChosenWeights:
     source, config = own.source, own.transformer_file("config.json")
     if own.transformer_file("adapter_config.json") in source.files:
         raise UnknownArchitecture("it has an adapter, which must be merged into its weights")
-    if code := own.own_code():
+    if not any_architecture and (code := own.own_code()):
         raise UnknownArchitecture(f"it runs code of its own ({code})")
     if config not in source.files:
         raise UnknownArchitecture("it has no config.json")
-    parse_config(source.read(config, dict[str, Any]))
+    if not any_architecture:
+        parse_config(source.read(config, dict[str, Any]))
     for file in map(own.transformer_file, _SAFETENSORS):
         if file in source.files:
             return ChosenWeights(file, tuple(shards_of(source.path(file))), config=config)
