@@ -1,9 +1,12 @@
 """Predicted p50 and p95 against the median of real replays, after the yardstick's correction.
 
 python -m benchmarks.prediction xquad.en.json AzureLLMInferenceTrace_conv.csv [--out FILE]
+
+With --engine, a shorter study of that engine at up to 70% load, which needs no second file.
 """
 
 import argparse
+from functools import partial
 from statistics import median
 
 from benchmarks.common import MANIFEST, publish, study, xquad_mix
@@ -21,6 +24,17 @@ from harness.workloads.reading import read_trace
 
 POLICIES = ("single", "longest", "buckets", "adaptive", "continuous")
 SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}
+ENGINE_CASES = (("single", 0.3), ("single", 0.7), ("token-budget", 0.5), ("continuous", 0.7))
+
+
+def engine_cases(options, runner):
+    mix = xquad_mix(options.xquad, runner.model.tokenizer)
+    trace = make_trace(Arrivals("poisson", 1), mix, requests=options.requests)
+    inputs, own_per_s = runner.admit(trace), offered_per_s(trace.arrival_ns)
+    for spec, share in ENGINE_CASES:
+        (info,) = runner.describe([spec])
+        load = capacity_per_s(runner, inputs, info, Conditions()) / own_per_s
+        yield "XQuAD", trace, spec, share * load, share
 
 
 def cases(options, runner):
@@ -79,23 +93,27 @@ def overall(name, rows):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xquad")
-    parser.add_argument("azure")
+    parser.add_argument("azure", nargs="?")
+    parser.add_argument("--engine")
     parser.add_argument("--requests", type=int, default=150)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, help="by default 3, or 2 with --engine")
     parser.add_argument("--out")
     options = parser.parse_args()
-    runner, rows = (
-        Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))),
-        [],
-    )
-    for name, trace, spec, load, share in cases(options, runner):
-        plan = study("simulate", repeats=options.repeats, interleave=True)
+    if not (options.azure or options.engine):
+        parser.error("give the Azure trace, or --engine")
+    find_cost = partial(find_cost_model, observer=Observer())
+    runner, rows = Simulator(Lineup(MANIFEST, 1, find_cost, options.engine or "onnxruntime")), []
+    for name, trace, spec, load, share in (engine_cases if options.engine else cases)(
+        options, runner
+    ):
+        plan = study(
+            "simulate", repeats=options.repeats or (2 if options.engine else 3), interleave=True
+        )
         case = {"trace": name, "policy": spec, "share": share}
         rows += [
             case | cell for cell in cells(simulate_on(plan, runner, [spec], trace, load, True))
         ]
-    summaries = [
-        overall("up to 70%", [row for row in rows if row["share"] <= 0.7]),
-        overall("overloaded", [row for row in rows if row["share"] > 0.7]),
-    ]
+    summaries = [overall("up to 70%", [row for row in rows if row["share"] <= 0.7])]
+    if overloaded := [row for row in rows if row["share"] > 0.7]:
+        summaries.append(overall("overloaded", overloaded))
     publish(options.out, cases=rows, overall=summaries)

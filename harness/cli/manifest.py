@@ -53,6 +53,10 @@ def init(
             help="Int8, the same in any batch: int8-per-token, or the faster int8-calibrated.",
         ),
     ] = None,
+    engine: Annotated[
+        Literal["onnxruntime", "sentence-transformers"],
+        Option(metavar="NAME", help="With sentence-transformers, any architecture is pinned."),
+    ] = "onnxruntime",
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -68,6 +72,7 @@ def init(
             revision=revision,
             onnx_file=onnx_file,
             settings_from=settings_from,
+            engine=engine,
             given={
                 "prefix": prefix,
                 "pooling": pooling,

@@ -69,7 +69,7 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
             options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
         )
     policy = fixed.pop("policies", None) or sharing_policy(
-        load_manifest(options.first_manifest), options.first_engine
+        load_manifest(options.first_manifest, options.first_engine), options.first_engine
     )
     for name, value in vars(split_contender(policy)[1]).items():
         if value and name in typed:

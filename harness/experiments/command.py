@@ -102,7 +102,7 @@ class Command:
 
 
 def manifest_of(options: Options) -> Manifest:
-    return load_manifest(options.first_manifest)
+    return load_manifest(options.first_manifest, options.first_engine)
 
 
 def trace_of(options: Options) -> Trace:

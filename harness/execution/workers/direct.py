@@ -64,7 +64,7 @@ class Direct:
         """About the most that a worker needs."""
         if self._pool:
             return int(1.5 * psutil.Process(self._pool.pids()[0]).memory_info().rss)
-        return self.engine.model.most_worker_bytes if self.engine.applies_manifest else 0
+        return self.engine.most_worker_bytes
 
     def close(self) -> None:
         if pool := self._pool:
