@@ -88,6 +88,8 @@ class Model:
     @property
     def most_worker_bytes(self) -> int:
         """A worker holds the weights about twice while it loads, and then its activations."""
+        if self.manifest.counts_words:
+            return _RUNTIME_BYTES
         files = self.files
         parts = {
             files.model,

@@ -186,3 +186,17 @@ def test_a_truncated_text_reaches_it_cut(side, kept):
 def test_a_subclass_gets_token_ids(miniature):
     found = harness.embed(["a", "a a"], manifest=miniature, engine=f"{FILE}:Sums")
     assert found.tolist() == [[101 + 1037 + 102, 3], [101 + 2 * 1037 + 102, 4]]
+
+
+def test_a_file_is_embedded_by_it(here, cli):
+    Path("texts.txt").write_text("\n".join(TEXTS))
+    flags = ("--manifest", "none", "--engine", "svc.py:talks", "--json")
+    assert cli("embed", "texts.txt", "--out", "v.npy", *flags).json["engine"] == "svc.py:talks"
+    assert np.array_equal(np.load("v.npy"), functions.encode(TEXTS))
+
+
+def test_a_file_that_changes_while_in_use_is_refused(here):
+    batcher = harness.Batcher("single", "none", engine="svc.py:encode")
+    Path("svc.py").write_text("encode = len")
+    with pytest.raises(InputError, match="its file changed"):
+        batcher.start()

@@ -97,7 +97,7 @@ def serve(connection: Connection, setup: WorkerSetup | None = None) -> None:
     try:
         setup = setup or connection.recv()
         worker, foreign = Worker(setup, has_message), setup.engine.foreign
-        ready = worker.warm_up(lambda: foreign and connection.send(Warming()))
+        ready = worker.warm_up(lambda: connection.send(Warming()) if foreign else None)
     except BaseException as error:
         worded = isinstance(error, HarnessError) and not isinstance(error, NotVectors)
         connection.send(error if worded else fault_of(error))

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from tokenizers import normalizers
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError, missing_extra
@@ -95,6 +96,10 @@ class SentenceTransformers(Engine[tuple[str, str]]):
         manifest, loaded = self.model.manifest, self._open()
         loaded.max_seq_length, loaded.truncate_dim = manifest.max_length, None
         loaded.tokenizer.truncation_side = manifest.truncation_side
+        if manifest.lowercase:
+            inner = loaded.tokenizer.backend_tokenizer
+            steps = [normalizers.Lowercase(), inner.normalizer]
+            inner.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         if manifest.pooling != "none":  # Or else its own modules do what the export's graph does.
             modules = import_module("sentence_transformers.sentence_transformer.modules")
             size, mode = loaded[0].get_embedding_dimension(), _POOLING[manifest.pooling]

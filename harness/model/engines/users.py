@@ -19,6 +19,7 @@ from harness.core.batch import Layout
 from harness.core.engine import EngineSpec, engine_name
 from harness.core.errors import InputError, suggest
 from harness.machine.users_code import load_failure, load_module, pickled
+from harness.model.download import sha256_of
 from harness.model.engines.engine import Engine
 from harness.model.engines.sources import SOURCE, defines_class, module_file, versions_behind
 from harness.model.model import Model
@@ -68,6 +69,7 @@ class UsersCode:
         if not self.is_object:
             self._source, _, self._attribute = self.name.rpartition(":")
             self._file = self._located()
+            self._digest = sha256_of(self._file)
             self._is_class = defines_class(self._file, self._attribute)
 
     def open(self, model: Model, threads: int) -> Engine[Any]:
@@ -106,6 +108,10 @@ class UsersCode:
         if self.is_object:
             return pickle.loads(self._pickle) if self._object is None else self._object
         source, attribute = self._source, self._attribute
+        if not self._file.is_file() or sha256_of(self._file) != self._digest:
+            raise InputError(
+                f"engine {self.name}: its file changed while it was in use. Start again."
+            )
         try:
             module = load_module(str(self._file) if source.endswith(".py") else source)
         except (Exception, SystemExit) as error:
