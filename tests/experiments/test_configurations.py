@@ -118,7 +118,7 @@ def test_limits_can_be_given_inline():
 @pytest.mark.parametrize(
     "text",
     [
-        "p95=50",
+        "p90=50",
         "q:p90=50",
         "q:p95",
         "q:p95=5s",
