@@ -74,7 +74,9 @@ def command(
             "To embed one column, name it with --text-column."
         )
     with output(as_json) as printed:
-        pinned = with_prompt(load_manifest(options.first_manifest), options.prompt_name)
+        engine = str(options.first_engine)
+        pinned = load_manifest(options.first_manifest, engine)
+        pinned = with_prompt(pinned, options.prompt_name, engine)
         with progress("Embedding") as on_progress:
             embedded = embed_file(
                 file,
@@ -82,6 +84,7 @@ def command(
                 pinned,
                 policy=None if policy is None else load_policy(policy),
                 policy_name=policy,
+                engine=engine,
                 threads=options.threads,
                 text_column=text_column,
                 id_column=id_column,

@@ -9,6 +9,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from harness.core.engine import DEFAULT_ENGINE
 from harness.core.errors import InputError
 from harness.core.policy import Policy
 from harness.core.words import counted
@@ -30,6 +31,7 @@ class Embedded:
     dimensions: int
     manifest: str
     manifest_digest: str
+    engine: str
     method: Method
     not_packed_because: str | None
     policy: str | None
@@ -48,7 +50,7 @@ class Embedded:
     """The file of IDs."""
 
     def sentences(self, manifest: Manifest) -> Iterator[str]:
-        if self.not_packed_because:
+        if self.not_packed_because and self.engine == DEFAULT_ENGINE:
             yield f"Manifest {self.manifest} cannot be packed: {self.not_packed_because}."
         if self.policy and manifest.dtype == "int8" and self.batches < self.rows:
             yield (
@@ -68,6 +70,8 @@ class Embedded:
             "one-by-one": "one by one, since this graph's vectors depend on their batch",
             "policy": f"under policy {self.policy} with {self.padding_share:.1%} padding",
         }[self.method]
+        if self.engine != DEFAULT_ENGINE:
+            yield f"Engine: {self.engine}."
         yield (
             f"Wrote {counted(self.rows, 'vector')} of {self.dimensions} dimensions to {self.out} "
             f"in {self.elapsed_ms / 1000:,.2f} s on {counted(self.threads, 'thread')}, {method}."
@@ -81,6 +85,7 @@ def embed_file(
     *,
     policy: Policy | None = None,
     policy_name: str | None = None,
+    engine: str = DEFAULT_ENGINE,
     threads: int | None = None,
     text_column: str | None = None,
     id_column: str | None = None,
@@ -104,7 +109,7 @@ def embed_file(
         earlier = _earlier_work(output, resume, force)
         _check_targets(texts, out, force)
         if earlier:
-            _check_settings(earlier, output, manifest, policy_name, threads)
+            _check_settings(earlier, output, manifest, engine, policy_name, threads)
         tokenizer = Tokenizer(manifest)
         overlong = partial(_overlong, path=path, manifest=manifest, tokenizer=tokenizer)
         total = _survey(texts, overlong) if can_read_twice(path) else None
@@ -116,9 +121,12 @@ def embed_file(
             if feed.digest != earlier.input_digest:
                 raise _differs(output, f"the first {earlier.rows:,} texts of {path} have changed")
             threads = threads or earlier.threads
-        offline = Offline(manifest, tokenizer, threads, policy, policy_name)
+        offline = Offline(manifest, tokenizer, threads, policy, policy_name, engine)
         done = Checkpoint(
-            manifest_digest=manifest.digest, policy=policy_name, threads=offline.threads
+            manifest_digest=manifest.digest,
+            policy=policy_name,
+            engine=engine,
+            threads=offline.threads,
         )
         done = replace(earlier or done, threads=offline.threads)
         before, resumed_rows, started = done.tally, done.rows, time.perf_counter()
@@ -144,6 +152,7 @@ def embed_file(
         dimensions=done.dimensions,
         manifest=manifest.name,
         manifest_digest=manifest.digest,
+        engine=engine,
         method=offline.method,
         not_packed_because=offline.not_packed_because,
         policy=policy_name,
@@ -196,11 +205,14 @@ def _check_settings(
     earlier: Checkpoint,
     output: PartialOutput,
     manifest: Manifest,
+    engine: str,
     policy_name: str | None,
     threads: int | None,
 ) -> None:
     if earlier.manifest_digest != manifest.digest:
         raise _differs(output, f"manifest {manifest.name} is not the one that was used")
+    if earlier.engine != engine:
+        raise _differs(output, f"the earlier run had --engine {earlier.engine}")
     if earlier.policy != policy_name:
         had = f"--policy {earlier.policy}" if earlier.policy else "no --policy"
         raise _differs(output, f"the earlier run had {had}")

@@ -16,6 +16,7 @@ from typing import Literal
 import msgspec
 from numpy.lib.format import write_array_header_1_0
 
+from harness.core.engine import DEFAULT_ENGINE
 from harness.core.errors import InputError, MachineError
 from harness.core.words import counted
 from harness.embed.texts import Tally
@@ -28,6 +29,7 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     manifest_digest: str
     policy: str | None
+    engine: str = DEFAULT_ENGINE
     threads: int
     input_digest: str = ""
     """Of the texts that are done, so that a fault further on can be corrected."""

@@ -233,7 +233,7 @@ def test_a_dead_worker_fails_its_batch_and_is_replaced(holding, check):
 
 def test_a_pool_that_cannot_restart_fails_every_caller(monkeypatch):
     with Batcher("single", batch_timeout_ms=50) as batcher:
-        monkeypatch.setattr(pool, "Child", lambda _module: Child("harness.core.errors"))
+        monkeypatch.setattr(pool, "Child", lambda _module, env: Child("harness.core.errors"))
         os.kill(worker_pid(batcher), signal.SIGSTOP)
         assert reason_of(batcher.embed_blocking, ["a"]) == "worker_stalled"
         with pytest.raises(NotServed, match="while loading the model"):
