@@ -82,8 +82,9 @@ class Referee:
         except (Exception, SystemExit) as error:
             raise self._raised("decide", error) from error
         if isinstance(decision, Batch):
-            decision = [decision]
-        elif not isinstance(decision, list | tuple):
+            self._postponements = 0
+            return [self._job(decision, waiting, set())]
+        if not isinstance(decision, (list, tuple)):
             return self._wake_up(decision, len(waiting), now_ns)
         if not decision:
             raise self._fault("decide() returned no batch. To wait, return a time in nanoseconds.")
@@ -127,7 +128,8 @@ class Referee:
         return call_policy(self.name, "max_open", lambda: self._policy.max_open)
 
     def _wake_up(self, decision: object, waiting: int, now_ns: int) -> int:
-        if isinstance(decision, bool) or not isinstance(decision, numbers.Real | None):
+        is_time = type(decision) is int or isinstance(decision, numbers.Real | None)
+        if isinstance(decision, bool) or not is_time:
             raise self._nonsense(decision)
         self._postponements += 1
         ahead_ns = math.inf if decision is None else cast(float, decision) - now_ns

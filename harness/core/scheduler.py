@@ -43,6 +43,7 @@ class Scheduler:
         self._on_end = on_end
         self._max_queue, self._max_bulk_queue = max_queue, max_bulk_queue or max_queue
         self._max_open, self._prefetch = self._referee.max_open(), policy.prefetch
+        self._limited = (self._max_bulk_queue, self._max_open) != (None, None)
         self._max_paused, self._pause_always = self._referee.max_paused(), pause_always
         self._layers = layers if self._max_paused else 0
         self._waiting = WaitingRoom()
@@ -82,7 +83,7 @@ class Scheduler:
         return max(0 if limit is None else depth - limit + 1, beyond_open, 0)
 
     def arrive(self, call: Sequence[Request], now_ns: int) -> None:
-        if self.excess(len(call)):
+        if self._limited and self.excess(len(call)):
             for request in call:
                 self._on_end(request, Outcome.REJECTED, QUEUE_FULL, now_ns)
             return
@@ -107,7 +108,9 @@ class Scheduler:
         """The jobs to start or resume now, at most one for each free worker."""
         self._ask_again_ns = None
         jobs: list[Job] = []
-        for worker in reversed(free_workers):
+        # Most events leave nothing to do: no worker is free, or nothing waits for one.
+        has_work = free_workers and (self._layers or self._ready or self._open)
+        for worker in reversed(free_workers) if has_work else ():
             job = self._next_of(worker, now_ns) if self._layers else self._next_new(now_ns)
             if job is not None:
                 job.worker = worker
@@ -143,11 +146,12 @@ class Scheduler:
             if failure not in (None, WORKER_RAISED):  # The worker is gone, with all that it held.
                 lost += self._paused.pop(job.worker, [])
         outcome = Outcome.COMPLETED if failure is None else Outcome.FAILED
-        for request in [request for each in lost for request in each.requests]:
-            if request.id in self._started:
-                self._started.remove(request.id)
-                del self._open[request.id]
-                self._on_end(request, outcome, failure, now_ns)
+        for each in lost:
+            for request in each.requests:
+                if request.id in self._started:
+                    self._started.remove(request.id)
+                    del self._open[request.id]
+                    self._on_end(request, outcome, failure, now_ns)
 
     def abandon(self, now_ns: int) -> None:
         """The drain is over: whatever still waits or runs is unfinished."""
@@ -164,11 +168,13 @@ class Scheduler:
     def _next_new(self, now_ns: int) -> Job | None:
         while self._ready or self._form(now_ns):
             job = self._ready.popleft()
-            job.requests = tuple([request for request in job.requests if request.id in self._open])
+            for request in job.requests:
+                if request.id in self._open:
+                    self._started.add(request.id)
+                    self._bulk.discard(request.id)
+                else:  # It left while the batch was ready.
+                    job.requests = tuple([each for each in job.requests if each is not request])
             if job.requests:
-                ids = [request.id for request in job.requests]
-                self._started.update(ids)
-                self._bulk.difference_update(ids)
                 job.number, self._jobs = self._jobs, self._jobs + 1
                 return job
         return None
@@ -218,7 +224,7 @@ class Scheduler:
         return all(request.id in self._open for request in job.requests)
 
     def _form(self, now_ns: int) -> bool:
-        if not self._waiting or self._ask_again_ns is not None:
+        if self._ask_again_ns is not None or not self._waiting:
             return False
         decision = self._referee.decide(self._waiting, now_ns)
         if isinstance(decision, int):

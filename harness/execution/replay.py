@@ -75,6 +75,7 @@ class _Replay:
         self.closes_ns: int | None = timetable.requests[-1].arrival_ns + round(drain_ms * NS_PER_MS)
         self._script, self._deliver, self._lateness_ns = timetable, deliver, lateness_ns
         self._arrived = self._cancelled = self._running = 0
+        self._next_ns = timetable.requests[0].arrival_ns
         size = len(timetable.requests)
         self._outcome: list[Outcome | None] = [None] * size
         self._reason: list[str | None] = [None] * size
@@ -84,14 +85,11 @@ class _Replay:
         self._batches: list[BatchRecord] = []
 
     def next_ns(self) -> int | None:
-        requests, cancellations = self._script.requests, self._script.cancellations
-        more = self._arrived < len(requests)
-        next_ns = requests[self._arrived].arrival_ns if more else cast(int, self.closes_ns)
-        if self._cancelled < len(cancellations):
-            return min(next_ns, cancellations[self._cancelled][0])
-        return next_ns
+        return self._next_ns
 
     def offer(self, scheduler: Scheduler, now_ns: int) -> None:
+        if now_ns < self._next_ns:
+            return
         requests, cancellations = self._script.requests, self._script.cancellations
         calls: dict[tuple[int, str], list[Request]] = {}
         while self._arrived < len(requests) and requests[self._arrived].arrival_ns <= now_ns:
@@ -108,6 +106,10 @@ class _Replay:
         while self._cancelled < len(cancellations) and cancellations[self._cancelled][0] <= now_ns:
             scheduler.cancel(cancellations[self._cancelled][1], now_ns)
             self._cancelled += 1
+        more = self._arrived < len(requests)
+        self._next_ns = requests[self._arrived].arrival_ns if more else cast(int, self.closes_ns)
+        if self._cancelled < len(cancellations):
+            self._next_ns = min(self._next_ns, cancellations[self._cancelled][0])
 
     def started(self, job: Job, now_ns: int) -> None:
         if job.layers_done:
