@@ -34,7 +34,7 @@ from harness.records.plan import Conditions
 from harness.records.store import read_result
 from harness.workloads.reading import read_trace
 
-POLICIES = ["single", "longest", "buckets", "token-budget", "packed", "adaptive", "continuous"]
+POLICIES = ["single", "buckets", "token-budget", "packed", "adaptive", "continuous"]
 LOADS, CONFIRMED = [0.1, 0.3, 0.5, 0.7, 0.9, 1.1], [0.3, 0.7, 0.9]
 TURNS = 7
 ONE_TURN_A_LINE = """
