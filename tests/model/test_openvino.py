@@ -30,7 +30,15 @@ from harness.model.pin.init import pin
 from tests.model.test_packed_bert import ROWS, write_bert
 from tests.model.tiny import SAVED, engine_for, expected_of, golden, in_steps, write_model
 
-each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
+QUICK = ("bert", "modernbert", "mpnet", "qwen3")
+"""Between them, they have every kind of position and attention."""
+each_model = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
+        for name in sorted(path.name for path in SAVED.iterdir())
+    ],
+)
 needs_bfloat16 = pytest.mark.skipif(not runtime.has_bfloat16(), reason="this CPU has no bfloat16")
 PACKED = Layout.packed()
 REAL = ["minilm", "e5", "mpnet", "granite", "distilbert", "roberta"]
