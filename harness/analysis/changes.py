@@ -82,7 +82,7 @@ class Changes:
     changes: list[Change]
     warnings: list[Unlikeness]
     unlike: list[str]
-    """Which of the manifest and the inputs changed: then the two did not do the same job."""
+    """Which of manifest, engine and inputs changed: then the two did not do the same job."""
     drift: float | None
     """B's yardstick time over A's, where times were corrected by it."""
 
@@ -157,7 +157,8 @@ def _unlike(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]
         loads = [s for s in result.scenarios if s.role == "load"]
         inputs = [(s.trace_digest, s.inputs_digest, s.utilisation or s.load) for s in loads]
         manifests = [result.provenance_of(pair[side]).manifest_digest for pair in pairs]
-        return {"manifest": manifests, "inputs": inputs}
+        engines = [result.engine_of(pair[side]) for pair in pairs]
+        return {"manifest": manifests, "engine": engines, "inputs": inputs}
 
     return [name for name, value in job(a, 0).items() if value != job(b, 1)[name]]
 

@@ -25,7 +25,7 @@ LEAST_ROUNDS = 3
 """For such a ratio to win."""
 _USUAL_SPREAD = 0.05
 """Of the rounds' log ratios: assumed while there is only one."""
-_MORE_ROUNDS = (*range(LEAST_ROUNDS, 10), 10, 12, 15, 20, 25, 30, 40, 50, 70, 100, 200)
+_MORE_ROUNDS = (*range(LEAST_ROUNDS, 10), 10, 12, 15, 20, 25, 30, 40, 50)
 LEAST_SHARE = 1e-4
 """A share of zero counts as this, so that it has a ratio."""
 
@@ -114,7 +114,7 @@ class Comparison:
         return self.traffic_interval is not None and self.traffic_interval.high >= 1
 
     def rounds_to_settle(self, *, anytime: bool) -> int | None:
-        """How many in all, if further rounds are like these. None if hundreds would not do."""
+        """How many in all, if further rounds are like these. None if dozens would not do."""
         logs, made = self.finite_logs, len(self.rounds)
         if made < LEAST_ROUNDS and (not logs or _gross_gain(self.logs, self.model_error)):
             return LEAST_ROUNDS

@@ -37,9 +37,9 @@ def facts(result: Result) -> Facts:
         keys = ("name", "trace", "load", "trace_digest", "inputs_digest", "origin")
         described = {"requests": len(scenario.id)} | {key: getattr(scenario, key) for key in keys}
         topics[f"scenario {number}"] = described
-    for policy in plan.policies:
+    for number, policy in enumerate(plan.policies):
         source = {"source_sha256": policy.source_sha256, "cost": policy.cost}
-        own = {"workers": policy.workers, "own": policy.variant}
+        own = {"engine": result.engine_of(number), "workers": policy.workers, "own": policy.variant}
         topics[topic_of(policy)] = {**policy.settings, **source, **own}
     return flat_facts(topics)
 

@@ -9,7 +9,7 @@ from harness.analysis.gates import failures
 from harness.analysis.metrics import Objective, limits_on
 from harness.analysis.runs import typical
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import Assessment
+from harness.analysis.verdict import Assessment, Undecided
 from harness.analysis.warnings import weakens_verdict
 from harness.core.words import counted
 from harness.report.blocks import Block, Grid, Sentence, warn
@@ -55,8 +55,8 @@ def release(summary: Summary) -> Iterator[Block]:
     contender, told = summary.contenders[summary.chosen or 0], []
     for gate, name in GATES.items():
         seen = {c.passed for c in (*summary.shared_checks, *contender.checks) if c.gate == gate}
-        status = "FAILS" if False in seen else "passes" if True in seen else "is not shown"
-        told.append(f"{gate} {name} {status}")
+        status = "FAIL" if False in seen else "pass" if True in seen else "not shown"
+        told.append(f"{name} {status}")
     yield Sentence(f"Gates for {contender.info.label}: {', '.join(told)}.")
     yield Sentence(criterion)
 
@@ -74,6 +74,8 @@ def distances(summary: Summary) -> Iterator[Block]:
 
 def next_steps(summary: Summary) -> Iterator[Block]:
     """Policies that fail alike share a sentence."""
+    if isinstance(reason := summary.ruling.reason, Undecided) and reason.baseline:
+        return  # The verdict names the next step: more rounds of a policy that passes.
     labels: dict[tuple[str, str], list[str]] = {}
     for step in map(tell, summary.next_steps):
         why = f"Why: {step.symptom}; {step.mechanism}."
@@ -177,7 +179,3 @@ def _ratio(found: Comparison | None) -> str:
     if found is None or (ratio := found.shown) is None:
         return NOTHING
     return times(ratio.ratio) + (bounds(ratio, " ({})") or f" in {counted(ratio.pairs, 'round')}")
-
-
-def who_pays(summary: Summary) -> list[Block]:
-    return []

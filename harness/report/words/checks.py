@@ -58,10 +58,11 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
             return [f"missing: {', '.join(_ITEMS[item] for item in items)}"]
         case found.Recorded(provenance, trace, baseline):
             files = provenance.manifest or {}
+            engine = f"{provenance.engine} {provenance.versions.get(provenance.engine, '')}"
             return [
                 f"model {files['model']['sha256'][:8]}, tokenizer "
                 f"{files['tokenizer']['sha256'][:8]}, trace {trace[:8]}, "
-                f"engine {provenance.engine}, {provenance.cpu}",
+                f"{engine.strip()}, {provenance.cpu}",
                 f"rollback configuration: {configuration(baseline)}",
             ]
         case found.NotRun(slots, same_inputs):

@@ -52,7 +52,7 @@ def amount(figure: Objective, value: float | None) -> str:
     return milliseconds(value) if figure.is_latency else number(value, 0)
 
 
-def note(found: Comparison, _plan: object = None) -> str | None:
+def note(found: Comparison) -> str | None:
     if isinstance(why := found.note, Dropped):
         return f"it left {why.challenger:.0%} of requests undone, against {why.baseline:.0%}"
     return why and _NOTES[why].format(found.figure.words)
@@ -104,8 +104,8 @@ def elsewhere(found: Comparison) -> str:
     if traffic is None or isinstance(found.luck, str):
         return f"The gain on other traffic cannot be estimated: {why_unknown(found)}."
     if not found.may_be_luck:
-        return f"On other traffic like this, expect {bounds(traffic) or 'a gain too'}."
-    told = f"This holds for this trace alone{bounds(traffic, ': on other traffic, expect {}')}."
+        return f"On other traffic like this, expect a ratio of {bounds(traffic)}."
+    told = f"This holds for this trace alone{bounds(traffic, ': on others, the ratio may be {}')}."
     needed = found.luck.requests_to_settle(traffic.ratio)
     return f"{told} About {needed:,} requests would settle it." if needed else told
 

@@ -24,9 +24,7 @@ from harness.report.words.sweep import tell_sweep
 from harness.report.words.verification import cause, meaning
 
 _PRICES_NAMED = 2
-from harness.report.words.comparison import bounds, interval  # noqa
 
-__all__ = ["bounds", "interval", "note"]
 _OPENINGS = {
     "adopt": "Adopt {}: ",
     "keep": "Keep {}: ",
@@ -49,7 +47,7 @@ _SETTLERS: dict[found.Settler, str] = {
     "valid_trials": "Valid trials may settle it.",
     "lower_load": "A lower load, or --objective outcomes, may settle it.",
     "measurement": "A measurement with `run` may settle it.",
-    "repeats": "They are too close for more rounds to settle it.",
+    "repeats": "They are too close for even 50 rounds to settle it.",
 }
 
 
@@ -87,7 +85,7 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
                 why = f"{baseline} fails gate {failure.check.gate}, whatever its speed."
                 return f"{why} {_fails(failure)} Under {chosen}, the {told}"
             why = f" {_misses(failure, comparison)}" if failure else ""
-            return f"its {told}{why} {elsewhere(comparison)}"
+            return f"its {told} {elsewhere(comparison)}{why}"
         case found.WinsHere(label, comparison):
             told = f"{label}'s {figures(comparison, baseline, loads)} {certainty(comparison)}"
             return f"no gain is beyond the traffic's luck. {told} {elsewhere(comparison)}"
@@ -177,6 +175,8 @@ def _fails(failure: found.Fails) -> str:
 
 def _settling(comparison: Comparison, settler: found.Settler) -> str:
     rounds = comparison.rounds_to_settle(anytime=False) if settler == "repeats" else None
+    if rounds is None and settler == "repeats" and not comparison.finite_logs:
+        return _SETTLERS["lower_load"]
     if rounds is None:
         return _SETTLERS[settler]
     each_s = [sum(r.trial.wall_s for pair in own for r in pair) for own in comparison.rounds]
@@ -225,7 +225,11 @@ def rollback(summary: Summary) -> str | None:
     limits, baseline = summary.result.plan.limits, summary.contenders[0]
     triggers = {"tolerance": "any vector fails `verify`"}
     if limits is not None:
-        triggers["error budget"] = f"over {limits.error_budget:.2%} of requests do not complete"
+        triggers["error budget"] = (
+            f"over {limits.error_budget:.2%} of requests do not complete"
+            if limits.error_budget
+            else "any request does not complete"
+        )
     for figure, limit_ms in latency_limits(limits).items():
         triggers[figure.name] = f"{subject(figure)} exceeds {limit_ms:g} ms"
     failed = [check.name for check in baseline.failures]
