@@ -29,7 +29,8 @@ invent them. These make up for that; `benchmarks.luck` shows how well."""
 _SUMS = ("encoder-time", "occupied-positions")
 
 Unknown = Literal["no_ratio", "no_average", "never_empties", "incomplete"]
-Floats, Places = NDArray[np.float64], NDArray[np.int64]
+Floats = NDArray[np.float64]
+Places = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -63,10 +63,8 @@ def test_a_review_shows_its_gates_and_never_rolls_back_on_what_the_baseline_miss
     criterion, _, useless = rollback(summary).partition("no remedy")
     assert "long's p95" in criterion and "short" not in criterion and "short p95" in useless
     brief = " ".join(map(str, page(summary).at(Place.BRIEF)))
-    assert (
-        "Gates for buckets: provenance pass, coverage pass" in brief
+    assert "Gates for buckets: provenance pass, coverage pass" in brief
     assert rollback(summary) in brief
-    )
 
 
 def test_what_is_known_of_another_engine_is_said():

@@ -113,7 +113,8 @@ def _columns(summary: Summary) -> dict[str, list[str]]:
     """The figure that decided, the limited ones and the objective. A missed limit is marked."""
     plan, lead, loads = summary.result.plan, summary.ruling.lead, summary.loads
     objective, first = Objective.parse(plan.objective), next(iter(loads.values()))
-    limits, columns = limits_on(plan.limits, first), {}
+    limits = limits_on(plan.limits, first)
+    columns: dict[str, list[str]] = {}
 
     def add(figure: Objective, places: list[int], where: str = "") -> None:
         cells = []
