@@ -7,6 +7,7 @@ from typing import Any, Literal
 from harness.core.request import Request
 
 LayoutKind = Literal["own", "longest", "fixed", "packed"]
+_set = object.__setattr__
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +60,8 @@ class Batch:
     """Whatever the policy wants to see again, as `Started.note`. A result keeps it as text."""
 
     def __init__(self, requests: Iterable[Request], note: Any = None) -> None:
-        object.__setattr__(self, "requests", tuple(requests))
-        object.__setattr__(self, "note", note)
+        _set(self, "requests", tuple(requests))
+        _set(self, "note", note)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

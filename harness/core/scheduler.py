@@ -23,6 +23,7 @@ from harness.core.waiting import Waiting, WaitingRoom
 
 OnEnd = Callable[[Request, Outcome, str | None, int], None]
 """Called with the request, its outcome, the reason if there is one, and the time."""
+_COMPLETED = Outcome.COMPLETED
 
 
 class Scheduler:
@@ -46,6 +47,8 @@ class Scheduler:
         self._limited = (self._max_bulk_queue, self._max_open) != (None, None)
         self._max_paused, self._pause_always = self._referee.max_paused(), pause_always
         self._layers = layers if self._max_paused else 0
+        self.can_pause, self.has_deadlines = bool(self._layers), False
+        """While these are false, the loop can save itself `pauses` and `expire`."""
         self._waiting = WaitingRoom()
         self._ready: deque[Job] = deque()  # formed, but with no worker yet
         self._open: dict[str, Request] = {}  # without an outcome: waiting, ready or started
@@ -93,6 +96,7 @@ class Scheduler:
             self._open[request.id] = request
             self._waiting.add(request, self._referee.lane(request))
             if request.deadline_ns is not None:
+                self.has_deadlines = True
                 heapq.heappush(self._deadlines, (request.deadline_ns, request.index, request.id))
 
     def cancel(self, request_id: str, now_ns: int) -> None:
@@ -108,9 +112,9 @@ class Scheduler:
         """The jobs to start or resume now, at most one for each free worker."""
         self._ask_again_ns = None
         jobs: list[Job] = []
-        # Most events leave nothing to do: no worker is free, or nothing waits for one.
-        has_work = free_workers and (self._layers or self._ready or self._open)
-        for worker in reversed(free_workers) if has_work else ():
+        if not (self._layers or self._prefetch or (free_workers and self._open)):
+            return jobs  # As after most events: no worker is free, or nothing waits for one.
+        for worker in reversed(free_workers):
             job = self._next_of(worker, now_ns) if self._layers else self._next_new(now_ns)
             if job is not None:
                 job.worker = worker
@@ -145,7 +149,7 @@ class Scheduler:
                 return
             if failure not in (None, WORKER_RAISED):  # The worker is gone, with all that it held.
                 lost += self._paused.pop(job.worker, [])
-        outcome = Outcome.COMPLETED if failure is None else Outcome.FAILED
+        outcome = _COMPLETED if failure is None else Outcome.FAILED
         for each in lost:
             for request in each.requests:
                 if request.id in self._started:

@@ -127,7 +127,8 @@ class Loop:
             traffic.finished(done, now_ns)
             scheduler.finish(done.job, now_ns, done.failure, done.paused_at)
         traffic.offer(scheduler, now_ns)
-        scheduler.expire(now_ns)
+        if scheduler.has_deadlines:
+            scheduler.expire(now_ns)
         closed = traffic.closes_ns is not None and now_ns >= traffic.closes_ns
         if closed:
             scheduler.abandon(now_ns)
@@ -135,6 +136,6 @@ class Loop:
             due = self._faults and self._faults[-1].at_ms * NS_PER_MS <= now_ns
             workers.start(job, now_ns, self._faults.pop() if due else None)
             traffic.started(job, now_ns)
-        for worker in scheduler.pauses(now_ns):
+        for worker in scheduler.pauses(now_ns) if scheduler.can_pause else ():
             workers.pause(worker, now_ns)
         return traffic.settle(scheduler, ended) and not closed

@@ -18,6 +18,7 @@ from harness.records.trial import BatchRecord, Pause, Trial
 
 Deliver = Callable[[int, bytes], None]
 """Takes a completed request's index and its vector."""
+_NEVER_NS = 2**80
 
 
 @dataclass(frozen=True)
@@ -72,11 +73,13 @@ class _Replay:
         deliver: Deliver | None,
         lateness_ns: list[int] | None,
     ) -> None:
-        self.closes_ns: int | None = timetable.requests[-1].arrival_ns + round(drain_ms * NS_PER_MS)
+        self._closes_ns = timetable.requests[-1].arrival_ns + round(drain_ms * NS_PER_MS)
+        self.closes_ns: int | None = self._closes_ns
+        self._times_ns = [*(request.arrival_ns for request in timetable.requests), _NEVER_NS]
         self._script, self._deliver, self._lateness_ns = timetable, deliver, lateness_ns
         self._arrived = self._cancelled = self._running = 0
         self._next_ns = timetable.requests[0].arrival_ns
-        size = len(timetable.requests)
+        size = self._size = len(timetable.requests)
         self._outcome: list[Outcome | None] = [None] * size
         self._reason: list[str | None] = [None] * size
         self._dispatch_ns: list[int | None] = [None] * size
@@ -92,22 +95,30 @@ class _Replay:
             return
         requests, cancellations = self._script.requests, self._script.cancellations
         calls: dict[tuple[int, str], list[Request]] = {}
-        while self._arrived < len(requests) and requests[self._arrived].arrival_ns <= now_ns:
-            request = requests[self._arrived]
-            if (refusal := self._script.refusals.get(request.index)) is not None:
-                self.ended(request, Outcome.REJECTED, refusal, now_ns)
-            else:
+        refusals, times_ns, arrived = self._script.refusals, self._times_ns, self._arrived
+        while times_ns[arrived] <= now_ns:
+            request = requests[arrived]
+            arrived += 1
+            if request.index in refusals:
+                self.ended(request, Outcome.REJECTED, refusals[request.index], now_ns)
+            elif calls or times_ns[arrived] <= now_ns:
                 calls.setdefault((request.arrival_ns, request.call), []).append(request)
+            else:
+                scheduler.arrive((request,), now_ns)
             if self._lateness_ns is not None:
                 self._lateness_ns.append(now_ns - request.arrival_ns)
-            self._arrived += 1
-        for call in calls.values():
+        self._arrived = arrived
+        self._next_ns = times_ns[arrived] if arrived < self._size else self._closes_ns
+        for call in calls.values() if calls else ():
             scheduler.arrive(call, now_ns)
+        if cancellations:
+            self._cancel(scheduler, now_ns)
+
+    def _cancel(self, scheduler: Scheduler, now_ns: int) -> None:
+        cancellations = self._script.cancellations
         while self._cancelled < len(cancellations) and cancellations[self._cancelled][0] <= now_ns:
             scheduler.cancel(cancellations[self._cancelled][1], now_ns)
             self._cancelled += 1
-        more = self._arrived < len(requests)
-        self._next_ns = requests[self._arrived].arrival_ns if more else cast(int, self.closes_ns)
         if self._cancelled < len(cancellations):
             self._next_ns = min(self._next_ns, cancellations[self._cancelled][0])
 
@@ -120,7 +131,8 @@ class _Replay:
             members = [request.index for request in job.requests]
             for index in members:
                 self._dispatch_ns[index], self._batch[index] = now_ns, job.number
-            width = job.layout.padded_width(job.lengths)
+            padded = job.layout.kind not in ("own", "packed")
+            width = job.layout.padded_width(job.lengths) if padded else None
             record = BatchRecord(job.worker, members, job.layout.kind, width, now_ns)
             if job.note is not None:
                 record.note = note_text(job.note)
@@ -145,7 +157,7 @@ class _Replay:
                 for request, vector in zip(done.job.requests, done.vectors, strict=False):
                     if self._outcome[request.index] is Outcome.COMPLETED:
                         self._deliver(request.index, vector)
-        return self._arrived < len(self._outcome) or bool(scheduler.open_requests or self._running)
+        return self._arrived < self._size or bool(scheduler.open_requests or self._running)
 
     def trial(self, restarts: int) -> Trial:
         return Trial(

@@ -10,7 +10,7 @@ from harness.core.errors import InputError
 from harness.core.request import length_band
 from harness.execution.replay import Timetable
 from harness.policies.load import load_policy
-from harness.report.words.verdict import verdict
+from harness.report.words.checks import evidence
 from tests.support import COST, MS, play, result, scenario
 
 
@@ -104,7 +104,7 @@ def test_being_overtaken_is_no_starvation_but_waiting_for_a_bulk_call_is():
     played = calls((0, 300, 150, "ingest"), *[(50 + 100 * n, 1, 15, "query") for n in range(45)])
     summary = summarise(result(["adaptive", "continuous:priority=query"], played, [[1], [1]]))
     assert [len(each.failures) for each in summary.contenders] == [1, 0]
-    assert "class query starved" in verdict(summary).sentence
+    assert "class query starved" in evidence(summary.contenders[0].failures[0])
     assert summary.advice[0].policy == "adaptive"
     assert summary.advice[0].remedy.action == "share_encoder"
 

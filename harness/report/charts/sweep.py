@@ -86,7 +86,7 @@ def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
                 "tickformat": ".0%",
                 "range": [-0.02 * max([0.05, *heights]), 1.06 * max([0.05, *heights])],
             }
-        elif figure.is_latency and heights and max(heights) > 4 * min(heights):
+        elif figure.is_latency and heights and max(heights) > 10 * min(heights):
             y = log_axis("ms", heights)
         if figure == objective and along == "load" and (marks := _crossings(summary, curves)):
             traces.append(marks)
