@@ -111,9 +111,9 @@ def _shares(
 def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     plan = summary.result.plan
     judged = [
-        (look, contender.comparison.shown)
+        (look, shown)
         for look, contender in zip(looks, summary.contenders, strict=True)
-        if contender.comparison and contender.comparison.interval
+        if contender.comparison and (shown := contender.comparison.shown)
     ]
     traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
     for row, (look, interval) in enumerate(judged):
