@@ -30,15 +30,15 @@ from pathlib import Path
 import aiohttp
 
 MIX = "--texts {data}/xquad.en.json --skip-overlong --mix"
-AZURE = "import {data}/AzureLLMInferenceTrace_conv.csv --limit 1000 --rate 40"
+AZURE = "import {data}/AzureLLMInferenceTrace_conv.csv"
 TRACES = {
     "azure": (
-        f"{AZURE} {MIX} question=0.8,passage=0.2",
+        f"{AZURE} --limit 480 --rate 25 {MIX} question=0.8,passage=0.2",
         "question:p95=100,passage:p95=1000",
     ),
-    "questions": (f"make --rate 50 --requests 800 {MIX} question=1", "question:p95=50"),
+    "questions": (f"make --rate 50 --requests 700 {MIX} question=1", "question:p95=50"),
     "bulk": (
-        f"make --rate 25 --requests 1000 --call-size mixed:1=0.97,32=0.03 {MIX} question=1",
+        f"make --rate 35 --requests 700 --call-size mixed:1=0.97,32=0.03 {MIX} question=1",
         "call_p50=50,call_max=1500",
     ),
 }
@@ -46,7 +46,10 @@ MANIFESTS = {"float32": "minilm", "int8": "minilm-int8-fast"}
 CASES = [*(f"{trace}-{precision}" for trace in TRACES for precision in MANIFESTS), "tutorial"]
 BRIEF = "--candidates 24 --finalists 1 --budget-s 20"
 """The choice matters little here, and the promise is found as it always is."""
-TUTORIAL_SLO = "question:p95=50,passage:p95=1000"
+TUTORIAL = (
+    f"{AZURE} --limit 1000 --rate 40 {MIX} question=0.8,passage=0.2",
+    "--slo question:p95=50,passage:p95=1000",
+)
 BEYOND = 1.4
 PATIENCE_S = 5
 
@@ -139,7 +142,7 @@ def measure(case, args, folder):
     ours, theirs = ([first, second],) * 2 if case == "tutorial" else ([second], [first])
     if case == "tutorial":
         os.environ["BATCH_BUDGET_CACHE"] = str(folder / "cache")
-        making, flags = TRACES["azure"][0], f"--slo {TUTORIAL_SLO}"
+        making, flags = TUTORIAL
     else:
         trace, precision = case.split("-")
         making, slo = TRACES[trace]

@@ -83,12 +83,8 @@ def find_capacity(
         )
         real = measuring(runner, plan)
         alone = Simulator(runner.lineup)  # A replay has no front process.
-        searches = [
-            MeasuredSearch(
-                plan, real, trace, predict_capacity(plan, alone, tokenised, n), options.replay_s
-            )
-            for n in range(len(found))
-        ]
+        rows = [predict_capacity(plan, alone, tokenised, row.policy, ranged=False) for row in found]
+        searches = [MeasuredSearch(plan, real, trace, row, options.replay_s) for row in rows]
         while going := [search for search in searches if search.next_load()]:
             steps = sum(len(search.points) for search in searches)
             _step(
