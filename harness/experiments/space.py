@@ -92,7 +92,8 @@ def _configurations(runner: Simulator, options: Options, family: str = "") -> li
 
 
 def _usual(single: Contender, baseline: str) -> list[str]:
-    if single.cost and single.cost.packed:
+    # On an engine that cannot pack, the packing policies cut padded batches.
+    if (single.cost and single.cost.packed) or "packed" not in single.engine.layouts:
         usable = [*PADDED, *PACKED]
     elif single.model.manifest.dtype == "int8":  # Its stock graph's vectors depend on their batch.
         usable = ["single", "continuous:pack=false,max_batch=1"]

@@ -147,7 +147,7 @@ def pareto_front(summary: Summary) -> Iterator[Block]:
         for c in tuning.contracts
     ]
     headers = ("manifest", "texts", "mean cosine", "smallest cosine")
-    yield Grid("Each other manifest's or engine's vectors against the first's", headers, rows)
+    yield Grid("Each other manifest's vectors against the first's", headers, rows)
 
 
 def _roles(found: Candidate, baseline: Candidate) -> str:
