@@ -73,7 +73,8 @@ def what_broke(point: LoadPoint, limits: Limits | None) -> Finding:
 
 def nearest_limit(point: LoadPoint, limits: Limits | None) -> tuple[str, float, float] | None:
     """The class whose p95 is the largest share of its limit, with that p95 and that limit."""
-    p95s_ms = {None: point.p95_ms, **point.class_p95_ms}
+    p95s_ms: dict[str | None, float | None] = {None: point.p95_ms}
+    p95s_ms.update(point.class_p95_ms.items())
     found = [
         (each.class_name or "all", p95s_ms[each.class_name] or math.inf, limit_ms)
         for each, limit_ms in latency_limits(limits).items()

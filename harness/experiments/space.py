@@ -80,8 +80,7 @@ def _configurations(runner: Simulator, options: Options, family: str = "") -> li
     engines = [None] if fixed.engine else [None, *map(engine_name, options.engine[1:])]
     for manifest, engine in product([None, *map(str, options.manifest[1:])], engines):
         own = Overrides(manifest=manifest, engine=engine)
-        model = runner.lineup.engine(own).model
-        room = USABLE_MEMORY * free_memory_bytes() / model.most_worker_bytes
+        room = USABLE_MEMORY * free_memory_bytes() / runner.lineup.engine(own).most_worker_bytes
         found += [
             own if shape == usual else Overrides(*shape, manifest, engine)
             for shape in fitting

@@ -12,10 +12,10 @@ from harness.analysis.metrics import latencies_ms
 from harness.core.progress import unheard
 from harness.execution.contender import Lineup
 from harness.execution.workload import stage
-from harness.experiments.capacity import predict_capacity
 from harness.experiments.loads import capacity_per_s, offered_per_s
 from harness.experiments.replica.promise import find_edge, promise
 from harness.experiments.replica.queue import queue_bounds
+from harness.experiments.replica.rate import predict_capacity
 from harness.experiments.replica.simulator import NO_FRONT, ReplicaSimulator
 from harness.experiments.replica.sizing import Sizer
 from harness.experiments.runners.simulator import Simulator

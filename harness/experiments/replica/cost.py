@@ -98,7 +98,9 @@ def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, f
 
     manifest, tokenizer = own.model.manifest, own.model.tokenizer
     engine, threads = own.engine.name, own.engine.threads
-    make = partial(Replica, sharing_policy(manifest), manifest, threads=threads, engine=engine)
+    make = partial(
+        Replica, sharing_policy(manifest, engine), manifest, threads=threads, engine=engine
+    )
     rows, times_ns = list[list[float]](), list[float]()
     with serving(make, [], tick) as server:
         client = Client(server, own.model, [], tick)
@@ -126,10 +128,11 @@ def _crowding(lineup: Lineup) -> tuple[float, float, float]:
     """What a second worker costs the first: on another core, on the same core, on the same CPU."""
     engine, cores = lineup.engine(Overrides(threads=1)), cores_of(allowed_cpus())
     model = engine.model
-    if 2 * model.most_worker_bytes > USABLE_MEMORY * free_memory_bytes():
+    # A foreign engine may sleep, and its CPU time then says nothing.
+    if engine.foreign or 2 * engine.most_worker_bytes > USABLE_MEMORY * free_memory_bytes():
         return 1, 1, 1
     length = min(max(4 * _SHORT, model.tokenizer.min_length), model.manifest.max_length)
-    row = model.tokenizer.encode([model.tokenizer.text_of_length(length, 0)])[0].ids.tobytes()
+    row = engine.row(*model.tokenizer.encode([model.tokenizer.text_of_length(length, 0)]))
     job = Job((Request("", length, 0),), Layout.packed() if model.always_packed else Layout.own())
     engine.prepare(job.layout)
     setup = WorkerSetup(engine, [([row], job.layout)] * 2, cpu_clock=True)

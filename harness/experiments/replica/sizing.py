@@ -16,10 +16,10 @@ from harness.core.progress import Observer, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.core.search import LoadSearch
 from harness.execution.workload import TokenisedTrace, Workload, stage
-from harness.experiments.capacity import predict_capacity
 from harness.experiments.loads import offered_per_s
 from harness.experiments.replica.cost import has_http
 from harness.experiments.replica.promise import find_edge, promise
+from harness.experiments.replica.rate import predict_capacity
 from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.replica.window import opening, window_of
 from harness.live.batcher import Replica
