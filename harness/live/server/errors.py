@@ -2,7 +2,7 @@
 
 import math
 
-from harness.core.request import QUEUE_FULL
+from harness.core.request import QUEUE_FULL, WORKER_DIED, WORKER_RAISED
 from harness.live.calls import (
     BROKEN,
     CLOSED,
@@ -14,6 +14,17 @@ from harness.live.calls import (
 )
 
 _STATUSES = {QUEUE_FULL: 429, TOO_MANY_INPUTS: 413, EXPIRED: 504, CLOSED: 503, BROKEN: 503}
+_WORTH_RETRYING = {
+    QUEUE_FULL,
+    WORKER_RAISED,
+    WORKER_DIED,
+    CLOSED,
+    BROKEN,
+    "no_worker",
+    "body_timeout",
+}
+"""OpenAI's clients would retry every 5xx twice. After a passed deadline that triples an overload,
+and a text that stalled one worker would stall two more."""
 
 
 class ApiError(Exception):
@@ -26,7 +37,8 @@ class ApiError(Exception):
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param, self.headers = status, code, param, headers or {}
+        self.status, self.code, self.param = status, code, param
+        self.headers = {"x-should-retry": str(code in _WORTH_RETRYING).lower()} | (headers or {})
 
 
 def invalid(param: str, problem: str) -> ApiError:

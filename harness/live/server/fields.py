@@ -60,12 +60,12 @@ class ParsedCall(msgspec.Struct, frozen=True):
 def read_call(
     body: bytes, texts_key: str, names: Sequence[str], max_inputs: int, has_prompts: bool
 ) -> ParsedCall:
-    given = _json_object(body, texts_key)
+    given = json_object(body, texts_key)
     model = served_name(given.pop("model", None) or names[0], names)
     encoding = given.pop("encoding_format", None)
     if encoding not in (None, "float", "base64"):
         raise invalid("encoding_format", f"is {reprlib.repr(encoding)}. Give float or base64.")
-    texts = _texts(given.pop(texts_key, None), texts_key, max_inputs)
+    texts = texts_in(given.pop(texts_key, None), texts_key, max_inputs)
     if not given:
         return ParsedCall(texts, model, encoding == "base64", {})
     fields = {key: value for key, value in given.items() if value is not None}
@@ -77,7 +77,7 @@ def read_call(
     return ParsedCall(texts, model, encoding == "base64", asked)
 
 
-def _json_object(body: bytes, texts_key: str) -> dict[str, Any]:
+def json_object(body: bytes, texts_key: str) -> dict[str, Any]:
     try:
         try:
             given = msgspec.json.decode(body)
@@ -109,7 +109,7 @@ def served_name(name: object, names: Sequence[str]) -> str:
     return str(name)
 
 
-def _texts(given: object, key: str, max_inputs: int) -> list[str]:
+def texts_in(given: object, key: str, max_inputs: int) -> list[str]:
     if isinstance(given, str):
         return [given]
     if not isinstance(given, list) or not given:

@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
     async def await_body(self, request: Request) -> None:
         """For a request that is not whole yet. Raises ApiError if it never will be."""
         clients = self._clients
-        if int(request.headers.get(b"content-length", 0)) > clients.max_body_bytes:
+        if float(request.headers.get(b"content-length", 0)) > clients.max_body_bytes:
             raise too_large(clients.max_body_bytes)
         asks_first = (request.header(b"expect") or "").lower() == "100-continue"
         if asks_first and self._parser.get_http_version() == "1.1":

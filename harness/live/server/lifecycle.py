@@ -74,6 +74,8 @@ async def _run(
         loop.run_in_executor(None, batcher.close, 0 if signals else None)
         if not signals:
             remark("Draining. A second signal gives up the open calls.")
+        else:  # Nor is there patience left for those who do not read their replies.
+            clients.timeout_s = min(clients.timeout_s, 1)
         signals.append(number)
 
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -11,6 +11,7 @@ from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
+    InfoMetricFamily,
     Metric,
 )
 from prometheus_client.registry import Collector
@@ -31,10 +32,17 @@ class Histogram:
         self.sum_s += seconds
 
 
+def what_runs(batcher: Replica) -> dict[str, str]:
+    return {"policy": batcher.contender.spec, "engine": batcher.contender.engine.name}
+
+
 class Exporter(Collector):
     def __init__(self, batcher: Replica, clients: Clients) -> None:
         self._batcher, self._clients = batcher, clients
-        edges_s = _EDGES_S
+        limits_ms = batcher.limits.every_ms() if batcher.limits else []
+        edges_s = sorted({*_EDGES_S, *(round(ms / 1000, 9) for ms in limits_ms)})
+        self._queue_age = Histogram(edges_s)
+        batcher.watch_queue(self._queue_age.observe)
         self._classes: set[str] = set()
         self._class_calls = Counter[tuple[str, ...]]()
         self._latency = Histogram(edges_s)
@@ -57,6 +65,8 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._batcher.stats()
+        served = {"model": self._batcher.model} | what_runs(self._batcher)
+        yield InfoMetricFamily("batch_budget", "What is served.", served)
         outcomes = {(outcome,): count for outcome, count in stats.outcomes.items()}
         errors = {(code,): count for code, count in self.errors.items()}
         yield _counters("requests", "Texts, by their outcome.", ["outcome"], outcomes)
@@ -67,6 +77,8 @@ class Exporter(Collector):
         latency = "From a call's headers to its reply, for calls that got vectors."
         yield _histograms("call_seconds", latency, [], {(): self._latency})
         yield _histograms("class_call_seconds", latency, ["class"], self._class_latency)
+        waited = "How long each text had waited when a worker started it."
+        yield _histograms("queue_age_seconds", waited, [], {(): self._queue_age})
         for name, meaning, total in (
             ("batches", "Batches started.", stats.batches),
             ("pauses", "Times that a paused batch was resumed.", stats.pauses),

@@ -24,8 +24,8 @@ _TEI_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Overloa
 @dataclass(frozen=True)
 class Dialect:
     texts_key: str
-    normalize: bool | None
-    """For a call that does not say. None leaves it to the manifest."""
+    normalize: bool
+    """Whether a call that does not say is normalised, whatever the manifest says."""
     write_reply: Callable[[ParsedCall, Floats, int], bytes]
     write_error: Callable[[ApiError], tuple[int, bytes]]
 
@@ -93,5 +93,5 @@ def tei_info(manifest: Manifest, max_inputs: int, max_calls: int) -> dict[str, A
     }
 
 
-OPENAI = Dialect("input", None, _openai_reply, _openai_error)
+OPENAI = Dialect("input", False, _openai_reply, _openai_error)
 TEI = Dialect("inputs", True, _tei_reply, _tei_error)

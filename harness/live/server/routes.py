@@ -5,6 +5,7 @@ import hmac
 import json
 import traceback
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from harness.core.request import SMALL_CALL
@@ -15,17 +16,18 @@ from harness.live.server.body import decode_body
 from harness.live.server.errors import ApiError, api_error
 from harness.live.server.fields import read_call, served_name
 from harness.live.server.http import Clients, Reply, Request
-from harness.live.server.metrics import Exporter
-from harness.live.server.protocols import OPENAI, TEI, Dialect, openai_model, tei_info
+from harness.live.server.metrics import Exporter, what_runs
+from harness.live.server.protocols import OPENAI, TEI, openai_model, tei_info
 from harness.live.server.recorder import Recorder
+from harness.live.server.tokenize import tokenize
 from harness.options.declared import Options
 
 ROUTE = "/v1/embeddings"
 _EMBEDDING_ROUTES = {ROUTE: OPENAI, "/embeddings": OPENAI, "/embed": TEI, "/": TEI}
+_DIALECTS = _EMBEDDING_ROUTES | {"/info": TEI, "/tokenize": TEI}
 _ONE_MODEL = "/v1/models/{id}"
-_MONITORING = ("/health", "/live", "/metrics")
-"""These need no key, and are not logged."""
 _JSON = b"Content-Type: application/json\r\n"
+_METRICS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
 
 Handler = Callable[[Request, LogEntry], Awaitable[Reply]]
 
@@ -43,18 +45,25 @@ class Routes:
         self._batcher, self._limits = batcher, limits
         self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
         self._metrics = Exporter(batcher, clients)
-        self._names = list(dict.fromkeys([batcher.model, *limits.aliases]))
         manifest = batcher.contender.model.manifest
-        self._info = tei_info(manifest, limits.max_inputs, clients.most)
+        self._listed = list(dict.fromkeys([batcher.model, *limits.aliases]))
+        self._names = list(
+            dict.fromkeys([*self._listed, manifest.model.repository or batcher.model])
+        )
+        self._info = tei_info(manifest, limits.max_inputs, clients.most) | what_runs(batcher)
+        self._normalises = manifest.normalize
+        self._tokenising = ThreadPoolExecutor(1, "tokenize")
         self._has_prompts = bool(manifest.prefix or manifest.prompts)
         posts: dict[str, Handler] = dict.fromkeys(_EMBEDDING_ROUTES, self._embed)
-        gets: dict[str, Handler] = {
+        posts["/tokenize"] = self._tokenize
+        monitoring: dict[str, Handler] = dict.fromkeys(("/health", "/", "/ping"), self._health)
+        monitoring |= {"/live": self._live, "/metrics": self._scrape}
+        self._monitoring = set(monitoring.values())
+        """These need no key, and are not logged."""
+        gets = monitoring | {
             "/v1/models": self._models,
             _ONE_MODEL: self._model,
             "/info": self._describe,
-            "/health": self._health,
-            "/live": self._live,
-            "/metrics": self._scrape,
         }
         self._handlers = {b"POST": posts, b"GET": gets, b"HEAD": gets}
 
@@ -64,7 +73,7 @@ class Routes:
         route = _ONE_MODEL if path.startswith("/v1/models/") else path
         handler = self._handlers.get(request.method, {}).get(route)
         entry = LogEntry(request.connection.client, route if handler else None)
-        is_call = entry.route not in _MONITORING
+        is_call = handler not in self._monitoring
         try:
             if handler is None:
                 methods = [method for method, known in self._handlers.items() if route in known]
@@ -89,19 +98,15 @@ class Routes:
 
     def _refuse(self, error: ApiError, entry: LogEntry) -> Reply:
         self._metrics.errors[error.code] += 1
-        protocol = TEI if entry.route == "/info" else _protocol(entry)
+        protocol = _DIALECTS.get(entry.route or "", OPENAI)
         entry.code = error.code
         entry.status, body = protocol.write_error(error)
         headers = "".join(f"{name}: {value}\r\n" for name, value in error.headers.items())
         return entry.status, _JSON + headers.encode(), body
 
     async def _embed(self, request: Request, entry: LogEntry) -> Reply:
-        limits, protocol = self._limits, _protocol(entry)
-        if not request.is_whole:  # It has nearly always arrived with its headers.
-            await request.connection.await_body(request)
-        body = bytes(request.body)
-        if encoding := request.header(b"content-encoding"):
-            body = decode_body(body, encoding.lower(), limits.max_body_bytes)
+        limits, protocol = self._limits, _EMBEDDING_ROUTES[request.path]
+        body = await self._body(request)
         call = read_call(
             body, protocol.texts_key, self._names, limits.max_inputs, self._has_prompts
         )
@@ -111,7 +116,8 @@ class Routes:
         if asked_ms := options.get("deadline_ms"):
             entry.deadline_ms = min(asked_ms, self._batcher.conditions.deadline_ms or asked_ms)
         options["class_name"], options["deadline_ms"] = entry.class_name, entry.deadline_ms
-        options.setdefault("normalize", protocol.normalize)
+        if protocol.normalize and not self._normalises:
+            options.setdefault("normalize", True)
 
         def on_lengths(lengths: list[int]) -> None:
             entry.lengths = lengths
@@ -131,8 +137,20 @@ class Routes:
         self._metrics.count_call(entry.class_name, "ok", entry.elapsed_s)
         return 200, _JSON, reply
 
+    async def _tokenize(self, request: Request, _entry: LogEntry) -> Reply:
+        body, model = await self._body(request), self._batcher.contender.model
+        reply = self._tokenising.submit(tokenize, body, model, self._limits.max_inputs)
+        return 200, _JSON, await asyncio.wrap_future(reply)
+
+    async def _body(self, request: Request) -> bytes:
+        if not request.is_whole:  # It has nearly always arrived with its headers.
+            await request.connection.await_body(request)
+        if encoding := request.header(b"content-encoding"):
+            return decode_body(bytes(request.body), encoding.lower(), self._limits.max_body_bytes)
+        return bytes(request.body)
+
     async def _models(self, _request: Request, _entry: LogEntry) -> Reply:
-        return _json({"object": "list", "data": list(map(openai_model, self._names))})
+        return _json({"object": "list", "data": list(map(openai_model, self._listed))})
 
     async def _model(self, request: Request, _entry: LogEntry) -> Reply:
         name = served_name(request.path.removeprefix("/v1/models/"), self._names)
@@ -151,11 +169,7 @@ class Routes:
         return _json({"status": "ok"})
 
     async def _scrape(self, _request: Request, _entry: LogEntry) -> Reply:
-        return (
-            200,
-            b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n",
-            self._metrics.page(),
-        )
+        return 200, _METRICS, self._metrics.page()
 
 
 def _class_of(request: Request, options: dict[str, Any]) -> str | None:
@@ -169,12 +183,10 @@ def _json(value: object) -> Reply:
     return 200, _JSON, json.dumps(value).encode()
 
 
-def _protocol(entry: LogEntry) -> Dialect:
-    return _EMBEDDING_ROUTES.get(entry.route or "", OPENAI)
-
-
 def _unknown_route(methods: str) -> ApiError:
-    routes = f"POST {ROUTE} or /embed, or GET /v1/models, /info, /health, /live or /metrics"
+    routes = (
+        f"POST {ROUTE}, /embed or /tokenize, or GET /v1/models, /info, /health, /live or /metrics"
+    )
     allow = {"Allow": methods} if methods else None
     cause = "this route takes another method" if allow else "no such route"
     return ApiError(
