@@ -1,14 +1,18 @@
-"""Slow clients, few open files, and health without a worker."""
+"""HTTP as clients speak it, slow clients, few open files, health, and the drain."""
 
 import gzip
 import http.client
 import json
+import re
 import select
 import socket
 from contextlib import ExitStack, closing, suppress
+from random import Random
 
+import psutil
 import pytest
 
+from tests.files.test_mutations import mutate
 from tests.live.test_batcher import until
 from tests.live.test_serve import HELD, KEY, answer, refusal, serving
 
@@ -37,17 +41,21 @@ def rest(connection):
 
 
 @pytest.fixture(scope="module")
-def impatient(tmp_path_factory):
+def impatient(tmp_path_factory, miniature):
     flags = ("--client-timeout-ms", 500, "--keep-alive-ms", 700, "--max-body-bytes", 20_000)
     policy = "mine.py:Mine:hold_ms=1200"
-    with serving(tmp_path_factory.mktemp("serve"), "--policy", policy, *flags) as server:
+    with serving(
+        tmp_path_factory.mktemp("serve"), "--policy", policy, *flags, model=miniature
+    ) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def cramped(tmp_path_factory):
+def cramped(tmp_path_factory, miniature):
     folder = tmp_path_factory.mktemp("serve")
-    with serving(folder, "--policy", "mine.py:Mine:hold_ms=1000", open_files=256) as server:
+    with serving(
+        folder, "--policy", "mine.py:Mine:hold_ms=1000", open_files=256, model=miniature
+    ) as server:
         yield server
 
 
@@ -122,3 +130,85 @@ def test_health_needs_a_ready_worker_which_is_replaced_even_at_the_limit_of_file
     finally:
         loading.resume()
     assert answer(waiting)[0] == health()[0] == 200
+
+
+def statuses(received):
+    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d+) ", received)]
+
+
+BODY, LAST = b'{"input": "a"}', b"GET /live HTTP/1.1\r\nConnection: close\r\n\r\n"
+SIZED = b"Content-Length: 14\r\n\r\n" + BODY
+CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
+SPOKEN = {
+    "pipelined": (whole({}) + whole({"input": "a"}) * 2 + whole({}), [400, 200, 200, 400, 200]),
+    "chunked": (HEAD + CHUNKED + b"e\r\n" + BODY + b"\r\n0\r\nTrailer: x\r\n\r\n", [200, 200]),
+    "offers HTTP/2": (HEAD + b"Connection: Upgrade\r\nUpgrade: h2c\r\n" + SIZED, [200, 200]),
+    "HTTP/1.0": (HEAD.replace(b"1.1", b"1.0") + SIZED, [200]),
+    "a query": (HEAD.replace(b" HTTP", b"?api-version=1 HTTP") + SIZED, [200, 200]),
+    "a whole URL": (HEAD.replace(b" /v1", b" http://x/v1") + SIZED, [200, 200]),
+    "an unread body": (HEAD.replace(b"v1", b"v2") + SIZED, None),
+    "two lengths": (HEAD + b"Content-Length: 3\r\n" + SIZED, [400]),
+    "a length and chunks": (HEAD + b"Content-Length: 3\r\n" + CHUNKED, [400]),
+    "a bad chunk": (HEAD + CHUNKED + b"many\r\n", [400]),
+    "garbage after a call": (whole({"input": "a"}) + b"\x16\x03\x01", [200, 400]),
+    "CONNECT": (b"CONNECT / HTTP/1.1\r\n\r\n", [400]),
+}
+
+
+@pytest.mark.parametrize("piece", [1 << 20, 7])
+@pytest.mark.parametrize(("sent", "due"), SPOKEN.values(), ids=SPOKEN)
+def test_requests_are_answered_in_order_however_they_are_framed(cramped, sent, due, piece):
+    connection, sent = connect(cramped), sent + LAST
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with suppress(ConnectionError):
+        for start in range(0, len(sent), piece):
+            connection.sendall(sent[start : start + piece])
+    found = statuses(rest(connection))
+    assert found == due if due else found in ([404], [404, 200])
+
+
+def test_a_client_that_asks_first_is_told_to_send_only_a_body_that_fits(cramped):
+    asking = HEAD + b"Connection: close\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+    assert statuses(rest(connect(cramped, asking % 10**9))) == [413]
+    connection = connect(cramped, asking % len(BODY))
+    assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+    connection.sendall(BODY)
+    assert statuses(rest(connection)) == [200]
+
+
+def test_head_gets_no_body_and_endless_headers_are_refused(cramped):
+    assert rest(connect(cramped, LAST.replace(b"GET", b"HEAD"))).endswith(b"close\r\n\r\n")
+    assert b"headers are over" in rest(connect(cramped, HEAD + b"X: " + b"a" * 10**6))
+
+
+def test_mutated_requests_get_no_5xx_and_leave_no_connection(cramped):
+    rng = Random(0)
+    for sent, _ in list(SPOKEN.values()) * 15:
+        connection = connect(cramped, mutate(sent, rng))
+        select.select([connection], [], [], 0.01)
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_WR)
+        assert max(statuses(rest(connection)), default=0) < 500
+    until(lambda: cramped.metric("connections") == 1)
+
+
+@pytest.mark.parametrize("drain_ms", [0, 1000])
+def test_each_call_that_has_reached_the_server_at_sigterm_is_answered(
+    tmp_path, miniature, drain_ms
+):
+    flags = ("--policy", "mine.py:Mine", "--drain-ms", drain_ms)
+    with serving(tmp_path, *flags, model=miniature) as server:
+        unread = connect(server, whole({"input": [""] * 2000}))  # Too much for the kernel to hold.
+        until(lambda: server.metric("requests_total", outcome="completed") == 2000)
+        queued = [connect(server, whole({"input": HELD})) for _ in range(3)]
+        uploading = connect(server, HALF_BODY)
+        server.await_queue(3)
+        front = psutil.Process(server.process.pid).children()[0]
+        front.suspend()
+        unaccepted = [connect(server, whole({"input": HELD})) for _ in range(477)]
+        front.terminate()
+        front.resume()
+        for each in (*queued, uploading, *unaccepted):
+            assert statuses(rest(each)) == [503]
+        assert len(json.loads(rest(unread).partition(b"\r\n\r\n")[2])["data"]) == 2000
+        assert server.process.wait(20) == 0

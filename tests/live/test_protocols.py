@@ -153,6 +153,40 @@ def test_teis_routes_have_its_shapes_and_statuses(server):
     assert (info["max_client_batch_size"], info["auto_truncate"]) == (2048, False)
 
 
+def test_tokenize_has_teis_shape_with_places_in_bytes(server):
+    def token(number, text, start=None, stop=None):
+        return {"id": number, "text": text, "special": start is None, "start": start, "stop": stop}
+
+    def tokens(inputs, **keys):
+        return server.ask({"inputs": inputs} | keys, "/tokenize")
+
+    words = [token(7668, "Café", 0, 5), token(10216, "pump", 6, 10)]
+    assert tokens("Café pump") == (200, [[token(101, "[CLS]"), *words, token(102, "[SEP]")]])
+    assert tokens(["Café pump", ""], add_special_tokens=False) == (200, [words, []])
+    assert len(tokens(LONG)[1][0]) == 302
+    assert tokens("a", prompt_name="query")[1] == tokens("query: a")[1]
+    for inputs, keys, due in [
+        ("\ud800", {}, (422, "not_text")),
+        ("a" * 64_001, {}, (413, "overlong")),
+        ([], {}, (422, "invalid_request")),
+        ("a", {"prompt_name": "absent"}, (422, "invalid_request")),
+        ("a", {"add_special_tokens": "no"}, (422, "invalid_request")),
+    ]:
+        status, reply = tokens(inputs, **keys)
+        assert (status, reply["code"]) == due
+
+
+def test_teis_other_health_routes_need_no_key_though_its_other_embedding_route_does(server):
+    assert server.ask(path="/", key="")[0] == server.ask(path="/ping", key="")[0] == 200
+    assert server.ask({"inputs": "a"}, "/", key="")[0] == 401
+
+
+def test_the_model_answers_to_its_repository(server):
+    name = MINILM.model.repository
+    assert server.ask({"input": "a", "model": name})[1]["model"] == name
+    assert server.ask(path=f"/v1/models/{name}")[1]["id"] == name
+
+
 def test_the_hubs_client_reads_the_info_and_an_error(server):
     with InferenceClient(
         server.url.removesuffix("/v1/embeddings"), token=KEY, provider="hf-inference"

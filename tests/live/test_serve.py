@@ -87,7 +87,10 @@ def refusal(answered):
 
 
 @contextmanager
-def serving(folder, *flags, open_files=None, key=KEY, program=("-m", "harness")):
+def serving(folder, *flags, open_files=None, key=KEY, program=("-m", "harness"), model=None):
+    """`model` is a manifest, which `minilm` then names."""
+    if model is not None:
+        (folder / "minilm").write_text(model.read_text())
     limited = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh"] if open_files else []
     (folder / "mine.py").write_text(POLICY)
     with (
@@ -145,7 +148,9 @@ def test_the_openai_client_gets_vectors_and_usage(client, tokens, expected, opti
 
 def test_the_openai_client_lists_the_model_and_reads_errors(client):
     assert [model.id for model in client.models.list()] == ["minilm"]
-    with pytest.raises(openai.BadRequestError, match=r"input 1 is too long.*302 tokens") as caught:
+    with pytest.raises(
+        openai.BadRequestError, match=r"input 1 .*302 tokens.*set truncate"
+    ) as caught:
         client.embeddings.create(model="minilm", input=["a", "word " * 300])
     assert (caught.value.code, caught.value.param) == ("overlong", "input")
     with pytest.raises(openai.NotFoundError, match="Ask for minilm"):
@@ -246,8 +251,8 @@ def test_a_full_recording_stops_with_one_warning(tmp_path, monkeypatch):
     assert len(warnings) == 1 and len(read_trace(str(tmp_path / "t.jsonl")).requests) == 2
 
 
-def test_sigterm_finishes_open_calls_refuses_new_ones_and_leaves_no_worker(tmp_path):
-    with serving(tmp_path, "--policy", "mine.py:Mine:hold_ms=1500") as server:
+def test_sigterm_finishes_open_calls_refuses_new_ones_and_leaves_no_worker(tmp_path, miniature):
+    with serving(tmp_path, "--policy", "mine.py:Mine:hold_ms=1500", model=miniature) as server:
         [worker] = server.workers()
         open_call = server.send({"input": HELD})
         server.await_queue(1)
@@ -260,9 +265,9 @@ def test_sigterm_finishes_open_calls_refuses_new_ones_and_leaves_no_worker(tmp_p
         assert server.process.wait(20) == 0 and not worker.is_running()
 
 
-def test_a_deadline_answers_504_and_the_drain_is_bounded(tmp_path):
+def test_a_deadline_answers_504_and_the_drain_is_bounded(tmp_path, miniature):
     flags = ("--policy", "mine.py:Mine", "--deadline-ms", 1000, "--drain-ms", 0)
-    with serving(tmp_path, *flags) as server:
+    with serving(tmp_path, *flags, model=miniature) as server:
         assert refusal(server.ask({"input": HELD})) == (504, "expired")
         open_call = server.send({"input": HELD})
         server.await_queue(1)
@@ -271,8 +276,8 @@ def test_a_deadline_answers_504_and_the_drain_is_bounded(tmp_path):
         assert server.process.wait(20) == 130
 
 
-def test_a_faulty_policy_answers_its_callers_and_ends_the_server(tmp_path):
-    with serving(tmp_path, "--policy", "mine.py:Mine") as server:
+def test_a_faulty_policy_answers_its_callers_and_ends_the_server(tmp_path, miniature):
+    with serving(tmp_path, "--policy", "mine.py:Mine", model=miniature) as server:
         bystander = server.send({"input": HELD})
         server.await_queue(1)
         assert refusal(server.ask({"input": TRAP})) == refusal(answer(bystander)) == (503, "broken")
@@ -295,8 +300,8 @@ def test_a_bad_start_names_its_cause(server, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_ctrl_c_counts_once_though_the_supervisor_passes_it_on(tmp_path):
-    with serving(tmp_path, "--policy", "mine.py:Mine:hold_ms=1000") as server:
+def test_ctrl_c_counts_once_though_the_supervisor_passes_it_on(tmp_path, miniature):
+    with serving(tmp_path, "--policy", "mine.py:Mine:hold_ms=1000", model=miniature) as server:
         open_call = server.send({"input": HELD})
         server.await_queue(1)
         os.killpg(server.process.pid, signal.SIGINT)
@@ -311,11 +316,11 @@ def test_ctrl_c_counts_once_though_the_supervisor_passes_it_on(tmp_path):
         pytest.param(CATCHING, ("-m", "harness"), id="catching", marks=pytest.mark.slow),
     ],
 )
-def test_a_policy_that_hangs_ends_its_calls_and_the_server(tmp_path, code, program):
+def test_a_policy_that_hangs_ends_its_calls_and_the_server(tmp_path, miniature, code, program):
     only_live = f"if request.characters != {len(TRAP)}: return\n{code}"
     line = policy_file(tmp_path, only_live, "lane")
     (tmp_path / "mine.py").rename(tmp_path / "stuck.py")
-    with serving(tmp_path, "--policy", "stuck.py:Mine", program=program) as server:
+    with serving(tmp_path, "--policy", "stuck.py:Mine", program=program, model=miniature) as server:
         below = psutil.Process(server.process.pid).children(recursive=True)
         if code == CATCHING:
             assert refusal(server.ask({"input": TRAP})) == (503, "broken")
