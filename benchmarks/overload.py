@@ -3,10 +3,10 @@
     python -m benchmarks.overload xquad.en.json --out results/overload.json
 
 Starts its own server on loopback and finds its capacity on XQuAD's questions and passages, mixed
-80/20. Then come Poisson arrivals: calm, overload, and calm again with no pause. In the overload,
-some clients disconnect and some send a bad call. Every vector is compared with the one-by-one
-vector of its own text from the stock graph. Exits 1 if any caller got anything else than that
-vector or the refusal that was due.
+80/20, with 64 clients that each wait for their answer. Then come Poisson arrivals: calm (0.3 times
+the capacity), overload, and calm again with no pause. In the overload, some clients disconnect and
+some send a bad call. Every vector is compared with the one-by-one vector of its own text from the
+stock graph. Exits 1 if any caller got anything else than that vector or the refusal that was due.
 """
 
 import argparse

@@ -2,14 +2,16 @@
 
     python -m benchmarks.soak xquad.en.json --out results/soak.json
 
-Starts its own server on loopback, with the default policy and limits. Queries, bulk calls, slow
-clients and clients that hang up arrive at steady rates, and once a minute the worker is killed.
-Every vector is compared with the one-by-one vector of its own text from the stock graph. It
-measures no speed. Exits 1 if any of its checks fails.
+Starts its own server on loopback, with the default policy and queues. Queries, bulk calls,
+documents of the model's full length, slow clients and clients that hang up arrive at steady rates,
+and once a minute the worker is killed. It ends with SIGTERM while hundreds of calls are open and
+more keep coming. Every vector is compared with the one-by-one vector of its own text from the stock
+graph. It measures no speed. Exits 1 if any of its checks fails.
 """
 
 import argparse
 import asyncio
+import errno
 import json
 import math
 import random
@@ -29,7 +31,10 @@ import psutil
 
 from benchmarks.overload import texts_with_vectors
 from harness.machine.cpus import available_cpus, cpu_name
+from harness.model.engines.reference import Reference
+from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
+from harness.model.model import Model
 
 BULK_TEXTS = 48
 PATIENCE_S = 120
@@ -37,7 +42,12 @@ PATIENCE_S = 120
 SAMPLE_S = 5
 MOST_GROWTH = 1.05
 """Flat means that the last three minutes' median is at most this times that of minutes 3 to 5."""
+DRAIN_MS = 3000
+"""Too short for a full queue, so that some open calls finish and some are given up."""
 DUE = {
+    "open at SIGTERM": {"own vectors", "queue_full", "closed"},
+    "after SIGTERM": {"own vectors", "queue_full", "closed", "port closed"},
+    "long document": {"own vectors", "worker_died"},
     "query": {"own vectors", "worker_died"},
     "bulk call": {"own vectors", "worker_died"},
     "slow upload": {"own vectors", "worker_died"},
@@ -61,7 +71,7 @@ def raw_call(texts):
 class Soak:
     def __init__(self, session, server, origin, texts, tolerance):
         self.session, self.server, self.origin, self.tolerance = session, server, origin, tolerance
-        self.questions, self.passages = texts
+        self.questions, self.passages, self.documents = texts
         self.draw = random.Random(0)
         self.endings, self.kills = defaultdict(Counter), Counter()
         self.killed_s, self.vectors, self.max_abs_diff = -math.inf, 0, 0.0
@@ -73,7 +83,8 @@ class Soak:
         except TimeoutError:
             ending = "no ending"
         except (OSError, aiohttp.ClientError) as error:
-            ending = type(error).__name__
+            refused = getattr(error, "errno", None) == errno.ECONNREFUSED
+            ending = "port closed" if refused else type(error).__name__
         self.endings[kind][ending] += 1
 
     async def call(self, pairs, slowly=False):
@@ -91,7 +102,8 @@ class Soak:
             reply = await got.json()
         if got.status != 200:
             code = reply.get("code") or reply["error"]["code"]
-            return code if self.killed_s > started_s - 1 else f"{code}, with no kill"
+            unexplained = code == "worker_died" and self.killed_s < started_s - 1
+            return f"{code}, with no kill" if unexplained else code
         rows = reply if key == "inputs" else [entry["embedding"] for entry in reply["data"]]
         expected = np.array([vector for _, vector in pairs])
         if np.shape(rows) != expected.shape:
@@ -125,6 +137,7 @@ class Soak:
         return [
             ("query", 0.1, lambda: self.call(sample(self.questions, 1))),
             ("bulk call", 10, lambda: self.call(sample(self.passages, BULK_TEXTS))),
+            ("long document", 20, lambda: self.call(sample(self.documents, 1))),
             ("slow upload", 2, lambda: self.call(sample(self.questions, 2), slowly=True)),
             ("hangs up", 1, self.hang_up),
             ("silent", 1, lambda: self.raw(b"")),
@@ -183,6 +196,27 @@ class Soak:
         named = {name.removeprefix("batch_budget_"): value for name, value in lines}
         return {name: float(value) for name, value in named.items() if name.startswith(wanted)}
 
+    async def drain(self):
+        """Fills both queues, sends SIGTERM, and keeps calling. Returns how many calls were open."""
+        sample = self.draw.sample
+        plays = [
+            *[lambda: self.call(sample(self.passages, 20))] * 100,
+            *[lambda: self.call(sample(self.passages, 1))] * 400,
+            *[lambda: self.call(sample(self.questions, 2), slowly=True)] * 150,
+        ]
+        async with asyncio.TaskGroup() as tasks:
+            calls = [tasks.create_task(self.client("open at SIGTERM", play)) for play in plays]
+            await asyncio.sleep(1)
+            still_open = sum(not call.done() for call in calls)
+            self.server.terminate()
+            until_s = time.monotonic() + PATIENCE_S
+            while self.server.poll() is None and time.monotonic() < until_s:
+                tasks.create_task(
+                    self.client("after SIGTERM", lambda: self.call(sample(self.questions, 1)))
+                )
+                await asyncio.sleep(0.01)
+        return still_open
+
 
 def growth(samples):
     tenth = len(samples) / 10
@@ -197,6 +231,8 @@ async def measure(server, origin, texts, tolerance, seconds):
         counted = await soak.run(seconds)
     await asyncio.sleep(1)
     files = {"before": files_before, "after": soak.open_files()}
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as soak.session:
+        open_at_sigterm = await soak.drain()
     levels = {name: growth(samples) for name, samples in soak.samples.items()}
     kills = soak.kills
     return {
@@ -208,6 +244,7 @@ async def measure(server, origin, texts, tolerance, seconds):
             **{f"{k}_is_flat": v["late"] <= MOST_GROWTH * v["early"] for k, v in levels.items()},
         },
         "endings": soak.endings,
+        "calls_open_at_sigterm": open_at_sigterm,
         "vectors_checked": soak.vectors,
         "max_abs_diff": soak.max_abs_diff,
         "workers": kills,
@@ -218,16 +255,26 @@ async def measure(server, origin, texts, tolerance, seconds):
     }
 
 
+def documents_with_vectors(manifest):
+    model = Model(manifest)
+    reference = Reference(open_engine(model, 1))
+    texts = [model.tokenizer.text_of_length(manifest.max_length, salt) for salt in range(3)]
+    vectors = [reference.vector(each.ids.tobytes()) for each in model.tokenizer.encode(texts)]
+    return list(zip(texts, vectors, strict=True))
+
+
 def main():
     parser = argparse.ArgumentParser(description="Soak a server of its own, on loopback.")
     parser.add_argument("xquad", type=Path, help="xquad.en.json, from google-deepmind/xquad")
     parser.add_argument("--minutes", type=int, default=10, help="under 7, nothing is level yet")
+    parser.add_argument("--manifest", default="minilm", help="its limit is the documents' length")
     parser.add_argument("--out", type=Path, help="also write the result here")
     args = parser.parse_args()
-    manifest = load_manifest("minilm")
-    texts = texts_with_vectors(args.xquad, manifest)
+    manifest = load_manifest(args.manifest)
+    texts = (*texts_with_vectors(args.xquad, manifest), documents_with_vectors(manifest))
     with tempfile.TemporaryDirectory() as folder, Path(folder, "errors").open("w+") as errors:
         flags = ["--port", "0", "--access-log", f"{folder}/access.jsonl"]
+        flags += ["--manifest", args.manifest, "--drain-ms", str(DRAIN_MS)]
         command = [sys.executable, "-m", "harness", "serve", *flags]
         with psutil.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as server:
             try:
@@ -237,12 +284,14 @@ def main():
                 seconds = 60 * args.minutes
                 found = asyncio.run(measure(server, origin, texts, manifest.tolerance, seconds))
             finally:
-                server.terminate()
+                if server.poll() is None:
+                    server.terminate()
             status = server.wait(60)
         said = Path(errors.name).read_text()
     print(said, file=sys.stderr)
     found["checks"]["clean_exit_and_no_traceback"] = status == 0 and "Traceback" not in said
     setting = {"format": 1, "cpu": cpu_name(), "cpus": available_cpus(), "minutes": args.minutes}
+    setting |= {"manifest": manifest.name, "document_tokens": manifest.max_length}
     document = json.dumps(setting | found, indent=1)
     print(document)
     if args.out:
