@@ -206,7 +206,10 @@ class Soak:
         ]
         async with asyncio.TaskGroup() as tasks:
             calls = [tasks.create_task(self.client("open at SIGTERM", play)) for play in plays]
-            await asyncio.sleep(1)
+            while not self.endings["open at SIGTERM"]["queue_full"] and not all(
+                call.done() for call in calls
+            ):
+                await asyncio.sleep(0.01)
             still_open = sum(not call.done() for call in calls)
             self.server.terminate()
             until_s = time.monotonic() + PATIENCE_S
@@ -227,6 +230,8 @@ def growth(samples):
 async def measure(server, origin, texts, tolerance, seconds):
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         soak = Soak(session, server, origin, texts, tolerance)
+        await soak.raw(b"GET /live HTTP/1.0\r\n\r\n")  # libuv opens a spare file at its first call.
+        await asyncio.sleep(1)
         files_before = soak.open_files()
         counted = await soak.run(seconds)
     await asyncio.sleep(1)
@@ -237,6 +242,7 @@ async def measure(server, origin, texts, tolerance, seconds):
     kills = soak.kills
     return {
         "checks": {
+            "the_queue_was_full_at_sigterm": "queue_full" in +soak.endings["open at SIGTERM"],
             "every_ending_was_due": all(soak.endings[k].keys() <= due for k, due in DUE.items()),
             "health_followed_each_kill": len(kills) == 3 and len(set(kills.values())) == 1,
             "each_worker_was_replaced": counted["worker_restarts_total"] == kills["killed"],

@@ -202,6 +202,7 @@ def test_each_call_that_has_reached_the_server_at_sigterm_is_answered(
         until(lambda: server.metric("requests_total", outcome="completed") == 2000)
         queued = [connect(server, whole({"input": HELD})) for _ in range(3)]
         uploading = connect(server, HALF_BODY)
+        slow = connect(server)
         server.await_queue(3)
         front = psutil.Process(server.process.pid).children()[0]
         front.suspend()
@@ -210,5 +211,8 @@ def test_each_call_that_has_reached_the_server_at_sigterm_is_answered(
         front.resume()
         for each in (*queued, uploading, *unaccepted):
             assert statuses(rest(each)) == [503]
+        select.select([slow], [], [], 0.7)
+        slow.sendall(whole({"input": "a"}))
+        assert statuses(rest(slow)) == [503]
         assert len(json.loads(rest(unread).partition(b"\r\n\r\n")[2])["data"]) == 2000
         assert server.process.wait(20) == 0

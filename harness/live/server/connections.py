@@ -25,6 +25,8 @@ from harness.machine.open_files import allow_many_files
 _SPARE_FILES, _SPARE_FILES_A_WORKER = 16, 4
 _GRACE_S = 0.5
 """A client has this long to send its call, however many others want its place."""
+_LAST_CALL_S = 5
+"""At closing, a busy client that has connected has this long to send its call."""
 _RETRY_S = 0.02
 _QUIET_S = 60
 
@@ -58,7 +60,7 @@ class Door:
                 for connection in list(clients.waiting):
                     if connection.awaits_body:
                         connection.give_up_body(api_error(NotServed(CLOSED)))
-                    elif connection.overdue(_GRACE_S):
+                    elif connection.is_spare(_GRACE_S, min(_LAST_CALL_S, clients.timeout_s)):
                         connection.drop()
             clock.cancel()
 

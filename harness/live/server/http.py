@@ -195,9 +195,12 @@ class Connection(asyncio.Protocol):
             self._wait(self._limit_s)
         return time.monotonic() - self._since_s
 
-    def overdue(self, idle_s: float = math.inf) -> bool:
-        waited_s = self.waited_s()
-        return waited_s > (self._clients.timeout_s if self._unsent else min(self._limit_s, idle_s))
+    def overdue(self) -> bool:
+        return self.waited_s() > (self._clients.timeout_s if self._unsent else self._limit_s)
+
+    def is_spare(self, idle_s: float, call_s: float) -> bool:
+        """At closing. Whoever has just connected, or has begun a request, means to call."""
+        return self.waited_s() > (idle_s if self._between_calls else call_s) and not self._unsent
 
     def drop(self) -> None:
         self._clients.waiting.pop(self, None)

@@ -55,7 +55,7 @@ def tokenize(body: bytes, model: Model, max_inputs: int) -> bytes:
 
 def _tokens(model: Model, text: str, special_tokens: bool) -> Iterator[_Token]:
     places = [0, *accumulate(len(character.encode()) for character in text)]
-    found = model.tokenizer._inner.encode(text, add_special_tokens=special_tokens)
+    found = model.tokenizer.encoding(text, special_tokens)
     columns = found.ids, found.tokens, found.special_tokens_mask, found.offsets
     for number, name, special, (start, stop) in zip(*columns, strict=True):
         if special:
