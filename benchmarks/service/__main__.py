@@ -98,9 +98,10 @@ def tune(xquad, limits_ms, rate, cpu, folder):
     slo = ",".join(f"{name}:p95={ms:.0f}" for name, ms in limits_ms.items())
     make = f"trace make --requests 600 --rate {rate:.1f} --skip-overlong --out mine.jsonl"
     choose = f"tune --trace mine.jsonl --slo {slo} --workers 1 --threads 1 --out choice"
+    choose += " --objective question:p95 --quick --finalists 1 --replay-s 10 --repeats 3"
     for words in (
         [*make.split(), "--mix", "question=0.8,passage=0.2", "--texts", xquad],
-        [*choose.split(), "--engine", f"{EXAMPLE}/encoder.py:encode", "--budget-s", 40],
+        [*choose.split(), "--engine", f"{EXAMPLE}/encoder.py:encode"],
     ):
         subprocess.run(on_cpu(cpu, "harness", *words), cwd=folder, env=ENVIRONMENT, check=True)
 

@@ -36,8 +36,6 @@ from harness.workloads.windows import busiest_stretch, densest_requests, part
 SEARCHED_REQUESTS = 20_000
 CALIBRATION_S = 20
 """Shorter than `calibrate`'s: there are several, and real replays have the last word."""
-_ROUNDS_S = 80
-"""Less than other commands give their rounds, to leave time for the real server."""
 _SIZED_REQUESTS = 3000
 _LEAST_REQUESTS = 16
 
@@ -80,8 +78,6 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     bounds = queue_bounds(experiment.plan, runner, sample, load) if trace.duration_ns else {}
     conditions = replace(conditions, **bounds)
     plan = replace(experiment.plan, conditions=conditions)
-    if not (options.quick or options.budget_s or options.repeats):
-        plan = replace(plan, budget_s=_ROUNDS_S)
     experiment = dataclasses.replace(experiment, plan=plan)
     replayed = busiest_stretch(second, options.replay_s * NS_PER_S * load)
     name = f"{trace.name}, held out" if halves else trace.name

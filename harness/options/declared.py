@@ -260,7 +260,6 @@ class Options:
         "Time limit for rounds without a number.",
         shown="120, or 600 with --repeats auto",
         panel=_VERDICT,
-        own={"tune": {"shown": "80; 120 with --quick; 600 with --repeats auto"}},
     )
     interleave: bool = option(
         True,

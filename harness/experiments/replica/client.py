@@ -13,7 +13,7 @@ from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
 from harness.execution.workload import Workload, text_of
 from harness.experiments.replica.server import Server
-from harness.experiments.runners.server import _call as post_of
+from harness.experiments.runners.server import post_of
 from harness.machine.cpus import confined
 from harness.model.model import Model
 from harness.records.trial import Trial

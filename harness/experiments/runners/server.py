@@ -87,7 +87,7 @@ class ServerRunner:
         if subject.target.traits.one_text:
             groups = [[index] for index in range(len(texts))]
         timeout_s = subject.pace.longest_s
-        calls = [_call(workload, members, texts, timeout_s * 1000) for members in groups]
+        calls = [post_of(workload, members, texts, timeout_s * 1000) for members in groups]
         size, received = len(texts), VectorStore()
         trial = Trial(
             outcome=[Outcome.UNFINISHED] * size,
@@ -145,7 +145,7 @@ def _check(exchange: Exchange, tick: Tick) -> Equality:
     return judge.equality([*found, *mismatches()], hidden_swaps)
 
 
-def _call(
+def post_of(
     workload: Workload, members: Sequence[int], texts: Sequence[str], timeout_ms: float
 ) -> Post:
     request = workload.timetable.requests[max(members)]
