@@ -4,8 +4,8 @@ import math
 
 from harness.analysis.findings import Finding, Quoted
 from harness.analysis.metrics import latency_limits
+from harness.analysis.ruling import Plain, Ruling
 from harness.analysis.statistics import Interval, standing_above
-from harness.analysis.verdict import Plain, Ruling
 from harness.records.findings import Capacity, Decision, LoadPoint, PolicyCapacity
 from harness.records.plan import Limits
 from harness.records.result import Result

@@ -191,9 +191,10 @@ def paused_ns(trial: Trial) -> list[int | None]:
         last_ns = math.inf if batch.end_ns is None else batch.end_ns
         for index in batch.members:
             end_ns = trial.end_ns[index]
-            found[index] = round(max(end_ns - last_ns, 0)) + sum(
-                [max(min(pause.end_ns, end_ns) - pause.start_ns, 0) for pause in batch.pauses]
-            )
+            total_ns = round(end_ns - last_ns) if end_ns > last_ns else 0
+            for pause in batch.pauses:
+                total_ns += max(min(pause.end_ns, end_ns) - pause.start_ns, 0)
+            found[index] = total_ns
     return found
 
 

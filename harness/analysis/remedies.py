@@ -12,8 +12,8 @@ from harness.analysis.equality import Excuse, excuses
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check, probes
 from harness.analysis.metrics import is_counted, latencies_ms
+from harness.analysis.ruling import Assessment
 from harness.analysis.runs import Run, by_load, trusted
-from harness.analysis.verdict import Assessment
 from harness.core.request import QUEUE_FULL, Outcome
 from harness.records.plan import Conditions, Injection, PolicyInfo
 from harness.records.result import Result

@@ -9,9 +9,10 @@ from harness.analysis.capacity import decide_capacity
 from harness.analysis.comparison import compare, model_error_of
 from harness.analysis.gates import Check, policy_checks, shared_checks
 from harness.analysis.remedies import capacity_steps, next_steps
+from harness.analysis.ruling import Assessment, Ruling
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
 from harness.analysis.sweep import decide_sweep
-from harness.analysis.verdict import Assessment, Ruling, decide, decide_verification
+from harness.analysis.verdict import decide, decide_verification
 from harness.records.result import Result, Scenario
 
 

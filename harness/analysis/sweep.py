@@ -8,8 +8,8 @@ from itertools import combinations, pairwise
 from harness.analysis.findings import Finding
 from harness.analysis.gates import first_failure
 from harness.analysis.metrics import Objective
+from harness.analysis.ruling import Assessment, Ruling
 from harness.analysis.runs import Run, by_load, typical
-from harness.analysis.verdict import Assessment, Ruling
 from harness.records.result import Result
 from harness.records.sweep import CONDITIONS, Sweep, Value
 

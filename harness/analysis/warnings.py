@@ -8,9 +8,9 @@ from typing import Literal
 from harness.analysis.calls import has_calls
 from harness.analysis.findings import Finding, Quoted
 from harness.analysis.metrics import Objective, limits_on
+from harness.analysis.ruling import Refused
 from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.validity import Doubt
-from harness.analysis.verdict import Refused
 from harness.core.percentiles import samples_needed
 from harness.records.findings import Verdict
 from harness.records.result import Result

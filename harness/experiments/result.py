@@ -139,7 +139,7 @@ def show_result(console: Console, result: ExperimentResult, *, full: bool, logge
     show(console, shown.at(Place.FULL if full else Place.BRIEF), wrap=wrap)
     console.print()
     if not full:
-        say(console, MORE, "dim")
+        say(console, MORE if "report" in result._paths else "--full prints the rest.", "dim")
     for name, path in result._paths.items():
         say(console, f"{name.capitalize()}: {path}", "dim", wrap=False)
     tuning, chosen = result._summary.result.tuning, result.verdict.policy

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from harness.analysis.comparison import standing_of
 from harness.analysis.drift import at_speed
 from harness.analysis.findings import Quoted
+from harness.analysis.ruling import Incomplete, Worse
 from harness.analysis.runs import runs_of
 from harness.analysis.summary import summarise
-from harness.analysis.verdict import Incomplete, Worse
 from harness.analysis.warnings import WaitedForCpu
 from harness.execution.contender import Lineup
 from harness.experiments.capacity import MeasuredSearch, _step

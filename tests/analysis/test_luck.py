@@ -3,8 +3,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from harness.analysis.ruling import WinsHere
 from harness.analysis.summary import summarise
-from harness.analysis.verdict import WinsHere
 from harness.report.words.verdict import verdict
 from tests.support import ARTICLE, result
 

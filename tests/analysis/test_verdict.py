@@ -8,8 +8,8 @@ from harness.analysis import evidence, warnings
 from harness.analysis.advice import Remedy, Starving
 from harness.analysis.comparison import Dropped
 from harness.analysis.metrics import Objective
+from harness.analysis.ruling import Incomplete
 from harness.analysis.summary import summarise
-from harness.analysis.verdict import Incomplete
 from harness.core.errors import InputError
 from harness.records.findings import Retrieval, RetrievalScore, Verdict
 from harness.records.plan import ClassLimits, Fault, Limits

@@ -8,7 +8,7 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
-from harness.analysis import advice, evidence, verdict, warnings
+from harness.analysis import advice, evidence, ruling, warnings
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
 from harness.analysis.starvation import Starvation
@@ -29,8 +29,9 @@ def test_every_finding_of_the_analysis_has_a_wording():
     source = "".join(path.read_text() for path in Path(*words.__path__).parent.rglob("*.py"))
     kinds = [kind for kind in Finding.__subclasses__() if ".analysis." in kind.__module__]
     assert len(kinds) > 40
-    # A probe is worded as a field of its replication.
-    assert [k.__name__ for k in kinds if not re.search(rf"\b{k.__name__}\b", source)] == ["Probe"]
+    # These are worded as fields of what holds them.
+    unnamed = {k.__name__ for k in kinds if not re.search(rf"\b{k.__name__}\b", source)}
+    assert unnamed == {"Probe", "Crossover"}
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,7 @@ def test_every_finding_of_the_analysis_has_a_wording():
         (advice.Cause, "advice:_CAUSES"),
         (advice.Action, "advice:_ACTIONS"),
         (evidence.Plain, "checks:_PLAIN"),
-        (verdict.Plain, "verdict:_PLAIN"),
+        (ruling.Plain, "verdict:_PLAIN"),
         (warnings.Plain, "warnings:_PLAIN"),
         (Doubt.__annotations__["kind"], "warnings:_DOUBTS"),
     ],

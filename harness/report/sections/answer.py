@@ -7,9 +7,9 @@ from harness.analysis.calls import has_calls
 from harness.analysis.comparison import Comparison, compare
 from harness.analysis.gates import failures
 from harness.analysis.metrics import Objective, limits_on
+from harness.analysis.ruling import Assessment, Undecided
 from harness.analysis.runs import typical
 from harness.analysis.summary import Summary
-from harness.analysis.verdict import Assessment, Undecided
 from harness.analysis.warnings import weakens_verdict
 from harness.core.words import counted
 from harness.report.blocks import Block, Grid, Sentence, warn

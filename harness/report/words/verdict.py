@@ -3,7 +3,7 @@
 import math
 from statistics import fmean
 
-from harness.analysis import verdict as found
+from harness.analysis import ruling as found
 from harness.analysis.capacity import Holds, HoldsAbove
 from harness.analysis.comparison import Comparison
 from harness.analysis.equality import Excuse

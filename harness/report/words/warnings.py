@@ -2,8 +2,8 @@
 
 from harness.analysis import warnings as found
 from harness.analysis.findings import Quoted
+from harness.analysis.ruling import Refused
 from harness.analysis.validity import Doubt
-from harness.analysis.verdict import Refused
 from harness.core.errors import suggest
 from harness.core.words import counted
 from harness.report.text import milliseconds
