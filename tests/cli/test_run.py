@@ -180,8 +180,8 @@ def test_an_experiment_takes_its_traces_encoding(cli, tmp_path):
     text = "Zażółć gęślą jaźń, bo łódź płynie wśród źdźbeł"
     for encoding in ("cp1250", "utf-8"):
         (tmp_path / f"{encoding}.csv").write_text(f'arrival_ms,text\n0,"{text}"\n', encoding)
-    refused = cli("run", "--trace", "cp1250.csv")
-    assert refused.status == 2 and "--encoding" in refused.err
+    refused = cli("run", "--trace", "cp1250.csv", "--encoding", "utf-8")
+    assert refused.status == 2 and "line 2" in refused.err and "--encoding" in refused.err
     digests = {
         harness.run(
             trace=tmp_path / f"{name}.csv",
