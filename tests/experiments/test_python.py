@@ -91,7 +91,7 @@ def test_embed_gives_a_row_for_each_text():
         ({"min_gain": 5}, "Write 0.05"),
         ({"policies": [Policy]}, "an instance of a Policy"),
         ({"trace": None}, "--trace is missing"),
-        ({"tolerance": 0.1}, "is for a server"),
+        ({"tolerance": 0.1}, "no effect by itself. Add --url"),
     ],
 )
 def test_a_bad_keyword_is_a_clear_error(keywords, message):
