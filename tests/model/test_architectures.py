@@ -10,7 +10,8 @@ from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.model import sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
-from harness.model.manifest import Quantize, load_manifest
+from harness.model.load import load_manifest
+from harness.model.manifest import Quantize
 from harness.model.packed import attention, cache
 from harness.model.pin.init import pin
 from harness.model.tokenizer import Tokenizer
