@@ -366,7 +366,7 @@ class Options:
         NOT_NEGATIVE,
         _REMOTE,
         "The largest difference allowed in a component.",
-        shown="the manifest's, or 1e-5",
+        shown="the manifest's, or what rounding explains",
         panel=_URL,
         needs="urls function",
     )
