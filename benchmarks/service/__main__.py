@@ -129,7 +129,8 @@ if __name__ == "__main__":
         limits_ms = {name: times * unit_ms for name, times in LIMITS.items()}
         sample = pools["question"][:12] + pools["passage"][:3]
         one_by_one = 1000 * len(sample) / sum(alone(urls["before"], text)[0] for text in sample)
-        tune(options.xquad, limits_ms, 0.6 * one_by_one, served_on, folder)
+        # At a rate that it holds already, `tune` would have no reason to change anything.
+        tune(options.xquad, limits_ms, 1.1 * one_by_one, served_on, folder)
         urls["after"] = start(stack, "after", served_on, folder)
         cycles, seen = [], {}
         for url in urls.values():
@@ -138,7 +139,7 @@ if __name__ == "__main__":
             cycle = {}
             for name in random.Random(number).sample(list(urls), len(urls)):
                 so_far = [each for earlier in cycles for each in earlier[name]]
-                rate = next_rate(so_far, KIND, number) if so_far else 0.6 * one_by_one
+                rate = next_rate(so_far, KIND, number) if so_far else 0.8 * one_by_one
                 turn = trial(urls[name], pools, limits_ms, rate, options.turn_s, number, seen)
                 cycle[name] = [turn]
             cycles.append(cycle)
