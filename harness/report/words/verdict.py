@@ -215,7 +215,8 @@ def _engines(summary: Summary) -> str:
     if own is None:
         return ""
     others = [engine for engine in dict.fromkeys(engines) if engine not in (own, None)]
-    return f"Engine: {own}{''.join(f', compared with {engine}' for engine in others)}."
+    compared = f", compared with {' and '.join(others)}" if others else ""
+    return f"Engine: {own}{compared}."
 
 
 def rollback(summary: Summary) -> str | None:
