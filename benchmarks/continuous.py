@@ -2,8 +2,8 @@
 
 python -m benchmarks.continuous xquad.en.json [PART ...] [--out results/continuous.json]
 
-The parts are: latency, capacity, saturation, sharing and serving. T is the time of one 256-token
-request on the stock graph. Each ratio between policies is from one interleaved run.
+The parts are: latency, capacity, saturation, sharing, serving and documents. T is the time of one
+256-token request on the stock graph. Each ratio between policies is from one interleaved run.
 """
 
 import argparse
@@ -32,6 +32,8 @@ from harness.experiments.loads import capacity_per_s
 from harness.experiments.run import run_on
 from harness.experiments.runners.model import ModelRunner
 from harness.experiments.runners.simulator import Simulator
+from harness.model.load import load_manifest
+from harness.model.tokenizer import Tokenizer
 from harness.options.declared import Options
 from harness.policies.spec import BUILT_IN
 from harness.records.plan import ClassLimits, Conditions, Limits
@@ -40,6 +42,7 @@ from harness.workloads.generate import Arrivals
 from harness.workloads.making import make_trace
 
 QUERIES_A_SECOND = 5
+LONG_MODEL = "ibm-granite/granite-embedding-small-english-r2"
 
 
 def mix_at(rate, requests):
@@ -177,17 +180,55 @@ async def against(url):
     return rows
 
 
-def serving(_options):
-    words = [sys.executable, "-m", "harness", "serve", "--port", "0"]
+async def during_documents(url):
+    """One query during each of several sendings of a document, at a random moment of it."""
+    tokenizer, draw, rows = Tokenizer(load_manifest(LONG_MODEL)), random.Random(0), []
+    async with aiohttp.ClientSession() as session:
+        for tokens, times in ((1000, 20), (2000, 12), (8000, 6)):
+            document, idle, during, first = [tokenizer.text_of_length(tokens, 0)], [], [], 0
+            alone_s = min([(await ask(session, url, document))[1] for _ in range(2)])
+            for _ in range(times):
+                idle.append((await ask(session, url, QUESTIONS[:1]))[1])
+                sent = asyncio.create_task(ask(session, url, document))
+                await asyncio.sleep(draw.uniform(0.1, 0.8) * alone_s)
+                status, seconds = await ask(session, url, QUESTIONS[:1])
+                during.append(seconds)
+                first += not sent.done()
+                assert (status, (await sent)[0]) == (200, 200)
+            rows.append(
+                {
+                    "tokens": tokens,
+                    "answered_first": f"{first} of {times}",
+                    "document_ms": 1000 * alone_s,
+                    "idle_ms": 1000 * median(idle),
+                    "median_over_idle": median(during) / median(idle),
+                    "longest_over_idle": max(during) / median(idle),
+                    "longest_wait_over_document": (max(during) - median(idle)) / alone_s,
+                }
+            )
+    return rows
+
+
+def served(client, *flags):
+    words = [sys.executable, "-m", "harness", "serve", "--port", "0", *flags]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
         try:
-            return asyncio.run(against(server.stdout.readline().split()[-1]))
+            return asyncio.run(client(server.stdout.readline().split()[-1]))
         finally:
             server.terminate()
 
 
+def serving(_options):
+    return served(against)
+
+
+def documents(_options):
+    return served(during_documents, "--manifest", LONG_MODEL)
+
+
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (latency, capacity, saturation, sharing, serving)}
+    studies = latency, capacity, saturation, sharing, serving, documents
+    parts = {each.__name__: each for each in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xquad")
     parser.add_argument("parts", nargs="*", default=list(parts))

@@ -14,7 +14,7 @@ from harness.analysis.gates import Check, probes
 from harness.analysis.metrics import is_counted, latencies_ms
 from harness.analysis.ruling import Assessment
 from harness.analysis.runs import Run, by_load, trusted
-from harness.core.request import QUEUE_FULL, Outcome
+from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_STALLED, Outcome
 from harness.records.plan import Conditions, Injection, PolicyInfo
 from harness.records.result import Result
 from harness.records.trial import Mismatch
@@ -201,12 +201,18 @@ def _for_lost(
         return cause, Remedy("trace_deadline", otherwise=otherwise)
     if reason == QUEUE_FULL:
         return cause, _longer_queue(policy, conditions, run, lost[0])
+    if reason == TOO_MANY_INPUTS:
+        is_tei = "max_client_batch_size" in policy.settings or trial.batches is None
+        return cause, Remedy("raise", "max_client_batch_size" if is_tei else "max_call_texts")
     if outcome is Outcome.UNFINISHED:
         return cause, _to_drain(run)
     if conditions.faults:
         return cause, Remedy("without", "--fault")
     if trial.batches is None:
         return cause, Remedy("read_log")
+    if reason == WORKER_STALLED:
+        lighter = Remedy("lighter_batches", _size_setting(policy))
+        return cause, Remedy("raise", "--batch-timeout-ms", lighter)
     return cause, Remedy("lighter_batches", _size_setting(policy))
 
 

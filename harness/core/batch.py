@@ -7,6 +7,8 @@ from typing import Any, Literal
 from harness.core.request import Request
 
 LayoutKind = Literal["own", "longest", "fixed", "packed"]
+LONG_TOKENS, BLOCK_TOKENS = 512, 128
+"""A longer text goes through each layer a block at a time, and can pause after any block."""
 _set = object.__setattr__
 
 
@@ -88,7 +90,8 @@ class Job:
     layers: int = 0
     """0 for a job that runs whole. The fields from here on are for one that can pause."""
     number: int = 0
-    layers_done: int = 0
+    layers_done: float = 0
+    """With a fraction, if it paused within a layer."""
     since_ns: int = 0
     spent_ns: int = 0
     """How long it has held its worker, up to `since_ns`."""
@@ -96,12 +99,22 @@ class Job:
     """On resuming with fewer members: their places among the earlier ones."""
     beside: tuple[int, ...] = ()
     """The numbers of the jobs that stay paused on its worker. The worker forgets any other."""
-    one_layer: bool = False
-    """It is to pause after its next layer."""
+    one_step: bool = False
+    """It is to pause after its next step: a layer, or a block of one."""
 
     @property
     def lengths(self) -> list[int]:
         return [request.length for request in self.requests]
 
+    @property
+    def is_large(self) -> bool:
+        """It may rightly take any time, so it is stalled only if its worker stops working."""
+        return self.layout.occupied_positions(self.lengths) > LONG_TOKENS
+
+    @property
+    def steps_a_layer(self) -> int:
+        blocks = [-(-n // BLOCK_TOKENS) for n in self.lengths if n > LONG_TOKENS]
+        return sum(blocks) + (len(blocks) < len(self.requests))
+
     def view(self) -> Started:
-        return Started(self.requests, self.layers, self.layers_done, self.since_ns, self.note)
+        return Started(self.requests, self.layers, int(self.layers_done), self.since_ns, self.note)

@@ -80,6 +80,11 @@ class Policy:
         """Arrivals are rejected while this many requests wait or run. None: no limit."""
         return None
 
+    @property
+    def max_call_texts(self) -> int | None:
+        """A call of more texts is rejected whole. None: no limit."""
+        return None
+
     def new_state(self) -> Any:
         """Something to change while deciding. Each trial, and each server, gets a new one."""
         return None

@@ -127,6 +127,9 @@ class Referee:
     def max_open(self) -> int | None:
         return call_policy(self.name, "max_open", lambda: self._policy.max_open)
 
+    def max_call(self) -> int | None:
+        return call_policy(self.name, "max_call_texts", lambda: self._policy.max_call_texts)
+
     def _wake_up(self, decision: object, waiting: int, now_ns: int) -> int:
         is_time = type(decision) is int or isinstance(decision, numbers.Real | None)
         if isinstance(decision, bool) or not is_time:

@@ -47,6 +47,7 @@ class Outcome(StrEnum):
 OVERLONG = "overlong"
 NOT_TEXT = "not_text"
 QUEUE_FULL = "queue_full"
+TOO_MANY_INPUTS = "too_many_inputs"
 WORKER_RAISED = "worker_raised"
 WORKER_DIED = "worker_died"
 WORKER_STALLED = "worker_stalled"

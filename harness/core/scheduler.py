@@ -18,7 +18,14 @@ from collections.abc import Callable, Sequence
 from harness.core.batch import Job
 from harness.core.policy import Policy
 from harness.core.referee import Referee
-from harness.core.request import QUEUE_FULL, SMALL_CALL, WORKER_RAISED, Outcome, Request
+from harness.core.request import (
+    QUEUE_FULL,
+    SMALL_CALL,
+    TOO_MANY_INPUTS,
+    WORKER_RAISED,
+    Outcome,
+    Request,
+)
 from harness.core.waiting import Waiting, WaitingRoom
 
 OnEnd = Callable[[Request, Outcome, str | None, int], None]
@@ -44,7 +51,8 @@ class Scheduler:
         self._on_end = on_end
         self._max_queue, self._max_bulk_queue = max_queue, max_bulk_queue or max_queue
         self._max_open, self._prefetch = self._referee.max_open(), policy.prefetch
-        self._limited = (self._max_bulk_queue, self._max_open) != (None, None)
+        self._max_call = self._referee.max_call()
+        self._limited = (self._max_bulk_queue, self._max_open, self._max_call) != (None,) * 3
         self._max_paused, self._pause_always = self._referee.max_paused(), pause_always
         self._layers = layers if self._max_paused else 0
         self.can_pause, self.has_deadlines = bool(self._layers), False
@@ -86,9 +94,9 @@ class Scheduler:
         return max(0 if limit is None else depth - limit + 1, beyond_open, 0)
 
     def arrive(self, call: Sequence[Request], now_ns: int) -> None:
-        if self._limited and self.excess(len(call)):
+        if self._limited and (refusal := self._refusal(len(call))):
             for request in call:
-                self._on_end(request, Outcome.REJECTED, QUEUE_FULL, now_ns)
+                self._on_end(request, Outcome.REJECTED, refusal, now_ns)
             return
         if len(call) > SMALL_CALL:
             self._bulk.update([request.id for request in call])
@@ -136,14 +144,16 @@ class Scheduler:
                 asked.append(worker)
         return asked
 
-    def finish(self, job: Job, now_ns: int, failure: str | None = None, paused_at: int = 0) -> None:
+    def finish(
+        self, job: Job, now_ns: int, failure: str | None = None, paused_at: float = 0
+    ) -> None:
         """A worker ended or paused `job`. Members that were cancelled or expired stay so."""
         lost = [job]
         if self._layers:
             self._pausable.pop(job.worker, None)
             self._pausing.discard(job.worker)
             if paused_at:
-                job.spent_ns += now_ns - job.since_ns
+                job.spent_ns += 0 if job.is_large else now_ns - job.since_ns
                 job.layers_done, job.since_ns = paused_at, now_ns
                 self._paused[job.worker].append(job)
                 return
@@ -168,6 +178,11 @@ class Scheduler:
             return self._ask_again_ns
         deadline_ns = self._deadlines[0][0]
         return deadline_ns if self._ask_again_ns is None else min(deadline_ns, self._ask_again_ns)
+
+    def _refusal(self, call_size: int) -> str | None:
+        if call_size > (self._max_call or call_size):
+            return TOO_MANY_INPUTS
+        return QUEUE_FULL if self.excess(call_size) else None
 
     def _next_new(self, now_ns: int) -> Job | None:
         while self._ready or self._form(now_ns):
@@ -201,7 +216,7 @@ class Scheduler:
             job.kept = kept if len(kept) < len(job.requests) else None
             job.requests = tuple([job.requests[n] for n in kept])
         if job is not None and job.layout.kind == "packed":
-            job.layers, job.since_ns, job.one_layer = self._layers, now_ns, self._pause_always
+            job.layers, job.since_ns, job.one_step = self._layers, now_ns, self._pause_always
             job.beside = tuple([other.number for other in paused])
             self._pausable[worker] = job
         return job

@@ -186,7 +186,7 @@ class Offline:
         self, own: Contender, lengths: list[int], texts: list[str], first: int
     ) -> Iterator[_Cut]:
         """All arrive at once, on the virtual clock: at most as many as the policy would admit."""
-        size = own.policy.max_open or len(texts)
+        size = own.largest_call or len(texts)
         for start in range(0, len(texts), size):
             requests = [
                 Request(str(first + at + 1), n, 0, length_band(n), None, len(texts[at]), at - start)

@@ -63,6 +63,11 @@ class Contender:
         pauses = watched_call(name, "max_paused", lambda: self.policy.max_paused)
         return self.engine.layers if pauses else 0
 
+    @property
+    def largest_call(self) -> int | None:
+        """The most texts that its policy could ever admit at once."""
+        return min(filter(None, (self.policy.max_open, self.policy.max_call_texts)), default=None)
+
     def afresh(self) -> "Contender":
         """With a copy of the policy, so that no trial sees what another left behind."""
         source = self.source

@@ -25,7 +25,7 @@ class Done:
     failure: str | None = None
     vectors: Sequence[bytes] = ()
     """Float32, one for each of the job's requests."""
-    paused_at: int = 0
+    paused_at: float = 0
     """The layers that are done, if the job has only paused."""
 
 

@@ -125,7 +125,7 @@ class _Replay:
     def started(self, job: Job, now_ns: int) -> None:
         if job.layers_done:
             record = self._batches[job.number]
-            record.pauses += (Pause(record.end_ns or 0, now_ns, job.layers_done),)
+            record.pauses += (Pause(record.end_ns or 0, now_ns, int(job.layers_done)),)
             record.end_ns = None
         else:
             members = [request.index for request in job.requests]

@@ -13,7 +13,7 @@ from harness.machine.cpus import available_cpus, free_memory_bytes
 from harness.options.declared import Options
 from harness.policies.contender import Overrides, split_contender
 from harness.policies.load import load_policy, ranges_of
-from harness.policies.servers import Preset
+from harness.policies.servers import Preset, Tei
 from harness.policies.spec import BUILT_IN, settings_of, split_spec, with_settings
 
 PADDED = ("single", "longest", "buckets", "token-budget")
@@ -47,7 +47,7 @@ def shapes(cpus: int, workers: int | None, threads: int | None) -> list[tuple[in
 
 
 def families(
-    runner: Simulator, options: Options, baseline: str, lengths: list[int]
+    runner: Simulator, options: Options, baseline: str, lengths: list[int], largest_call: int
 ) -> list[Family]:
     """It calibrates for each manifest, engine and number of threads that has no cost model yet."""
     named = list(dict.fromkeys(map(str, options.policies[1:])))
@@ -67,7 +67,16 @@ def families(
             for own in _configurations(runner, options)
             for name in _usual(runner.lineup.contender(own.on("single")), baseline)
         ]
+    specs = [_taking(runner.lineup.contender(spec), largest_call) for spec in specs]
     return [_family(runner.lineup.contender(spec), lengths) for spec in dict.fromkeys(specs)]
+
+
+def _taking(own: Contender, largest_call: int) -> str:
+    """Its spec, with room for the traffic's calls, unless the user has set that."""
+    is_open = isinstance(own.policy, Tei) and "max_client_batch_size=" not in own.spec
+    if is_open and largest_call > (own.policy.max_call_texts or 0):
+        return with_settings(own.spec, {"max_client_batch_size": largest_call})
+    return own.spec
 
 
 def _configurations(runner: Simulator, options: Options, family: str = "") -> list[Overrides]:

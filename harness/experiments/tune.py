@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
@@ -63,7 +64,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     searched = stage(
         runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
     )
-    candidates = _candidates(experiment, runner, options, searched)
+    candidates = _candidates(experiment, runner, options, searched, whole)
     by_luck = partial(may_lead_by_luck, runner, SearchSetup(experiment.plan, searched))
     best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
     pareto = front(candidates)
@@ -129,12 +130,17 @@ def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
 
 
 def _candidates(
-    experiment: Experiment, runner: ReplicaSimulator, options: Options, workload: Workload
+    experiment: Experiment,
+    runner: ReplicaSimulator,
+    options: Options,
+    workload: Workload,
+    whole: Workload,
 ) -> list[Candidate]:
     tokenised, plan = workload.tokenised, experiment.plan
     lengths = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
     baseline = plan.policies[0].spec
-    space = families(runner, options, baseline, lengths or [tokenised.max_length])
+    largest_call = max(Counter(request.call for request in whole.timetable.requests).values())
+    space = families(runner, options, baseline, lengths or [tokenised.max_length], largest_call)
     named = all(isinstance(engine, str) for engine in options.engine)
     with judges(runner, SearchSetup(plan, workload), apart=named) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)

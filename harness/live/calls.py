@@ -8,7 +8,6 @@ from harness.core.request import OVERLONG, QUEUE_FULL, WORKER_DIED, WORKER_RAISE
 from harness.model.manifest import Manifest
 from harness.model.tokenizer import Tokenizer, Tokens
 
-TOO_MANY_INPUTS = "too_many_inputs"
 INVALID = "invalid_request"
 EXPIRED = "expired"
 NOT_FINITE = "not_finite"
@@ -20,7 +19,8 @@ _CAUSES = {
     EXPIRED: "the deadline passed before the vectors were ready. Try again later.",
     WORKER_RAISED: "the encoder failed on this call's batch. Try again.",
     WORKER_DIED: "a worker died with this call's batch, and is being replaced. Try again.",
-    WORKER_STALLED: "a worker stalled on this call's batch, and is being replaced. Try again.",
+    WORKER_STALLED: "a worker stalled on this call's batch, and is being replaced. If it was only "
+    "slow, raise --batch-timeout-ms.",
     NOT_FINITE: "the model gave NaN or infinity. Pin another export.",
     CLOSED: "the batcher was closed before it could serve this call. Send it to another.",
 }

@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from harness.core.errors import InputError
-from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
+from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, TOO_MANY_INPUTS, Outcome
 from harness.execution.contender import Contender
 from harness.execution.workers.memory import check_room
 from harness.execution.workers.pool import ProcessWorkers
@@ -25,7 +25,6 @@ from harness.live.calls import (
     EXPIRED,
     INVALID,
     NOT_FINITE,
-    TOO_MANY_INPUTS,
     BadInput,
     Call,
     Ending,
@@ -66,7 +65,7 @@ class Intake:
         setup = worker_setup(own, conditions)
         check_room([(setup, conditions.workers)])
         self._manifest, self._tokenizer = own.model.manifest, own.model.tokenizer
-        self._engine, self._max_texts = own.engine, own.policy.max_open
+        self._engine, self._max_texts = own.engine, own.largest_call
         self._conditions = conditions
         pool = partial(ProcessWorkers, setup, conditions.workers, conditions.batch_timeout_ms)
         self.live = Live(own, conditions, pool, own.layers if setup.in_layers else 0)

@@ -118,6 +118,15 @@ def cpu_time_ns(pid: int) -> int:
     return round(float(sum(psutil.Process(pid).cpu_times()[:2])) * 1e9)
 
 
+def is_working(pid: int) -> bool:
+    """Whether one of its threads has a CPU, or waits for one or for the disk."""
+    with suppress(psutil.Error):
+        threads = [each.id for each in psutil.Process(pid).threads()] if psutil.LINUX else [pid]
+        states = {psutil.Process(thread).status() for thread in threads}
+        return bool(states & {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP})
+    return False
+
+
 def pin(pid: int, cpus: Sequence[int]) -> None:
     """All its threads."""
     with suppress(OSError):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.core.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, Pooler, Rows, token_ids
 
@@ -18,6 +19,16 @@ def pad(rows: Rows, width: int, manifest: Manifest) -> tuple[NDArray[np.int64], 
         padded[: len(row)] = token_ids(row, manifest)
     # From lengths, never from IDs: the text "a [PAD] b" holds a real token with the padding ID.
     return ids, np.arange(width) < np.array([len(row) for row in rows])[:, None]
+
+
+class Piece(NamedTuple):
+    """Whole texts of a packed batch, or one block of a long text."""
+
+    rows: slice
+    keys: slice
+    """The rows of its texts, whole."""
+    inputs: dict[str, NDArray[Any]]
+    """`ids` and `positions` for its own rows, and `groups` for its texts."""
 
 
 class PackedBatch:
@@ -36,6 +47,27 @@ class PackedBatch:
             "positions": np.concatenate([positions[:length] for length in self.lengths]),
             "groups": np.array(groups, np.int64),
         }
+        self.whole = Piece(slice(0, len(ids)), slice(0, len(ids)), self.inputs)
+
+    def pieces(self) -> list[Piece]:
+        """The short texts together, and then each long one in blocks."""
+        if self.lengths[-1] <= LONG_TOKENS:
+            return [self.whole]
+        groups, found = self.inputs["groups"], []
+        short = groups[groups[:, 1] <= LONG_TOKENS]
+        if end := int(short.prod(axis=1).sum()):
+            found.append(self._piece(slice(0, end), slice(0, end), short))
+        for length in self.lengths[short[:, 0].sum() :]:
+            text, end = slice(end, end + length), end + length
+            found += [
+                self._piece(slice(at, min(at + BLOCK_TOKENS, end)), text, np.array([[1, length]]))
+                for at in range(text.start, end, BLOCK_TOKENS)
+            ]
+        return found
+
+    def _piece(self, rows: slice, keys: slice, groups: NDArray[np.int64]) -> Piece:
+        own = {name: self.inputs[name][rows] for name in ("ids", "positions")}
+        return Piece(rows, keys, own | {"groups": groups})
 
     def vectors(self, states: Floats, pooler: Pooler) -> Floats:
         """From the last layer's states, in the rows' order."""
@@ -45,46 +77,72 @@ class PackedBatch:
         return pooler.pool((states[end - length : end] for _, end, length in spans), self.rows)
 
 
-Step = Callable[[PackedBatch, Floats | None], Floats]
-"""One layer: from the batch and the states of the layer before, to its own states."""
+Stage = Callable[[Piece, list[Floats]], list[Floats]]
+"""From what the stage before gave for the whole batch, to its own arrays for a piece's rows.
+
+The first gives the embeddings, and the second adds queries, keys and values. Then each layer is
+one: its attention, its dense layers, and the next layer's queries, keys and values. Cut so, a
+stage needs no result of its own for any other row.
+"""
+OPENING_STAGES = 2
 
 
 class Pass:
-    """One batch on its way through the layers. It holds a row of states for each token."""
+    """One batch on its way through the layers, a step at a time."""
 
     def __init__(
-        self, rows: Rows, steps: Sequence[Step], manifest: Manifest, pooler: Pooler
+        self, rows: Rows, stages: Sequence[Stage], manifest: Manifest, pooler: Pooler
     ) -> None:
-        self.layers = len(steps)
-        self.done = 0
-        self._rows, self._steps, self._manifest, self._pooler = rows, steps, manifest, pooler
-        self._batch: PackedBatch | None = None
-        self._states: Floats | None = None
+        self.layers = len(stages) - OPENING_STAGES
+        self._stages, self._manifest, self._pooler = stages, manifest, pooler
+        self._stage, self._carried = 0, list[Floats]()
+        self._lay_out(rows)
+
+    @property
+    def done(self) -> float:
+        """In layers."""
+        stages = max(self._stage - 1, 0) + len(self._parts) / len(self._pieces)
+        return max(stages - 1, stages / OPENING_STAGES)
 
     def step(self) -> None:
-        """Run the next layer. The first includes the embeddings."""
-        if self.done == self.layers or not self._rows:
-            raise ValueError("the pass has no layer left to run, or no row")
-        if self._batch is None:
-            self._batch = PackedBatch(self._rows, self._manifest)
-        self._states = self._steps[self.done](self._batch, self._states)
-        self.done += 1
+        """Run the next layer or, for a long text, the next block of it."""
+        if self._stage == len(self._stages):
+            raise ValueError("the pass has no layer left to run")
+        while self._stage < (OPENING_STAGES if len(self._pieces) == 1 else 1):
+            self._run()
+        self._run()
 
     def keep(self, places: Sequence[int]) -> None:
-        """Go on with the current rows at `places`, in that order, and drop the others."""
-        self._rows = [self._rows[place] for place in places]
-        old, states = self._batch, self._states
-        self._batch = self._states = None
-        if old is None or states is None or not self._rows:
-            return
-        self._batch = PackedBatch(self._rows, self._manifest)
-        is_picked = self.done == self.layers and self._manifest.pools_first_token
-        sizes = [1] * len(old.lengths) if is_picked else old.lengths
-        own = dict(zip(old.order, np.split(states, list(accumulate(sizes))[:-1]), strict=True))
-        self._states = np.concatenate([own[places[index]] for index in self._batch.order])
+        """Go on with the current rows at `places`, in that order. A begun stage restarts."""
+        old = self._batch
+        self._lay_out([old.rows[place] for place in places])
+        is_picked = self._stage == len(self._stages) and self._manifest.pools_first_token
+        cuts = list(accumulate([1] * len(old.lengths) if is_picked else old.lengths))[:-1]
+        for number, rows in enumerate(self._carried):
+            own = dict(zip(old.order, np.split(rows, cuts), strict=True))
+            self._carried[number] = np.concatenate([own[places[n]] for n in self._batch.order])
+
+    @property
+    def states(self) -> Floats:
+        """The last layer's."""
+        if self._stage < len(self._stages):
+            raise ValueError("the pass has layers left to run")
+        return self._carried[0]
 
     def vectors(self) -> Floats:
         """After the last step: a vector for each row, pooled and normalised, in the rows' order."""
-        if self.done < self.layers or self._batch is None or self._states is None:
-            raise ValueError("the pass has layers left to run, or no row")
-        return self._batch.vectors(self._states, self._pooler)
+        return self._batch.vectors(self.states, self._pooler)
+
+    def _lay_out(self, rows: Rows) -> None:
+        self._batch = PackedBatch(rows, self._manifest)
+        self._pieces, self._parts = self._batch.pieces(), list[list[Floats]]()
+
+    def _run(self) -> None:
+        pieces, parts = self._pieces if self._stage else [self._batch.whole], self._parts
+        if self._stage == len(self._stages) - 1 and self._manifest.pools_first_token:
+            pieces = [piece for piece in pieces if piece.rows.start == piece.keys.start]
+        parts.append(self._stages[self._stage](pieces[len(parts)], self._carried))
+        if len(parts) == len(pieces):
+            joined = map(np.concatenate, zip(*parts, strict=True))
+            self._carried, self._parts = list(joined) if parts[1:] else parts[0], []
+            self._stage += 1

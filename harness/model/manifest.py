@@ -45,6 +45,7 @@ _ADDED: dict[str, Any] = {
     "include_prompt": True,
     "truncate_prompt": False,
     "lowercase": False,
+    "split_whitespace": False,
     "truncate_dim": None,
     "config": None,
     "dense": (),
@@ -110,6 +111,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     include_prompt: bool = True
     truncate_prompt: bool = False
     lowercase: bool = False
+    split_whitespace: bool = False
     max_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH_LIMIT)]
     overlong: Literal["reject", "truncate"] = "reject"
     truncation_side: Literal["right", "left"] = "right"

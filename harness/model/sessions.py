@@ -1,6 +1,7 @@
 """ONNX Runtime's sessions on a model's graphs, and the one place that sets their options."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import onnxruntime as ort
 
 from harness.core.errors import InputError, MachineError, suggest
-from harness.model.batches import PackedBatch, pad
+from harness.model.batches import Piece, pad
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, Pooler, Rows
 
@@ -83,23 +84,27 @@ class PaddedSession:
 
 
 class PackedSession:
-    """The whole packed graph, or one step of it."""
+    """The whole packed graph, or one stage of it."""
 
     def __init__(self, path: Path, manifest: Manifest, threads: int, shared: bool = False) -> None:
         session = open_session(path, manifest, threads, derived=True, shared=shared)
         self._session, self._manifest = session, manifest
-        self._inputs = [wanted.name for wanted in session.get_inputs()]
-        self._outputs = [session.get_outputs()[0].name]
+        names = [wanted.name for wanted in session.get_inputs()]
+        self._given = [name for name in names if name in ("ids", "positions", "groups")]
+        self._carried = [name for name in names if name not in self._given]
+        self._outputs = [output.name for output in session.get_outputs()]
 
-    def run(self, batch: PackedBatch, states: Floats | None = None) -> Floats:
-        """`states` are the step before's. They go to the one input that the batch does not fill."""
-        feed = {name: batch.inputs.get(name, states) for name in self._inputs}
+    def run(self, piece: Piece, carried: Sequence[Floats] = ()) -> list[Floats]:
+        feed = {name: piece.inputs[name] for name in self._given}
+        spans = piece.rows, piece.rows, piece.keys, piece.keys
+        for name, rows, span in zip(self._carried, carried, spans, strict=False):
+            feed[name] = rows[span]
         try:
-            found: Floats = self._session.run(self._outputs, feed)[0]
+            found: list[Floats] = self._session.run(self._outputs, feed)
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             raise InputError(
                 f"manifest {self._manifest.name}: the packed graph failed on a batch of "
-                f"{sum(batch.lengths)} tokens. Check that the tokenizer is the model's own. "
+                f"{piece.keys.stop} tokens. Check that the tokenizer is the model's own. "
                 f"The cause: {runtime_cause(error)}."
             ) from error
         return found

@@ -70,6 +70,11 @@ class Tokenizer:
             self._inner.normalizer = tokenizers.normalizers.Sequence(
                 [step for step in steps if step is not None]
             )
+        if manifest.split_whitespace:
+            splits = [tokenizers.pre_tokenizers.WhitespaceSplit(), self._inner.pre_tokenizer]
+            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+                [split for split in splits if split is not None]
+            )
         self.min_length = self.count("")
         for name in (None, *manifest.prompts):
             if (least := self.count("", name)) > manifest.max_length:

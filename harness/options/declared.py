@@ -219,7 +219,7 @@ class Options:
         _USUAL.batch_timeout_ms,
         POSITIVE,
         _SERVE,
-        "Replace a worker that holds one batch for longer.",
+        "Replace a worker that holds one batch for longer, unless it is at work on a large one.",
         panel=_SERVING,
         local_only=_THERE,
     )

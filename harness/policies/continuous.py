@@ -3,6 +3,10 @@
 Each text gets a tag when it arrives: the tokens that its call will have had once it is served,
 counted from the queue's clock. The least tag goes first. So a small call passes a large one, and
 large ones take turns. The clock moves on as work is done, so that no tag waits for ever.
+
+Calls that open with a long text share their tags with others of about that length, as if they were
+one large call. Once started, such a text gives way to short ones whatever its tag, up to `patience`
+times its own tokens.
 """
 
 import heapq
@@ -45,6 +49,8 @@ class _Note:
     tag: float
     owed: bool
     """It runs on its level's guaranteed share, and so does not give way."""
+    yields_until: float = field(default=0, repr=False)
+    """For a batch with a long text: what its queue's `short_served` may reach at its expense."""
 
 
 @dataclass
@@ -56,7 +62,10 @@ class _Queue:
     other: list[_Entry] = field(default_factory=list)
     calls: dict[str, tuple[float, int]] = field(default_factory=dict)
     """Where each call's texts end on the clock, and their tokens so far."""
+    long_ends: dict[int, float] = field(default_factory=dict)
+    """The same for the long texts that open a call, by the octave of their length."""
     clock: float = 0
+    short_served: int = 0
     owed_tokens: float = 0
     short_turn: int = 0
     """Short texts go first for so many tokens, so that none waits for a run of overdue batches."""
@@ -65,9 +74,12 @@ class _Queue:
     def add(self, request: Request, weight: float, patience: float) -> None:
         end, tokens = self.calls.get(request.call, (0, 0))
         start, size = max(end, self.clock), request.length / weight
-        small = tokens < SMALL_TOKENS
+        small = tokens < SMALL_TOKENS and request.length <= SMALL_TOKENS
+        if not (tokens or small):
+            start = max(start, self.long_ends.get(octave := request.length.bit_length(), 0))
+            self.long_ends[octave] = start + size
         self.calls[request.call] = start + size, tokens + request.length
-        tag = start + (size if tokens else _head_start(request.length) / weight)
+        tag = start + (_head_start(request.length) / weight if small and not tokens else size)
         short = not tokens and request.length <= SHORT_TOKENS
         entry = _Entry(tag, request.index, start, small, request)
         heapq.heappush(self.short if short else self.other, entry)
@@ -135,16 +147,22 @@ class Continuous(Policy):
         ]
         level = max(owed) if owed else min(heads)
         queue, taken = self.state[level], list[_Entry]()
+        if any(self._yields(batch) for batch in waiting.paused):
+            queue.short_turn = max(queue.short_turn, 1)
         short = queue.front(waiting) is queue.short
         while (heap := queue.front(waiting)) and (not taken or self._joins(taken, heap[0], now_ns)):
             taken.append(heapq.heappop(heap))
         tokens = sum([entry.request.length for entry in taken])
         queue.clock = max(queue.clock, taken[0].start)
         queue.short_turn = queue.short_turn - tokens if short else tokens * bool(queue.short)
+        queue.short_served += tokens * short
         queue.owed_tokens = queue.owed_tokens - tokens if owed else 0
         for lower in {*heads, *paused}:
             self.state[lower].owed_tokens += LOWER_SHARE * tokens * (lower > level)
-        return Batch([entry.request for entry in taken], _Note(level, taken[-1].tag, bool(owed)))
+        note = _Note(level, taken[-1].tag, bool(owed))
+        if any(entry.request.length > SMALL_TOKENS for entry in taken):
+            note.yields_until = queue.short_served + self.patience * tokens
+        return Batch([entry.request for entry in taken], note)
 
     def should_pause(self, batch: Started, waiting: Waiting, now_ns: int) -> bool:
         note: _Note = batch.note
@@ -153,10 +171,13 @@ class Continuous(Policy):
         level = min(heads)
         if level != note.level:
             return level < note.level
+        if self._yields(batch):
+            return True
+        head, others = heads[level], len(waiting.paused) - (batch in waiting.paused)
+        if head.request.length > SMALL_TOKENS and others >= self.max_paused - 1:
+            return False  # The last place is kept, so that a long text can always pause.
         # Work of about the same size gains too little from a pause to be worth the other's delay.
-        return heads[level].tag < note.tag and 2 * heads[level].request.length <= _tokens_left(
-            batch
-        )
+        return head.tag < note.tag and 2 * head.request.length <= _tokens_left(batch)
 
     def resume(self, waiting: Waiting, now_ns: int) -> Started | None:
         for batch in waiting.paused:
@@ -172,6 +193,11 @@ class Continuous(Policy):
 
     def tuning_ranges(self, lengths: Sequence[int]) -> Ranges:
         return {"max_tokens": TOKEN_BUDGETS[:9], "patience": (2, 3, 5, 8, 12, 16, 24, 40)}
+
+    def _yields(self, batch: Started) -> bool:
+        """Whether a short text waits, and this batch has a long one that must let it by."""
+        queue = self.state[batch.note.level]
+        return bool(queue.short) and queue.short_served < batch.note.yields_until
 
     def _heads(self, waiting: Waiting) -> dict[int, _Entry]:
         fronts = {level: queue.front(waiting, by_tag=True) for level, queue in self.state.items()}

@@ -47,6 +47,7 @@ class Tei(Preset):
     max_batch_tokens: int = 16384
     max_batch_requests: int = 8
     max_concurrent_requests: int = 512
+    max_client_batch_size: int = 32
 
     prefetch: ClassVar[int] = 1
 
@@ -64,6 +65,10 @@ class Tei(Preset):
     def max_open(self) -> int:
         return self.max_concurrent_requests
 
+    @property
+    def max_call_texts(self) -> int:
+        return self.max_client_batch_size
+
     def tuning_ranges(self, lengths: Sequence[int]) -> Ranges:
         # Its ONNX back end overrides --max-batch-requests, so that is not searched.
         # Below the longest text, it refuses to start or else cuts texts short.
@@ -74,7 +79,8 @@ class Tei(Preset):
         return (
             f"text-embeddings-router --max-batch-tokens {self.max_batch_tokens} "
             f"--max-batch-requests {self.max_batch_requests} "
-            f"--max-concurrent-requests {self.max_concurrent_requests}"
+            f"--max-concurrent-requests {self.max_concurrent_requests} "
+            f"--max-client-batch-size {self.max_client_batch_size}"
         )
 
     def warning(self, max_length: int) -> str | None:
@@ -87,8 +93,8 @@ class Tei(Preset):
 
     def __post_init__(self) -> None:
         self._derive("max_batch_requests")
-        require_count("max_batch_tokens", self.max_batch_tokens)
-        require_count("max_concurrent_requests", self.max_concurrent_requests)
+        for name in ("max_batch_tokens", "max_concurrent_requests", "max_client_batch_size"):
+            require_count(name, getattr(self, name))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 
 from harness.core.errors import InputError
-from harness.core.request import QUEUE_FULL, Outcome
+from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, Outcome
 from harness.files.places import KEY_VARIABLE
 from harness.model.manifest import Manifest
 from harness.remote.api import Api, NoSuchPath
@@ -29,6 +29,9 @@ _HARMLESS_QUERY = "api-version"
 # Two servers give a refusal the status of a failure, so only their words tell it from one.
 _OLLAMA_IS_FULL = b"maximum pending requests exceeded"
 _TOO_LONG_FOR_LLAMA_CPP = b"is too large to process"
+# Text Embeddings Inference's words, under 413 before version 1.9 and under 422 since.
+_TOO_MANY_FOR_TEI = b"maximum allowed batch size"
+_TOO_LONG_FOR_TEI = b"must have less than"
 
 TOO_LARGE = "too_large"
 # A well-formed reply can still fail one of its inputs, in these ways.
@@ -120,6 +123,10 @@ class Route:
         if status == 503 and (self.protocol == "ollama" or _OLLAMA_IS_FULL in body):
             return Answer(Outcome.REJECTED, QUEUE_FULL)
         if status == 500 and _TOO_LONG_FOR_LLAMA_CPP in body:
+            return Answer(Outcome.REJECTED, TOO_LARGE)
+        if status in (413, 422) and _TOO_MANY_FOR_TEI in body:
+            return Answer(Outcome.REJECTED, TOO_MANY_INPUTS)
+        if status == 422 and _TOO_LONG_FOR_TEI in body:
             return Answer(Outcome.REJECTED, TOO_LARGE)
         # Text Embeddings Inference says 424 when its back end fails, and 408 is a timeout.
         refused = 400 <= status < 500 and status not in (408, 424)

@@ -166,3 +166,11 @@ def test_verify_forces_a_pause_after_every_layer():
     assert [[pause.layers_done for pause in b.pauses] for b in trial.batches] == [
         [1, 2, 3, 4, 5]
     ] * 3
+
+
+@pytest.mark.parametrize("spec", ["single", "continuous"])
+def test_a_long_text_that_makes_progress_has_not_stalled(spec):
+    arrivals = [(0, 8002), (100, 7)]
+    assert play(spec, arrivals, batch_timeout_ms=50).outcome == ["completed"] * 2
+    stuck = play(spec, arrivals, batch_timeout_ms=50, faults=(Fault("stall", 0),))
+    assert stuck.reason[0] == "worker_stalled"

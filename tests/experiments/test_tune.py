@@ -117,23 +117,26 @@ def test_it_weighs_the_listed_engines_and_no_other(monkeypatch):
     monkeypatch.setitem(ENGINES, "other", ENGINES["onnxruntime"])
     runner = Simulator(Lineup(MINILM, find_cost=lambda engine: cost_model()))
     for listed, suffixes in (([], {""}), (["onnxruntime", "other"], {"", "engine=other"})):
-        found = space.families(runner, Options(workers=1, threads=1, engine=listed), "single", [5])
+        found = space.families(
+            runner, Options(workers=1, threads=1, engine=listed), "single", [5], 1
+        )
         assert {family.spec.partition("@")[2] for family in found} == suffixes
 
 
 def test_a_model_that_cannot_be_packed_shares_in_whole_batches():
     runner = Simulator(Lineup(MINILM), replace(cost_model(), packed=None))
-    found = space.families(runner, Options(workers=1, threads=1), "single", [5, 50])
+    found = space.families(runner, Options(workers=1, threads=1), "single", [5, 50], 1)
     assert [family.spec for family in found] == [*space.PADDED, "continuous:pack=false"]
 
 
 def test_what_a_family_fixes_narrows_its_other_choices(predicted):
     options = Options(policies=["single", "packed@threads=2"])
-    found = space.families(Simulator(Lineup(MINILM), cost_model()), options, "single", [5])
+    found = space.families(Simulator(Lineup(MINILM), cost_model()), options, "single", [5], 1)
     assert [family.spec for family in found] == ["packed@workers=1,threads=2"]
 
 
 def test_teis_budget_is_never_below_the_models_limit():
     runner = Simulator(Lineup(replace(MINILM, max_length=600)), cost_model())
-    (family,) = space.families(runner, Options(), "tei", [5, 50])
+    (family,) = space.families(runner, Options(), "tei", [5, 50], 150)
     assert min(family.ranges["max_batch_tokens"]) == 600
+    assert family.spec.startswith("tei:max_client_batch_size=150")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
-from harness.model import sessions
+from harness.model import batches, sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
 from harness.model.load import load_manifest
 from harness.model.manifest import Quantize
@@ -79,12 +79,15 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
 @pytest.mark.parametrize("name", ["xlm-roberta", "mpnet", "modernbert", "qwen3"])
 def test_long_texts_in_blocks_of_queries_give_the_same_vectors(name, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path))  # These graphs differ from the usual.
-    monkeypatch.setattr(attention, "_LONGEST_AT_ONCE", 5)
-    monkeypatch.setattr(attention, "_BLOCK", 3)
+    for module in (attention, batches):
+        monkeypatch.setattr(module, "LONG_TOKENS", 5)
+        monkeypatch.setattr(module, "BLOCK_TOKENS", 3)
     monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)
     manifest = pin(str(SAVED / name), out=tmp_path / "m", given={"overlong": "truncate"}).manifest
     texts, by_prompt = expected_of(name)
+    engine, rows = engine_for(manifest), rows_of(manifest, texts)
     for layout in (Layout.longest(), Layout.packed()):
-        found = engine_for(manifest).encode(rows_of(manifest, texts), layout)
+        found = engine.encode(rows, layout)
         np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
+    np.testing.assert_allclose(in_steps(engine, rows), found, atol=1e-6, rtol=0)
     assert capfd.readouterr().err == ""

@@ -254,3 +254,36 @@ def test_a_workload_that_the_model_cannot_read_gets_a_warning():
     assert (tokenizer.unknown_share(plain), tokenizer.unknown_share(foreign)) == (0, 0.75)
     assert tokenizer.unknown_warning(plain) is tokenizer.unknown_warning([]) is None
     assert tokenizer.unknown_warning(foreign).startswith("75% of")
+
+
+@pytest.mark.parametrize("name", ["modernbert", "qwen3"])
+def test_a_rotary_model_is_not_limited_by_its_position_embeddings(copy, builds, name):
+    copy(name, {"config.json": {"max_position_embeddings": 8}, SENTENCE: {"max_seq_length": 102}})
+    manifest = pin("model", given={"overlong": "truncate"}).manifest
+    texts, by_prompt = expected_of(name)
+    rows = [tokens.ids for tokens in Tokenizer(manifest).encode(texts)]
+    assert max(map(len, rows)) > 8
+    found = engine_for(manifest).encode(rows, Layout.packed())
+    np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
+
+
+def test_a_chat_template_with_no_modules_is_refused_unless_the_user_pools(copy, builds):
+    folder = copy("qwen3", {"tokenizer_config.json": {"chat_template": "{{ messages }}"}})
+    assert not pin("model", out=folder / "with-modules.toml").doubts
+    (folder / "modules.json").unlink()
+    with pytest.raises(InputError, match="chat template and no modules"):
+        pin("model")
+    assert "without the chat template" in str(pin("model", given={"pooling": "last"}).doubts)
+
+
+def test_outer_whitespace_adds_a_token_only_under_a_stored_manifest(copy, builds):
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    kind = {"tokenizer_class": "XLMRobertaTokenizer"}
+    copy(
+        "xlm-roberta",
+        {"tokenizer.json": {"pre_tokenizer": metaspace}, "tokenizer_config.json": kind},
+    )
+    manifest = pin("model").manifest
+    new, old = Tokenizer(manifest), Tokenizer(replace(manifest, split_whitespace=False))
+    assert {new.count(text) for text in ("a b", "a b ", " a b\n", "a \t b")} == {old.count("a b")}
+    assert old.count("a b ") == old.count("a b") + 1

@@ -6,10 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from harness import Batcher
 from harness.core.batch import Layout
 from harness.model import sessions
+from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
-from tests.model.tiny import engine_for
+from harness.model.model import Model
+from harness.model.pin.init import pin
+from tests.model.tiny import SAVED, engine_for
 
 pytestmark = pytest.mark.usefixtures("shared_builds")
 
@@ -76,4 +80,40 @@ def test_steps_never_load_the_whole_graph_and_counting_them_loads_nothing(monkey
     engine = engine_for(load_manifest(miniature))
     assert (engine.layers, opened) == (6, [])
     engine.load(Layout.packed(), in_layers=True)
-    assert opened == [f"step-000{number}.onnx" for number in range(6)]
+    assert opened == [f"step-000{number}.onnx" for number in range(8)]
+
+
+@pytest.mark.parametrize("engine_name", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize("name", ["modernbert", "qwen3"])
+def test_a_long_text_can_pause_after_each_block_and_lose_its_neighbours(
+    name, engine_name, tmp_path
+):
+    given = {"max_length": 1100}
+    manifest = pin(str(SAVED / name), out=tmp_path / "m.toml", given=given).manifest
+    engine = open_engine(Model(manifest), 1, engine_name)
+    rows = [row % 15 for row in rows_of(1100, 7, 513, 512)]
+    expected = engine.encode(rows, Layout.packed())
+    np.testing.assert_allclose(engine.encode(rows, Layout.longest()), expected, atol=1e-5, rtol=0)
+    running, steps = engine.begin(rows), []
+    while running.done < running.layers:
+        running.step()
+        steps.append(running.done)
+    assert np.array_equal(running.vectors(), expected)
+    assert steps == sorted(set(steps))
+    assert len(steps) > (1 + 5 + 9) * (running.layers - 1)
+    running = engine.begin(rows)
+    for _ in range(20):
+        running.step()
+    running.keep([1, 0])
+    while running.done < running.layers:
+        running.step()
+    assert np.array_equal(running.vectors(), expected[[1, 0]])
+
+
+@pytest.mark.parametrize("policy", ["single", "continuous"])
+def test_a_worker_that_is_busy_with_a_long_text_has_not_stalled(policy, tmp_path):
+    pinned = pin(str(SAVED / "qwen3"), out=tmp_path / "m.toml", given={"max_length": 8192})
+    text = Model(pinned.manifest).tokenizer.text_of_length(8002, 0)
+    with Batcher(policy, manifest=pinned.path, batch_timeout_ms=20) as batcher:
+        assert np.isfinite(batcher.embed_blocking([text])).all()
+        assert batcher.stats().restarts == 0

@@ -20,8 +20,9 @@ if not find_spec("openvino"):  # `importorskip` would import it with its usage r
 from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError
+from harness.model import batches
 from harness.model.download import sha256_of
-from harness.model.engines.openvino import attention, engine, graphs, layers, runtime
+from harness.model.engines.openvino import engine, graphs, layers, runtime
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest, PinnedFile
@@ -89,8 +90,8 @@ def test_every_layout_gives_the_vectors_of_sentence_transformers(name, saved, mo
 
     # As for long texts and large batches.
     rows, expected = rows[:4], expected[:4]
-    monkeypatch.setattr(attention, "_LONGEST_AT_ONCE", 5)
-    monkeypatch.setattr(attention, "_BLOCK", 7)
+    monkeypatch.setattr(batches, "LONG_TOKENS", 5)
+    monkeypatch.setattr(batches, "BLOCK_TOKENS", 7)
     monkeypatch.setattr(layers, "_MOST_ROWS", 24)
     for layout in (Layout.longest(), PACKED):
         assert_close(running.encode(rows, layout), expected)

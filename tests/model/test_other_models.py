@@ -82,7 +82,7 @@ def test_weights_above_2_gb_match_sentence_transformers(tmp_path, monkeypatch):
 
 
 def test_a_reranker_is_refused(cli):
-    ran = cli("manifest", "init", "cross-engine/ms-marco-MiniLM-L6-v2")
+    ran = cli("manifest", "init", "cross-encoder/ms-marco-MiniLM-L6-v2")
     assert (ran.status, "not an embedding model" in ran.err) == (2, True)
 
 

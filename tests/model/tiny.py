@@ -38,7 +38,7 @@ def expected_of(name):
 
 def in_steps(engine, rows):
     running = engine.begin(rows)
-    for _ in range(running.layers):
+    while running.done < running.layers:
         running.step()
     return running.vectors()
 

@@ -181,3 +181,11 @@ def test_optimal_bounds_match_a_full_search(seed):
 
     inner = itertools.combinations(sorted(set(lengths)), 2)
     assert padded(optimal_bounds(lengths, 3)) == min(padded((*two, max(lengths))) for two in inner)
+
+
+def test_tei_refuses_a_call_of_more_texts_than_its_client_batch_size():
+    call = [{"arrival_ms": 0, "tokens": 9, "call": "bulk"}] * 33
+    assert set(play("tei", call).outcomes.values()) == {"rejected"}
+    assert set(play("tei", call[1:]).outcomes.values()) == {"completed"}
+    assert set(play("tei:max_client_batch_size=33", call).outcomes.values()) == {"completed"}
+    assert load_policy("tei").flags().endswith("--max-client-batch-size 32")

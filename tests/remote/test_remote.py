@@ -345,6 +345,15 @@ def test_a_traces_calls_go_out_whole(run):
         ),
         ("openai", 503, "Loading model", "failed", "http_503"),
         ("openai", 500, "input (602 tokens) is too large to process.", "rejected", "too_large"),
+        *(
+            ("tei", status, words, "rejected", reason)
+            for status in (413, 422)
+            for words, reason in [
+                ("batch size 150 > maximum allowed batch size 32", "too_many_inputs"),
+                ("`inputs` must have less than 512 tokens. Given: 602", "too_large"),
+            ]
+        ),
+        ("tei", 422, "missing field `inputs`", "rejected", "http_422"),
         ("ollama", 500, "model failed to load", "failed", "http_500"),
     ],
 )

@@ -22,7 +22,7 @@ from harness.execution.workers.conduct import Conduct, EngineFault, lost, thread
 from harness.execution.workers.messages import Ready, Warming, WorkerSetup
 from harness.execution.workers.thread import ThreadChild
 from harness.machine.child import Child
-from harness.machine.cpus import allowed_cpus
+from harness.machine.cpus import allowed_cpus, is_working
 from harness.records.plan import Fault
 
 START_TIMEOUT_NS = 300 * NS_PER_S
@@ -55,8 +55,8 @@ class _Worker:
         with suppress(psutil.Error):
             process = psutil.Process(self.child.pid)
             self.worked_s = sum(process.cpu_times()[:2])
-            busy = process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-            self.idle_ns = 0 if busy or self.worked_s > before_s else self.idle_ns + LOOK_NS
+            busy = self.worked_s > before_s or is_working(process.pid)
+            self.idle_ns = 0 if busy else self.idle_ns + LOOK_NS
             return self.idle_ns < patience_ns and self.has_time()
         return False
 
@@ -124,12 +124,22 @@ class ProcessWorkers:
         worker = self._numbered[job.worker]
         worker.job, worker.overdue_ns = job, now_ns + self._timeout_ns - job.spent_ns
         rows = [] if job.layers_done else [self._row(request) for request in job.requests]
-        steps = (job.number, job.kept, job.beside, job.one_layer) if job.layers else None
+        steps = (job.number, job.kept, job.beside, job.one_step) if job.layers else None
         strike = None if fault is None else (fault.kind, fault.stall_ms)
         self._send(worker, (rows, (job.layout.kind, job.layout.width), steps, strike))
 
     def pause(self, worker: int, now_ns: int) -> None:
         self._send(self._numbered[worker], None)
+
+    def may_take_long(self, job: Job | None) -> bool:
+        """A foreign engine may be busy for ever, so its work is no sign of progress."""
+        return bool(job and job.is_large and not self._foreign)
+
+    def is_progressing(self, number: int) -> bool:
+        worker = self._numbered[number]
+        return self.may_take_long(worker.job) and (
+            is_working(worker.child.pid) or bool(_readable([worker.descriptor], 0))
+        )
 
     def give_up(self, worker: int) -> None:
         """Take it for stalled at the next `wait`."""
@@ -157,6 +167,8 @@ class ProcessWorkers:
                 continue
             if not (worker.job or worker.warming) and worker.still_loading(self._patience_ns):
                 worker.overdue_ns = now_ns + LOOK_NS
+            elif worker.overdue_ns and self.is_progressing(worker.number):
+                worker.overdue_ns = now_ns + self._timeout_ns
             else:
                 self._replace(worker, WORKER_STALLED, ended)
         return now_ns, ended

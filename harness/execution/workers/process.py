@@ -66,9 +66,9 @@ class Worker:
         number: int,
         kept: list[int] | None,
         beside: tuple[int, ...],
-        one_layer: bool,
-    ) -> tuple[list[bytes], int]:
-        """Layers until the end or a pause: the vectors, or else how many layers are done."""
+        one_step: bool,
+    ) -> tuple[list[bytes], float]:
+        """Steps until the end or a pause: the vectors, or else how many layers are done."""
         paused = self._paused
         if not rows and beside and self._setup.inject == "wrong-resume":
             paused[number], paused[beside[0]] = paused[beside[0]], paused[number]
@@ -80,7 +80,7 @@ class Worker:
             batch.step()
             if batch.done == batch.layers:
                 return [vector.tobytes() for vector in batch.vectors()], 0
-            if one_layer or self._wants_pause():
+            if one_step or self._wants_pause():
                 self._paused[number] = batch
                 return [], batch.done
 

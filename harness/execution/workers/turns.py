@@ -40,7 +40,7 @@ TakeTurn = Callable[[int], int]
 
 @dataclass
 class _Running:
-    """A job, or one layer of it, that a worker is really busy with. With no job, it is loading."""
+    """A job, or one step of it, that a worker is really busy with. With no job, it is loading."""
 
     job: Job | None
     start_ns: int
@@ -78,8 +78,8 @@ class TurnWorkers:
         self._rested_ns = 0
         running = _Running(job, start_ns, now_ns + self._timeout_ns - job.spent_ns)
         running.stall_ns = round(((fault and fault.stall_ms) or 0) * NS_PER_MS)
-        # Layers go one at a time, so that a pause falls where this clock says, and not the wall.
-        self._send(running, replace(job, one_layer=True) if job.layers else job, fault)
+        # Steps go one at a time, so that a pause falls where this clock says, and not the wall.
+        self._send(running, replace(job, one_step=True) if job.layers else job, fault)
 
     def pause(self, worker: int, now_ns: int) -> None:
         self._pause_ns[worker] = self._now_ns + self._driver_ns()
@@ -106,8 +106,8 @@ class TurnWorkers:
         self, at_ns: int, worker: int, done: Done | None, ran: _Running, ended: list[Done]
     ) -> None:
         asked = self._pause_ns.get(worker, math.inf) <= at_ns
-        if done is not None and done.paused_at and not (asked or done.job.one_layer):
-            onward = replace(done.job, layers_done=done.paused_at, kept=None, one_layer=True)
+        if done is not None and done.paused_at and not (asked or done.job.one_step):
+            onward = replace(done.job, layers_done=done.paused_at, kept=None, one_step=True)
             self._send(_Running(done.job, at_ns, ran.overdue_ns, 0, done.busy_ns), onward, None)
             return
         if done is not None:
@@ -136,7 +136,11 @@ class TurnWorkers:
         doubt_ns = 0 if hurry and not self._disturbed else _UNREPORTED_WAIT_NS
         reached = {worker: self._reached_ns(worker, doubt_ns) for worker in self._running}
         for worker, running in self._running.items():
-            if reached[worker] >= running.overdue_ns:
+            if reached[worker] < running.overdue_ns:
+                continue
+            if self._pool.is_progressing(worker):
+                running.overdue_ns = reached[worker] + self._timeout_ns
+            else:
                 self._pool.give_up(worker)
         reached_ns = min(reached.values())
         if reached_ns >= self._turn_ends_ns or self._wall_ns() >= self._turn_limit_ns:
@@ -169,7 +173,8 @@ class TurnWorkers:
             if done.failure is None:
                 took_ns = self._undisturbed_ns(took_ns, done.busy_ns, running)
             end_ns = running.start_ns + took_ns
-            if end_ns > running.overdue_ns and done.failure is None:  # It ended between two looks.
+            late = end_ns > running.overdue_ns and not pool.may_take_long(done.job)
+            if late and done.failure is None:  # It ended between two looks.
                 pool.replace(worker)
                 done = Done(done.job, failure=WORKER_STALLED)
             if done.failure == WORKER_STALLED:

@@ -53,11 +53,13 @@ class VirtualWorkers:
         busy_ns, overhead_ns = self._timing(job, now_ns - self._idle_since_ns[job.worker])
         done = Done(job, busy_ns)
         if job.layers:
-            left = job.layers - job.layers_done
-            done.busy_ns = busy_ns * left // job.layers
-            if job.one_layer and left > 1:
-                done.busy_ns, done.paused_at = done.busy_ns // left, job.layers_done + 1
+            each, left = _steps(job)
+            done.busy_ns = busy_ns * left // (job.layers * each)
+            if job.one_step and left > 1:
+                done.busy_ns, done.paused_at = done.busy_ns // left, job.layers - (left - 1) / each
         took_ns, allowed_ns = done.busy_ns + overhead_ns, self._timeout_ns - job.spent_ns
+        if took_ns >= allowed_ns and job.is_large:
+            allowed_ns *= took_ns // allowed_ns + 1
         if fault is not None and fault.kind == "stall":
             took_ns += allowed_ns if fault.stall_ms is None else round(fault.stall_ms * NS_PER_MS)
         elif fault is not None:
@@ -71,12 +73,12 @@ class VirtualWorkers:
         end_ns, _, done = self._events[place]
         if done is None or done.paused_at or not done.busy_ns:
             return
-        left = done.job.layers - done.job.layers_done
-        layer_ns = max(done.busy_ns // left, 1)
-        if spared := min((end_ns - now_ns) // layer_ns, left - 1):
-            done.busy_ns -= spared * layer_ns
-            done.paused_at = done.job.layers - spared
-            self._events[place] = (end_ns - spared * layer_ns, worker, done)
+        each, left = _steps(done.job)
+        step_ns = max(done.busy_ns // left, 1)
+        if spared := min((end_ns - now_ns) // step_ns, left - 1):
+            done.busy_ns -= spared * step_ns
+            done.paused_at = done.job.layers - spared / each
+            self._events[place] = (end_ns - spared * step_ns, worker, done)
             heapq.heapify(self._events)
 
     def wait(self, until_ns: int | None) -> tuple[int, Sequence[Done]]:
@@ -96,6 +98,12 @@ class VirtualWorkers:
                 self.free.append(worker)
                 self._idle_since_ns[worker] = now_ns
         return now_ns, ended
+
+
+def _steps(job: Job) -> tuple[int, int]:
+    """Those of each layer, and those that are left."""
+    each = job.steps_a_layer
+    return each, max(round((job.layers - job.layers_done) * each), 1)
 
 
 def predicted_timing(model: CostModel, seed: int, scale: float = 1.0) -> Timing:

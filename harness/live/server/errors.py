@@ -2,13 +2,12 @@
 
 import math
 
-from harness.core.request import QUEUE_FULL, WORKER_DIED, WORKER_RAISED
+from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_DIED, WORKER_RAISED
 from harness.live.calls import (
     BROKEN,
     CLOSED,
     EXPIRED,
     INVALID,
-    TOO_MANY_INPUTS,
     BadInput,
     NotServed,
 )

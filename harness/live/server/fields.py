@@ -13,7 +13,8 @@ from typing import Any
 
 import msgspec
 
-from harness.live.calls import INVALID, TOO_MANY_INPUTS
+from harness.core.request import TOO_MANY_INPUTS
+from harness.live.calls import INVALID
 from harness.live.server.errors import ApiError, invalid
 
 _CHANGE_VECTORS = (

@@ -1,7 +1,7 @@
 """The parts that an architecture is described with. Every graph is written from a `Network`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from harness.model.pooling import Floats
@@ -88,3 +88,9 @@ class Network:
     norm_first: bool = False
     """A layer's norms come before its two halves, where BERT's come after."""
     final_norm: Norm | None = None
+
+    def for_length(self, length: int) -> "Network":
+        """Rotary positions come from no table, so any length will do."""
+        if self.positions is None and self.distance_bias is None:
+            return replace(self, max_length=length)
+        return self

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from harness.core.batch import Layout
-from harness.model.batches import PackedBatch, Pass
+from harness.model.batches import OPENING_STAGES, PackedBatch, Pass
 from harness.model.engines.engine import Engine
 from harness.model.packed.cache import GRAPH_FILE, steps_in
 from harness.model.pooling import Floats, Row
@@ -19,7 +19,7 @@ class OnnxRuntime(Engine[Row]):
         if layout.kind != "packed":
             return self._padded.run(inputs, self.model.pooler, layout.width)
         batch = PackedBatch(inputs, self.model.manifest)
-        return batch.vectors(self._packed.run(batch), self.model.pooler)
+        return batch.vectors(self._packed.run(batch.whole)[0], self.model.pooler)
 
     def prepare(self, layout: Layout) -> None:
         _ = self.model.packed_graphs() if layout.kind == "packed" else self.model.stock_graph()
@@ -29,7 +29,9 @@ class OnnxRuntime(Engine[Row]):
 
     @cached_property
     def layers(self) -> int:
-        return 0 if self.why_not_packed else len(steps_in(self.model.packed_graphs()))
+        if self.why_not_packed:
+            return 0
+        return len(steps_in(self.model.packed_graphs())) - OPENING_STAGES
 
     def begin(self, inputs: list[Row]) -> Pass:
         steps = [session.run for session in self._steps]

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from harness.core.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.model.architectures.network import Attention, Network
 from harness.model.packed.writer import GraphWriter
 
 _UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
 _SEEN = np.float32(0)
-_LONGEST_AT_ONCE = 512
-_BLOCK = 128
 _LOOP_INPUTS = (
     helper.make_tensor_type_proto(TensorProto.INT64, []),
     helper.make_tensor_type_proto(TensorProto.BOOL, []),
@@ -62,12 +61,16 @@ class AttentionWriter:
         each_head = op("Reshape", rows, [-1, attention.key_heads, size])
         return op("Reshape", op("Gather", each_head, shared, axis=1), [-1, heads * size])
 
-    def packed(self, whole: list[str], attention: Attention, groups: str) -> str:
-        """`groups` has a pair (texts, length) for each run. A lone run is not copied out."""
+    def packed(self, whole: list[str], attention: Attention, groups: str, positions: str) -> str:
+        """`groups` has a pair (texts, length) for each run. A lone run is not copied out.
+
+        Of a lone long text, the queries may be only those at `positions`.
+        """
         op = self._op
 
         def one_group() -> list[str]:
-            return [self._attend(whole, attention, op("Reshape", groups, [2]))]
+            skipped = op("Cast", op("Gather", positions, [0]), to=TensorProto.INT64)
+            return [self._attend(whole, attention, op("Reshape", groups, [2]), skipped=skipped)]
 
         def each_group() -> list[str]:
             sizes = op("ReduceProd", groups, [1])
@@ -94,10 +97,18 @@ class AttentionWriter:
         padding = op("Unsqueeze", op("Where", mask, _SEEN, _UNSEEN), [1, 2])
         return self._attend(whole, attention, op("Shape", mask), padding)
 
-    def _attend(self, parts: list[str], attention: Attention, shape: str, padding: str = "") -> str:
+    def _attend(
+        self,
+        parts: list[str],
+        attention: Attention,
+        shape: str,
+        padding: str = "",
+        skipped: str = "",
+    ) -> str:
         """One rectangle. `padding` is [texts, 1, 1, length], and is added to the scores."""
         op = self._op
-        cube = op("Concat", shape, [attention.heads * attention.head_size], axis=0)
+        width = attention.heads * attention.head_size
+        cube = op("Concat", op("Gather", shape, [0]), [-1, width], axis=0)
         shaped = [op("Reshape", part, cube) for part in parts]
         length = op("Gather", shape, [1])
 
@@ -107,15 +118,19 @@ class AttentionWriter:
             return [self._kernel(shaped, attention, bias, attention.causal)]
 
         def in_blocks() -> list[str]:
-            return [self._in_blocks(shaped, attention, length, padding)]
+            return [
+                self._in_blocks(shaped, attention, length, padding, skipped or op.constant([0]))
+            ]
 
-        if self._max_length <= _LONGEST_AT_ONCE:
+        if self._max_length <= LONG_TOKENS:
             return op("Flatten", *at_once(), axis=2)
-        is_short = op("LessOrEqual", length, _LONGEST_AT_ONCE)
+        is_short = op("LessOrEqual", length, LONG_TOKENS)
         branches = {"then_branch": op.subgraph(at_once), "else_branch": op.subgraph(in_blocks)}
         return op("Flatten", op("If", is_short, **branches), axis=2)
 
-    def _in_blocks(self, shaped: list[str], attention: Attention, length: str, padding: str) -> str:
+    def _in_blocks(
+        self, shaped: list[str], attention: Attention, length: str, padding: str, skipped: str
+    ) -> str:
         """A few queries at a time, each block with only the keys that it can see.
 
         The kernel holds all of its scores at once: gigabytes, for a text of 8,192 tokens.
@@ -123,19 +138,21 @@ class AttentionWriter:
         op = self._op
         behind = self._max_length if attention.window is None else attention.window
         ahead = 0 if attention.causal else behind
+        given = op("Shape", shaped[0], start=1, end=2)
 
         def step(index: str, go_on: str, done: str) -> list[str]:
-            start = op("Mul", index, [_BLOCK])
-            queries = _Span(start, op("Min", op("Add", start, _BLOCK), length))
-            first, last = op("Sub", start, behind), op("Add", queries.end, ahead)
+            start = op("Mul", index, [BLOCK_TOKENS])
+            rows = _Span(start, op("Min", op("Add", start, BLOCK_TOKENS), given))
+            queries = _Span(*(op("Add", end, skipped) for end in rows))
+            first, last = op("Sub", queries.start, behind), op("Add", queries.end, ahead)
             keys = _Span(op("Max", first, 0), op("Min", last, length))
-            spans = zip(shaped, (queries, keys, keys), strict=True)
+            spans = zip(shaped, (rows, keys, keys), strict=True)
             parts = [op("Slice", part, *span, [1]) for part, span in spans]
             bias = self._bias(attention, queries, keys, padding, attention.causal)
             context = self._kernel(parts, attention, bias, causal=False)
             return [op("Identity", go_on), op("SequenceInsert", done, context)]
 
-        count = op("Squeeze", op("Div", op("Add", length, _BLOCK - 1), _BLOCK))
+        count = op("Squeeze", op("Div", op("Add", given, BLOCK_TOKENS - 1), BLOCK_TOKENS))
         body = op.subgraph(step, _LOOP_INPUTS)
         return op(
             "ConcatFromSequence", op("Loop", count, None, op("SequenceEmpty"), body=body), axis=1

@@ -76,13 +76,13 @@ def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
 
 def _derive(manifest: Manifest, files: ModelFiles, folder: Path, report: Report) -> int:
     """Write the graphs, and return the size of their vocabulary."""
-    network = _read(manifest, files)
+    recipe = cache.Recipe.of(manifest)
+    network = _read(manifest, files).for_length(recipe.positions)
     if manifest.max_length > network.max_length:
         raise InputError(
             f"max_length is {manifest.max_length}, and the model has {network.max_length} "
             "positions; lower max_length."
         )
-    recipe = cache.Recipe.of(manifest)
     calibration = None
     if recipe.calibrated_with:
         report("calibrating")
@@ -116,7 +116,7 @@ def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
     del stock
     release_freed_memory()
     packed = PackedSession(cache.folder_of(manifest) / cache.GRAPH_FILE, manifest, 1)
-    found = batch.vectors(packed.run(batch), pooler)
+    found = batch.vectors(packed.run(batch.whole)[0], pooler)
     if found.shape != expected.shape:
         raise UnknownArchitecture(f"output {manifest.output} is not the last layer's states")
     # Each test is written so that NaN fails it.

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import msgspec
 
+from harness.core.batch import LONG_TOKENS
 from harness.core.errors import HarnessError, InputError, MachineError
 from harness.files.places import cache_folder
 from harness.machine.child import Child
 from harness.model.download import ModelFiles, sha256_of
 from harness.model.manifest import Manifest
 
-BUILDER_VERSION = 10
+BUILDER_VERSION = 11
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 PADDED_FILE = "padded.onnx"
@@ -54,6 +55,8 @@ class Recipe(msgspec.Struct, frozen=True):
     blocked: bool
     calibrated_with: str | None
     """The SHA-256 of the tokenizer that reads the calibration texts, if there are any."""
+    positions: int
+    """Those that a rotary model's graphs cover."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> "Recipe":
@@ -66,6 +69,7 @@ class Recipe(msgspec.Struct, frozen=True):
             calibrated_with=(
                 manifest.tokenizer.sha256 if manifest.quantize == "int8-calibrated" else None
             ),
+            positions=max(manifest.max_length, LONG_TOKENS),
         )
 
 

@@ -57,6 +57,7 @@ def sample_rows(manifest: Manifest, network: Network) -> Rows:
         prefix="",
         prompts={},
         lowercase=False,
+        split_whitespace=False,
         max_length=longest,
         overlong="truncate",
         truncation_side="right",

@@ -2,7 +2,7 @@
 
 The packed graph takes `ids` and `positions` for each token, and `groups`, a pair (texts, length)
 for each run of equally long texts. It gives a row for each token, or under CLS pooling for each
-text. A step is the same nodes, cut out between two layers. The padded graph has the inputs and
+text. A stage is the same nodes, cut out before two attentions. The padded graph has the inputs and
 the output of an export.
 
 States are never three-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm
@@ -12,6 +12,7 @@ into SkipLayerNormalization: that kernel takes five times as long as the two apa
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +60,14 @@ def write_graphs(
     folder: Path,
     on_layer: Callable[[int, int], object],
 ) -> None:
-    hidden, graphs = network.words.shape[1], {}
+    hidden, graphs, widths = network.words.shape[1], {}, dict[str, int]()
     with atomic_writer(folder / WEIGHTS_FILE) as weights:
         op = GraphWriter(weights, WEIGHTS_FILE)
         writer = _NetworkWriter(op, network)
         packed = writer.packed_batch()
         padded = writer.padded_batch() if recipe.padded else None
-        states, inputs = writer.embed(packed), _PACKED_INPUTS
+        states = writer.embed(packed)
+        cuts = [[], [states]]
         padded_states = writer.embed(padded) if padded else ""
         for number in range(network.depth):
             layer, is_last = network.layer(number), number == network.depth - 1
@@ -74,16 +76,20 @@ def write_graphs(
                 layer, seen = fold(layer, calibration[number], network.norm_first)
             dense = partial(_dense_layers, op, recipe, seen)
             first_only = is_last and recipe.first_token_only
-            states = writer.layer(states, layer, dense, packed, first_only)
-            if is_last:
-                states = writer.norm(states, network.final_norm)
-            output = _value(states, TensorProto.FLOAT, [None, hidden])
-            graphs[step_file(number)] = op.serialize(inputs, output)
-            inputs = (output, *_PACKED_INPUTS[1:])
+            states, cut = writer.layer(states, layer, dense, packed, first_only)
+            cuts.append(cut)
+            widths |= dict.fromkeys(cut[1:], layer.attention.query.weight.shape[1])
             if padded:
-                padded_states = writer.layer(padded_states, layer, dense, padded)
+                padded_states, _ = writer.layer(padded_states, layer, dense, padded)
             on_layer(number + 1, network.depth)
-        graphs[GRAPH_FILE] = op.serialize(_PACKED_INPUTS, output)
+        cuts.append([writer.norm(states, network.final_norm)])
+        values = [
+            [_value(name, TensorProto.FLOAT, [None, widths.get(name, hidden)]) for name in cut]
+            for cut in cuts
+        ]
+        for number, (inputs, outputs) in enumerate(pairwise(values)):
+            graphs[step_file(number)] = op.serialize([*inputs, *_PACKED_INPUTS], *outputs)
+        graphs[GRAPH_FILE] = op.serialize(_PACKED_INPUTS, *values[-1])
         if padded:
             shape = op("Concat", op("Shape", "input_ids"), [hidden], axis=0)
             rows = writer.norm(padded_states, network.final_norm)
@@ -108,7 +114,7 @@ def calibrate(network: Network, manifest: Manifest, folder: Path) -> Calibration
             dense = FloatLayers(op, blocked=False)
             for number in range(network.depth):
                 dense.inputs.clear()
-                states = writer.layer(states, network.layer(number), lambda _: dense, packed)
+                states, _ = writer.layer(states, network.layer(number), lambda _: dense, packed)
                 output = _value(states, TensorProto.FLOAT, [None, network.words.shape[1]])
                 read = [_value(op("Identity", x), TensorProto.FLOAT, None) for x in dense.inputs]
                 graph_path.write_bytes(op.serialize(inputs, output, *read))
@@ -138,7 +144,8 @@ class _NetworkWriter:
         self._words = op.constant(network.words)
 
     def packed_batch(self) -> _Batch:
-        return _Batch("ids", "positions", partial(self._attention.packed, groups="groups"))
+        attend = partial(self._attention.packed, groups="groups", positions="positions")
+        return _Batch("ids", "positions", attend)
 
     def padded_batch(self) -> _Batch:
         op = self._op
@@ -164,15 +171,19 @@ class _NetworkWriter:
         dense_for: Callable[[str], DenseLayers],
         batch: _Batch,
         first_only: bool = False,
-    ) -> str:
-        """`dense_for` gives the dense layers for inputs with as many rows as a value has."""
+    ) -> tuple[str, list[str]]:
+        """Its states; and what enters its attention: states, queries, keys and values.
+
+        `dense_for` gives the dense layers for inputs with as many rows as a value has.
+        """
         op, attention, norm_first = self._op, layer.attention, self._network.norm_first
         dense = dense_for(states)
         entered = self.norm(states, layer.attention_norm) if norm_first else states
         *turned, values = dense.project(entered, [attention.query, attention.key, attention.value])
         queries, keys = self._turn(turned, attention, batch)
         shared = [self._attention.share(rows, attention) for rows in (keys, values)]
-        context = batch.attend([queries, *shared], attention)
+        cut = [states, queries, *shared]
+        context = batch.attend(cut[1:], attention)
         if first_only:  # From here on no token affects another.
             is_first = op("Equal", batch.positions, np.int32(0))
             states, context = (op("Compress", x, is_first, axis=0) for x in (states, context))
@@ -182,8 +193,8 @@ class _NetworkWriter:
         entered = self.norm(states, norm)
         change = dense.feed_forward(entered, layer.feed_forward, norm)
         if norm_first:
-            return op("Add", change, states)
-        return self.norm(op("Add", change, entered), layer.feed_forward_norm)
+            return op("Add", change, states), cut
+        return self.norm(op("Add", change, entered), layer.feed_forward_norm), cut
 
     def norm(self, rows: str, norm: Norm | None) -> str:
         if norm is None:

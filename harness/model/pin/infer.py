@@ -58,7 +58,14 @@ def infer(
         return infer(source, choose_graph(source, None), settings_from, given)
     graph_pools = pooling.value == "none"
     settings = _settings(found, flags, pooling) | _graph_settings(found, weights, flags, pooling)
-    if (limit := found.position_limit()) and (length := settings["max_length"]).value > limit:
+    if found.wraps_in_chat and not (any_architecture or graph_pools or "pooling" in flags):
+        raise InputError(
+            f"{source.name} has a chat template and no modules.json, so sentence-transformers "
+            "wraps each text in a chat, and batch-budget does not. Use --engine "
+            "sentence-transformers; or, for the bare texts, give `manifest init` --pooling."
+        )
+    limit, length = found.position_limit(), settings["max_length"]
+    if limit and length.value > limit and not found.is_rotary:
         raise InputError(
             f"the maximum length is {length.value} ({length.origin}), and {source.name} has "
             f"positions for {limit} tokens. Give `manifest init` --max-length {limit} or less."

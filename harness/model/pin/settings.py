@@ -24,6 +24,9 @@ _POOLING_OF = {
 }
 _SCORING_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 _USUAL_MAX_LENGTH = 512
+# For these, transformers splits a text at whitespace, whether or not tokenizer.json does.
+_SPLITTING = {"xlm-roberta": "XLMRobertaTokenizer", "camembert": "CamembertTokenizer"}
+_ROTARY_FAMILIES = ("modernbert", "qwen3")
 # Keys of tokenizer_config.json with which transformers overrides a part of tokenizer.json.
 _OVERRIDES = {
     "do_lower_case": ("normalizer", "BertNormalizer", "lowercase"),
@@ -48,6 +51,9 @@ class _Config(Struct):
     pad_token_id: int | None = None
     max_position_embeddings: int | None = None
     n_positions: int | None = None
+    rope_theta: Any = None
+    rope_parameters: Any = None
+    rotary_emb_base: Any = None
     name_or_path: str = field(name="_name_or_path", default="")
 
 
@@ -68,6 +74,8 @@ class _TokenizerConfig(Struct):
     pad_token: str | _Token | None = None
     model_max_length: float | None = None  # "No limit" is written as 1e30.
     truncation_side: str | None = None
+    tokenizer_class: str | None = None
+    chat_template: Any = None
 
 
 class ModelSettings:
@@ -148,6 +156,11 @@ class ModelSettings:
         found, (file, transformer) = {}, self._stated.transformer
         if transformer.do_lower_case:
             found["lowercase"] = Setting(True, file)
+        kind = _tokenizer_config(self._own).tokenizer_class
+        kind = kind or _SPLITTING.get(self._config.model_type, "")
+        splits = "WhitespaceSplit" in str(self._tokenizer.pre_tokenizer)
+        if kind.removesuffix("Fast") in _SPLITTING.values() and not splits:
+            found["split_whitespace"] = Setting(True, f"transformers' {kind}")
         if (side := self.truncation_side()).value == "left":
             found["truncate_prompt"] = Setting(True, side.origin)
         if self._stated.has("Pooling") and not self._stated.pooling[2] and not graph_pools:
@@ -177,9 +190,25 @@ class ModelSettings:
         positions = self._config.max_position_embeddings or self._config.n_positions
         return positions - self.position_offset().value if positions else None
 
+    @property
+    def is_rotary(self) -> bool:
+        """It has no table of positions, so `position_limit` is only a default."""
+        config = self._config
+        named = config.rope_theta or config.rope_parameters or config.rotary_emb_base
+        return bool(named) or config.model_type in _ROTARY_FAMILIES
+
+    @property
+    def wraps_in_chat(self) -> bool:
+        """With no modules.json, sentence-transformers puts each text into any chat template."""
+        files = self._stated.source.files
+        template = _tokenizer_config(self._stated).chat_template or "chat_template.jinja" in files
+        return bool(template) and "modules.json" not in files
+
     def assumptions(self, graph_pools: bool) -> Iterator[str]:
         """Where the model's files may ask for other vectors than the manifest gives."""
         yield from self._stated.assumptions()
+        if self.wraps_in_chat:
+            yield "texts go in without the chat template, which sentence-transformers applies"
         if graph_pools and self._stated.has("Pooling") and not self._stated.pooling[2]:
             yield "the graph may pool the prompt too, although include_prompt is false"
         file = self._own.transformer_file("tokenizer_config.json")

@@ -7,7 +7,7 @@ from harness.analysis.equality import Excuse
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
 from harness.analysis.remedies import Found, Injected, Late, Lost
-from harness.core.request import QUEUE_FULL, Outcome
+from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, Outcome
 from harness.core.words import counted
 from harness.report.words import checks, verification
 
@@ -130,6 +130,8 @@ def _fate(lost: Lost) -> str:
         return "expired at the deadline"
     if lost.reason == QUEUE_FULL:
         return "met a full queue"
+    if lost.reason == TOO_MANY_INPUTS:
+        return "came in a call of more texts than it takes at once"
     if lost.outcome is Outcome.UNFINISHED:
         return "had not finished when the replay ended"
     verb = "" if lost.outcome is Outcome.FAILED else "got "

@@ -1,19 +1,16 @@
 """Attention, a rectangle of equally long texts at a time, so that no text meets another."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from harness.model.architectures.network import Attention, Network
+from harness.model.batches import Piece
 from harness.model.engines.openvino.runtime import Graph
 from harness.model.pooling import Floats
 
 _UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
 _SEEN = np.float32(0)
-_LONGEST_AT_ONCE = 512
-_BLOCK = 256
 
 
 class Attender:
@@ -23,44 +20,33 @@ class Attender:
         self._attention, self._distance_bias = attention, network.distance_bias
         self._plain, self._biased = graphs
 
-    def run(
-        self, parts: list[Floats], groups: list[list[int]], mask: NDArray[np.bool_] | None
-    ) -> Floats:
-        """`parts` are queries, keys and values. `groups` has (texts, length) for each rectangle.
+    def run(self, piece: Piece, parts: list[Floats], mask: NDArray[np.bool_] | None) -> Floats:
+        """`parts` are the piece's queries, keys and values.
 
         A padded batch is one rectangle, and its `mask` is true for each text's own tokens.
         """
         context, start = np.empty_like(parts[0]), 0
-        padding = None if mask is None else np.where(mask, _SEEN, _UNSEEN)[:, None, None]
-        for texts, length in groups:
-            end, shape = start + texts * length, (texts, length, *context.shape[1:])
-            *shaped, out = (rows[start:end].reshape(shape) for rows in (*parts, context))
-            for some, queries, keys in self._pieces(texts, length):
-                spans = zip(shaped, (queries, keys, keys), strict=True)
-                inputs = [each[some, span] for each, span in spans]
-                if keys.stop - keys.start == 1:
-                    # If OpenVINO's first call has one key, it reuses that kernel for more, wrongly.
-                    out[some, queries] = inputs[2]
-                    continue
-                bias = self._bias(queries, keys, None if padding is None else padding[some])
-                (self._biased if bias else self._plain).run(inputs + bias, [out[some, queries]])
-            start = end
-        context[start:] = 0
+        skipped = piece.rows.start - piece.keys.start
+        for texts, length in piece.inputs["groups"].tolist():
+            end, shape = start + texts * length, (texts, -1, *context.shape[1:])
+            *inputs, out = (rows[start:end].reshape(shape) for rows in (*parts, context))
+            queries = slice(skipped, skipped + out.shape[1])
+            keys, start = self._seen(queries, length), end
+            inputs[1:] = [each[:, keys] for each in inputs[1:]]
+            if keys.stop - keys.start == 1:
+                # If OpenVINO's first call has one key, it reuses that kernel for more, wrongly.
+                out[:] = inputs[2]
+                continue
+            own = None if mask is None else mask.ravel()[piece.keys].reshape(texts, 1, 1, length)
+            bias = self._bias(queries, keys, None if own is None else np.where(own, _SEEN, _UNSEEN))
+            (self._biased if bias else self._plain).run(inputs + bias, [out])
         return context.reshape(len(context), -1)
 
-    def _pieces(self, texts: int, length: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Texts, queries and keys. A long text goes a block of queries at a time, each with only
-        the keys that it can see, so that memory does not grow with the square of its length.
-        """
-        if length <= _LONGEST_AT_ONCE:
-            yield slice(texts), slice(0, length), slice(0, length)
-            return
+    def _seen(self, queries: slice, length: int) -> slice:
+        """The keys that any of these queries can see."""
         behind = length if self._attention.window is None else self._attention.window
         ahead = 0 if self._attention.causal else behind
-        for text, start in np.ndindex(texts, -(-length // _BLOCK)):
-            queries = slice(start * _BLOCK, min((start + 1) * _BLOCK, length))
-            keys = slice(max(queries.start - behind, 0), min(queries.stop + ahead, length))
-            yield slice(text, text + 1), queries, keys
+        return slice(max(queries.start - behind, 0), min(queries.stop + ahead, length))
 
     def _bias(self, queries: slice, keys: slice, padding: Floats | None) -> list[Floats]:
         """What is added to the scores of these queries for these keys, if anything is."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError, missing_extra
-from harness.model.batches import PackedBatch, Pass, pad
+from harness.model.batches import Pass, pad
 from harness.model.engines.engine import Engine
 from harness.model.engines.openvino.store import StoredNetwork, prepare_store
 from harness.model.model import Model
@@ -43,13 +43,12 @@ class OpenVino(Engine[Row]):
         if width and width > min(lengths):
             ids, mask = pad(inputs, width, manifest)
             rows = list(ids.astype(np.int32))
-        batch, (first, *others) = PackedBatch(rows, manifest), self._compiled().steps
-        states = first(batch, None, mask)
-        for step in others:
-            states = step(batch, states, mask)
+        running = Pass(rows, self._compiled().stages(mask), manifest, pooler)
+        while running.done < running.layers:
+            running.step()
         if mask is None or manifest.pools_first_token:
-            return batch.vectors(states, pooler)
-        each = zip(np.split(states, len(inputs)), lengths, strict=True)
+            return running.vectors()
+        each = zip(np.split(running.states, len(inputs)), lengths, strict=True)
         return pooler.pool((own[:length] for own, length in each), inputs)
 
     def prepare(self, layout: Layout) -> None:
@@ -63,7 +62,7 @@ class OpenVino(Engine[Row]):
         return self._stored().network.depth
 
     def begin(self, inputs: list[Row]) -> Pass:
-        return Pass(inputs, self._compiled().steps, self.model.manifest, self.model.pooler)
+        return Pass(inputs, self._compiled().stages(), self.model.manifest, self.model.pooler)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy knows that the cache has been checked, so no worker hashes the weights again."""

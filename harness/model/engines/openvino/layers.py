@@ -1,14 +1,13 @@
 """A network, compiled. Padded, packed and paused batches all go through the same graphs."""
 
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.core.errors import InputError
 from harness.model.architectures.network import Layer
-from harness.model.batches import PackedBatch
+from harness.model.batches import Piece, Stage
 from harness.model.engines.openvino import graphs
 from harness.model.engines.openvino.attention import Attender
 from harness.model.engines.openvino.runtime import Graph, Precision
@@ -37,33 +36,42 @@ class Layers:
             after = build(graphs.after_attention(network, layer, number == network.depth))
             self._layers.append((layer, before, Attender(network, layer.attention, shared), after))
             stored.release()
-        self.steps = [partial(self.step, number) for number in range(network.depth)]
 
-    def step(
-        self,
-        number: int,
-        batch: PackedBatch,
-        states: Floats | None,
-        mask: NDArray[np.bool_] | None = None,
-    ) -> Floats:
-        """One layer. `mask` is for a batch whose rows have been padded to one length."""
-        layer, before, attender, after = self._layers[number]
-        attention, positions = layer.attention, batch.inputs["positions"]
-        count = len(positions)
-        states = self._embed(batch.inputs) if states is None else _filled(states)
-        inputs = [states]
+    def stages(self, mask: NDArray[np.bool_] | None = None) -> list[Stage]:
+        """`mask` is for a batch whose rows have been padded to one length."""
+        layers = [partial(self._layer, number, mask) for number in range(len(self._layers))]
+        return [self._embed, self._open, *layers]
+
+    def _open(self, piece: Piece, carried: list[Floats]) -> list[Floats]:
+        return self._project(0, piece, _filled(carried[0][piece.rows]))
+
+    def _layer(
+        self, number: int, mask: NDArray[np.bool_] | None, piece: Piece, carried: list[Floats]
+    ) -> list[Floats]:
+        *_, attender, after = self._layers[number]
+        spans = piece.rows, piece.rows, piece.keys, piece.keys
+        states, *parts = (rows[span] for rows, span in zip(carried, spans, strict=True))
+        inputs, is_last = (
+            [states, attender.run(piece, parts, mask)],
+            number == len(self._layers) - 1,
+        )
+        if is_last and self._manifest.pools_first_token:  # From here on no token affects another.
+            inputs = [rows[piece.inputs["positions"] == 0] for rows in inputs]
+        (states,) = _by_rows(after, list(map(_filled, inputs)), [states.shape[1:]])
+        return [states[: len(inputs[0])]] if is_last else self._project(number + 1, piece, states)
+
+    def _project(self, number: int, piece: Piece, filled: Floats) -> list[Floats]:
+        """The piece's states, with their queries, keys and values in that layer."""
+        layer, before, *_ = self._layers[number]
+        attention, positions, inputs = layer.attention, piece.inputs["positions"], [filled]
         if attention.rotary_base:
             tables = _waves(attention.rotary_base, attention.head_size, self._network.max_length)
             inputs += [_filled(table[positions]) for table in tables]
         parts = _by_rows(before, inputs, [(attention.heads, attention.head_size)] * 3)
-        context = attender.run(parts, batch.inputs["groups"].tolist(), mask)
-        if number == len(self._layers) - 1 and self._manifest.pools_first_token:
-            firsts = np.flatnonzero(positions == 0)  # From here on no token affects another.
-            count, states, context = len(firsts), _filled(states[firsts]), _filled(context[firsts])
-        return _by_rows(after, [states, context], [states.shape[1:]])[0][:count]
+        return [rows[: len(positions)] for rows in (filled, *parts)]
 
-    def _embed(self, inputs: dict[str, NDArray[Any]]) -> Floats:
-        network, ids, places = self._network, inputs["ids"], inputs["positions"]
+    def _embed(self, piece: Piece, _carried: list[Floats]) -> list[Floats]:
+        network, ids, places = self._network, piece.inputs["ids"], piece.inputs["positions"]
         if ids.max() >= len(network.words) or places.max() >= network.max_length:
             raise InputError(
                 f"manifest {self._manifest.name}: a batch has token IDs up to {ids.max()} and a "
@@ -79,10 +87,9 @@ class Layers:
         states = network.words[ids]
         if network.positions is not None:
             states += network.positions[places]
-        states = _filled(states)
         if self._embedding_norm:
-            (states,) = _by_rows(self._embedding_norm, [states], [states.shape[1:]])
-        return states
+            (states,) = _by_rows(self._embedding_norm, [_filled(states)], [states.shape[1:]])
+        return [states[: len(ids)]]
 
 
 def _filled(rows: Floats) -> Floats:

@@ -34,11 +34,12 @@ class StoredNetwork:
             # OpenVINO shares only arrays that can be written to. It writes to none.
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         length = int.from_bytes(self._map[-_LENGTH_BYTES:])
-        self.network, self.layers = msgspec.json.decode(
+        network, self.layers = msgspec.json.decode(
             self._map[-_LENGTH_BYTES - length : -_LENGTH_BYTES],
             type=tuple[Network, list[Layer]],
             dec_hook=self._part,
         )
+        self.network = network.for_length(model.manifest.max_length)
 
     def release(self) -> None:
         """OpenVINO rearranges each weight into a copy. This drops the originals from memory."""
