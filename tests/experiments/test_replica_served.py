@@ -37,7 +37,7 @@ def stored(quick_model, tmp_path, monkeypatch):
     return store
 
 
-def in_this_process(experiment, runner, options, workload):
+def in_this_process(experiment, runner, options, workload, whole):
     with tuning.judges(runner, tuning.SearchSetup(experiment.plan, workload), False) as judge:
         return judge([("single", "single"), ("longest", "longest")])
 
