@@ -4,11 +4,12 @@
 
 This file imports nothing of batch-budget's. It runs the commands, reads their JSON, and has its own
 open-loop client, which counts each latency from the call's scheduled time. A call that fails is
-infinitely late. `tune` and the server get one CPU, and the client another. In the case `tutorial`,
-all share two, and the tutorial's commands are timed with no cost model in the cache.
+infinitely late. The server gets one CPU and the client another, as in `tune`. In the case `tutorial`
+they share two, and the tutorial's commands are timed with no cost model in the cache.
 
-Each run at a rate plays the whole trace, faster or slower. `served_ms` is compared on the second
-half, at the trace's own rate. It needs Linux. FOLDER has the public data of docs/architecture.md.
+Each run at a rate plays the whole trace, faster or slower. `served_ms` is compared with the median
+of three runs of the second half, at the trace's own rate.
+It needs Linux. FOLDER has the public data of docs/architecture.md.
 """
 
 import argparse
@@ -26,6 +27,7 @@ import time
 from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
+from statistics import median
 
 import aiohttp
 
@@ -44,7 +46,7 @@ TRACES = {
 }
 MANIFESTS = {"float32": "minilm", "int8": "minilm-int8-fast"}
 CASES = [*(f"{trace}-{precision}" for trace in TRACES for precision in MANIFESTS), "tutorial"]
-BRIEF = "--candidates 24 --finalists 1 --budget-s 20"
+BRIEF = "--candidates 24 --finalists 1 --budget-s 20 --workers 1 --threads 1"
 """The choice matters little here, and the promise is found as it always is."""
 TUTORIAL = (
     f"{AZURE} --limit 1000 --rate 40 {MIX} question=0.8,passage=0.2",
@@ -150,7 +152,7 @@ def measure(case, args, folder):
     started_s = time.monotonic()
     command(f"trace {making.format(data=args.data.resolve())} --out mine.jsonl", theirs, folder)
     tune = f"tune --trace mine.jsonl {flags} --out choice --json"
-    tuned = json.loads(command(tune, theirs, folder))
+    tuned = json.loads(command(tune, [first, second], folder))
     sizing, limits = tuned["tuning"]["sizing"], tuned["choice"]["headroom"]
     print(f"{case}: {tuned['choice']['spec']}, {sizing}", flush=True)
     calls = read_calls(folder / "mine.jsonl")
@@ -161,7 +163,7 @@ def measure(case, args, folder):
         commands_s, before = time.monotonic() - started_s, os.sched_getaffinity(0)
         os.sched_setaffinity(0, ours)
         asyncio.run(offer(url, calls[:20], 1))
-        own = run(url, calls[places[texts // 2] :], limits, 1)
+        own = [run(url, calls[places[texts // 2] :], limits, 1)["figures_ms"] for _ in range(3)]
         # In turn, so that the machine's drift falls on both rates.
         order = [1, BEYOND, 1, 1, BEYOND, 1, 1] if speed else []
         runs = [(times, run(url, calls, limits, times * speed)) for times in order]
@@ -180,7 +182,7 @@ def measure(case, args, folder):
         "own_rate": [
             {key: limit[key] for key in ("class_name", "statistic", "limit_ms", "served_ms")}
             | {"client_ms": ms, "ratio": ms and limit["served_ms"] and limit["served_ms"] / ms}
-            for limit, ms in zip(limits, own["figures_ms"], strict=True)
+            for limit, ms in zip(limits, map(median, zip(*own, strict=True)), strict=True)
         ],
         "sizing": sizing,
         "at_promise": promised,

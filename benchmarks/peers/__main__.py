@@ -5,7 +5,7 @@
 Each contender has a process, and all take short turns on the same CPUs. Trial turns choose each
 peer's best setting, and do not count. In every round after them each contender has one turn, in a
 shuffled order. A figure is the median over the rounds of the ratio of two times in one round.
-docs/packing.md has the method and the figures.
+docs/benchmarks.md has the method and the figures.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m benchmarks.servers xquad.en.json --out results/servers.json
 
 It installs the other servers, and starts itself again in a network namespace that has only
-loopback. It needs Linux and two CPUs. docs/servers.md has the method.
+loopback. It needs Linux and two CPUs. docs/benchmarks.md has the method.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python -m benchmarks.service xquad.en.json --out results/service.json
 
 It needs Linux, two CPUs, sentence-transformers, FastAPI and uvicorn. The services share one CPU and
-take turns. The client has the other, and shares no code with them. docs/performance.md has more.
+take turns. The client has the other, and shares no code with them. docs/benchmarks.md has more.
 """
 
 import argparse

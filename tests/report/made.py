@@ -256,3 +256,10 @@ def simulated_result():
 def store(result, folder):
     write_record(folder, result)
     return folder
+
+
+def relabelled(spec):
+    result = make_result(("fixed", "single"), size=8)
+    baseline, winner = result.plan.policies
+    result.plan = replace(result.plan, policies=(baseline, replace(winner, spec=spec, label=spec)))
+    return result

@@ -15,8 +15,10 @@ from harness.report.formats.export import export
 from harness.report.text import printable
 from harness.report.words.verdict import verdict
 from tests.conftest import ROOT
+from tests.policies.test_continuous import calls
 from tests.report import made
 from tests.support import SAMPLES
+from tests.support import result as played
 
 LAPTOP, PHONE = 1280, 390
 DRAWN = "body[data-drawn]"
@@ -28,7 +30,7 @@ def open_report(browser, tmp_path):
     path, contexts = tmp_path / "report.html", []
     fetched, logged = [], []
 
-    def open_(record, width=LAPTOP, hide=None, **device):
+    def open_(record, width=LAPTOP, hide=None, link="", **device):
         """Drawing takes most of the time, and what `hide` selects is never drawn."""
         measured = isinstance(record, Result)
         export(outline.page(summarise(record)) if measured else generation.page(record), path)
@@ -41,14 +43,14 @@ def open_report(browser, tmp_path):
         page.on("request", lambda request: fetched.append(request.url))
         page.on("console", lambda message: logged.append(message.text))
         page.on("pageerror", lambda error: logged.append(str(error)))
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + link)
         page.wait_for_selector(DRAWN)
         return page
 
     yield open_
     for context in contexts:
         context.close()
-    assert fetched == [path.as_uri()]
+    assert set(fetched) == {path.as_uri()}
     assert logged == []
 
 
@@ -100,9 +102,10 @@ def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
     page.locator(".latency [data-group='1']").first.click()
     assert lines.count() == 2
 
-    page.get_by_role("tab", name="load 2").click()
+    page.get_by_role("tab", name="load 1").press("ArrowRight")
     page.wait_for_selector(DRAWN)
     assert page.locator("#scenario-1").is_hidden() and "timeline" in charts_drawn(page)
+    assert (page.locator(":focus").text_content(), page.url[-11:]) == ("load 2", "#scenario-2")
 
     page.set_viewport_size({"width": PHONE, "height": 800})
     for _ in range(100):
@@ -131,6 +134,8 @@ def test_each_kind_of_result_is_drawn_within_a_phones_width(open_report, make, w
     page = open_report(make(), PHONE)
     assert wanted <= set(charts_drawn(page))
     assert fits_the_screen(page)
+    sticky = "cells => cells.map(cell => cell.getBoundingClientRect().width)"
+    assert max(page.locator(".wide .name:visible").evaluate_all(sticky)) < PHONE / 2
 
 
 MARKS = """plots => plots.flatMap(plot => {
@@ -256,3 +261,34 @@ def test_users_text_stays_text_in_the_page_its_labels_and_its_hovers(open_report
             assert shown.startswith(printable(name))
     assert page.locator("img, main a").count() == 0
     assert page.evaluate("window.attacked") is None
+
+
+def test_a_link_opens_its_tab(open_report):
+    result = made.make_result(("single",), loads=(1.0, 2.0), size=8, rounds=1)
+    page = open_report(result, hide=".chart", link="#slowest-scenario-2")
+    assert page.locator("[aria-selected=true]").text_content() == "load 2"
+    assert 0 <= page.locator("#slowest-scenario-2").bounding_box()["y"] < 800
+
+
+def test_on_a_phone_a_pause_is_reached_by_keyboard_has_room_and_keeps_its_tooltip_in(open_report):
+    ingestion = calls((0, 150, 120, "ingest"), *[(900 + 97 * n, 1, 12, "query") for n in range(5)])
+    result = played(["continuous"], ingestion, [[1]], objective="query:p95")
+    page = open_report(result, PHONE, ALL_BUT_THE_TIMELINE)
+    assert page.locator(".timeline h4 small").text_content().startswith("query p95 ")
+    told = []
+    for _ in range(2):
+        page.locator(".next-pause").press("Enter")
+        told.append(page.locator(".chosen span:visible").text_content())
+    assert "(ingest, 120 tokens)" in told[0] and "151 (query, 12 tokens) ran" in told[1]
+    frame = page.locator(".timeline .shapelayer path").bounding_box()
+    assert frame["height"] > 12 and frame["width"] > 40
+    assert marks_in_view(page)["tokens"] >= 3
+
+    page.locator(".timeline .shapelayer path").scroll_into_view_if_needed()
+    frame, plot = (
+        page.locator(f".timeline {of}").bounding_box() for of in (".shapelayer", ".plot")
+    )
+    page.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2)
+    page.wait_for_selector(".hovertext")
+    tip = page.locator(".hovertext").bounding_box()
+    assert plot["x"] - 1 <= tip["x"] < tip["x"] + tip["width"] <= plot["x"] + plot["width"] + 1

@@ -36,4 +36,4 @@ def test_the_timeline_draws_the_pause():
     chart = gallery(summarise(result(["continuous"], [(0, 230), (5, 10)], [[1]]))).tabs[0].charts[0]
     (pauses,) = (trace for trace in chart.panels[0].traces if trace.get("name") == "pauses")
     assert (pauses["base"], pauses["x"]) == ([8], [2])
-    assert "paused between layers" in [key.label for key in chart.legend]
+    assert {"paused between layers", "short answered"} < {key.label for key in chart.legend}

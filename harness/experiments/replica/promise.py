@@ -16,7 +16,7 @@ _EDGES = np.linspace(-3, 3, 601)
 _PREDICTION_ERROR, _DRIFT, _SETTLED = 0.25, 0.04, 0.06
 _SPOILED = 0.05
 """The share of runs that miss through a hiccup, at any rate."""
-_LOWERINGS = (1, 0.9, 0.78, 0.6, 0.4)
+_LOWERINGS = (1, 0.9, 0.8, 0.65, 0.45)
 
 Holds = Callable[[float], bool]
 
@@ -40,13 +40,10 @@ def find_edge(holds: Holds, predicted: float, runs: int) -> float:
 
 
 def promise(holds: Holds, edge: float, correction: float = 1) -> float | None:
-    """A margin below the edge, and lower until it holds in two runs of three. None if none does.
+    """A margin below the edge, and lower until it holds twice in a row. None if none does.
 
     `correction` is how much higher the edge lies for real than it did in these runs.
     """
     first = edge * min(MARGIN * correction, _CLOSEST)
-    for rate in (first * share for share in _LOWERINGS):
-        held = holds(rate) + holds(rate)
-        if held == 2 or (held == 1 and holds(rate)):
-            return rate
-    return None
+    rates = (first * share for share in _LOWERINGS)
+    return next((rate for rate in rates if holds(rate) and holds(rate)), None)

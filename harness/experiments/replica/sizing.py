@@ -31,9 +31,9 @@ from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
 
-_RUNS = 7
-_RUN_SHARE = 0.2
-"""Of `--replay-s`: how long a run of the search lasts."""
+_RUNS = 5
+_RUN_SHARE, _PROOF_SHARE = 0.2, 1.5
+"""Of `--replay-s`: about how long a run of the search lasts, and one at the promised rate."""
 _LEAST_REQUESTS = 100
 _WARM_UP_REQUESTS = 24
 _LEAST_SLACK_MS = 250
@@ -126,8 +126,8 @@ class Sizer:
             workload = self._staged(window, rate, slack_ns)
             return self._holds(runner.run(plan, workload, self.policy, plan.seed, scale))
 
-        def holds(rate: float) -> bool:
-            workload = opening(runner, self._staged(window, rate, slack_ns), 2 * run_s * NS_PER_S)
+        def holds(stretch: TokenisedTrace, seconds: float, rate: float) -> bool:
+            workload = opening(runner, self._staged(stretch, rate, slack_ns), seconds * NS_PER_S)
             offers.append(Offer(rate, self._holds(real(workload))))
             return offers[-1].held
 
@@ -135,15 +135,23 @@ class Sizer:
         run_s = len(window.rows) / expected
         warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
         real(stage(warm_up, plan.conditions, load=start / offered_per_s(trace.arrival_ns)))
-        own_runs = [real(self.own) for _ in range(3 if own_s < self.replay_s / 3 else 1)]
-        edge = find_edge(holds, expected, min(max(round(2 * self.replay_s / run_s), 3), _RUNS))
+        own_runs = [real(self.own)]
+        runs = min(max(round(2 * self.replay_s / run_s), 3), _RUNS)
+        edge = find_edge(partial(holds, window, 2 * run_s), expected, runs)
         rate = None
         if any(each.held for each in offers):
             # These runs were short, and of one stretch. The simulator, made to agree with them,
             # says where the edge lies for the whole sample, kept up for ever.
             scale = _highest(partial(simulated, edge), 1)
             lasting = scale and self._predicted_per_s(runner.changed(runner.cpus, scale))
-            rate = promise(holds, edge, (lasting or edge) / edge / (1 - min(clients_share(), 0.5)))
+            correction = (lasting or edge) / edge / (1 - min(clients_share(), 0.5))
+            # The proof is on as much of the sample as time allows, with its worst bursts.
+            proof_s = _PROOF_SHARE * self.replay_s
+            size = max(round((lasting or edge) * proof_s), 2)
+            proof = runner.admit(window_of(runner, plan, self.sample.trace, size, self.sample))
+            rate = promise(partial(holds, proof, 2 * proof_s), edge, correction)
+        # Apart from the first, so that one slow spell does not set the figures.
+        own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
             server_cpus=[],

@@ -22,8 +22,10 @@ async function draw(plot) {
   // Plotly takes one tap for a double click, and would answer it by undoing the zoom.
   const doubleClick = touch || range ? false : "reset+autosize";
   if (!plot.data) followWidth(plot);
+  plot.given = range && structuredClone(data);
   await Plotly.newPlot(plot, data, layout, { displayModeBar: false, showTips: false, doubleClick });
   plot.dataset.theme = dark.matches;
+  plot.on("plotly_hover", () => keepTooltipInside(plot));
   if (range) {
     await fit(plot, range);
     describeView(chart, range);
@@ -31,6 +33,15 @@ async function draw(plot) {
       if (!change.autosize) show(chart, plot.layout.xaxis.range);
     });
   }
+}
+
+function keepTooltipInside(plot) {
+  const { style } = plot.querySelector(".hoverlayer");
+  const box = (of) => (of ? plot.querySelector(of) : plot).getBoundingClientRect();
+  Object.assign(style, { scale: 1, translate: "0" });
+  style.scale = Math.min(1, box().width / box(".hoverlayer").width);
+  const [frame, tip] = [box(), box(".hoverlayer")];
+  style.translate = `${Math.max(frame.left - tip.left, Math.min(frame.right - tip.right, 0))}px`;
 }
 
 function followWidth(plot) {
@@ -62,18 +73,50 @@ for (const button of all(document, "[data-group]")) button.addEventListener("cli
   }
 });
 
-for (const tab of all(document, "[role=tab]")) tab.addEventListener("click", () => {
-  for (const other of all(document, "[role=tab]")) {
+const tabs = all(document, "[role=tab]");
+const panelOf = (tab) => document.getElementById(tab.getAttribute("aria-controls"));
+
+function openTab(tab) {
+  for (const other of tabs) {
     other.setAttribute("aria-selected", other === tab);
-    document.getElementById(other.getAttribute("aria-controls")).hidden = other !== tab;
+    other.tabIndex = other === tab ? 0 : -1;
+    panelOf(other).hidden = other !== tab;
   }
-  document.querySelector("#to-slowest")?.setAttribute("href", `#slowest-${tab.getAttribute("aria-controls")}`);
+  document.querySelector("#to-slowest")?.setAttribute("href", `#slowest-${panelOf(tab).id}`);
   drawVisible();
+}
+
+function followLink() {
+  const target = document.getElementById(location.hash.slice(1));
+  const tab = tabs.find((each) => panelOf(each).contains(target));
+  if (tab && panelOf(tab).hidden) {
+    openTab(tab);
+    target.scrollIntoView();
+  }
+}
+
+tabs.forEach((tab, place) => {
+  tab.addEventListener("click", () => {
+    history.replaceState(null, "", `#${panelOf(tab).id}`);
+    openTab(tab);
+  });
+  tab.addEventListener("keydown", (event) => {
+    const wanted = { ArrowLeft: place - 1, ArrowRight: (place + 1) % tabs.length, Home: 0, End: -1 }[event.key];
+    if (wanted === undefined) return;
+    event.preventDefault();
+    tabs.at(wanted).focus();
+    tabs.at(wanted).click();
+  });
 });
 
 for (const row of all(document, "tr[data-request]")) {
   row.addEventListener("click", () => drawing.then(() => choose(row)));
 }
+for (const button of all(document, ".next-pause")) {
+  button.addEventListener("click", () => drawing.then(() => nextPause(button.closest(".panel"))));
+}
 
+addEventListener("hashchange", followLink);
 dark.addEventListener("change", drawVisible);
+followLink();
 drawVisible();

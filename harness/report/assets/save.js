@@ -55,7 +55,9 @@ async function svgOf(chart) {
   });
   for (const part of all(chart, "figcaption h3, figcaption p, .legend > :not([aria-pressed=false]), .panel h4")) {
     const texts = document.createTreeWalker(part, NodeFilter.SHOW_TEXT);
-    while (texts.nextNode()) addText(svg, texts.currentNode, origin);
+    while (texts.nextNode()) {
+      if (!texts.currentNode.parentElement.matches(".next-pause")) addText(svg, texts.currentNode, origin);
+    }
     for (const swatch of all(part, ".swatch")) addSwatch(svg, swatch, origin);
   }
   return new XMLSerializer().serializeToString(svg);

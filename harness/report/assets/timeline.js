@@ -1,11 +1,12 @@
 "use strict";
-// A timeline's panels show one range of time. Each is as tall as its rows in that range need.
+// A timeline's panels show one range of time. The rows in which something happens in that range get
+// the room, and those that only wait through it are squeezed.
 
-const [FEWEST_ROWS, ROW_PX, LEAST_PX, MOST_PX, AXIS_PX] = [8, 7, 124, 380, 30];
+const [ROW_PX, WAITING_PX, LEAST_PX, MOST_PX, AXIS_PX] = [14, 36, 124, 380, 30];
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 const drawn = (chart) => all(chart, ".plot").filter((plot) => plot.data);
 const spanOf = (chart) => [Number(chart.dataset.start), Number(chart.dataset.end)];
-const rowsOf = (plot) => plot.data.find((trace) => trace.name === "rows");
+const named = (plot, name) => plot.given.find((trace) => trace.name === name);
 
 function withinSpan(chart, [start, end]) {
   const [first, last] = spanOf(chart);
@@ -20,24 +21,49 @@ function show(chart, wanted) {
   describeView(chart, range);
 }
 
-function fit(plot, [start, end]) {
-  const view = { "xaxis.range": [start, end] };
-  const bars = rowsOf(plot);
-  const rows = bars?.y.filter((_, n) => bars.base[n] <= end && bars.base[n] + bars.x[n] >= start);
-  if (rows?.length) {
-    const top = Math.min(...rows);
-    const count = Math.max(Math.max(...rows) - top + 1, FEWEST_ROWS);
-    const [rowsPx, stripPx] = [Math.min(Math.max(count * ROW_PX, LEAST_PX), MOST_PX), plot.layout.meta.strip];
-    const margin = 0.5 + (4 * count) / rowsPx; // Room for a cross in the first row or the last.
-    view["yaxis.range"] = [top + count - 1 + margin, top - margin];
-    view.height = rowsPx + stripPx + AXIS_PX;
-    plot.style.height = `${view.height}px`;
-    if (stripPx) {
-      view["yaxis.domain"] = [0, (rowsPx - 5) / (rowsPx + stripPx)];
-      view["yaxis2.domain"] = [rowsPx / (rowsPx + stripPx), 1];
-    }
+// Each row's height, where one in which something happens has 1.
+function rowHeights(plot, [start, end]) {
+  const inView = (...names) => new Set(names.flatMap((name) => {
+    const marks = named(plot, name);
+    const span = (n) => (marks.base ? [marks.base[n], marks.base[n] + marks.x[n]] : [marks.x[n], marks.x[n]]);
+    return marks.y.filter((_, n) => span(n)[0] <= end && span(n)[1] >= start);
+  }));
+  const [present, active] = [inView("rows"), inView("tokens", "padding", "pauses", "lost")];
+  const waiting = Math.min(0.5, WAITING_PX / ROW_PX / (present.size - active.size || 1));
+  const length = Math.max(...named(plot, "rows").y) + 1;
+  return Array.from({ length }, (_, row) => (active.has(row) ? 1 : present.has(row) ? waiting : 0));
+}
+
+function fit(plot, range) {
+  const heights = rowHeights(plot, range);
+  let total = 0;
+  const tops = heights.map((height) => (total += height) - height);
+  plot.place = (y) => {
+    const row = Math.min(Math.floor(y + 0.5), heights.length - 1);
+    return tops[row] + (y + 0.5 - row) * heights[row];
+  };
+  const count = Math.max(total, LEAST_PX / ROW_PX);
+  const [rowsPx, stripPx] = [Math.min(count * ROW_PX, MOST_PX), plot.layout.meta.strip];
+  plot.given.forEach((given, n) => {
+    if (given.yaxis) return;
+    const trace = plot.data[n];
+    trace.y = given.y.map((y) => (y === null ? y : plot.place(y)));
+    trace.width = given.width?.map((width, at) => plot.place(given.y[at] + width / 2) - plot.place(given.y[at] - width / 2));
+    if (given.name === "answers") trace.marker.size = Math.min(7, (0.8 * rowsPx) / count);
+  });
+  const margin = (5 * count) / rowsPx; // Room for a cross in the first row or the last.
+  const view = { "xaxis.range": range, "yaxis.range": [count + margin, -margin], height: rowsPx + stripPx + AXIS_PX };
+  plot.style.height = `${view.height}px`;
+  if (stripPx) {
+    view["yaxis.domain"] = [0, (rowsPx - 5) / (rowsPx + stripPx)];
+    view["yaxis2.domain"] = [rowsPx / (rowsPx + stripPx), 1];
   }
-  return Plotly.update(plot, {}, view);
+  if (plot.marked) {
+    const { start, end, row } = plot.marked;
+    const [y0, y1, color] = [plot.place(row - 0.5), plot.place(row + 0.49), getComputedStyle(plot).color];
+    view.shapes = [{ type: "rect", x0: start, x1: end, y0, y1, line: { color, width: 2 } }];
+  } else view.shapes = [];
+  return Plotly.update(plot, { y: plot.data.map((trace) => trace.y), width: plot.data.map((trace) => trace.width) }, view);
 }
 
 function describeView(chart, [start, end]) {
@@ -63,31 +89,35 @@ for (const button of all(document, "[data-move]")) button.addEventListener("clic
   show(chart, [from, from + width]);
 });
 
-// Choosing a slow request moves the timeline to it, marks its row, and gives its details the focus.
-function choose(row) {
-  const chart = row.closest("[role=tabpanel]").querySelector(".timeline");
-  const panel = chart.querySelector(`.panel[data-policy="${row.dataset.policy}"]`);
-  const plot = panel.querySelector(".plot");
-  const bars = rowsOf(plot);
-  const n = bars.customdata.indexOf(Number(row.dataset.request));
-  const [start, end, y] = [bars.base[n], bars.base[n] + bars.x[n], bars.y[n]];
-  const margin = Math.max(0.15 * (end - start), 2);
-
+// Moves the timeline to one bar of a trace, frames it, and says what it is.
+function mark(panel, bars, n, told) {
+  const [chart, start, end] = [panel.closest(".chart"), bars.base[n], bars.base[n] + bars.x[n]];
+  const margin = Math.max((bars.name === "pauses" ? 2 : 0.15) * (end - start), 2);
   for (const other of all(chart.parentElement, "tr[aria-current]")) other.removeAttribute("aria-current");
-  for (const other of all(chart, ".chosen")) other.hidden = true;
-  for (const other of drawn(chart)) Plotly.update(other, {}, { shapes: [], annotations: [] });
-  row.setAttribute("aria-current", "true");
-  const ink = getComputedStyle(document.body).color;
-  Plotly.update(plot, {}, {
-    shapes: [{ type: "rect", x0: start, x1: end, y0: y - 0.5, y1: y + 0.5, line: { color: ink, width: 2 } }],
-    annotations: [{ x: start, y, ax: -16, ay: 0, text: "", arrowhead: 2, arrowwidth: 2, arrowcolor: ink }],
-  });
+  for (const other of all(chart, ".chosen")) other.hidden = other.parentElement !== panel;
+  for (const plot of drawn(chart)) plot.marked = panel.contains(plot) && { start, end, row: bars.y[n] };
   show(chart, [start - margin, end + margin]);
+  panel.querySelector(".chosen span").textContent = told;
+  panel.querySelector(".chosen button").hidden = bars.name === "pauses";
+}
 
+function choose(row) {
+  const panel = row.closest("[role=tabpanel]").querySelector(`.timeline .panel[data-policy="${row.dataset.policy}"]`);
+  const bars = named(panel.querySelector(".plot"), "rows");
+  mark(panel, bars, bars.customdata.indexOf(Number(row.dataset.request)), row.dataset.details);
+  row.setAttribute("aria-current", "true");
   const details = panel.querySelector(".chosen");
-  details.querySelector("span").textContent = row.dataset.details;
   details.querySelector("button").onclick = () => row.querySelector("button").focus();
-  details.hidden = false;
   details.focus({ preventScroll: true });
   panel.scrollIntoView({ block: "center" });
+}
+
+// The next pause after the marked bar, or after the start of the view; and then the first again.
+function nextPause(panel) {
+  const plot = panel.querySelector(".plot");
+  const bars = named(plot, "pauses");
+  const after = plot.marked ? plot.marked.start : plot.layout.xaxis.range[0];
+  const inOrder = [...bars.base.keys()].sort((a, b) => bars.base[a] - bars.base[b]);
+  const n = inOrder.find((at) => bars.base[at] > after) ?? inOrder[0];
+  mark(panel, bars, n, plot.layout.meta.pauses[bars.customdata[n]]);
 }

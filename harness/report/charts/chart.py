@@ -8,7 +8,7 @@ from typing import Any
 Plotly = dict[str, Any]
 
 INK, MUTED, RULE, PADDING, FAILURE = "#1c2430", "#5d6878", "#e7eaee", "#cdd2d9", "#b3261e"
-PAPER, PAUSED = "#ffffff", "#fbe9b7"
+PAPER, PAUSED = "#ffffff", "#f7d774"
 # Okabe and Ito's colours for the colour-blind, with an olive for their yellow, which is too pale.
 # The last four are from Paul Tol's muted scheme.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#333333", "#999933",
@@ -20,7 +20,7 @@ DARK = {
     PADDING: "#4a535f",
     FAILURE: "#ff8a80",
     PAPER: "#1a1f27",
-    PAUSED: "#5c4d1e",
+    PAUSED: "#8a7224",
     "#0072b2": "#2f8fd6",
     "#333333": "#d4d4d4",
     "#882255": "#c2456b",

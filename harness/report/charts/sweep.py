@@ -11,7 +11,8 @@ from harness.records.sweep import CONDITIONS, Sweep, Value
 from harness.report.charts.chart import INK, MUTED, Chart, Key, Look, Panel, Plotly
 from harness.report.charts.plot import axis, frame, literal, log_axis, scatter, series
 from harness.report.sections.sweep import swept
-from harness.report.words.sweep import amount, setting, spelled
+from harness.report.words.comparison import amount
+from harness.report.words.sweep import setting, spelled
 
 _MOST_CURVES, _MOST_TICKS, _MOST_CELLS_IN_WORDS = 12, 8, 6
 

@@ -4,17 +4,17 @@ A batch is a block with a row for each member. The block's length is the time th
 row is filled for the share of the batch's width that the member's tokens use.
 """
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from harness.analysis.metrics import batch_end_ns, running_spans
+from harness.analysis.metrics import Objective, batch_end_ns, running_spans
 from harness.analysis.runs import Run
 from harness.core.request import NS_PER_MS, Outcome
 from harness.records.result import Scenario
 from harness.records.trial import BatchRecord
+from harness.report.charts.captions import describe_batch, describe_pause, describe_request
 from harness.report.charts.chart import (
     FAILURE,
     INK,
@@ -31,16 +31,23 @@ from harness.report.charts.plot import (
     Bars,
     axis,
     frame,
-    literal,
     scatter,
 )
-from harness.report.text import number, percent, printable
+from harness.report.text import number, percent
+from harness.report.words.comparison import amount
 
 _REQUESTS_IN_VIEW = 16
 _ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
 _BUSY_SPANS, _BUSY_SPANS_OF_A_WAIT = 500, 50
 _BEFORE_A_SLOW_ONE = 7
 _MOST_MEMBERS = 1024
+_CLASS_MARKS = {
+    "dot": "circle",
+    "hollow": "circle-open",
+    "diamond": "diamond",
+    "triangle": "triangle-up",
+}
+"""From a legend's shape to Plotly's."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,9 @@ class _Block:
     batch: BatchRecord | None
 
 
-def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Chart:
+def timeline_chart(
+    runs: Sequence[tuple[Look, Run]], most_requests: int, objective: Objective
+) -> Chart:
     scenario = runs[0][1].scenario
     size = len(scenario.id)
     focus = _busiest(scenario)
@@ -83,6 +92,7 @@ def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Char
         )
     if any(run.metrics.pauses for _, run in runs):
         legend.append(Key("paused between layers", "block", PAUSED))
+    legend += [Key(f"{name} answered", shape) for name, shape in _class_shapes(scenario).items()]
     if any(run.metrics.outcomes[Outcome.COMPLETED] < size for _, run in runs):
         legend.append(Key("not completed", "cross", FAILURE))
     if len(window) < size:
@@ -93,7 +103,7 @@ def timeline_chart(runs: Sequence[tuple[Look, Run]], most_requests: int) -> Char
             "the densest arrivals, and each policy's slowest. The Chrome trace has them all."
         )
     panels = [
-        _panel(look, run, blocks, window, view)
+        _panel(look, run, blocks, window, view, objective)
         for (look, run), blocks in zip(runs, drawn, strict=True)
     ]
     return Chart("timeline", "Timeline", caption, panels, legend, runs[0][0].predicted, span)
@@ -160,9 +170,14 @@ def _top_rows(blocks: Sequence[_Block]) -> list[int]:
 
 
 def _panel(
-    look: Look, run: Run, blocks: Sequence[_Block], window: range, view: tuple[float, float]
+    look: Look,
+    run: Run,
+    blocks: Sequence[_Block],
+    window: range,
+    view: tuple[float, float],
+    objective: Objective,
 ) -> Panel:
-    traces = _request_traces(look, run, blocks)
+    traces, pauses = _request_traces(look, run, blocks)
     workers = 1 + max((batch.worker for batch in run.trial.batches or ()), default=-1)
     strip_px = min(workers * _WORKER_PX, _MOST_WORKERS_PX)
     strip = strip_px / (strip_px + _ROWS_PX)
@@ -179,7 +194,7 @@ def _panel(
         _ROWS_PX + strip_px + _AXIS_PX,
         margin={"l": 62, "r": 8, "t": 2, "b": _AXIS_PX - 6},
         dragmode="pan",
-        meta={"strip": strip_px},
+        meta={"strip": strip_px, "pauses": pauses},
     )
     if workers:
         named = range(0, workers, -(-workers * _WORKER_PX // strip_px))
@@ -194,7 +209,9 @@ def _panel(
         traces += _worker_traces(look, run, blocks, window)
     metrics = run.metrics
     figures = [
-        "p95 never" if (p95 := metrics.latency_ms.p95) == np.inf else f"p95 {number(p95)} ms"
+        f"{figure.name} {amount(figure, value)}" + f" {figure.unit}" * (value < np.inf)
+        for figure in dict.fromkeys([objective, Objective("p95")])
+        if (value := figure.of(metrics)) is not None and figure.unit != "share"
     ]
     if metrics.padding_share is not None:
         figures += [
@@ -208,8 +225,13 @@ def _panel(
     return Panel(look.label, traces, layout, " · ".join(figures), look.colour, look.number)
 
 
-def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plotly]:
-    scenario, trial = run.scenario, run.trial
+def _request_traces(
+    look: Look, run: Run, blocks: Sequence[_Block]
+) -> tuple[list[Plotly], list[str]]:
+    """And a sentence for each pause, to which its bars point."""
+    scenario, trial, shapes = run.scenario, run.trial, _class_shapes(run.scenario)
+    answers, symbols = list[tuple[float, int]](), list[str]()
+    pauses, pause_of_bar = list[str](), list[int]()
     waits: list[tuple[float | None, int]] = []
     tokens = Bars(look.fill())
     padding = Bars({"color": PADDING, "line": {"width": 0}})
@@ -229,10 +251,13 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
                 max(end, trial.end_ns[index] / NS_PER_MS),
                 row,
                 1,
-                _describe_request(run, index, batch),
+                describe_request(run, index, batch),
             )
             if trial.outcome[index] is not Outcome.COMPLETED:
                 lost.append((trial.end_ns[index] / NS_PER_MS, row))
+            elif shape := shapes.get(scenario.class_name[index]):
+                answers.append((round(end, 3), row))
+                symbols.append(_CLASS_MARKS[shape])
             if trial.batches is None:
                 tokens.add(arrival, end, row, 0.7)
                 continue
@@ -244,7 +269,8 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
             elif batch and batch.pauses:  # Its members go through each layer together.
                 for since_ns, until_ns in running_spans(trial, batch):
                     tokens.add(since_ns / NS_PER_MS, until_ns / NS_PER_MS, row, 0.84)
-                for pause in batch.pauses:
+                for place, pause in enumerate(batch.pauses, len(pauses)):
+                    pause_of_bar.append(place)
                     paused.add(pause.start_ns / NS_PER_MS, pause.end_ns / NS_PER_MS, row, 0.84)
             elif batch:  # Nothing is padded: the members run end to end.
                 share = (end - start) * length / max(total, 1)
@@ -253,18 +279,25 @@ def _request_traces(look: Look, run: Run, blocks: Sequence[_Block]) -> list[Plot
         if batch:
             size = len(block.members)
             boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
+            pauses += [describe_pause(run, batch, pause) for pause in batch.pauses]
     cross = {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}}
-    crosses = _marks("lost", lost, marker=cross)
-    drawn = {
-        "tokens": tokens,
-        "padding": padding,
-        **({"pauses": paused} if paused.spans else {}),
-        "batches": boxes,
-    }
     dotted = {"color": MUTED, "width": 1, "dash": "1.5px,2px"}
-    lines = _marks("waits", waits, mode="lines", line=dotted)
-    rows = targets.trace(name="rows", customdata=[i for block in blocks for i in block.members])
-    return [lines, *(bars.trace(name=name) for name, bars in drawn.items()), rows, crosses]
+    return [
+        _marks("waits", waits, mode="lines", line=dotted),
+        tokens.trace(name="tokens"),
+        padding.trace(name="padding"),
+        paused.trace(name="pauses", customdata=pause_of_bar),
+        boxes.trace(name="batches"),
+        targets.trace(name="rows", customdata=[i for block in blocks for i in block.members]),
+        _marks("lost", lost, marker=cross),
+        _marks("answers", answers, marker={"symbol": symbols, "color": INK}),
+    ], pauses
+
+
+def _class_shapes(scenario: Scenario) -> dict[str, str]:
+    """For the first few classes, unless there is only one."""
+    names = dict.fromkeys(scenario.class_name)
+    return dict(zip(names, _CLASS_MARKS, strict=False)) if len(names) > 1 else {}
 
 
 def _marks(name: str, places: Sequence[tuple[float | None, int]], **more: object) -> Plotly:
@@ -278,7 +311,7 @@ def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range
     for block in blocks:
         if (batch := block.batch) is not None:
             spans = _spans_ms(run, batch)
-            told = _describe_batch(run, batch, sum(end - start for start, end in spans))
+            told = describe_batch(run, batch, sum(end - start for start, end in spans))
             for start, end in spans:
                 batches.add(start, end, batch.worker, 0.8, told)
     drawn = {id(block.batch) for block in blocks}
@@ -309,33 +342,3 @@ def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range
 
 def _spans_ms(run: Run, batch: BatchRecord) -> list[tuple[float, float]]:
     return [(start / NS_PER_MS, end / NS_PER_MS) for start, end in running_spans(run.trial, batch)]
-
-
-def _describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
-    scenario, trial = run.scenario, run.trial
-    arrival_ns, length = scenario.arrival_ns[index], scenario.length[index]
-    size = f"{literal(scenario.class_name[index], 32)}, {length} tokens"
-    if batch and batch.width and batch.width > length:
-        size += f" padded to {batch.width}"
-    ending = f"{trial.outcome[index]} after {run.took_ms(index):,.1f} ms"
-    if reason := trial.reason[index]:
-        ending += f" ({literal(reason.replace('_', ' '))})"
-    waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""
-    if batch and batch.pauses:
-        layers = ", ".join(str(pause.layers_done) for pause in batch.pauses)
-        paused_ms = sum(pause.end_ns - pause.start_ns for pause in batch.pauses) / NS_PER_MS
-        waited += f"paused {paused_ms:,.1f} ms after layer {layers}, "
-    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}{_note(batch)}"
-
-
-def _describe_batch(run: Run, batch: BatchRecord, took_ms: float) -> str:
-    used = sum(run.scenario.length[index] for index in batch.members)
-    shape = f"of {batch.width * len(batch.members):,} positions" if batch.width else "tokens"
-    failure = f"<br>{literal(batch.failure.replace('_', ' '))}" if batch.failure else ""
-    told = f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"
-    return told + _note(batch)
-
-
-def _note(batch: BatchRecord | None) -> str:
-    lines = textwrap.wrap(f"Note: {printable(batch.note)}", 44) if batch and batch.note else []
-    return "".join(f"<br>{literal(line)}" for line in lines)

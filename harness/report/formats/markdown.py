@@ -9,7 +9,7 @@ from harness.report.page import Page, Place
 from harness.report.text import printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "&#96;"}
-_TOKEN = re.compile(r"(?P<word>[\w.+:/@#-]+)|.")
+_TOKEN = re.compile(r"(?P<word>(?:[\w.+:/@#=-]|,(?=\w))+)|.")
 _LIVE = re.compile(r"://|www\.|(?<![a-z\d])@\w|@.*\.\w|#\d|:[\w+-]+:", re.IGNORECASE)
 """What GitHub turns into a link, a mention or an emoji, even when it is escaped."""
 _MARKUP = re.compile(r"[\\*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")

@@ -12,7 +12,8 @@ from harness.analysis.sweep import Point, Swept, crossovers
 from harness.report.blocks import Block, Columns, Sentence, grid
 from harness.report.sections.bound import times
 from harness.report.text import NOTHING, Bad, Good
-from harness.report.words.sweep import amount, spelled
+from harness.report.words.comparison import amount
+from harness.report.words.sweep import spelled
 
 _P95, _PADDING = Objective("p95"), Objective("padding")
 _ROWS_IN_BRIEF, _BEST_ROWS, _CROSSOVERS_IN_BRIEF = 30, 12, 6

@@ -9,7 +9,7 @@ from harness.analysis.summary import Summary
 from harness.analysis.sweep import Swept
 from harness.core.words import counted
 from harness.records.sweep import Value
-from harness.report.text import milliseconds, number, percent
+from harness.report.words.comparison import amount, times
 
 _LEADERS_NAMED = 4
 
@@ -22,12 +22,6 @@ def spelled(value: Value) -> str:
 
 def setting(values: Mapping[str, Value]) -> str:
     return ", ".join(f"{name}={spelled(value)}" for name, value in values.items())
-
-
-def amount(figure: Objective, value: float | None) -> str:
-    if figure.unit == "share":
-        return percent(value)
-    return milliseconds(value) if figure.is_latency else number(value, 0)
 
 
 def tell_sweep(summary: Summary, swept: Swept) -> str:
@@ -56,6 +50,19 @@ def tell_sweep(summary: Summary, swept: Swept) -> str:
     named = "; ".join(leads[:_LEADERS_NAMED]) + "; and others" * (len(leads) > _LEADERS_NAMED)
     among = " of those that hold the limits" * (summary.result.plan.limits is not None)
     return (
-        f"{opening}the lowest {objective.words}{among} is under {named}. The best of many is "
-        f"flattered by luck, so no winner is proven.{also}"
+        f"{opening}the lowest {objective.words}{among} is under {named}.{_gain(swept)} The best "
+        f"of many is flattered by luck, so no winner is proven.{also}"
     )
+
+
+def _gain(swept: Swept) -> str:
+    """Over the best point of the first policy. If that is the only policy, over its worst."""
+    alone, ratios = not any(point.origin for point in swept.points), []
+    for _, rivals in swept.contests:
+        own = [point.score for point in rivals if not point.origin]
+        if rivals[0].holds and own and 0 < (base := max(own) if alone else min(own)) < math.inf:
+            ratios.append(rivals[0].score / base)
+    if set(ratios) <= {1}:
+        return ""
+    span = " to ".join(dict.fromkeys(map(times, (min(ratios), max(ratios)))))
+    return f" That is {span} times the {'worst' if alone else 'best'} of {swept.points[0].policy}."
