@@ -4,8 +4,8 @@
 
 This file imports nothing of batch-budget's. It runs the commands, reads their JSON, and has its own
 open-loop client, which counts each latency from the call's scheduled time. A call that fails is
-infinitely late. The server gets one CPU and the client another, as in `tune`. In the case `tutorial`
-they share two, and the tutorial's commands are timed with no cost model in the cache.
+infinitely late. The server gets one CPU and the client another, as in `tune`. In the case
+`tutorial` they share two, and the tutorial's commands are timed with no cost model in the cache.
 
 Each run at a rate plays the whole trace, faster or slower. `served_ms` is compared with the median
 of three runs of the second half, at the trace's own rate.

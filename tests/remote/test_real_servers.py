@@ -1,4 +1,4 @@
-"""Against real llama.cpp and Ollama. docs/benchmarks.md has the commands that install and run them."""
+"""Against real llama.cpp and Ollama. docs/benchmarks.md has the commands that run them."""
 
 import os
 from pathlib import Path

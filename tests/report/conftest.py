@@ -3,8 +3,16 @@ import sys
 
 import pytest
 
+from harness.analysis.summary import summarise
 from harness.cli.app import main
+from harness.generation import report as generation
+from harness.records.result import Result
+from harness.report import outline
+from harness.report.formats.export import export
 from tests.conftest import Ran
+
+LAPTOP, PHONE = 1280, 390
+DRAWN = "body[data-drawn]"
 
 
 @pytest.fixture
@@ -30,3 +38,32 @@ def browser():
         yield driver.chromium.launch(
             executable_path=chromium, args=["--disable-gpu", "--disable-quic"]
         )
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    path, contexts = tmp_path / "report.html", []
+    fetched, logged = [], []
+
+    def open_(record, width=LAPTOP, hide=None, link="", **device):
+        """Drawing takes most of the time, and what `hide` selects is never drawn."""
+        measured = isinstance(record, Result)
+        export(outline.page(summarise(record)) if measured else generation.page(record), path)
+        if hide:
+            style = f"<style>{hide} {{ display: none }}".encode()
+            path.write_bytes(path.read_bytes().replace(b"<style>", style, 1))
+        contexts.append(browser.new_context(offline=True, **device))
+        page = contexts[-1].new_page()
+        page.set_viewport_size({"width": width, "height": 800})
+        page.on("request", lambda request: fetched.append(request.url))
+        page.on("console", lambda message: logged.append(message.text))
+        page.on("pageerror", lambda error: logged.append(str(error)))
+        page.goto(path.as_uri() + link)
+        page.wait_for_selector(DRAWN)
+        return page
+
+    yield open_
+    for context in contexts:
+        context.close()
+    assert set(fetched) == {path.as_uri()}
+    assert logged == []

@@ -10,14 +10,19 @@ from harness.analysis.summary import summarise
 from harness.records.store import read_result
 from harness.records.trial import Distance
 from harness.report.blocks import Grid
+from harness.report.formats.markdown import markdown
 from harness.report.outline import page
 from harness.report.page import Place
+from harness.report.sections import answer, slowest
+from harness.report.sections.choice import choice_blocks
 from harness.report.words.verdict import rollback
 from tests.analysis.test_verdict import STREAM, limits
+from tests.conftest import ROOT
 from tests.report import made
 from tests.support import ARTICLE, SAMPLES, SHORT_FIRST, result
 
 FIGURE = r"([\d,]+\.\d+)"
+STORED = [*sorted(SAMPLES.glob("result-1-*.json")), ROOT / "results/reproduce"]
 
 
 def drawn(seed):
@@ -79,3 +84,27 @@ def test_what_is_known_of_another_engine_is_said():
     assert shown.verdict.endswith("Engine: svc.py:f, compared with onnxruntime.")
     for words in ("assumed, not seen", "by the wall clock", "on 3 threads", "0.999980"):
         assert words in str(shown.at(Place.BRIEF))
+
+
+def test_markdown_keeps_a_spec_in_one_piece():
+    spec = "mine.py:Mine:bounds=16/64,max_batch=4@workers=2,threads=1"
+    assert f"| `{spec}` |" in markdown(page(summarise(made.relabelled(spec))))
+
+
+def numbers(pattern, text):
+    return [found.replace(",", "") for found in re.findall(pattern, text)]
+
+
+@pytest.mark.parametrize("source", [*range(24, 36), *STORED], ids=lambda s: getattr(s, "stem", s))
+def test_every_latency_in_a_sentence_stands_in_a_table_of_its_page(source):
+    shown = page(summarise(drawn(source) if isinstance(source, int) else read_result(source)))
+    tables = [block.rows for block in shown.at(Place.FULL) if isinstance(block, Grid)]
+    cells = [float(cell) for cell in numbers(r"\d[\d,]*(?:\.\d+)?", str(tables))]
+    about_policies = (answer.next_steps, slowest.worst_requests, choice_blocks)
+    timed = shown.subject.result.trials and not (
+        shown.subject.verifies or shown.subject.result.sweep
+    )
+    told = [str(each) for make in about_policies if timed for each in make(shown.subject)]
+    for said in numbers(r"(\d[\d,]*(?:\.\d+)?) ms", " ".join([shown.verdict, *told])):
+        rounding = 0.5 * 10 ** -len(said.partition(".")[2]) + 0.051 * ("." not in said)
+        assert any(abs(cell - float(said)) <= rounding for cell in cells), (said, told)

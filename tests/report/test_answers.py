@@ -37,7 +37,7 @@ def test_a_result_of_the_first_release_makes_a_whole_report(command, path):
     sections = set(re.findall(r'<section id="(\w+)"', written))
     assert ran.status == 0 and {"verdict", "charts", "figures", "provenance"} <= sections
     assert "<dt>kind</dt>" in written
-    assert ("data-request=" in written) == (path in RESULTS and "capacity" not in path.name)
+    assert ("data-request=" in written) == (not re.search("capacity|sweep|generation", path.name))
     assert "steps" in path.name or max(map(len, ran.out.splitlines())) <= 80
 
 

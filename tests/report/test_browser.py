@@ -6,52 +6,18 @@ import pytest
 
 from harness.analysis.runs import typical_run
 from harness.analysis.summary import summarise
-from harness.generation import report as generation
 from harness.generation.records import GenerationResult
-from harness.records.result import Result
 from harness.records.store import read_record, read_result
-from harness.report import outline
-from harness.report.formats.export import export
 from harness.report.text import printable
 from harness.report.words.verdict import verdict
 from tests.conftest import ROOT
 from tests.policies.test_continuous import calls
 from tests.report import made
+from tests.report.conftest import DRAWN, PHONE
 from tests.support import SAMPLES
 from tests.support import result as played
 
-LAPTOP, PHONE = 1280, 390
-DRAWN = "body[data-drawn]"
 ALL_BUT_THE_TIMELINE = ".chart:not(.timeline)"
-
-
-@pytest.fixture
-def open_report(browser, tmp_path):
-    path, contexts = tmp_path / "report.html", []
-    fetched, logged = [], []
-
-    def open_(record, width=LAPTOP, hide=None, link="", **device):
-        """Drawing takes most of the time, and what `hide` selects is never drawn."""
-        measured = isinstance(record, Result)
-        export(outline.page(summarise(record)) if measured else generation.page(record), path)
-        if hide:
-            style = f"<style>{hide} {{ display: none }}".encode()
-            path.write_bytes(path.read_bytes().replace(b"<style>", style, 1))
-        contexts.append(browser.new_context(offline=True, **device))
-        page = contexts[-1].new_page()
-        page.set_viewport_size({"width": width, "height": 800})
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("console", lambda message: logged.append(message.text))
-        page.on("pageerror", lambda error: logged.append(str(error)))
-        page.goto(path.as_uri() + link)
-        page.wait_for_selector(DRAWN)
-        return page
-
-    yield open_
-    for context in contexts:
-        context.close()
-    assert set(fetched) == {path.as_uri()}
-    assert logged == []
 
 
 def charts_drawn(page):
@@ -274,7 +240,7 @@ def test_on_a_phone_a_pause_is_reached_by_keyboard_has_room_and_keeps_its_toolti
     ingestion = calls((0, 150, 120, "ingest"), *[(900 + 97 * n, 1, 12, "query") for n in range(5)])
     result = played(["continuous"], ingestion, [[1]], objective="query:p95")
     page = open_report(result, PHONE, ALL_BUT_THE_TIMELINE)
-    assert page.locator(".timeline h4 small").text_content().startswith("query p95 ")
+    assert page.locator(".timeline h4 small").text_content().startswith("in this run: query p95")
     told = []
     for _ in range(2):
         page.locator(".next-pause").press("Enter")
@@ -286,7 +252,7 @@ def test_on_a_phone_a_pause_is_reached_by_keyboard_has_room_and_keeps_its_toolti
 
     page.locator(".timeline .shapelayer path").scroll_into_view_if_needed()
     frame, plot = (
-        page.locator(f".timeline {of}").bounding_box() for of in (".shapelayer", ".plot")
+        page.locator(f".timeline {of}").bounding_box() for of in (".shapelayer path", ".plot")
     )
     page.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2)
     page.wait_for_selector(".hovertext")

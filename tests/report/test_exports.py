@@ -177,8 +177,3 @@ def test_any_text_reads_back_from_markdown_as_it_was(text):
         words=[text],
     )
     assert texts_of(markdown(page)).count(printable(text).strip()) == 4
-
-
-def test_markdown_keeps_a_spec_in_one_piece():
-    spec = "mine.py:Mine:bounds=16/64,max_batch=4@workers=2,threads=1"
-    assert f"`{spec}`" in markdown(outline.page(summarise(made.relabelled(spec))))

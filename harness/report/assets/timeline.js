@@ -35,6 +35,7 @@ function rowHeights(plot, [start, end]) {
 }
 
 function fit(plot, range) {
+  if (!named(plot, "rows")) return Plotly.update(plot, {}, { "xaxis.range": range });
   const heights = rowHeights(plot, range);
   let total = 0;
   const tops = heights.map((height) => (total += height) - height);

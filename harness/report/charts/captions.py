@@ -29,7 +29,8 @@ def describe_pause(run: Run, batch: BatchRecord, pause: Pause) -> str:
 def _named(run: Run, members: list[int]) -> str:
     scenario, (first, *others) = run.scenario, members
     own = f"{shorten(scenario.class_name[first], 32)}, {scenario.length[first]:,} tokens"
-    return f"{shorten(scenario.id[first], 48)} ({own})" + f" and {len(others)} more" * bool(others)
+    named = f"request {shorten(scenario.id[first], 48)} ({own})"
+    return named + f" and {len(others)} more" * bool(others)
 
 
 def describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:

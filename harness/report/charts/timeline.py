@@ -88,7 +88,7 @@ def timeline_chart(
         ]
         caption = (
             "Each box is a batch, as long as it took, with a row for each member. "
-            "The dotted line before a row is that request's wait."
+            "The dotted line before a row is that request's wait. Rows that only wait are squeezed."
         )
     if any(run.metrics.pauses for _, run in runs):
         legend.append(Key("paused between layers", "block", PAUSED))
@@ -222,7 +222,8 @@ def _panel(
         figures.append("invalid trial")
     if left_out := len(set(window).difference(*(block.members for block in blocks))):
         figures.append(f"{left_out:,} requests in later batches are not drawn")
-    return Panel(look.label, traces, layout, " · ".join(figures), look.colour, look.number)
+    note = f"in this run: {' · '.join(figures)}"
+    return Panel(look.label, traces, layout, note, look.colour, look.number)
 
 
 def _request_traces(
@@ -283,7 +284,7 @@ def _request_traces(
     cross = {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}}
     dotted = {"color": MUTED, "width": 1, "dash": "1.5px,2px"}
     return [
-        _marks("waits", waits, mode="lines", line=dotted),
+        _marks("waits", waits, mode="lines", line=dotted, opacity=0.6),
         tokens.trace(name="tokens"),
         padding.trace(name="padding"),
         paused.trace(name="pauses", customdata=pause_of_bar),
