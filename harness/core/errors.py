@@ -14,6 +14,10 @@ class InputError(HarnessError):
     """A file or a flag is wrong."""
 
 
+class NotVectors(InputError):
+    """What an engine returned, in words that quote none of it."""
+
+
 class PolicyError(HarnessError):
     """A policy raised, or made a decision that cannot be carried out."""
 

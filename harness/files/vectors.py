@@ -4,21 +4,15 @@ The file has no name, so nothing is left of it however the process ends.
 """
 
 import os
-import struct
 import tempfile
 from collections.abc import Hashable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.files.frames import places
+
 Vector = NDArray[np.float32]
-
-_HEADER = struct.Struct("<qq")
-
-
-def frame(index: int, vector: bytes) -> bytes:
-    """What another process writes to the store's descriptor, for `VectorStore.scan` to find."""
-    return _HEADER.pack(index, len(vector)) + vector
 
 
 class VectorStore:
@@ -43,8 +37,5 @@ class VectorStore:
         return np.frombuffer(os.pread(self.fileno(), size, offset), np.float32)
 
     def scan(self) -> None:
-        offset = 0
-        while header := os.pread(self.fileno(), _HEADER.size, offset):
-            index, size = _HEADER.unpack(header)
-            self._places[index] = (offset + _HEADER.size, size)
-            offset += _HEADER.size + size
+        """Finds the frames that another process has written."""
+        self._places.update(places(self.fileno()))

@@ -3,7 +3,6 @@
 import dataclasses
 import types
 import typing
-from importlib.metadata import entry_points
 from typing import Any
 
 import msgspec
@@ -34,6 +33,8 @@ BUILT_IN = {
 
 def named_policies() -> dict[str, str]:
     """Each name with its `MODULE:CLASS`. An installed package cannot take a built-in's name."""
+    from importlib.metadata import entry_points  # Slow to import, and a built-in needs none.
+
     installed = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
     return BUILT_IN | {name: installed[name] for name in sorted(installed.keys() - BUILT_IN)}
 

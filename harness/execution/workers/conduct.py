@@ -13,9 +13,8 @@ from typing import NamedTuple
 import psutil
 
 from harness.core.blame import users_place
-from harness.core.errors import HarnessError
+from harness.core.errors import HarnessError, NotVectors
 from harness.machine.cpus import ran_and_waited_ns
-from harness.model.engines.engine import NotVectors
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

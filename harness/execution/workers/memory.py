@@ -19,7 +19,7 @@ def check_room(groups: Sequence[tuple[WorkerSetup, int]]) -> None:
     if most == 1 or groups[0][0].on_thread:
         return
     known = not any(setup.engine.foreign for setup, _ in groups)
-    if known and sum(s.engine.model.most_worker_bytes * n for s, n in groups) <= usable:
+    if known and sum(s.engine.most_worker_bytes * n for s, n in groups) <= usable:
         return
     needed = sum(_measured_bytes(setup) * count for setup, count in groups)
     if needed > usable:

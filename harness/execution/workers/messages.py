@@ -6,12 +6,15 @@ The encoder leaves the caches cold, so each line of Python between two batches i
 
 import marshal
 import os
+import pickle
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.core.batch import Layout
-from harness.model.engines.engine import Engine
 from harness.records.plan import Injection
+
+if TYPE_CHECKING:
+    from harness.model.engines.engine import Engine
 
 _HEADER = 4
 
@@ -45,9 +48,21 @@ CALL_TIMEOUT_MS = 120_000
 """For a command that has no --batch-timeout-ms."""
 
 
+class Sealed:
+    """An engine for a driver, which only passes it on, and so need not import its libraries."""
+
+    def __init__(self, engine: "Engine[Any]") -> None:
+        self.name, self.threads, self.foreign = engine.name, engine.threads, engine.foreign
+        self.most_worker_bytes, self._pickle = engine.most_worker_bytes, pickle.dumps(engine)
+
+    def open(self) -> "Engine[Any]":
+        engine: Engine[Any] = pickle.loads(self._pickle)
+        return engine
+
+
 @dataclass(frozen=True)
 class WorkerSetup:
-    engine: Engine[Any]
+    engine: "Engine[Any] | Sealed"
     warmups: list[Shape]
     """Run before the worker counts as ready. They say which layouts to load, even with no rows."""
     in_layers: bool = False

@@ -16,14 +16,13 @@ import numpy as np
 import psutil
 
 from harness.core.batch import Layout
-from harness.core.errors import HarnessError
+from harness.core.errors import HarnessError, NotVectors
 from harness.core.request import WORKER_RAISED
 from harness.execution.workers import messages
 from harness.execution.workers.conduct import Meter, fault_of
-from harness.execution.workers.messages import Ready, Warming, WorkerSetup
+from harness.execution.workers.messages import Ready, Sealed, Warming, WorkerSetup
 from harness.machine.child import serve_parent
 from harness.model.batches import Pass
-from harness.model.engines.engine import NotVectors
 
 LINGER_NS = 500_000
 """After a batch, stay awake this long for the next: waking an idle CPU can cost a third of it."""
@@ -32,8 +31,9 @@ LINGER_NS = 500_000
 class Worker:
     def __init__(self, setup: WorkerSetup, wants_pause: Callable[[], object]) -> None:
         self._setup, self._wants_pause = setup, wants_pause
-        self._engine, self._model = setup.engine, setup.engine.model
-        if setup.unscaled and setup.engine.applies_manifest:
+        self._engine = setup.engine.open() if isinstance(setup.engine, Sealed) else setup.engine
+        self._model = self._engine.model
+        if setup.unscaled and self._engine.applies_manifest:
             self._model.leave_unscaled()
         self._paused: dict[int, Pass] = {}
         # With several threads the main one works or spins throughout, so its time is the batch's.

@@ -17,7 +17,7 @@ from harness.core.request import NS_PER_S, Outcome
 from harness.execution.contender import Lineup
 from harness.execution.workers.direct import Direct
 from harness.execution.workers.memory import USABLE_MEMORY, check_room
-from harness.execution.workers.messages import CALL_TIMEOUT_MS, Shape, WorkerSetup
+from harness.execution.workers.messages import CALL_TIMEOUT_MS, Sealed, Shape, WorkerSetup
 from harness.execution.workers.turns import IDLE_KEPT_NS
 from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
@@ -129,6 +129,7 @@ class ModelRunner(LocalRunner):
         own, met = self.as_met_by(workload, policy)
         dry = self.dry_run(workload, policy)
         workers = self._worker_setup(workload, policy, dry, cpu_clock=cpu_clock)
+        workers = dataclasses.replace(workers, engine=Sealed(own.engine))
         instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
         alone = replace(policy, spec=own.source if isinstance(own.source, str) else policy.spec)
         rows = met.tokenised.rows

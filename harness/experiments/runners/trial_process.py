@@ -16,7 +16,7 @@ from harness.execution.replay import Deliver, play
 from harness.execution.workers.pool import ProcessWorkers
 from harness.execution.workers.turns import TurnWorkers
 from harness.experiments.runners.trial import TrialSetup
-from harness.files.vectors import frame
+from harness.files.frames import frame
 from harness.machine.child import serve_parent
 from harness.machine.cpus import pin
 from harness.machine.pulse import start_pulse

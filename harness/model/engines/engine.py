@@ -5,13 +5,12 @@ Between the tokenizer and a worker, a text is a row of bytes. Only its engine kn
 
 from collections.abc import Iterator
 from functools import cached_property
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, cast, final
 
 import numpy as np
 
 from harness.core.batch import Layout, LayoutKind
-from harness.core.errors import InputError
+from harness.core.errors import InputError, NotVectors
 from harness.model.batches import Pass
 from harness.model.model import Model
 from harness.model.pooling import Floats
@@ -33,10 +32,6 @@ class Origin(Protocol):
     def versions(self) -> dict[str, str]: ...
 
     def open(self, model: Model, threads: int) -> "Engine[Any]": ...
-
-
-class NotVectors(InputError):
-    """What an engine returned, in words that quote none of it."""
 
 
 class Engine(Generic[Input]):
@@ -117,6 +112,8 @@ class Engine(Generic[Input]):
     @cached_property
     def versions(self) -> dict[str, str]:
         """For a result's provenance, and a cost model's key."""
+        from importlib.metadata import version  # Slow to import, and no worker needs it.
+
         own = {package: version(package) for package in self.packages}
         return own | (self.origin.versions if self.origin else {})
 
