@@ -145,7 +145,8 @@ def _for_a_limit(policy: PolicyInfo, conditions: Conditions, missed: evidence.La
     late = [
         index
         for index, latency in enumerate(latencies_ms(run.scenario, run.trial))
-        if missed.limit_ms < latency < math.inf and run.scenario.class_name[index] == class_name
+        if missed.limit_ms < latency < math.inf
+        and class_name in (None, run.scenario.class_name[index])
     ]
     injected = any(fault.kind != "raise" for fault in conditions.faults)
     remedy = Remedy("without", "--fault") if injected else _to_shorten(policy, run, late)

@@ -84,6 +84,11 @@ def test_a_request_that_is_late_even_alone_needs_threads():
     assert (step.cause, step.remedy) == (Late("running", 1, False), Remedy("threads"))
 
 
+def test_a_limit_on_all_requests_is_explained_by_the_late_ones_of_every_class():
+    step = summarise(result(["single"], SPARSE, [[1]], limits=read_limits("p95=1"))).next_steps[0]
+    assert (step.cause, step.remedy) == (Late("running", 1, False), Remedy("threads"))
+
+
 def test_a_policy_that_passes_gets_none():
     stored = result(["fixed", "single"], ARTICLE, limits=read_limits("short:p95=100"))
     assert [step.policy for step in summarise(stored).next_steps] == ["fixed"]
