@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.analysis.equality import Excuse
 from harness.analysis.findings import Finding
-from harness.analysis.metrics import has_slots, left_queue_ns
+from harness.analysis.metrics import has_slots, left_queue_ns, waits_ms
 from harness.analysis.runs import Run
 from harness.analysis.starvation import in_bulk
 from harness.core.request import NS_PER_MS
@@ -144,13 +144,10 @@ def _behind_bulk(policy: PolicyInfo, run: Run) -> _Found:
 
 
 def _backlog(policy: PolicyInfo, run: Run) -> _Found:
-    arrivals, metrics = run.scenario.arrival_ns, run.metrics
-    third = len(arrivals) // 3
-    if not third or not run.scenario.duration_ns or (metrics.utilisation or 0) < 0.9:
+    third = len(run.scenario.id) // 3
+    if not third or not run.scenario.duration_ns or (run.metrics.utilisation or 0) < 0.9:
         return None
-    waits = [
-        (left - at) / NS_PER_MS for left, at in zip(left_queue_ns(run.trial), arrivals, strict=True)
-    ]
+    waits = waits_ms(run.scenario, run.trial)
     early, late = fmean(waits[:third]), fmean(waits[-third:])
     if late < 2 * early or late < 0.1 * run.scenario.duration_ns / NS_PER_MS:
         return None

@@ -28,7 +28,6 @@ from harness.records.result import Result
 
 Direction = Literal["worse", "better", "same", "open"]
 Note = Literal["no_valid_trial", "never_completed", "too_few_rounds", "no_rate"]
-_MOST_CLASSES = 8
 
 
 class EveryRunHigher(Finding, frozen=True):
@@ -181,10 +180,9 @@ def _load_changes(
 ) -> Iterator[Change]:
     scenario = " → ".join(dict.fromkeys(runs[0].scenario.name for runs in (before, after)))
     make = partial(Change, label, scenario)
-    classes = before[0].metrics.classes
-    largest = sorted(classes, key=lambda name: -classes[name].latency_ms.n)[:_MOST_CLASSES]
+    classes = sorted(before[0].metrics.largest_classes())
     figures = [Objective("p50"), Objective("p95"), Objective("p99")]
-    figures += [Objective("p95", name) for name in sorted(largest) if len(classes) > 1]
+    figures += [Objective("p95", name) for name in classes if len(classes) > 1]
     figures += [Objective("encoder-time"), Objective("peak-rss")]
     figures += [Objective("padding"), Objective("occupied-positions")]
     valid = all(any(run.valid for run in runs) for runs in (before, after))

@@ -6,7 +6,12 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.analysis.metrics import is_counted, left_queue_ns, paused_ns, running_spans
+from harness.analysis.metrics import (
+    counted_requests,
+    left_queue_ns,
+    paused_ns,
+    running_spans,
+)
 from harness.core.request import WORKER_DIED, WORKER_STALLED, Outcome
 from harness.records.result import Scenario
 from harness.records.trial import Trial
@@ -47,9 +52,8 @@ def largest_part(delays: Times, requests: Sequence[int]) -> tuple[Part, float]:
 
 def slowest(scenario: Scenario, trial: Trial) -> list[int]:
     """A few counted requests, the worst first. One that never completed is worse than any other."""
-    took = np.array(trial.end_ns) - np.array(scenario.arrival_ns)
-    order: list[int] = np.argsort(-took, kind="stable").tolist()
-    counted = [index for index in order if is_counted(trial.outcome[index], trial.reason[index])]
+    counted = counted_requests(scenario, trial)
+    counted.sort(key=lambda index: scenario.arrival_ns[index] - trial.end_ns[index])
     lost = [index for index in counted if trial.outcome[index] is not Outcome.COMPLETED]
     completed = [index for index in counted if trial.outcome[index] is Outcome.COMPLETED]
     return lost[:_SLOWEST_LOST] + completed[:_SLOWEST_COMPLETED]

@@ -9,7 +9,7 @@ from harness.analysis.disruptions import disruptions
 from harness.analysis.equality import excuses
 from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective, latency_limits
-from harness.analysis.runs import Run, by_load, trusted, typical
+from harness.analysis.runs import Run, by_load, equalities, trusted, typical
 from harness.core.request import OVERLONG, Outcome
 from harness.records.plan import Limits
 from harness.records.result import Result
@@ -126,7 +126,7 @@ def _coverage(result: Result, runs: Sequence[Run]) -> _Judged:
 
 
 def _vectors(runs: Sequence[Run]) -> list[Check]:
-    checked = [run.trial.equality for run in runs if run.trial.equality is not None]
+    checked = equalities(runs)
     compared = sum(equality.compared for equality in checked)
     mismatches = [mismatch for equality in checked for mismatch in equality.mismatches]
     if not compared and not mismatches:

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.analysis.calls import whole_calls
-from harness.analysis.metrics import Objective, is_counted, latencies_ms
+from harness.analysis.metrics import Objective, counted_requests, latencies_ms
 from harness.analysis.runs import Run
 from harness.analysis.statistics import ALPHA, t_quantile
 
@@ -114,7 +114,7 @@ def _sample(figure: Objective, run: Run) -> list[tuple[float, int]]:
             for batch in trial.batches or ()
         ]
     latency = latencies_ms(scenario, trial)
-    counted = [i for i, ok in enumerate(map(is_counted, trial.outcome, trial.reason)) if ok]
+    counted = counted_requests(scenario, trial)
     calls = whole_calls(scenario, latency, counted) if figure.of_calls else {}
     own = (i for i in counted if figure.class_name in (None, scenario.class_name[i]))
     return [(ms, place) for place, ms in dict(calls.get(i, (i, latency[i])) for i in own).items()]

@@ -21,6 +21,8 @@ from harness.records.plan import Limits, Plan, PolicyInfo
 from harness.records.result import Scenario
 from harness.records.trial import BatchRecord, Trial
 
+_MOST_CLASSES = 8
+
 
 @dataclass(frozen=True)
 class ClassMetrics:
@@ -67,9 +69,21 @@ class Metrics:
     paused_ms: Spread | None = None
     """Of each request that started: how long its batch was paused before its outcome."""
 
+    def largest_classes(self) -> list[str]:
+        """As many as a table has room for, the largest first."""
+        return sorted(self.classes, key=lambda name: -self.classes[name].latency_ms.n)[
+            :_MOST_CLASSES
+        ]
+
 
 def is_counted(outcome: Outcome, reason: str | None) -> bool:
     return outcome is not Outcome.CANCELLED and reason not in REFUSED_BY_MANIFEST
+
+
+def counted_requests(scenario: Scenario, trial: Trial, class_name: str | None = None) -> list[int]:
+    """The places of those that count: in one class, or in all."""
+    counted = [i for i, ok in enumerate(map(is_counted, trial.outcome, trial.reason)) if ok]
+    return [i for i in counted if class_name in (None, scenario.class_name[i])]
 
 
 def has_slots(policy: PolicyInfo) -> bool:
@@ -95,14 +109,19 @@ def left_queue_ns(trial: Trial) -> list[int]:
     ]
 
 
-@without_collector()
-def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
-    latency = latencies_ms(scenario, trial)
-    waited = [
+def waits_ms(scenario: Scenario, trial: Trial) -> list[float]:
+    """For each request: from its scheduled arrival until it left the queue."""
+    return [
         (left_ns - arrival_ns) / NS_PER_MS
         for left_ns, arrival_ns in zip(left_queue_ns(trial), scenario.arrival_ns, strict=True)
     ]
-    counted = [i for i, ok in enumerate(map(is_counted, trial.outcome, trial.reason)) if ok]
+
+
+@without_collector()
+def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
+    latency = latencies_ms(scenario, trial)
+    waited = waits_ms(scenario, trial)
+    counted = counted_requests(scenario, trial)
     completed = [i for i in counted if latency[i] < math.inf]
     by_class: dict[str, list[int]] = defaultdict(list)
     for index in counted:

@@ -11,9 +11,9 @@ from harness.analysis.disruptions import Disrupted
 from harness.analysis.equality import Excuse, excuses
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check, probes
-from harness.analysis.metrics import is_counted, latencies_ms
+from harness.analysis.metrics import counted_requests, latencies_ms
 from harness.analysis.ruling import Assessment
-from harness.analysis.runs import Run, by_load, trusted
+from harness.analysis.runs import Run, by_load, equalities, trusted
 from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_STALLED, Outcome
 from harness.records.plan import Conditions, Injection, PolicyInfo
 from harness.records.result import Result
@@ -66,8 +66,7 @@ def next_steps(result: Result, contender: Assessment) -> list[Advice]:
 
 def _for_a_target(contender: Assessment, found: Verification) -> list[Advice]:
     """The worst fault, and then those that a flag or a manifest can settle."""
-    checked = [run.trial.equality for run in contender.runs if run.trial.equality]
-    ways = {way.problem: way for equality in checked for way in excuses(equality)}
+    ways = {way.problem: way for each in equalities(contender.runs) for way in excuses(each)}
     label, worst = contender.info.label, found.defects[0]
     steps = [
         Advice(label, Found(defect, None), "on_purpose", ways[defect.problem])
@@ -127,7 +126,7 @@ def _step(conditions: Conditions, contender: Assessment, check: Check) -> _Step:
         case evidence.Recall():
             return "ranks_otherwise", Remedy("keep_baseline")
     if any(run.trial.batches is None for run in runs):
-        ways = [way for run in runs if run.trial.equality for way in excuses(run.trial.equality)]
+        ways = [way for equality in equalities(runs) for way in excuses(equality)]
         if ways and isinstance(check.evidence, evidence.Tolerance):
             return "on_purpose", ways[0]
         return "not_the_reference", Remedy("check_server")
@@ -142,12 +141,9 @@ def _for_a_limit(policy: PolicyInfo, conditions: Conditions, missed: evidence.La
         return _for_lost(policy, conditions, run, class_name)
     if run.delays_ns is None:
         return "slow_server", Remedy("replicas")
-    late = [
-        index
-        for index, latency in enumerate(latencies_ms(run.scenario, run.trial))
-        if missed.limit_ms < latency < math.inf
-        and class_name in (None, run.scenario.class_name[index])
-    ]
+    latency = latencies_ms(run.scenario, run.trial)
+    counted = counted_requests(run.scenario, run.trial, class_name)
+    late = [index for index in counted if missed.limit_ms < latency[index] < math.inf]
     injected = any(fault.kind != "raise" for fault in conditions.faults)
     remedy = Remedy("without", "--fault") if injected else _to_shorten(policy, run, late)
     return Late(*largest_part(run.delays_ns, late), injected), remedy
@@ -163,8 +159,7 @@ def _to_shorten(policy: PolicyInfo, run: Run, requests: list[int]) -> Remedy:
     if is_wasteful(run):
         return Remedy("cut_padding")
     if part == "running":
-        batches, places = run.trial.batches or [], run.trial.batch
-        if any(len(batches[n].members) > 1 for i in requests if (n := places[i]) is not None):
+        if any(batch and len(batch.members) > 1 for batch in map(run.trial.batch_of, requests)):
             return Remedy("smaller_batches", _size_setting(policy))
         return Remedy("threads")
     if (run.metrics.utilisation or 0) >= 0.9 or policy.spec.startswith("continuous"):
@@ -183,11 +178,9 @@ def _for_lost(
     """By the commonest way in which the class's requests were lost."""
     scenario, trial = run.scenario, run.trial
     endings = {
-        index: ending
-        for index, ending in enumerate(zip(trial.outcome, trial.reason, strict=True))
-        if ending[0] is not Outcome.COMPLETED
-        and is_counted(*ending)
-        and class_name in (None, scenario.class_name[index])
+        index: (trial.outcome[index], trial.reason[index])
+        for index in counted_requests(scenario, trial, class_name)
+        if trial.outcome[index] is not Outcome.COMPLETED
     }
     if not endings:
         return "none_accepted", Remedy("fit_manifest")

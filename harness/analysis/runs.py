@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from harness.analysis import validity
 from harness.analysis.delays import PARTS, Part, Times, delays_ns, slowest
-from harness.analysis.metrics import Metrics, measure
+from harness.analysis.metrics import Metrics, Objective, measure
 from harness.analysis.starvation import Starvation, worst_starvation
 from harness.core.request import NS_PER_MS
 from harness.records.plan import Plan
 from harness.records.result import Result, Scenario
-from harness.records.trial import Clock, Method, Trial
+from harness.records.trial import Clock, Equality, Method, Trial
 
 
 @dataclass(frozen=True)
@@ -99,6 +99,11 @@ def by_load(runs: Iterable[Run]) -> list[list[Run]]:
     return list(groups.values())
 
 
+def equalities(runs: Iterable[Run]) -> list[Equality]:
+    """Of those whose vectors were checked."""
+    return [run.trial.equality for run in runs if run.trial.equality]
+
+
 def trusted(runs: Sequence[Run]) -> Sequence[Run]:
     """The valid runs; or, where there is none, all of them, and the verdict then says so."""
     return [run for run in runs if run.valid] or runs
@@ -110,7 +115,8 @@ def typical(runs: Sequence[Run], figure: Callable[[Metrics], float | None]) -> f
     return median_high(values) if values else None
 
 
-def typical_run(runs: Sequence[Run]) -> Run:
-    """The trusted run with the median p95: the one to draw."""
-    ordered = sorted(trusted(runs), key=lambda run: run.metrics.latency_ms.p95 or 0)
+def typical_run(runs: Sequence[Run], class_name: str | None = None) -> Run:
+    """The trusted run with the median p95, of one class or of all: the one to draw."""
+    p95 = Objective("p95", class_name)
+    ordered = sorted(trusted(runs), key=lambda run: p95.of(run.metrics) or 0)
     return ordered[len(ordered) // 2]

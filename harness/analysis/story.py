@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.metrics import running_spans
+from harness.analysis.metrics import left_queue_ns, running_spans
 from harness.analysis.runs import Run, typical_run
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
@@ -70,22 +70,18 @@ def _story(policy: PolicyInfo, run: Run, index: int) -> Story:
         for start_ns, stop_ns in running_spans(trial, batch)
     ]
 
-    def left_ns(request: int) -> int:
-        dispatch_ns = trial.dispatch_ns[request]
-        return trial.end_ns[request] if dispatch_ns is None else dispatch_ns
-
     def started(since_ns: int, until_ns: int, worker: int | None = None) -> list[int]:
         within = [n for start_ns, _, n in sorted(spans) if since_ns <= start_ns < until_ns]
         return [n for n in dict.fromkeys(within) if worker in (None, batches[n].worker)]
 
-    came_ns = arrival_ns[index]
-    ahead, mine = started(came_ns, left_ns(index)), None if own is None else batches[own]
+    came_ns, left_ns, mine = arrival_ns[index], left_queue_ns(trial), trial.batch_of(index)
+    ahead = started(came_ns, left_ns[index])
     return Story(
         policy,
         run,
         index,
         running=[number for start_ns, stop_ns, number in spans if start_ns < came_ns < stop_ns],
-        queued=sum(left_ns(earlier) >= came_ns for earlier in range(index)),
+        queued=sum(earlier_ns >= came_ns for earlier_ns in left_ns[:index]),
         ahead=ahead,
         overtakers=[i for n in ahead for i in batches[n].members if arrival_ns[i] > came_ns],
         release=_release(policy, run, index, [stop_ns for _, stop_ns, _ in spans]),
@@ -96,12 +92,11 @@ def _story(policy: PolicyInfo, run: Run, index: int) -> Story:
 
 
 def _release(policy: PolicyInfo, run: Run, index: int, stops_ns: Sequence[int]) -> Release | None:
-    place, arrival_ns = run.trial.batch[index], run.scenario.arrival_ns
+    batch, arrival_ns = run.trial.batch_of(index), run.scenario.arrival_ns
     slack_ns = 1 if run.trial.clock == "virtual" else _SAME_INSTANT_NS
     held_ms = run.parts_ms(index)["waiting for company"] or 0
-    if place is None or not run.trial.batches or held_ms * NS_PER_MS < slack_ns:
+    if batch is None or held_ms * NS_PER_MS < slack_ns:
         return None
-    batch = run.trial.batches[place]
 
     def just_before(*times_ns: float) -> bool:
         return any(0 <= batch.dispatch_ns - time_ns < slack_ns for time_ns in times_ns)

@@ -35,7 +35,7 @@ from harness.analysis.ruling import (
     WinsHere,
     Worse,
 )
-from harness.analysis.runs import by_load, cpus, typical
+from harness.analysis.runs import by_load, cpus, equalities, typical
 from harness.records.findings import Decision
 from harness.records.result import Result
 from harness.records.verification import Verification, rank
@@ -196,7 +196,7 @@ def _by_objective(result: Result, contenders: Sequence[Assessment]) -> _Decided:
 
 def _by_vectors(contenders: Sequence[Assessment]) -> _Decided:
     passing = [contender for contender in contenders if not contender.failures]
-    checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
+    checked = equalities(run for contender in contenders for run in contender.runs)
     reason: Finding = Verified(
         [contender.info.label for contender in passing],
         sum(equality.compared for equality in checked),

@@ -143,3 +143,8 @@ class Trial(Struct, kw_only=True):
     """The threads of one worker that did its work. Counted only for a user's engine."""
     from_float32: Distance | None = None
     """For another engine than ONNX Runtime: from that one's vectors, if it can run the model."""
+
+    def batch_of(self, request: int) -> BatchRecord | None:
+        """None if it never joined one, or none was seen."""
+        place = self.batch[request]
+        return None if place is None or self.batches is None else self.batches[place]

@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
-from harness.analysis.metrics import Objective, is_counted, latencies_ms, latency_limits
-from harness.analysis.runs import Run, trusted
+from harness.analysis.metrics import (
+    counted_requests,
+    latencies_ms,
+    latency_limits,
+)
+from harness.analysis.runs import Run, typical_run
 from harness.records.plan import Limits
 from harness.report.charts.chart import (
     FAILURE,
@@ -54,15 +57,10 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
     if len(names) > 1 or None in limited:
         shown.insert(0, None)
 
-    @cache
-    def counted(policy: int, place: int) -> dict[str | None, list[float]]:
-        return _counted_latencies(trusted(policies[policy][1])[place])
-
     panels = []
     for name in shown:
         curves = [
-            (look, sorted(counted(policy, _median_run(runs, name)).get(name, ())))
-            for policy, (look, runs) in enumerate(policies)
+            (look, _ordered_latencies(typical_run(runs, name), name)) for look, runs in policies
         ]
         if curves := [(look, values) for look, values in curves if values]:
             panels.append(_panel(name, curves, limited.get(name, {})))
@@ -80,22 +78,9 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
     return Chart("latency", "Latency by class", caption, panels, legend, policies[0][0].predicted)
 
 
-def _median_run(runs: Sequence[Run], name: str | None) -> int:
-    """The place, among the trusted runs, of the one whose p95 the tables give for this class."""
-    p95s = [Objective("p95", name).of(run.metrics) or 0 for run in trusted(runs)]
-    return sorted(range(len(p95s)), key=p95s.__getitem__)[len(p95s) // 2]
-
-
-def _counted_latencies(run: Run) -> dict[str | None, list[float]]:
-    """By class, and under None for all classes together."""
-    found: dict[str | None, list[float]] = {None: []}
-    counted = map(is_counted, run.trial.outcome, run.trial.reason)
-    latencies = latencies_ms(run.scenario, run.trial)
-    for name, latency, counts in zip(run.scenario.class_name, latencies, counted, strict=True):
-        if counts:
-            found[None].append(latency)
-            found.setdefault(name, []).append(latency)
-    return found
+def _ordered_latencies(run: Run, class_name: str | None) -> list[float]:
+    latency = latencies_ms(run.scenario, run.trial)
+    return sorted(latency[i] for i in counted_requests(run.scenario, run.trial, class_name))
 
 
 def _panel(
@@ -105,9 +90,11 @@ def _panel(
     drawn = [*limits.values(), *(time for _, times, _ in steps for time in times)] or [1.0]
     edge = max(drawn)
     traces: list[Plotly] = []
+    never = []
     for (look, times, shares), (_, values) in zip(steps, curves, strict=True):
         x, y = [*times[:1], *times], [0.0, *shares]
         if lost := values.count(math.inf):
+            never.append(f"{shorten(look.label, 22)} {lost:,}")
             edge *= (max(drawn) * 2 / min(drawn)) ** 0.04
             done = 1 - lost / len(values)
             x, y = [*(x or [min(drawn)]), edge], [*y, done]
@@ -144,11 +131,7 @@ def _panel(
     )
     notes = [f"n = {max(len(values) for _, values in curves):,}"]
     notes += [f"{statistic} limit {ms:g} ms" for statistic, ms in limits.items()]
-    if never := [
-        f"{shorten(look.label, 22)} {lost:,}"
-        for look, values in curves
-        if (lost := values.count(math.inf))
-    ]:
+    if never:
         notes.append(f"never completed: {', '.join(never)}")
     return Panel(
         "All requests" if name is None else shorten(name, 80), traces, layout, " · ".join(notes)

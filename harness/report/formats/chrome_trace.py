@@ -91,8 +91,8 @@ def _requests(run: Run, pid: int) -> Iterator[Event]:
         if trial.batches is not None and left_ns > arrival_ns:
             yield own | {"ph": "b", "name": "waiting", "ts": arrival_ns / _NS_PER_US}
             yield own | {"ph": "e", "name": "waiting", "ts": left_ns / _NS_PER_US}
-        place = trial.batch[index]
-        for pause in trial.batches[place].pauses if trial.batches and place is not None else ():
+        batch = trial.batch_of(index)
+        for pause in batch.pauses if batch else ():
             if pause.start_ns < (end_ns := min(pause.end_ns, trial.end_ns[index])):
                 yield own | {"ph": "b", "name": "paused", "ts": pause.start_ns / _NS_PER_US}
                 yield own | {"ph": "e", "name": "paused", "ts": end_ns / _NS_PER_US}

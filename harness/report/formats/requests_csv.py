@@ -51,7 +51,7 @@ def request_rows(summary: Summary, run: Run) -> Iterator[tuple[object, ...]]:
         length, place = scenario.length[index], trial.batch[index]
         outcome, reason = trial.outcome[index], trial.reason[index]
         dispatch_ns, end_ns = trial.dispatch_ns[index], trial.end_ns[index]
-        batch = trial.batches[place] if trial.batches and place is not None else None
+        batch = trial.batch_of(index)
         yield (
             *head,
             scenario.id[index],

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from harness.analysis import reproduction as article
 from harness.analysis.reproduction import POLICIES, replicate
-from harness.analysis.runs import Run, typical_run
+from harness.analysis.runs import Run, equalities, typical_run
 from harness.analysis.summary import Summary
 from harness.report.blocks import Block, Grid, Sentence
 from harness.report.text import NOTHING, Bad, Good, difference, number, percent
@@ -81,7 +81,7 @@ def figures(summary: Summary) -> Iterator[Block]:
     yield Grid(title, summary.labels[1:], lines, left=len(columns), sketch=True)
 
     differences = [
-        max(run.trial.equality.max_abs_diff or 0 for run in contender.runs if run.trial.equality)
+        max(equality.max_abs_diff or 0 for equality in equalities(contender.runs))
         for contender in summary.contenders
     ]
     rows = [

@@ -94,10 +94,10 @@ def _cells(run: Run, index: int) -> list[str]:
 
 def _batch(run: Run, index: int, most: int) -> str | None:
     """Numbered from 0, as in the CSV."""
-    place = run.trial.batch[index]
-    if place is None or run.trial.batches is None:
+    place, batch = run.trial.batch[index], run.trial.batch_of(index)
+    if batch is None:
         return None
-    others = [member for member in run.trial.batches[place].members if member != index]
+    others = [member for member in batch.members if member != index]
     names = ", ".join(shorten(run.scenario.id[member], _LONGEST_ID) for member in others[:most])
     more = f" and {len(others) - most:,} more" if len(others) > most else ""
     return f"#{place}, with {names}{more}" if others else f"#{place}, alone"

@@ -57,8 +57,7 @@ def story_document(stories: Sequence[Story]) -> dict[str, Any]:
 
 def _document(story: Story) -> dict[str, Any]:
     run, index = story.run, story.request
-    place = run.trial.batch[index]
-    batch = run.trial.batches[place] if run.trial.batches and place is not None else None
+    batch = run.trial.batch_of(index)
     return {
         "policy": story.policy.spec,
         "scenario": run.scenario.name,
@@ -71,7 +70,7 @@ def _document(story: Story) -> dict[str, Any]:
         "batches_ahead": story.ahead,
         "overtaken_by": [run.scenario.id[other] for other in story.overtakers],
         "released_by": story.release,
-        "batch": place,
+        "batch": run.trial.batch[index],
         "members": batch and [run.scenario.id[member] for member in batch.members],
         "pauses": batch and len(batch.pauses),
         "note": batch and batch.note,
@@ -111,9 +110,8 @@ def _waiting(story: Story) -> Iterator[str]:
 
 def _running(story: Story) -> Iterator[str]:
     run, trial, place = story.run, story.run.trial, story.run.trial.batch[story.request]
-    if place is None or trial.batches is None:
+    if (batch := trial.batch_of(story.request)) is None:
         return
-    batch = trial.batches[place]
     others = [member for member in batch.members if member != story.request]
     company = f"with {_ids(run, others)}" if others else "alone"
     shape = f"padded to {batch.width:,} tokens" if batch.width else "with no padding"

@@ -21,7 +21,6 @@ from harness.report.words.comparison import bounds, times, why_unknown
 
 STATUS_WORDS = {True: Good("pass"), False: Bad("FAIL"), None: Moot("not applicable")}
 _STANDINGS = {"wins": Good("better"), "loses": "not better", "open": "cannot tell"}
-_MOST_CLASSES = 8
 
 Group = tuple[PolicyInfo, Sequence[Run]]
 
@@ -93,12 +92,12 @@ def _by_policy(title: str, groups: Sequence[Group], columns: Columns[Group], lef
 def _classes(groups: Sequence[Group], calls: bool) -> Grid:
     rows, figures = [], ("p50", "p95", *("call_p50", "call_p95") * calls)
     for policy, runs in groups:
-        sizes = {name: found.latency_ms.n for name, found in runs[0].metrics.classes.items()}
-        for name in sorted(sizes, key=lambda name: -sizes[name])[:_MOST_CLASSES]:
+        for name in runs[0].metrics.largest_classes():
             seen = [own for run in trusted(runs) if (own := run.metrics.classes.get(name))]
             oldest = number(max((own.oldest_age_ms for own in seen), default=None))
             cells = [milliseconds(typical(runs, Objective(s, name).of)) for s in figures]
-            rows.append([name, policy.label, number(sizes[name], 0), *cells, oldest])
+            size = runs[0].metrics.classes[name].latency_ms.n
+            rows.append([name, policy.label, number(size, 0), *cells, oldest])
     several = len({row[0] for row in rows}) > 1
     rows.sort(key=lambda row: row[0])
     headers = ("class", "policy", "n", *figures, "oldest age")

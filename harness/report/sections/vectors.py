@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from harness.analysis.equality import excuses
+from harness.analysis.runs import equalities
 from harness.analysis.summary import Summary
 from harness.core.words import counted
 from harness.records.findings import RetrievalScore
@@ -59,8 +60,7 @@ def _part(name: str, first: str) -> str:
 
 def mismatches(summary: Summary) -> Iterator[Block]:
     for contender in () if summary.result.verifications else summary.contenders:
-        checked = [run.trial.equality for run in contender.runs if run.trial.equality]
-        if failed := next((each for each in checked if not each.passed), None):
+        if failed := next((each for each in equalities(contender.runs) if not each.passed), None):
             wrong = [found for found in failed.mismatches if found.problem != ROUNDING]
             told = [*map(mismatch, wrong[:_MISMATCHES_SHOWN])]
             if (more := failed.failed - failed.rounded - len(told)) > 0:
