@@ -42,11 +42,10 @@ class Story:
 def stories(summary: Summary, request_id: str) -> list[Story]:
     """Under each policy at each load, in the run with the median p95."""
     found = [
-        _story(contender.info, typical_run(runs), scenario.id.index(request_id))
+        _story(policy, typical_run(runs), scenario.id.index(request_id))
         for number, scenario in enumerate(summary.result.scenarios)
         if request_id in scenario.id and (scenario.role == "load" or not summary.loads)
-        for contender in summary.contenders
-        if (runs := contender.runs_at(number))
+        for policy, runs in summary.runs_at(number)
     ]
     if found:
         return found

@@ -8,11 +8,13 @@ from harness.analysis.advice import Advice, advise
 from harness.analysis.capacity import decide_capacity
 from harness.analysis.comparison import compare, model_error_of
 from harness.analysis.gates import Check, policy_checks, shared_checks
+from harness.analysis.metrics import Objective
 from harness.analysis.remedies import capacity_steps, next_steps
 from harness.analysis.ruling import Assessment, Ruling
 from harness.analysis.runs import Run, by_load, runs_of, typical_run
 from harness.analysis.sweep import decide_sweep
 from harness.analysis.verdict import decide, decide_verification
+from harness.records.plan import PolicyInfo
 from harness.records.result import Result, Scenario
 
 
@@ -37,6 +39,14 @@ class Summary:
     def loads(self) -> dict[int, Scenario]:
         """By their places among the scenarios."""
         return {n: each for n, each in enumerate(self.result.scenarios) if each.role == "load"}
+
+    @property
+    def objective(self) -> Objective:
+        return Objective.parse(self.result.plan.objective)
+
+    def runs_at(self, scenario: int) -> list[tuple[PolicyInfo, list[Run]]]:
+        """Each contender that ran it, with those runs."""
+        return [(each.info, runs) for each in self.contenders if (runs := each.runs_at(scenario))]
 
     @property
     def labels(self) -> list[str]:

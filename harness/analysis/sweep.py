@@ -23,6 +23,7 @@ class Point:
     policy: str
     """As it was given, without the values."""
     origin: int
+    spec: str
     label: str
     values: Values
     runs: list[Run]
@@ -72,6 +73,7 @@ def decide_sweep(result: Result, sweep: Sweep, contenders: Sequence[Assessment])
         Point(
             sweep.policies[origin],
             origin,
+            contender.info.spec,
             contender.info.label,
             sweep_values(sweep, runs[0]),
             runs,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from harness.analysis.metrics import Metrics, Objective
+from harness.analysis.metrics import Metrics
 from harness.analysis.queueing import queue_series
 from harness.analysis.runs import Run, typical
 from harness.analysis.summary import Summary
@@ -39,19 +39,11 @@ def queue_chart(runs: Sequence[tuple[Look, Run]]) -> Chart:
         age.append(_over_time(look, queue.time_ms, queue.oldest_age_ms, "%{y:,.1f} ms old"))
         if (memory := run.trial.memory) is not None:
             rss.append(_over_time(look, memory.time_ms, memory.rss_mb, "%{y:,.1f} MB"))
+    layout = frame(axis("time, s", rangemode="tozero"), axis(rangemode="tozero"), 220)
     panels = [
-        Panel(
-            title,
-            traces,
-            frame(axis("time, s", rangemode="tozero"), axis(rangemode="tozero"), 220),
-            unit,
-        )
-        for title, unit, traces in (
-            ("Queue depth", "requests", depth),
-            ("Oldest waiting age", "ms", age),
-            ("RSS", "MB", rss),
-        )
-        if traces
+        Panel("Queue depth", depth, layout, "requests"),
+        Panel("Oldest waiting age", age, layout, "ms"),
+        *([Panel("RSS", rss, layout, "MB")] if rss else []),
     ]
     caption = "Each point is the peak since the one before, so no spike is lost."
     if any(run.trial.batches is None for _, run in runs):
@@ -110,11 +102,12 @@ def _shares(
 
 def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     plan = summary.result.plan
-    judged = [
-        (look, shown)
+    compared = [
+        (look, contender.comparison)
         for look, contender in zip(looks, summary.contenders, strict=True)
-        if contender.comparison and (shown := contender.comparison.shown)
+        if contender.comparison
     ]
+    judged = [(look, shown) for look, found in compared if (shown := found.shown)]
     traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
     for row, (look, interval) in enumerate(judged):
         mark = point(look, interval.ratio, row, comparison.interval(interval))
@@ -123,13 +116,9 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
             mark["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
             drawn += [interval.low, interval.high]
         traces.append(mark)
-        notes.append(
-            row_note(
-                row,
-                f"<b>{comparison.times(interval.ratio)}×</b>{comparison.bounds(interval, ' ({})')}",
-            )
-        )
-    words = Objective.parse(plan.objective).words
+        told = f"<b>{comparison.times(interval.ratio)}×</b>{comparison.bounds(interval, ' ({})')}"
+        notes.append(row_note(row, told))
+    words = summary.objective.words
     layout = frame(
         log_axis("← better · ratio to the baseline · worse →", drawn),
         row_axis([look for look, _ in judged]),
@@ -144,9 +133,9 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
     )
     if not all(interval.bounded for _, interval in judged):
         caption += " A point with no bar has too few rounds for an interval."
-    for look, contender in zip(looks, summary.contenders, strict=True):
-        if contender.comparison and contender.comparison.note:
-            caption += f" For {look.label}, {comparison.note(contender.comparison)}."
+    for look, found in compared:
+        if found.note:
+            caption += f" For {look.label}, {comparison.note(found)}."
     panels = [Panel("", traces, layout)] if traces else []
     return Chart(
         "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted

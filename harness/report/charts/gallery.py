@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from harness.analysis.metrics import Objective, has_slots
+from harness.analysis.metrics import has_slots
 from harness.analysis.runs import typical_run
 from harness.analysis.summary import Summary
 from harness.report.blocks import Grid
@@ -62,13 +62,9 @@ def gallery(summary: Summary) -> Gallery:
 
 def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
     scenario = summary.result.scenarios[number]
-    policies = [
-        (look, runs)
-        for look, contender in zip(looks, summary.contenders, strict=True)
-        if (runs := contender.runs_at(number))
-    ]
+    policies = [(looks[runs[0].trial.policy], runs) for _, runs in summary.runs_at(number)]
     typical = [(look, typical_run(runs)) for look, runs in policies]
-    charts = [timeline_chart(typical, window, Objective.parse(summary.result.plan.objective))]
+    charts = [timeline_chart(typical, window, summary.objective)]
     if not summary.verifies:
         limits = summary.result.plan.limits if scenario.role == "load" else None
         slotted = {n for n, each in enumerate(summary.contenders) if has_slots(each.info)}

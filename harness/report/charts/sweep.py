@@ -48,7 +48,7 @@ def _best(points: Sequence[Point], values: Values) -> Point | None:
 
 def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
     result, points = summary.result, swept(summary).points
-    predicted, objective = result.basis == "predicted", Objective.parse(result.plan.objective)
+    predicted, objective = result.basis == "predicted", summary.objective
     places, x = _places(sweep.varied[along], along)
     families: dict[str, list[Point]] = {}
     for point in points:
@@ -83,10 +83,8 @@ def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
         heights = [height for trace in traces for height in trace["y"] if height is not None]
         y = axis(figure.unit * (figure.unit != "share"), rangemode="tozero")
         if figure.unit == "share":
-            y |= {
-                "tickformat": ".0%",
-                "range": [-0.02 * max([0.05, *heights]), 1.06 * max([0.05, *heights])],
-            }
+            top = max([0.05, *heights])
+            y |= {"tickformat": ".0%", "range": [-0.02 * top, 1.06 * top]}
         elif figure.is_latency and heights and max(heights) > 10 * min(heights):
             y = log_axis("ms", heights)
         if figure == objective and along == "load" and (marks := _crossings(summary, curves)):
@@ -130,11 +128,8 @@ def _crossings(
 
 def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
     result, points = summary.result, swept(summary).points
-    predicted, objective = result.basis == "predicted", Objective.parse(result.plan.objective)
-    columns, rows = (
-        list(_places(sweep.varied[along], along)[0]),
-        list(_places(sweep.varied[across], across)[0]),
-    )
+    predicted, objective = result.basis == "predicted", summary.objective
+    columns, rows = (list(_places(sweep.varied[name], name)[0]) for name in (along, across))
     cells = [
         (x, y, values, best)
         for x, column in enumerate(columns)

@@ -30,15 +30,14 @@ def write_chrome_trace(summary: Summary, file: BinaryIO) -> None:
 def _events(summary: Summary) -> Iterator[Event]:
     result, pid = summary.result, 0
     for number, scenario in enumerate(result.scenarios):
-        for contender in summary.contenders:
-            if runs := contender.runs_at(number):
-                run, pid = typical_run(runs), pid + 1
-                name = f"{contender.info.label} on {scenario.name} ({result.basis})"
-                yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
-                labels = {"labels": "{}, {} clock".format(*method_of(result))}
-                yield {"ph": "M", "pid": pid, "name": "process_labels", "args": labels}
-                for events in (_batches(run, pid), _requests(run, pid), _counters(run)):
-                    yield from (event | {"pid": pid} for event in events)
+        for policy, runs in summary.runs_at(number):
+            run, pid = typical_run(runs), pid + 1
+            name = f"{policy.label} on {scenario.name} ({result.basis})"
+            yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
+            labels = {"labels": "{}, {} clock".format(*method_of(result))}
+            yield {"ph": "M", "pid": pid, "name": "process_labels", "args": labels}
+            for events in (_batches(run, pid), _requests(run, pid), _counters(run)):
+                yield from (event | {"pid": pid} for event in events)
 
 
 def _batches(run: Run, pid: int) -> Iterator[Event]:

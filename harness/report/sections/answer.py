@@ -89,7 +89,7 @@ def scoreboard(summary: Summary) -> Iterator[Block]:
     lead, columns = summary.ruling.lead, _columns(summary)
     if len(summary.contenders) > 1:
         ratios = [_against_baseline(summary, each) for each in summary.contenders[1:]]
-        figure = lead.figure if lead else Objective.parse(summary.result.plan.objective)
+        figure = lead.figure if lead else summary.objective
         bounded = any(each and each.interval and each.interval.bounded for each in ratios)
         heading = f"{figure.name} " * figure.is_latency + "ratio" + " (95% interval)" * bounded
         columns[heading] = ["baseline", *map(_ratio, ratios)]
@@ -112,7 +112,7 @@ def scoreboard(summary: Summary) -> Iterator[Block]:
 def _columns(summary: Summary) -> dict[str, list[str]]:
     """The figure that decided, the limited ones and the objective. A missed limit is marked."""
     plan, lead, loads = summary.result.plan, summary.ruling.lead, summary.loads
-    objective, first = Objective.parse(plan.objective), next(iter(loads.values()))
+    objective, first = summary.objective, next(iter(loads.values()))
     limits = limits_on(plan.limits, first)
     columns: dict[str, list[str]] = {}
 

@@ -18,13 +18,12 @@ _LONGEST_ID = 40
 def slowest_table(summary: Summary, scenario: int) -> Grid:
     """From the runs that the timeline draws."""
     rows, links, split = [], [], False
-    for contender in summary.contenders:
-        if runs := contender.runs_at(scenario):
-            run = typical_run(runs)
-            split = split or run.delays_ns is not None
-            for index in run.slowest:
-                rows.append([contender.info.label, *_cells(run, index)])
-                links.append(RequestLink(run.trial.policy, index, _details(run, index)))
+    for policy, runs in summary.runs_at(scenario):
+        run = typical_run(runs)
+        split = split or run.delays_ns is not None
+        for index in run.slowest:
+            rows.append([policy.label, *_cells(run, index)])
+            links.append(RequestLink(run.trial.policy, index, _details(run, index)))
     headers = ("policy", "request", "class", "batch", "cause", "total", *PARTS)
     kept = range(len(headers)) if split else (0, 1, 2, 4, 5)
     return Grid(

@@ -9,9 +9,10 @@ from harness.analysis.metrics import Objective
 from harness.analysis.runs import Run
 from harness.analysis.summary import Summary
 from harness.analysis.sweep import Point, Swept, crossovers
-from harness.report.blocks import Block, Columns, Sentence, grid
+from harness.report.blocks import Block, Sentence, grid
 from harness.report.sections.bound import times
-from harness.report.text import NOTHING, Bad, Good
+from harness.report.sections.tables import STATUS_WORDS
+from harness.report.text import NOTHING
 from harness.report.words.comparison import amount
 from harness.report.words.sweep import spelled
 
@@ -29,16 +30,10 @@ def is_long(summary: Summary) -> bool:
 
 
 def every_point(summary: Summary) -> Iterator[Block]:
+    """By contest, and each point once, though it may stand in several."""
     found = swept(summary)
-    points = {id(point): point for _, rivals in found.contests for point in rivals}
-    order = {id(point): place for place, point in enumerate(found.points)}
-    rows = [
-        point
-        for cell, rivals in found.contests
-        for point in sorted(rivals, key=lambda point: order[id(point)])
-        if points.pop(id(point), None)
-    ]
-    yield _table(summary, "", rows)
+    rows = {id(p): p for cell, _ in found.contests for p in found.points if p.meets(cell)}
+    yield _table(summary, "", list(rows.values()))
 
 
 def best_points(summary: Summary) -> Iterator[Block]:
@@ -51,7 +46,7 @@ def best_points(summary: Summary) -> Iterator[Block]:
 
 
 def _table(summary: Summary, title: str, points: list[Point]) -> Block:
-    result, objective = summary.result, Objective.parse(summary.result.plan.objective)
+    result, objective = summary.result, summary.objective
     names = result.sweep.varied if result.sweep else ()
 
     def value(name: str) -> Callable[[Point], str]:
@@ -60,7 +55,7 @@ def _table(summary: Summary, title: str, points: list[Point]) -> Block:
     def figure(which: Objective) -> Callable[[Point], str]:
         return lambda point: amount(which, point.figure(which))
 
-    columns: Columns[Point] = {
+    columns: dict[str, Callable[[Point], str]] = {
         "policy": lambda point: point.policy,
         **{name: value(name) for name in names},
         **{
@@ -69,12 +64,9 @@ def _table(summary: Summary, title: str, points: list[Point]) -> Block:
         },
     }
     if result.bounds:
-        columns = {
-            **columns,
-            "p95 / bound": lambda point: times(distance(result, point.runs, _P95)),
-        }
+        columns["p95 / bound"] = lambda point: times(distance(result, point.runs, _P95))
     if result.plan.limits or not all(point.holds for point in points):
-        columns = {**columns, "gates": lambda p: Good("pass") if p.holds else Bad("FAIL")}
+        columns["gates"] = lambda point: STATUS_WORDS[point.holds]
     return grid(title, points, columns)
 
 
@@ -102,12 +94,10 @@ def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iter
 
 
 def confirmation(summary: Summary) -> Iterator[Block]:
-    sweep, (cell, (best, *others)) = summary.result.sweep, swept(summary).contests[-1]
-    if sweep and others and best.holds:
+    cell, (best, *others) = swept(summary).contests[-1]
+    if others and best.holds:
         rival = next((point for point in others if point.origin != best.origin), None)
-        specs = [
-            summary.result.plan.policies[p.runs[0].trial.policy].spec for p in (rival or best, best)
-        ]
+        specs = [(rival or best).spec, best.spec]
         if rival is None:
             specs[0] = best.policy + "".join(specs[1].partition("@")[1:]) * ("@" not in best.policy)
         flags = [word for spec in specs for word in ("--policy", spec)]
@@ -125,7 +115,7 @@ def sweep_document(summary: Summary, describe: Callable[[Run], object]) -> dict[
         bound = bound_of(result, point.runs[0])
         return {
             "policy": point.policy,
-            "spec": result.plan.policies[point.runs[0].trial.policy].spec,
+            "spec": point.spec,
             "values": point.values,
             "passed": point.holds,
             "bound": bound and {"p50_ms": bound.p50_ms, "p95_ms": bound.p95_ms},

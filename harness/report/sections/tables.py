@@ -71,7 +71,7 @@ _WORK: Columns[Group] = {
 
 def loads(summary: Summary) -> Iterator[Block]:
     for place, scenario in summary.loads.items():
-        groups = [(each.info, runs) for each in summary.contenders if (runs := each.runs_at(place))]
+        groups = summary.runs_at(place)
         seen = [group for group in groups if group[1][0].trial.batches is not None]  # not by URL
         pausing = [group for group in seen if any(run.metrics.pauses for run in group[1])]
         if groups:
@@ -137,8 +137,7 @@ def comparisons(summary: Summary) -> Iterator[Block]:
                 unknown.setdefault(why, []).append(contender.info.label)
             standing = Bad("fails a gate") if contender.failures else standing
             rows.append([contender.info.label, standing, *figures])
-    words = Objective.parse(summary.result.plan.objective).words
-    title = f"Against {summary.labels[0]}, on {words} (lower is better)"
+    title = f"Against {summary.labels[0]}, on {summary.objective.words} (lower is better)"
     headers = ("policy", "standing", "ratio", "95% interval", "pairs", "on other traffic")
     yield Grid(title, headers, rows, left=2)
     for why, labels in unknown.items():
