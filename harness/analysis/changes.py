@@ -15,7 +15,7 @@ from statistics import fmean, geometric_mean, median
 from typing import Literal
 
 from harness.analysis import statistics
-from harness.analysis.comparison import BEYOND_NOISE, EXTRA_LOSS, LEAST_SHARE
+from harness.analysis.comparison import BEYOND_NOISE, EXTRA_LOSS, for_a_ratio
 from harness.analysis.drift import at_speed
 from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective
@@ -198,8 +198,7 @@ def _load_changes(
         if a and b:
             centre = fmean if figure.is_counted else _centre
             change = make(_name(figure), figure.unit, centre(a), centre(b), judged=figure in judged)
-            if figure.is_counted:
-                a, b = ([max(value, LEAST_SHARE) for value in side] for side in (a, b))
+            a, b = ([for_a_ratio(figure, value) for value in side] for side in (a, b))
             exact = figure.is_counted and len(set(a)) == len(set(b)) == 1
             if not (valid or exact):
                 yield replace(change, note="no_valid_trial")

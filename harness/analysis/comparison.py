@@ -1,7 +1,7 @@
 """A challenger against the baseline, pair by pair: on the objective, and on a missed limit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, geometric_mean, stdev
@@ -11,7 +11,7 @@ from msgspec import structs
 
 from harness.analysis.findings import Finding
 from harness.analysis.luck import Luck, Unknown, luck
-from harness.analysis.metrics import Metrics, Objective, latency_limits
+from harness.analysis.metrics import Objective, latency_limits
 from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.statistics import ALPHA, Interval, Standing, around, paired_interval, standing
 from harness.records.plan import Plan
@@ -29,7 +29,6 @@ _MORE_ROUNDS = (*range(LEAST_ROUNDS, 10), 10, 12, 15, 20, 25, 30, 40, 50)
 LEAST_SHARE = 1e-4
 """A share of zero counts as this, so that it has a ratio."""
 
-Figure = Callable[[Metrics], float | None]
 Pair = tuple[Run, Run]
 """The challenger's and the baseline's runs of one load in one round, both valid."""
 
@@ -67,14 +66,7 @@ class Comparison:
     @cached_property
     def logs(self) -> list[list[float]]:
         """The log ratios of each round."""
-
-        def figure(metrics: Metrics) -> float | None:
-            value = self.figure.of(metrics)
-            return (
-                max(value, LEAST_SHARE) if self.figure.is_counted and value is not None else value
-            )
-
-        ratios = ((_log_ratio(figure, pair) for pair in pairs) for pairs in self.rounds)
+        ratios = ((_log_ratio(self.figure, pair) for pair in pairs) for pairs in self.rounds)
         return [[ratio for ratio in own if ratio is not None] for own in ratios]
 
     @property
@@ -129,6 +121,10 @@ class Comparison:
         return None
 
 
+def for_a_ratio(figure: Objective, value: float) -> float:
+    return max(value, LEAST_SHARE) if figure.is_counted else value
+
+
 def model_error_of(result: Result) -> float:
     errors = (result.provenance_of(n).fit_error for n in range(len(result.plan.policies)))
     return max(errors) if result.basis == "predicted" else 0.0
@@ -149,10 +145,8 @@ def compare(
     loads = list(zip(by_load(challenger), by_load(baseline), strict=False))
     rounds = [own for own in _pairs(challenger, baseline) if len(own) == len(by_load(baseline))]
     values = [(typical(ours, figure.of), typical(theirs, figure.of)) for ours, theirs in loads]
-    found, challengers = (
-        Comparison(figure, values, rounds, plan, model_error),
-        len(plan.policies) - 1,
-    )
+    found = Comparison(figure, values, rounds, plan, model_error)
+    challengers = len(plan.policies) - 1
     if not rounds:
         return replace(found, note="no_valid_round")
     logs, finite = found.logs, found.finite_logs
@@ -225,12 +219,10 @@ def _gross_gain(logs: Sequence[Sequence[float]], model_error: float) -> bool:
 
 
 def _interval(
-    log_ratios: Sequence[float], challengers: int, plan: Plan, model_error: float = 0.0
+    log_ratios: Sequence[float], challengers: int, plan: Plan, model_error: float
 ) -> Interval:
-    found, slack = (
-        paired_interval(log_ratios, challengers, anytime=plan.repeats is None),
-        1 + model_error,
-    )
+    found = paired_interval(log_ratios, challengers, anytime=plan.repeats is None)
+    slack = 1 + model_error
     return replace(found, low=found.low / slack, high=found.high * slack)
 
 
@@ -249,10 +241,13 @@ def _place(run: Run) -> tuple[int, int, int]:
     return run.trial.round, run.trial.scenario, run.trial.group
 
 
-def _log_ratio(figure: Figure, pair: Pair) -> float | None:
+def _log_ratio(figure: Objective, pair: Pair) -> float | None:
     """Infinite where one side alone is zero or unbounded; None where there is no ratio."""
-    ours, theirs = (figure(run.metrics) for run in pair)
-    if ours is None or theirs is None or (ours == theirs and ours in (0, math.inf)):
+    ours, theirs = (figure.of(run.metrics) for run in pair)
+    if ours is None or theirs is None:
+        return None
+    ours, theirs = for_a_ratio(figure, ours), for_a_ratio(figure, theirs)
+    if ours == theirs and ours in (0, math.inf):
         return None
     if ours == 0 or theirs == math.inf:
         return -math.inf

@@ -41,8 +41,7 @@ class Vectors:
 
 
 def check_equality(vectors: Vectors, tolerance: float) -> Equality:
-    largest: float | None = None
-    smallest_cosine: float | None = None
+    differences, cosines = [], []
     failed = 0
     kept: dict[int, Mismatch] = {}
     for index in vectors.indexes:
@@ -50,10 +49,8 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
         problem, difference = _defect(got, want), None
         if got is not None and problem is None:
             difference = float(np.abs(got - want).max())
-            largest = max(difference, largest or 0.0)
-            similarity = cosine(got, want)
-            if smallest_cosine is None or similarity < smallest_cosine:
-                smallest_cosine = similarity
+            differences.append(difference)
+            cosines.append(cosine(got, want))
             problem = None if difference <= tolerance else "different"
         if problem is not None:
             failed += 1
@@ -65,8 +62,8 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
     return Equality(
         passed=not failed,
         compared=len(vectors.indexes),
-        max_abs_diff=largest,
-        min_cosine=smallest_cosine,
+        max_abs_diff=max(differences, default=None),
+        min_cosine=min(cosines, default=None),
         tolerance=tolerance,
         failed=failed,
         mismatches=list(kept.values()),

@@ -86,13 +86,12 @@ class Recall(Finding, frozen=True):
 class Unserved(Finding, frozen=True):
     worst: Starvation
     scenario: str
-    oldest_age_ms: float | None
     on_purpose: bool = False
     """The scenario is a check that overloads the workers."""
 
 
 class EmptyClass(Finding, frozen=True):
-    name: str | None
+    name: str
 
 
 class Latency(Finding, frozen=True):

@@ -199,12 +199,8 @@ def _starvation(runs: Sequence[Run]) -> Check:
     worst, run = max(judged, key=lambda pair: (pair[0].starved, pair[0].unserved_ms))
     if not worst.unserved_ms:
         return Check(3, name, True, "none_waited")
-    own = run.metrics.classes.get(worst.class_name)
     overloads = run.scenario.role == "check" and not probes([run])
-    found = evidence.Unserved(
-        worst, run.scenario.name, own.oldest_age_ms if own else None, overloads
-    )
-    return Check(3, name, not worst.starved, found)
+    return Check(3, name, not worst.starved, evidence.Unserved(worst, run.scenario.name, overloads))
 
 
 def _limits(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
@@ -222,7 +218,7 @@ def _limits(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
 def _latency_limit(loads: list[Sequence[Run]], figure: Objective, limit_ms: float) -> _Judged:
     values = [(value, runs) for runs in loads if (value := typical(runs, figure.of)) is not None]
     if not values:
-        return None, evidence.EmptyClass(figure.class_name)
+        return None, evidence.EmptyClass(figure.class_name) if figure.class_name else "none_counted"
     value, runs = max(values, key=lambda pair: pair[0])
     median_run = next(run for run in runs if figure.of(run.metrics) == value)
     classes = median_run.metrics.classes

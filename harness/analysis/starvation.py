@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.analysis.delays import Times
 from harness.analysis.metrics import running_spans
 from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.records.result import Scenario
@@ -13,8 +14,6 @@ from harness.records.trial import Trial
 
 STARVED_AFTER_NS = NS_PER_S
 STARVED_AFTER_BATCHES = 10
-
-Times = NDArray[np.int64]
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.comparison import (
-    LEAST_SHARE,
     Comparison,
     compare,
+    for_a_ratio,
     model_error_of,
     on_missed_limit,
 )
@@ -113,11 +113,8 @@ def _by_gates(
         return "adopt", best, Wins(_on_failure(result, best, baseline), _fails(baseline))
     found = _on_failure(result, passing[0], baseline)
     settler = _would_settle(found, (baseline, passing[0]), result)
-    return (
-        "inconclusive",
-        baseline,
-        Undecided([passing[0].info.label], found, settler, _fails(baseline)),
-    )
+    reason = Undecided([passing[0].info.label], found, settler, _fails(baseline))
+    return "inconclusive", baseline, reason
 
 
 def _able(result: Result, contenders: Sequence[Assessment]) -> list[Assessment]:
@@ -242,5 +239,4 @@ def _fails(contender: Assessment) -> Fails:
 
 def _score(contender: Assessment, objective: Objective) -> float:
     values = [typical(runs, objective.of) for runs in by_load(contender.runs)]
-    known = [value for value in values if value is not None]
-    return math.prod(max(value, LEAST_SHARE) if objective.is_counted else value for value in known)
+    return math.prod(for_a_ratio(objective, value) for value in values if value is not None)

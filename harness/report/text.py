@@ -54,6 +54,11 @@ def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
+def joined(parts: Sequence[str]) -> str:
+    """As in `a, b and c`."""
+    return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
+
+
 def say(
     console: Console, sentence: str, style: str = "", *, wrap: bool | None = None, indent: str = ""
 ) -> None:
@@ -74,8 +79,8 @@ def _wrap(text: str, width: int, indent: str = "") -> str:
     lines: list[str] = []
     for word in text.split(" "):
         for place, piece in enumerate(joints(word) if cell_len(indent + word) > width else [word]):
-            if lines and cell_len(joined := lines[-1] + " " * (not place) + piece) <= width:
-                lines[-1] = joined
+            if lines and cell_len(longer := lines[-1] + " " * (not place) + piece) <= width:
+                lines[-1] = longer
             else:
                 lines.append(indent + piece if lines else piece)
     return "\n".join(lines)

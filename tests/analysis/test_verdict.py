@@ -153,9 +153,9 @@ def test_a_starving_policy_fails_with_its_class_and_oldest_age():
     summary = summarise(result(["adaptive", SHORT_FIRST], STREAM, [[1], [1]]))
     found = check(summary, 1, "no starved class")
     assert (check(summary, 0, "no starved class").status, found.status) == ("pass", "fail")
-    age_ms = found.evidence.oldest_age_ms
-    assert found.evidence.worst.class_name == "long" and 3000 <= age_ms < 3100
-    assert Starving("long", age_ms) in [advice.symptom for advice in summary.advice]
+    (starving,) = [each.symptom for each in summary.advice if isinstance(each.symptom, Starving)]
+    assert found.evidence.worst.class_name == starving.class_name == "long"
+    assert 3000 <= starving.oldest_age_ms < 3100
 
 
 def test_a_review_with_a_gap_in_its_provenance_or_coverage_passes_nobody():

@@ -115,7 +115,7 @@ def test_a_doubt_and_a_next_step_name_the_flags_to_change():
 
 
 def test_starvation_gives_the_figure_that_is_judged_beside_what_is_allowed():
-    found = evidence.Unserved(Starvation("long", 1056, 40, 1000), "bursts", 1100)
+    found = evidence.Unserved(Starvation("long", 1056, 40, 1000), "bursts")
     told = checks.evidence(Check(3, "no starved class", True, found))
     assert told.endswith("out of turn for 40 ms, with 1,000 ms allowed")
 

@@ -2,7 +2,7 @@
 
 import colorsys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 Plotly = dict[str, Any]
@@ -107,7 +107,7 @@ class Chart:
     title: str
     caption: str
     panels: list[Panel]
-    legend: Sequence[Key] = field(default_factory=tuple)
+    legend: Sequence[Key] = ()
     predicted: bool = False
     span: tuple[float, float] | None = None
     """For a timeline: all the time that is drawn. Its panels are stacked, and move together."""

@@ -17,13 +17,14 @@ from harness.analysis.verdict import worst_verification
 from harness.records.plan import Plan
 from harness.report.sections import changes
 from harness.report.sections.bound import bound_document
+from harness.report.sections.story import time_spent
 from harness.report.sections.sweep import sweep_document
 from harness.report.words.advice import tell
 from harness.report.words.checks import evidence
 from harness.report.words.comparison import note, why_unknown
 from harness.report.words.reproduction import load_in_words, tell_claims
 from harness.report.words.verdict import rollback, verdict
-from harness.report.words.verification import gaps, happened, how_often, trigger
+from harness.report.words.verification import case_in_words, gaps
 from harness.report.words.warnings import doubt, warning
 
 FORMAT = 1
@@ -81,8 +82,7 @@ def _verification(summary: Summary) -> dict[str, Any]:
     if found := summary.result.verifications:
         keys["verifications"] = _with_specs(msgspec.to_builtins(found), summary.result.plan)
     if (worst := worst_verification(summary.result)) and (case := worst.reproducer):
-        told = f"{happened(case)} {trigger(case, worst)} {how_often(case)}"
-        keys["reproducer"] = msgspec.to_builtins(case) | {"sentence": told}
+        keys["reproducer"] = msgspec.to_builtins(case) | {"sentence": case_in_words(case, worst)}
     return keys
 
 
@@ -162,8 +162,7 @@ def _slow_request(run: Run, index: int) -> dict[str, Any]:
         "class": scenario.class_name[index],
         "outcome": trial.outcome[index],
         "batch": trial.batch[index],
-        "total_ms": run.took_ms(index),
-        **{f"{part.replace(' ', '_')}_ms": ms for part, ms in run.parts_ms(index).items()},
+        **time_spent(run, index),
     }
 
 

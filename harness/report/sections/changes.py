@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import takewhile
+from os.path import commonprefix
 
 from harness.analysis.changes import Change, Changes, Difference, EveryRunHigher, Note, Unlikeness
 from harness.report.blocks import Block, Grid, Sentence, warn
@@ -115,8 +115,7 @@ def _difference(difference: Difference) -> list[str]:
     """Long values, such as digests, are cut to the part where they begin to differ."""
     values = [difference.a or NOTHING, difference.b or NOTHING]
     if max(map(len, values)) > _LONGEST_VALUE:
-        alike = takewhile(lambda pair: pair[0] == pair[1], zip(*values, strict=False))
-        start = max(0, len(list(alike)) - _LONGEST_VALUE // 2)
+        start = max(0, len(commonprefix(values)) - _LONGEST_VALUE // 2)
         end = start + _LONGEST_VALUE
         values = ["…" * bool(start) + v[start:end] + "…" * (len(v) > end) for v in values]
     return [f"{difference.topic}: {difference.name}", *values]
@@ -154,11 +153,9 @@ def _amount(change: Change, value: float | None) -> str:
         return NEVER
     if change.unit == "share":
         return percent(value)
-    return (
-        number(value, 0)
-        if change.unit in ("vectors", "positions")
-        else f"{number(value)} {change.unit}"
-    )
+    if change.unit in ("vectors", "positions"):
+        return number(value, 0)
+    return f"{number(value)} {change.unit}"
 
 
 def _signed(ratio: float) -> str:

@@ -10,7 +10,7 @@ from harness.analysis.story import Release, Story
 from harness.core.request import NS_PER_MS, Outcome
 from harness.core.words import counted
 from harness.report.blocks import Block, Grid, Sentence
-from harness.report.text import number, shorten
+from harness.report.text import joined, number, shorten
 from harness.report.words.advice import ending
 
 _NAMED, _MOST_TOLD = 4, 12
@@ -64,8 +64,7 @@ def _document(story: Story) -> dict[str, Any]:
         "round": run.trial.round,
         "outcome": run.trial.outcome[index],
         "arrival_ms": run.scenario.arrival_ns[index] / NS_PER_MS,
-        "total_ms": run.took_ms(index),
-        **{f"{part.replace(' ', '_')}_ms": ms for part, ms in run.parts_ms(index).items()},
+        **time_spent(run, index),
         "batches_running": story.running,
         "batches_ahead": story.ahead,
         "overtaken_by": [run.scenario.id[other] for other in story.overtakers],
@@ -78,14 +77,20 @@ def _document(story: Story) -> dict[str, Any]:
     }
 
 
+def time_spent(run: Run, index: int) -> dict[str, float | None]:
+    """A request's total and its parts, as `--json` has them."""
+    parts = {f"{part.replace(' ', '_')}_ms": ms for part, ms in run.parts_ms(index).items()}
+    return {"total_ms": run.took_ms(index), **parts}
+
+
 def _tell(story: Story) -> Iterator[str]:
     run, index = story.run, story.request
     came = f"It came at {_ms(run.scenario.arrival_ns[index])}"
     if run.trial.batches is None:
         yield f"{came}. A client cannot see what the server did with it."
     else:
-        busy = f"{_batches(run, story.running)} was" if story.running else "nothing was"
-        busy = busy.removesuffix("was") + "were" if len(story.running) > 1 else busy
+        busy = _batches(run, story.running) if story.running else "nothing"
+        busy += " were" if len(story.running) > 1 else " was"
         yield f"{came}, when {busy} running and {counted(story.queued, 'request')} waited."
         yield from _waiting(story)
         yield from _running(story)
@@ -133,8 +138,7 @@ def _ms(ns: int) -> str:
 
 def _listed(names: Sequence[str], total: int) -> str:
     more = [f"{total - len(names):,} more"] * (total > len(names))
-    *most, last = [*names, *more]
-    return f"{', '.join(most)} and {last}" if most else last
+    return joined([*names, *more])
 
 
 def _ids(run: Run, requests: Sequence[int]) -> str:

@@ -56,7 +56,7 @@ def _smallest_case(case: Reproducer, found: Verification) -> Iterator[Block]:
     if len(shown) < len(case.calls):
         size += f"; {len(shown)} are shown"
     yield Grid(f"The smallest case ({size})", ("caller", "when", "texts"), rows, left=3)
-    yield Sentence(f"{words.happened(case)} {words.trigger(case, found)} {words.how_often(case)}")
+    yield Sentence(words.case_in_words(case, found))
 
 
 def _when(calls: Sequence[Call], number: int) -> str:

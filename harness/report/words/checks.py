@@ -104,11 +104,7 @@ def _clauses(finding: Finding | found.Plain) -> list[str]:
         case found.Unserved():
             return _unserved(finding)
         case found.EmptyClass(name):
-            return [
-                f"the trace has no counted request of class {name}"
-                if name
-                else _PLAIN["none_counted"]
-            ]
+            return [f"the trace has no counted request of class {name}"]
         case found.Latency():
             return _latency(finding)
         case found.Errors(errors, total, budget, at):

@@ -13,6 +13,7 @@ from harness.records.verification import (
     Untested,
     Verification,
 )
+from harness.report.text import joined
 
 _TOPICS: dict[Topic, str] = {
     "silence": "a call after silence",
@@ -70,7 +71,7 @@ _TRIGGERS: dict[Trigger, str] = {
 
 
 def listed(topics: Sequence[Topic]) -> str:
-    return _joined([_TOPICS.get(topic, topic.replace("_", " ")) for topic in topics])
+    return joined([_TOPICS.get(topic, topic.replace("_", " ")) for topic in topics])
 
 
 def gaps(untested: Sequence[Untested]) -> Iterator[str]:
@@ -108,7 +109,7 @@ def defect(found: Defect) -> str:
     return f"{told}."
 
 
-def happened(case: Reproducer) -> str:
+def _happened(case: Reproducer) -> str:
     def named(call: int, text: int) -> str:
         several = len(case.calls[call].texts) > 1
         return f"text {text + 1} of caller {call + 1}" if several else f"caller {call + 1}"
@@ -135,7 +136,11 @@ def cause(case: Reproducer) -> str:
     return _TRIGGERS[case.trigger]
 
 
-def trigger(case: Reproducer, found: Verification) -> str:
+def case_in_words(case: Reproducer, found: Verification) -> str:
+    return f"{_happened(case)} {_trigger(case, found)} {_how_often(case)}"
+
+
+def _trigger(case: Reproducer, found: Verification) -> str:
     left = [call.leaves_ms for call in case.calls if call.leaves_ms is not None]
     moment = ""
     if len(left) == 1 and found.latency_ms:
@@ -143,7 +148,7 @@ def trigger(case: Reproducer, found: Verification) -> str:
     return f"It is set off by {cause(case)}{moment}."
 
 
-def how_often(case: Reproducer) -> str:
+def _how_often(case: Reproducer) -> str:
     if not case.tries:
         return "It left the target broken, so it was not tried again. Restart that for the script."
     return f"It showed again in {case.repeats} of {counted(case.tries, 'repeat')}."
@@ -157,7 +162,3 @@ def caveats(found: Verification) -> Iterator[str]:
             f"Differences of up to {found.accepted_rounding:.2g} passed as rounding. "
             "To allow less, give --tolerance."
         )
-
-
-def _joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
