@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.analysis.comparison import (
-    Comparison,
-)
+from harness.analysis.comparison import Comparison
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check, failures
 from harness.analysis.runs import Run, by_load

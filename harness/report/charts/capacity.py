@@ -7,14 +7,7 @@ from dataclasses import replace
 from harness.analysis.capacity import fastest_first, nearest_limit, what_broke
 from harness.records.findings import Capacity, LoadPoint, PolicyCapacity
 from harness.records.plan import Limits
-from harness.report.charts.chart import (
-    INK,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-)
+from harness.report.charts.chart import INK, Chart, Key, Look, Panel, Plotly
 from harness.report.charts.plot import (
     axis,
     bar,

@@ -1,23 +1,9 @@
 """What `compare` found: each figure in B over the same in A."""
 
 from harness.analysis.changes import Change, Changes
-from harness.report.charts.chart import (
-    FAILURE,
-    INK,
-    Chart,
-    Key,
-    Look,
-    Panel,
-)
+from harness.report.charts.chart import FAILURE, INK, Chart, Key, Look, Panel
 from harness.report.charts.gallery import Gallery, drawn
-from harness.report.charts.plot import (
-    frame,
-    log_axis,
-    point,
-    ratio_rules,
-    row_axis,
-    whiskers,
-)
+from harness.report.charts.plot import frame, log_axis, point, ratio_rules, row_axis, whiskers
 
 
 def changes_gallery(found: Changes) -> Gallery:

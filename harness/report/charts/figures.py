@@ -6,12 +6,7 @@ from harness.analysis.metrics import Metrics
 from harness.analysis.queueing import queue_series
 from harness.analysis.runs import Run, typical
 from harness.analysis.summary import Summary
-from harness.report.charts.chart import (
-    Chart,
-    Look,
-    Panel,
-    Plotly,
-)
+from harness.report.charts.chart import Chart, Look, Panel, Plotly
 from harness.report.charts.plot import (
     axis,
     bar,

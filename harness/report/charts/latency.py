@@ -6,31 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from harness.analysis.metrics import (
-    counted_requests,
-    latencies_ms,
-    latency_limits,
-)
+from harness.analysis.metrics import counted_requests, latencies_ms, latency_limits
 from harness.analysis.runs import Run, typical_run
 from harness.records.plan import Limits
-from harness.report.charts.chart import (
-    FAILURE,
-    INK,
-    PAPER,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-)
-from harness.report.charts.plot import (
-    axis,
-    frame,
-    log_axis,
-    rule,
-    scatter,
-    series,
-)
+from harness.report.charts.chart import FAILURE, INK, PAPER, Chart, Key, Look, Panel, Plotly
+from harness.report.charts.plot import axis, frame, log_axis, rule, scatter, series
 from harness.report.text import shorten
 
 _MOST_CLASSES = 8

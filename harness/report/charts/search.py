@@ -6,16 +6,7 @@ from dataclasses import replace
 from harness.analysis.runs import typical
 from harness.analysis.summary import Summary
 from harness.records.findings import Candidate, Prediction, Tuning
-from harness.report.charts.chart import (
-    FAILURE,
-    INK,
-    MUTED,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-)
+from harness.report.charts.chart import FAILURE, INK, MUTED, Chart, Key, Look, Panel, Plotly
 from harness.report.charts.plot import (
     axis,
     frame,
