@@ -8,7 +8,7 @@ interval is on the worse side.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, geometric_mean, median
@@ -18,8 +18,8 @@ from harness.analysis import statistics
 from harness.analysis.comparison import BEYOND_NOISE, EXTRA_LOSS, for_a_ratio
 from harness.analysis.drift import at_speed
 from harness.analysis.findings import Finding
+from harness.analysis.likeness import Difference, Unlikeness, differences, unlike_jobs, unlikenesses
 from harness.analysis.metrics import Objective
-from harness.analysis.provenance import facts, topic_of
 from harness.analysis.runs import Run, by_load, method_of, runs_of, trusted, typical
 from harness.analysis.statistics import Interval, Standing, unpaired_interval
 from harness.core.errors import InputError
@@ -32,17 +32,6 @@ Note = Literal["no_valid_trial", "never_completed", "too_few_rounds", "no_rate"]
 
 class EveryRunHigher(Finding, frozen=True):
     factor: float
-
-
-class Unlikeness(Finding, frozen=True):
-    """A way in which the two results differ that can mislead, with what each side has."""
-
-    kind: Literal[
-        "lone", "unfinished", "basis", "predicted", "traffic", "cpu", "method", "yardstick"
-    ]
-    a: str = ""
-    b: str = ""
-    """For `lone` and `unfinished`, `a` names the side. For `lone`, `b` has its policies."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +53,6 @@ class Change:
     judged: bool = True
     """Whether it decides the exit status."""
     note: EveryRunHigher | Note | None = None
-
-
-@dataclass(frozen=True)
-class Difference:
-    topic: str
-    name: str
-    a: str | None
-    b: str | None
 
 
 @dataclass(frozen=True)
@@ -139,8 +120,8 @@ def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence
                 f"the two results do not both hold {objective.words}. Give another --objective."
             )
     drift = speeds[1] / speeds[0] if speeds else None
-    warnings = list(_warnings(a, b, pairs, corrected=bool(speeds)))
-    return Changes(threshold, _differences(a, b), changes, warnings, _unlike(a, b, pairs), drift)
+    warnings = list(unlikenesses(a, b, pairs, corrected=bool(speeds)))
+    return Changes(threshold, differences(a, b), changes, warnings, unlike_jobs(a, b, pairs), drift)
 
 
 def _yardsticks_ns(a: Result, b: Result) -> list[float]:
@@ -149,17 +130,6 @@ def _yardsticks_ns(a: Result, b: Result) -> list[float]:
     alike = {(method_of(result), result.provenance.versions.get("numpy")) for result in (a, b)}
     usable = len(alike) == 1 and all(side and all(side) for side in times)
     return [median(side) for side in times] if usable else []
-
-
-def _unlike(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
-    def job(result: Result, side: int) -> dict[str, object]:
-        loads = [s for s in result.scenarios if s.role == "load"]
-        inputs = [(s.trace_digest, s.inputs_digest, s.utilisation or s.load) for s in loads]
-        manifests = [result.provenance_of(pair[side]).manifest_digest for pair in pairs]
-        engines = [result.engine_of(pair[side]) for pair in pairs]
-        return {"manifest": manifests, "engine": engines, "inputs": inputs}
-
-    return [name for name, value in job(a, 0).items() if value != job(b, 1)[name]]
 
 
 def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list[tuple[int, int]]:
@@ -291,37 +261,3 @@ def _capacity(
         statistics.standing(found, threshold), statistics.standing_above(found, threshold)
     )
     return [replace(change, ratio=ratio, interval=(low, high), standing=standing)]
-
-
-def _differences(a: Result, b: Result) -> list[Difference]:
-    before, after = facts(a), facts(b)
-    # A policy that only one result has is named in a warning, and not setting by setting.
-    lone = set(map(topic_of, a.plan.policies)) ^ set(map(topic_of, b.plan.policies))
-    return [
-        Difference(*key, before.get(key), after.get(key))
-        for key in before | after
-        if before.get(key) != after.get(key) and key != ("result", "created") and key[0] not in lone
-    ]
-
-
-def _warnings(
-    a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool
-) -> Iterator[Unlikeness]:
-    def differ(read: Callable[[Result], object]) -> bool:
-        return read(a) != read(b)
-
-    for side, (name, result) in enumerate((("A", a), ("B", b))):
-        paired = {pair[side] for pair in pairs}
-        if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
-            yield Unlikeness("lone", name, ", ".join(lone))
-        if not result.finished:
-            yield Unlikeness("unfinished", name)
-    if predicted := "predicted" in (a.basis, b.basis):
-        yield Unlikeness("predicted" if a.basis == b.basis else "basis", a.basis, b.basis)
-    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
-        yield Unlikeness("traffic")
-    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
-        yield Unlikeness("cpu")
-    if not corrected and not predicted:
-        (ours, _), (theirs, _) = method_of(a), method_of(b)
-        yield Unlikeness("yardstick" if ours == theirs else "method", ours, theirs)

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from harness.analysis import validity
 from harness.analysis.delays import PARTS, Part, Times, delays_ns, slowest
-from harness.analysis.metrics import Metrics, Objective, measure
+from harness.analysis.measure import measure
+from harness.analysis.metrics import Metrics, Objective
 from harness.analysis.starvation import Starvation, worst_starvation
 from harness.core.request import NS_PER_MS
 from harness.records.plan import Plan

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from os.path import commonprefix
 
-from harness.analysis.changes import Change, Changes, Difference, EveryRunHigher, Note, Unlikeness
+from harness.analysis.changes import Change, Changes, EveryRunHigher, Note
+from harness.analysis.likeness import Difference, Unlikeness
 from harness.report.blocks import Block, Grid, Sentence, warn
 from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
 
