@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
 
 from harness.analysis.changes import Change, Changes, EveryRunHigher, Note
 from harness.analysis.likeness import Difference, Unlikeness
@@ -116,7 +116,8 @@ def _difference(difference: Difference) -> list[str]:
     """Long values, such as digests, are cut to the part where they begin to differ."""
     values = [difference.a or NOTHING, difference.b or NOTHING]
     if max(map(len, values)) > _LONGEST_VALUE:
-        start = max(0, len(commonprefix(values)) - _LONGEST_VALUE // 2)
+        alike = takewhile(lambda pair: pair[0] == pair[1], zip(*values, strict=False))
+        start = max(0, len(list(alike)) - _LONGEST_VALUE // 2)
         end = start + _LONGEST_VALUE
         values = ["…" * bool(start) + v[start:end] + "…" * (len(v) > end) for v in values]
     return [f"{difference.topic}: {difference.name}", *values]
