@@ -17,10 +17,10 @@ import msgspec
 from numpy.lib.format import write_array_header_1_0
 
 from harness.core.engine import DEFAULT_ENGINE
-from harness.core.errors import InputError, MachineError
+from harness.core.errors import InputError
 from harness.core.words import counted
 from harness.embed.texts import Tally
-from harness.files.atomic import destination, publish, write_atomically
+from harness.files.atomic import destination, publish, write_atomically, writing
 from harness.files.doubts import warn
 from harness.model.pooling import Floats
 
@@ -56,7 +56,7 @@ class PartialOutput:
     def held(self) -> Iterator[None]:
         """No other process may use the folder meanwhile. It stays if it holds finished rows."""
         with ExitStack() as stack:
-            with self._writing():
+            with writing(self.out):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 descriptor = os.open(self.folder, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
@@ -111,18 +111,18 @@ class PartialOutput:
         )
 
     def add_ids(self, ids: Iterable[str]) -> None:
-        with self._writing(), self._ids.open("ab") as file:
+        with writing(self.out), self._ids.open("ab") as file:
             file.write("".join(f"{name}\n" for name in ids).encode(errors="backslashreplace"))
 
     def add(self, block: Floats, after: Checkpoint) -> None:
         data = block.astype("<f4", copy=False).tobytes()
-        with self._writing():
+        with writing(self.out):
             self._write(after, _size(after) - len(data), data)
             write_atomically(self._checkpoint, msgspec.json.encode(after))
         self._rows_kept = after.rows
 
     def publish(self, last: Checkpoint) -> None:
-        with self._writing():
+        with writing(self.out):
             self._write(last, 0, _header(last))
             publish(self._vectors, self.out)
             if self._ids.exists():
@@ -137,16 +137,6 @@ class PartialOutput:
             file.truncate(_size(checkpoint))
             file.flush()
             os.fsync(file.fileno())
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise MachineError(
-                f"cannot write {self.out}: {error.strerror or error}. Free some space, or write "
-                "elsewhere."
-            ) from error
 
 
 def _header(checkpoint: Checkpoint) -> bytes:

@@ -20,19 +20,27 @@ def destination(path: Path) -> Path:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Whatever the system refuses within the block is told as a failure to write `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(
+            f"cannot write {path}: {error.strerror or error}. Free some space, or write elsewhere."
+        ) from error
+
+
+@contextmanager
 def atomic_writer(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only when the block ends well."""
     target = destination(path)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w+b") as file:
-            yield file
-        publish(partial, path)
-    except OSError as error:
-        raise MachineError(
-            f"cannot write {path}: {error.strerror or error}. Free some space, or write elsewhere."
-        ) from error
+        with writing(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("w+b") as file:
+                yield file
+            publish(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
