@@ -11,8 +11,6 @@ from harness.core.errors import InputError
 from harness.files.doubts import warn
 from harness.options.given import checked, complete
 
-_TABLES = (".csv", ".tsv", ".json", ".jsonl")
-
 
 @with_options("embed")
 def command(
@@ -56,41 +54,36 @@ def command(
     from dataclasses import asdict
 
     from harness.embed.file import embed_file
-    from harness.embed.texts import with_prompt
-    from harness.model.load import load_manifest
+    from harness.embed.source import Source
+    from harness.embed.texts import chosen_manifest
+    from harness.files.tabular import TABLE_SUFFIXES, suffix_of
     from harness.policies.load import load_policy
     from harness.report.text import say
 
     options = complete("embed", checked("embed", typed, as_flags=True))
     policy = typed.get("policies")
-    if out.suffix.lower() in (*_TABLES, ".txt", ".parquet", ".npz"):
+    if out.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".parquet", ".npz"):
         raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
-    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(file)
     if suffix == ".parquet" and not text_column:
         raise InputError(f"{file} is a table. Name its column of texts with --text-column.")
-    if suffix in _TABLES and not text_column:
+    if suffix in TABLE_SUFFIXES and not text_column:
         warn(
             f"each whole line of {file} is one text, with any header or other column. "
             "To embed one column, name it with --text-column."
         )
+    path = Path("/dev/stdin") if str(file) == "-" else file
     with output(as_json) as printed:
-        engine = str(options.first_engine)
-        pinned = load_manifest(options.first_manifest, engine)
-        pinned = with_prompt(pinned, options.prompt_name, engine)
+        pinned = chosen_manifest(options)
         with progress("Embedding") as on_progress:
             embedded = embed_file(
-                file,
+                Source(path, text_column, id_column, encoding, no_header, quoting),
                 out,
                 pinned,
                 policy=None if policy is None else load_policy(policy),
                 policy_name=policy,
-                engine=engine,
+                engine=str(options.first_engine),
                 threads=options.threads,
-                text_column=text_column,
-                id_column=id_column,
-                encoding=encoding,
-                no_header=no_header,
-                quoting=quoting,
                 resume=resume,
                 force=force,
                 on_progress=on_progress,

@@ -25,4 +25,6 @@ def embed(
     """A float32 row for each text, in order. Each call loads the model; `Batcher` keeps it."""
     from harness.embed.texts import embed_all
 
-    return embed_all(texts, manifest, policy, threads, prompt_name, engine)
+    return embed_all(
+        texts, policy, manifest=manifest, threads=threads, prompt_name=prompt_name, engine=engine
+    )

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from msgspec.structs import replace
 
@@ -79,7 +78,7 @@ class Embedded:
 
 
 def embed_file(
-    source: Path,
+    texts: Source,
     out: Path,
     manifest: Manifest,
     *,
@@ -87,19 +86,13 @@ def embed_file(
     policy_name: str | None = None,
     engine: str = DEFAULT_ENGINE,
     threads: int | None = None,
-    text_column: str | None = None,
-    id_column: str | None = None,
-    encoding: str | None = None,
-    no_header: bool = False,
-    quoting: Literal["csv", "none"] | None = None,
     resume: bool = False,
     force: bool = False,
     on_progress: Callable[[float, float | None], None] = lambda done, total: None,
 ) -> Embedded:
-    path = Path("/dev/stdin") if str(source) == "-" else source
-    texts = Source(path, text_column, id_column, encoding, no_header, quoting)
-    output = PartialOutput(out)
-    _check_paths(texts, out)
+    path, id_column, output = texts.path, texts.id_column, PartialOutput(out)
+    targets = [out, ids_path(out)] if id_column else [out]
+    _check_paths(path, out, targets)
 
     def keep_ids(entries: list[Entry]) -> None:
         if id_column:
@@ -107,7 +100,7 @@ def embed_file(
 
     with output.held():
         earlier = _earlier_work(output, resume, force)
-        _check_targets(texts, out, force)
+        _check_targets(targets, force)
         if earlier:
             _check_settings(earlier, output, manifest, engine, policy_name, threads)
         tokenizer = Tokenizer(manifest)
@@ -138,7 +131,7 @@ def embed_file(
             output.add(block, done)
             keep_ids(entries)
         done = replace(done, dimensions=done.dimensions or offline.dimensions())
-        _check_targets(texts, out, force)  # They may have appeared in the meantime.
+        _check_targets(targets, force)  # They may have appeared in the meantime.
         output.publish(done)
     # Through a link, the vectors have two names, and there may be IDs beside either.
     stale = {path.resolve(): path for path in map(ids_path, (destination(out), out))}
@@ -164,28 +157,24 @@ def embed_file(
         padding_share=1 - tally.used_positions / tally.occupied_positions if done.rows else 0.0,
         elapsed_ms=(time.perf_counter() - started) * 1000,
         resumed_rows=resumed_rows,
-        text_column=text_column,
+        text_column=texts.text_column,
         ids=str(ids_path(out)) if id_column else None,
     )
 
 
-def _targets(texts: Source, out: Path) -> list[Path]:
-    return [out, ids_path(out)] if texts.id_column else [out]
-
-
-def _check_paths(texts: Source, out: Path) -> None:
-    if not texts.path.exists() or texts.path.is_dir():
-        next(iter_lines(texts.path))  # Raises the reader's own message, before any download.
+def _check_paths(source: Path, out: Path, targets: list[Path]) -> None:
+    if not source.exists() or source.is_dir():
+        next(iter_lines(source))  # Raises the reader's own message, before any download.
     if out.exists() and not out.is_file():
         raise InputError(f"--out {out} is not a regular file. Give a file's name, such as V.npy.")
-    for target in _targets(texts, out):
+    for target in targets:
         destination(target)
-        if target.exists() and target.samefile(texts.path):
+        if target.exists() and target.samefile(source):
             raise InputError(f"{target} is the input itself. Give another --out, such as V.npy.")
 
 
-def _check_targets(texts: Source, out: Path, force: bool) -> None:
-    for target in _targets(texts, out):
+def _check_targets(targets: list[Path], force: bool) -> None:
+    for target in targets:
         refuse_to_overwrite(target, force)
 
 

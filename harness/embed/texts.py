@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -29,6 +28,7 @@ from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokenizer, Tokens
+from harness.options.declared import Options
 from harness.options.given import checked, complete
 from harness.policies.load import load_policy
 from harness.policies.spec import spec_of
@@ -196,33 +196,20 @@ class Offline:
                 yield [start + at for at in batch.members], Layout(batch.layout, batch.width)
 
 
-def with_prompt(
-    manifest: Manifest, name: str | None, engine: EngineSpec = DEFAULT_ENGINE
-) -> Manifest:
+def chosen_manifest(options: Options) -> Manifest:
+    """With the prompt that the options name as its prefix."""
+    name, engine = options.prompt_name, options.first_engine
+    manifest = load_manifest(options.first_manifest, engine)
     if name is not None:
         Lineup(manifest, engine=engine).engine().check_prompt(name)
     return replace(manifest, prefix=manifest.prompt(name))
 
 
-def embed_all(
-    texts: Iterable[str],
-    manifest: str | Path,
-    policy: str | Policy | None,
-    threads: int | None,
-    prompt_name: str | None,
-    engine: EngineSpec,
-) -> Floats:
+def embed_all(texts: Iterable[str], policy: str | Policy | None, **keywords: object) -> Floats:
     if isinstance(texts, str | bytes):
         raise TypeError("texts is one string. Give a list of them: embed([text]).")
-    keywords = {
-        "manifest": manifest,
-        "threads": threads,
-        "prompt_name": prompt_name,
-        "engine": engine,
-    }
     options = complete("embed", checked("embed", keywords))
-    engine = options.first_engine
-    pinned = with_prompt(load_manifest(options.first_manifest, engine), prompt_name, engine)
+    pinned, engine = chosen_manifest(options), options.first_engine
     loaded = None if policy is None else load_policy(policy)
     offline = Offline(
         pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""), engine

@@ -22,6 +22,7 @@ from harness.files.logs.records import flatten_records
 from harness.files.table import ROWS_PER_STEP, Query, Step, Table, column_key
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
 _LINES_TO_SNIFF = 1000
 _OPENS_JSON = re.compile(r"""\{\s*["'}]|\{\s*\w+\s*:|\[\s*(?:[\[{\]"]|[-\d.e]+\s*[,\]])""")
 _OBJECT = re.compile(r"[\s\ufeff]*+\{\s*+(\"|\}).*(?<=\})[\s,]*+$", re.DOTALL)
@@ -93,7 +94,7 @@ def _steps(table: Table) -> Iterator[Step]:
     if records:
         flat = flatten_records(table, records) if query.kind == "log" else records
         return object_steps(table, flat)
-    if prose and suffix not in (".csv", ".tsv", *JSON_SUFFIXES):
+    if prose and suffix not in TABLE_SUFFIXES:
         texts = list(lines)
         return iter([(range(1, len(texts) + 1), [(query.unnamed[0], texts)])])
     if not (header := find_header(top, query)):

@@ -9,6 +9,7 @@ import pytest
 
 from harness.core.errors import InputError
 from harness.embed.file import embed_file
+from harness.embed.source import Source
 from harness.files.doubts import InputWarning
 
 CASES = Path(__file__).parent.parent / "cases"
@@ -20,7 +21,7 @@ def embed(tmp_path, small, known_unpackable):
     def embed(name, content=None, **options):
         if content is not None:
             (tmp_path / name).write_text(content)
-        embed_file(tmp_path / name, tmp_path / "v.npy", small, force=True, **options)
+        embed_file(Source(tmp_path / name, **options), tmp_path / "v.npy", small, force=True)
         return np.load(tmp_path / "v.npy")
 
     return embed

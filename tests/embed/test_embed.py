@@ -15,6 +15,7 @@ from harness.core.errors import InputError
 from harness.embed import file as offline_file
 from harness.embed import texts as offline
 from harness.embed.file import embed_file
+from harness.embed.source import Source
 from harness.embed.texts import Offline, cut_sorted
 from harness.model.engines.onnxruntime import OnnxRuntime
 from harness.model.load import load_manifest
@@ -38,7 +39,7 @@ def embed(tmp_path):
     def embed(lines, manifest, **options):
         source, out = tmp_path / "texts.txt", tmp_path / "v.npy"
         source.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        return embed_file(source, out, manifest, **options), np.load(out)
+        return embed_file(Source(source), out, manifest, **options), np.load(out)
 
     return embed
 
@@ -164,7 +165,13 @@ def test_wrong_paths_are_refused_even_with_force(small, tmp_path, source, out, m
     (tmp_path / "texts.txt").write_text("a\n")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(InputError, match=message):
-        embed_file(tmp_path / source, tmp_path / out, small, force=True)
+        embed_file(Source(tmp_path / source), tmp_path / out, small, force=True)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.jsonl.gz", "t.ndjson"])
+def test_a_table_that_is_read_as_lines_gets_a_warning(cli, name):
+    ran = cli("embed", name, "--out", "v.npy")
+    assert f"each whole line of {name} is one text" in ran.err
 
 
 def test_the_last_batches_shrink_so_that_threads_finish_together():

@@ -18,6 +18,7 @@ from harness.core.errors import InputError, MachineError
 from harness.embed import texts as offline
 from harness.embed.file import embed_file
 from harness.embed.partial import PartialOutput
+from harness.embed.source import Source
 from harness.files.doubts import InputWarning
 from harness.policies.load import load_policy
 
@@ -50,8 +51,8 @@ def embed(tmp_path, small, monkeypatch, known_unpackable):
     (tmp_path / "t.csv").write_text(table(45))
 
     def embed(folder="out", source=tmp_path / "t.csv", manifest=small, threads=2, **options):
-        out, columns = tmp_path / folder / "v.npy", {"text_column": "text", "id_column": "id"}
-        return embed_file(source, out, manifest, threads=threads, **columns, **options)
+        texts, out = Source(source, text_column="text", id_column="id"), tmp_path / folder / "v.npy"
+        return embed_file(texts, out, manifest, threads=threads, **options)
 
     return embed
 
