@@ -36,7 +36,7 @@ def experiment_command(kind: str) -> Function:
         with output(as_json) as out:
             with progress("Running") as advance:
                 result = job.carry_out(typed, Observer(remark, advance), sys.argv[1:])
-            show_result(out.console, result, full=full, logged=out.is_json)
+            show_result(out.console, result, full=full, logged=as_json)
             out.document(result.to_dict)
         raise typer.Exit(int(result.failed))
 

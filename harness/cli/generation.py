@@ -2,10 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from harness.cli.options.flags import panel
 from harness.cli.output import Force, Full, Json, output, remark
 from harness.cli.progress import progress
 
@@ -14,12 +15,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Simulate static against continuous batching for token generation.")
 
-
-def _panel(title: str) -> Any:
-    return lambda help, *names: typer.Option(*names, help=help, rich_help_panel=title)
-
-
-_sweep, _traffic, _server, _clients = map(_panel, ("Sweep", "Traffic", "Server", "Clients"))
+_sweep, _traffic, _server, _clients = map(panel, ("Sweep", "Traffic", "Server", "Clients"))
 
 
 @app.command()

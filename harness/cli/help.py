@@ -10,9 +10,8 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-from harness.cli.progress import clear_progress
+from harness.cli.output import remark
 from harness.files.doubts import InputWarning
-from harness.report.text import make_console, say
 
 _UNITS = {"ms": "MS", "s": "SECONDS", "column": "NAME"}
 _TYPES = {"int": "N", "float": "X", "path": "PATH"}
@@ -57,8 +56,7 @@ class Group(TyperGroup):
 
 
 def _warn(sentence: str) -> None:
-    clear_progress()
-    say(make_console(stderr=True), f"Warning: {sentence}", "yellow")
+    remark(f"Warning: {sentence}", "yellow")
 
 
 def _write(

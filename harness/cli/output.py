@@ -26,10 +26,6 @@ class Output:
     """For people. With --json it writes to standard error."""
     _json_stream: TextIO | None
 
-    @property
-    def is_json(self) -> bool:
-        return self._json_stream is not None
-
     def document(self, make: Callable[[], object]) -> None:
         """Print the JSON document, if one was asked for."""
         if self._json_stream is not None:
@@ -48,6 +44,6 @@ def output(as_json: bool) -> Iterator[Output]:
         yield Output(make_console(), stdout if as_json else None)
 
 
-def remark(sentence: str) -> None:
+def remark(sentence: str, style: str = "dim") -> None:
     clear_progress()
-    say(make_console(stderr=True), sentence, "dim")
+    say(make_console(stderr=True), sentence, style)

@@ -11,9 +11,8 @@ def command(as_json: Json = False) -> None:
         for entry in entries:
             say(out.console, entry.name, "bold")
             say(out.console, f"  {entry.summary}")
-            say(
-                out.console, "  " + ",".join(f"{k}={v}" for k, v in entry.parameters.items()), "dim"
-            )
+            defaults = ",".join(f"{name}={value}" for name, value in entry.parameters.items())
+            say(out.console, f"  {defaults}", "dim")
         say(
             out.console,
             "Set parameters as in buckets:bounds=16/64/256,max_batch=16, and name a policy of your "

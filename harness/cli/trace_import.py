@@ -1,24 +1,20 @@
 """`trace import`: a request log as a trace."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import fields
+from typing import Annotated, Literal
 
 import typer
 
 from harness.cli.options import traces as shared
-from harness.cli.output import Force, Json, output
+from harness.cli.options.flags import panel
+from harness.cli.output import Force, Json
 
 Unit = Literal["s", "ms", "us", "ns"]
-
-
-def _reading(text: str, *flags: str, metavar: str | None = None) -> Any:
-    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel="Reading the log")
-
-
-def _pace(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Window and pace")
+_reading, _pace = panel("Reading the log"), panel("Window and pace")
 
 
 def command(
+    context: typer.Context,
     file: Annotated[
         str,
         typer.Argument(
@@ -73,30 +69,26 @@ def command(
     load: Annotated[float | None, _pace("Scale the times to run this many times as fast.")] = None,
     lengths: Annotated[
         str | None,
-        typer.Option(
-            help="keep (the default), clip:256, scale:0.1,max=256, or a distribution of "
-            "trace make, such as histogram:FILE.",
-            rich_help_panel=shared.CONTENTS,
+        shared.contents(
+            "keep (the default), clip:256, scale:0.1,max=256, or a distribution of "
+            "trace make, such as histogram:FILE."
         ),
     ] = None,
     texts: shared.TextsPaths = None,
     texts_column: shared.TextsColumn = None,
     texts_encoding: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME",
-            help="The encoding of --texts, where it differs from --encoding.",
-            rich_help_panel=shared.CONTENTS,
+        shared.contents(
+            "The encoding of --texts, where it differs from --encoding.", metavar="NAME"
         ),
     ] = None,
     mix: shared.Mix = None,
     skip_overlong: shared.SkipOverlong = False,
     strip_texts: Annotated[
         bool,
-        typer.Option(
+        shared.contents(
+            "Write each text's length instead of the text, so that the trace can be shared.",
             "--strip-texts",
-            help="Write each text's length instead of the text, so that the trace can be shared.",
-            rich_help_panel=shared.CONTENTS,
         ),
     ] = False,
     encoding: shared.Encoding = None,
@@ -106,39 +98,22 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Convert a request log to a trace: cut it, change its pace, map its lengths."""
-    from harness.files.atomic import refuse_to_overwrite
     from harness.workloads.importing import Window, import_trace
     from harness.workloads.layouts import Columns
     from harness.workloads.lengths import parse_rule
+    from harness.workloads.trace import Trace
 
-    refuse_to_overwrite(out, force)
-    columns = Columns(
-        time_column=time_column,
-        time_unit=time_unit,
-        length_column=length_column,
-        text_column=text_column,
-        id_column=id_column,
-        class_column=class_column,
-        output_column=output_column,
-        decimal={"point": ".", "comma": ",", None: None}[decimal],
-        date_order=date_order,
-        renumber=renumber,
-        call_column=call_column,
-        duration_column=duration_column,
-        duration_unit=duration_unit,
-        where=tuple(where or ()),
-        spread=spread,
-        encoding=encoding,
-        pattern=pattern,
-    )
-    with output(as_json) as printer:
-        ruler = shared.Ruler(manifest)
+    given = {each.name: context.params[each.name] for each in fields(Columns)}
+    given["decimal"] = {"point": ".", "comma": ",", None: None}[decimal]
+    given["where"] = tuple(where or ())
+
+    def build(ruler: shared.Ruler) -> Trace:
         corpus = shared.chosen_texts(
             texts, texts_column, texts_encoding or encoding, mix, skip_overlong, lengths, ruler
         )
-        trace = import_trace(
+        return import_trace(
             file,
-            columns,
+            Columns(**given),
             Window(start_s, duration_s, limit),
             contents=corpus or parse_rule(lengths or "keep"),
             rate=rate,
@@ -146,4 +121,5 @@ def command(
             strip_with=ruler if strip_texts else None,
             seed=seed,
         )
-        shared.save(trace, out, ruler, printer)
+
+    shared.save(build, out, manifest, force, as_json)

@@ -5,61 +5,47 @@ from typing import Annotated, Literal
 from typer import Option
 
 from harness.cli.options import traces as shared
-from harness.cli.output import Force, Json, output
+from harness.cli.options.flags import panel
+from harness.cli.output import Force, Json
 from harness.core.errors import InputError
 
-_TIMES = "Arrivals"
+_times = panel("Arrivals")
 
 
 def command(
     out: shared.Out,
     arrivals: Annotated[
         Literal["poisson", "gamma", "constant", "burst"],
-        Option(help="The pattern of the arrival times.", rich_help_panel=_TIMES),
+        _times("The pattern of the arrival times."),
     ] = "poisson",
-    rate: Annotated[
-        float, Option(help="Requests a second, on average.", rich_help_panel=_TIMES)
-    ] = 20,
+    rate: Annotated[float, _times("Requests a second, on average.")] = 20,
     requests: Annotated[
-        int | None,
-        Option(
-            help="End after this many; 500 if there is no --duration-s.", rich_help_panel=_TIMES
-        ),
+        int | None, _times("End after this many; 500 if there is no --duration-s.")
     ] = None,
-    duration_s: Annotated[
-        float | None, Option(help="End after this many seconds.", rich_help_panel=_TIMES)
-    ] = None,
+    duration_s: Annotated[float | None, _times("End after this many seconds.")] = None,
     cv: Annotated[
-        float | None,
-        Option(help="Gamma's burstiness: 2 unless given; Poisson's is 1.", rich_help_panel=_TIMES),
+        float | None, _times("Gamma's burstiness: 2 unless given; Poisson's is 1.")
     ] = None,
-    burst_size: Annotated[
-        int | None, Option(help="Requests in a burst: 8 unless given.", rich_help_panel=_TIMES)
-    ] = None,
+    burst_size: Annotated[int | None, _times("Requests in a burst: 8 unless given.")] = None,
     burst_spacing_ms: Annotated[
-        float | None, Option(help="The gap within a burst: 1 unless given.", rich_help_panel=_TIMES)
+        float | None, _times("The gap within a burst: 1 unless given.")
     ] = None,
     call_size: Annotated[
         str | None,
-        Option(
-            help="Texts in each call, which arrive together: 32, or a distribution written like "
-            "--lengths, such as mixed:1=0.9,64=0.1.",
-            rich_help_panel=_TIMES,
+        _times(
+            "Texts in each call, which arrive together: 32, or a distribution written like "
+            "--lengths, such as mixed:1=0.9,64=0.1."
         ),
     ] = None,
     utilisation: Annotated[
         float | None,
-        Option(
-            help="Have each run scale the times so that the baseline is this busy, as in 0.9.",
-            rich_help_panel=_TIMES,
-        ),
+        _times("Have each run scale the times so that the baseline is this busy, as in 0.9."),
     ] = None,
     lengths: Annotated[
         str | None,
-        Option(
-            help="fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
-            "mixed:8-24=0.8,80-220=0.2 (the default).",
-            rich_help_panel=shared.CONTENTS,
+        shared.contents(
+            "fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
+            "mixed:8-24=0.8,80-220=0.2 (the default)."
         ),
     ] = None,
     texts: shared.TextsPaths = None,
@@ -69,10 +55,7 @@ def command(
     skip_overlong: shared.SkipOverlong = False,
     output_lengths: Annotated[
         str | None,
-        Option(
-            help="Tokens to generate, for generation simulate; written like --lengths.",
-            rich_help_panel=shared.CONTENTS,
-        ),
+        shared.contents("Tokens to generate, for generation simulate; written like --lengths."),
     ] = None,
     deadline_ms: Annotated[float | None, Option(help="Give each request this deadline.")] = None,
     seed: shared.Seed = 0,
@@ -81,10 +64,10 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Generate a trace from an arrival pattern, and lengths or real texts."""
-    from harness.files.atomic import refuse_to_overwrite
     from harness.workloads.generate import Arrivals
     from harness.workloads.lengths import DEFAULT_LENGTHS, parse_lengths
     from harness.workloads.making import make_trace
+    from harness.workloads.trace import Trace
 
     if cv is not None and arrivals != "gamma":
         raise InputError(f"--cv does not apply to {arrivals} arrivals. Add --arrivals gamma.")
@@ -92,13 +75,12 @@ def command(
         raise InputError(f"{arrivals} arrivals have no bursts to size. Add --arrivals burst.")
     if encoding and not texts:
         raise InputError("--encoding is that of the files of --texts. Add --texts.")
-    refuse_to_overwrite(out, force)
-    with output(as_json) as printer:
-        ruler = shared.Ruler(manifest)
+
+    def build(ruler: shared.Ruler) -> Trace:
         corpus = shared.chosen_texts(
             texts, texts_column, encoding, mix, skip_overlong, lengths, ruler
         )
-        trace = make_trace(
+        return make_trace(
             Arrivals(
                 arrivals,
                 rate,
@@ -117,4 +99,5 @@ def command(
             deadline_ms=deadline_ms,
             utilisation=utilisation,
         )
-        shared.save(trace, out, ruler, printer)
+
+    shared.save(build, out, manifest, force, as_json)

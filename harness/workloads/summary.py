@@ -25,7 +25,7 @@ def summarise(trace: Trace, counter: TokenCounter, max_length: int) -> dict[str,
     lengths.sort()
     count, total = len(lengths), sum(lengths)
     overlong = count - bisect_right(lengths, max_length)
-    times_ns = [each.arrival_ns for each in requests]
+    times_ns = trace.arrival_ns
     call_sizes = Counter(each.call for each in requests)
     alone = call_sizes.pop(None, 0)
     return {

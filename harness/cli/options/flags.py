@@ -14,6 +14,13 @@ _ONLY = inspect.Parameter.KEYWORD_ONLY
 Function = Callable[..., None]
 
 
+def panel(title: str) -> Callable[..., Any]:
+    """Makes flags that `--help` lists under this title, each from its help and any names."""
+    return lambda help, *names, **more: typer.Option(
+        *names, help=help, rich_help_panel=title, **more
+    )
+
+
 def with_options(taker: str) -> Callable[[Function], Function]:
     """Gives a command the flags declared for `taker`. Its first parameter gets the typed ones."""
 

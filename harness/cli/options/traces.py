@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.cli.output import Output
+from harness.cli.options.flags import panel
+from harness.cli.output import output
 from harness.core.cost import COUNTED_CHARACTERS
 from harness.core.errors import InputError
 from harness.files.doubts import warn
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from harness.workloads.making import Texts
     from harness.workloads.trace import Trace
 
-CONTENTS = "Lengths and texts"
+contents = panel("Lengths and texts")
 
 Out = Annotated[
     Path, typer.Option(help="The trace to write, as JSON Lines; gzipped if it ends in .gz.")
@@ -28,32 +29,19 @@ ManifestName = Annotated[
 Seed = Annotated[int, typer.Option(help="The same seed gives the same trace.")]
 TextsPaths = Annotated[
     list[Path] | None,
-    typer.Option(
-        "--texts",
-        help="Draw real texts from plain text, JSON Lines, CSV, SQuAD's layout, a BEIR folder "
+    contents(
+        "Draw real texts from plain text, JSON Lines, CSV, SQuAD's layout, a BEIR folder "
         "or a folder of documents. Repeat it to join several.",
-        rich_help_panel=CONTENTS,
+        "--texts",
     ),
 ]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help=OPTIONS["encoding"].help)]
-TextsColumn = Annotated[
-    str | None,
-    typer.Option(help="The column of --texts that holds them.", rich_help_panel=CONTENTS),
-]
+TextsColumn = Annotated[str | None, contents("The column of --texts that holds them.")]
 Mix = Annotated[
-    str | None,
-    typer.Option(
-        help="The share of each class of --texts, as in question=0.8,passage=0.2.",
-        rich_help_panel=CONTENTS,
-    ),
+    str | None, contents("The share of each class of --texts, as in question=0.8,passage=0.2.")
 ]
 SkipOverlong = Annotated[
-    bool,
-    typer.Option(
-        "--skip-overlong",
-        help="Draw no text that exceeds the manifest's max_length.",
-        rich_help_panel=CONTENTS,
-    ),
+    bool, contents("Draw no text that exceeds the manifest's max_length.", "--skip-overlong")
 ]
 
 
@@ -100,12 +88,20 @@ def chosen_texts(
     return load_texts(paths, mix, fits, column, encoding) if paths else None
 
 
-def save(trace: "Trace", path: Path, ruler: Ruler, out: Output) -> None:
+def save(
+    build: "Callable[[Ruler], Trace]", out: Path, manifest: str, force: bool, as_json: bool
+) -> None:
+    """Build a trace if `out` is free for it, write it there, and describe it."""
+    from harness.files.atomic import refuse_to_overwrite
     from harness.report.sections.trace import conclude
     from harness.workloads.summary import summarise
     from harness.workloads.writing import write_trace
 
-    summary = summarise(trace, ruler, ruler.max_length)
-    write_trace(trace, path)
-    conclude(out.console, f"Wrote {path}:", summary)
-    out.document(lambda: summary)
+    refuse_to_overwrite(out, force)
+    with output(as_json) as shown:
+        ruler = Ruler(manifest)
+        trace = build(ruler)
+        summary = summarise(trace, ruler, ruler.max_length)
+        write_trace(trace, out)
+        conclude(shown.console, f"Wrote {out}:", summary)
+        shown.document(lambda: summary)
