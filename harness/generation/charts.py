@@ -6,24 +6,9 @@ from statistics import median
 
 from harness.generation.ranking import server_name
 from harness.generation.records import GenerationResult, Row, Timeline
-from harness.report.charts.chart import (
-    INK,
-    MUTED,
-    PADDING,
-    Chart,
-    Key,
-    Look,
-    Panel,
-)
+from harness.report.charts.chart import INK, MUTED, PADDING, Chart, Key, Look, Panel
 from harness.report.charts.gallery import Gallery, drawn
-from harness.report.charts.plot import (
-    Bars,
-    axis,
-    frame,
-    log_axis,
-    rule,
-    series,
-)
+from harness.report.charts.plot import Bars, axis, frame, log_axis, rule, series
 
 _MOST_SEATS = 1000
 

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
+from typing import Literal
 
 from harness.core.percentiles import spread
 from harness.core.request import NS_PER_MS, NS_PER_S, Outcome
 from harness.generation.capacity import capacity
 from harness.generation.clients import Attempt, Clients, is_long
 from harness.generation.engine import Decoder, serve
-from harness.generation.records import Latencies, Row, Seat, Times
+from harness.generation.records import Latencies, Row, Seat, Timeline, Times
 from harness.generation.traffic import Offer
 
 
@@ -66,9 +67,9 @@ def simulate(server: Decoder, offer: Offer) -> tuple[Row, list[Attempt]]:
     return row, clients.attempts
 
 
-def seats(attempts: Iterable[Attempt]) -> list[Seat]:
-    """Where these attempts sat, in milliseconds."""
-    return [
+def timeline(row: Row, attempts: Iterable[Attempt], unit: Literal["ms", "steps"]) -> Timeline:
+    """Where these attempts of a run sat. A step counts as a millisecond."""
+    seats = [
         Seat(
             request=each.request,
             slot=each.slot,
@@ -81,6 +82,15 @@ def seats(attempts: Iterable[Attempt]) -> list[Seat]:
         for each in attempts
         if each.slot is not None
     ]
+    return Timeline(
+        policy=row.policy,
+        max_batch=row.max_batch,
+        unit=unit,
+        seats=seats,
+        rate=row.rate,
+        seed=row.seed,
+        pools=row.pools,
+    )
 
 
 def _latencies(clients: Clients, requests: Sequence[int]) -> Latencies:

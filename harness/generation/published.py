@@ -1,7 +1,6 @@
 """The published study's figures, and ours beside them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from harness.generation.records import PublishedFigure, Row
 
@@ -19,47 +18,41 @@ _MEASURES: dict[tuple[str, str], Callable[[Row], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class _Figure:
-    policy: str
-    max_batch: int
-    rate: float
-    measure: str
-    unit: str
-    printed: str
-    """As the study prints it, since the digits give its rounding."""
+_Run = tuple[str, int, float]
+"""A policy, its batch limit and a rate."""
 
-
+# A run, a measure, its unit, and the figure as printed, since the digits give its rounding.
 _FIGURES = (
-    _Figure("continuous", 32, 1.5, "capacity", "tokens/s", "599"),
-    _Figure("continuous", 32, 1.5, "capacity", "req/s", "3.44"),
-    _Figure("continuous", 32, 0.2, "useful throughput", "tokens/s", "32-38"),
-    _Figure("static", 8, 0.2, "useful throughput", "tokens/s", "32-38"),
-    _Figure("continuous", 32, 0.2, "TTFT p95", "ms", "32-33"),
-    _Figure("static", 8, 0.2, "TTFT p95", "ms", "3789-4527"),
-    _Figure("continuous", 32, 0.8, "TTFT p50", "ms", "28-30"),
-    _Figure("continuous", 32, 1.0, "TTFT p50", "ms", "29-31"),
-    _Figure("continuous", 32, 1.5, "TTFT p50", "ms", "31-36"),
-    _Figure("static", 8, 0.8, "TTFT p50", "s", "3.7-12"),
-    _Figure("static", 8, 1.0, "TTFT p50", "s", "6.5-33.8"),
-    _Figure("static", 8, 1.5, "TTFT p50", "s", "63.5-74.9"),
-    _Figure("static", 8, 1.5, "padding", "%", "51"),
-    _Figure("static", 32, 1.5, "padding", "%", "64"),
-    _Figure("continuous", 32, 1.5, "idle", "%", "0-1.8"),
-    _Figure("continuous", 32, 1.5, "TTFT p95", "ms", "46"),
+    ("continuous", 32, 1.5, "capacity", "tokens/s", "599"),
+    ("continuous", 32, 1.5, "capacity", "req/s", "3.44"),
+    ("continuous", 32, 0.2, "useful throughput", "tokens/s", "32-38"),
+    ("static", 8, 0.2, "useful throughput", "tokens/s", "32-38"),
+    ("continuous", 32, 0.2, "TTFT p95", "ms", "32-33"),
+    ("static", 8, 0.2, "TTFT p95", "ms", "3789-4527"),
+    ("continuous", 32, 0.8, "TTFT p50", "ms", "28-30"),
+    ("continuous", 32, 1.0, "TTFT p50", "ms", "29-31"),
+    ("continuous", 32, 1.5, "TTFT p50", "ms", "31-36"),
+    ("static", 8, 0.8, "TTFT p50", "s", "3.7-12"),
+    ("static", 8, 1.0, "TTFT p50", "s", "6.5-33.8"),
+    ("static", 8, 1.5, "TTFT p50", "s", "63.5-74.9"),
+    ("static", 8, 1.5, "padding", "%", "51"),
+    ("static", 32, 1.5, "padding", "%", "64"),
+    ("continuous", 32, 1.5, "idle", "%", "0-1.8"),
+    ("continuous", 32, 1.5, "TTFT p95", "ms", "46"),
 )
 # The study names no batch limits for its range of padding. These are the runs that it quotes.
-_PADDING_RUNS = {(8, 0.8), (8, 1.0), (8, 1.5), (32, 1.5)}
+_PADDING_RUNS = {("static", 8, 0.8), ("static", 8, 1.0), ("static", 8, 1.5), ("static", 32, 1.5)}
 
 
 def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[PublishedFigure]:
     """Both are the rows of the whole study."""
 
     def beside(
-        label: str, measure: str, unit: str, printed: str, wanted: Callable[[Row], bool]
+        label: str, runs: set[_Run], measure: str, unit: str, printed: str
     ) -> PublishedFigure:
+        read = _MEASURES[measure, unit]
         ours, ours_causal = (
-            sorted(_MEASURES[measure, unit](row) for row in rows if wanted(row))
+            sorted(read(row) for row in rows if (row.policy, row.max_batch, row.rate) in runs)
             for rows in (as_published, causal)
         )
         ends = printed.split("-")
@@ -77,26 +70,12 @@ def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[Publishe
             matches=matches,
         )
 
-    def of_figure(figure: _Figure) -> PublishedFigure:
-        label = f"{figure.policy} {figure.max_batch}"
-        label += "" if figure.measure == "capacity" else f" at {figure.rate} req/s"
-        key = (figure.policy, figure.max_batch, figure.rate)
-        return beside(
-            label,
-            figure.measure,
-            figure.unit,
-            figure.printed,
-            lambda row: (row.policy, row.max_batch, row.rate) == key,
-        )
-
-    padding = beside(
-        "static 8 at 0.8–1.5, 32 at 1.5 req/s",
-        "padding",
-        "%",
-        "47-64",
-        lambda row: row.policy == "static" and (row.max_batch, row.rate) in _PADDING_RUNS,
-    )
-    return [*map(of_figure, _FIGURES), padding]
+    figures = []
+    for policy, size, rate, measure, unit, printed in _FIGURES:
+        label = f"{policy} {size}" + ("" if measure == "capacity" else f" at {rate} req/s")
+        figures.append(beside(label, {(policy, size, rate)}, measure, unit, printed))
+    padding = beside("static 8 at 0.8–1.5, 32 at 1.5 req/s", _PADDING_RUNS, "padding", "%", "47-64")
+    return [*figures, padding]
 
 
 def agrees(ours: float, printed: str) -> bool:

@@ -1,7 +1,7 @@
 """What a token-generation result says."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 
@@ -141,15 +141,11 @@ def highest_rates(result: GenerationResult) -> Iterator[Block]:
 
 
 def notes(result: GenerationResult) -> Iterator[Block]:
-    return map(Sentence, _notes(result))
-
-
-def _notes(result: GenerationResult) -> Iterable[str]:
     settings, workload = result.settings, result.workload
     assert settings and workload
     static = [row for row in result.rows if row.policy == "static"]
     if static and settings.as_published:
-        yield (
+        yield Sentence(
             "Static batches here look ahead, as the study's do: each starts when its window "
             f"opens, yet holds requests of the next {settings.window_ms:g} ms. So "
             f"{sum(row.early_first_tokens for row in static):,} of "
@@ -157,27 +153,29 @@ def _notes(result: GenerationResult) -> Iterable[str]:
             "Without --as-published a batch waits for its window."
         )
     elif result.published:
-        yield (
+        yield Sentence(
             f"Static batches here are causal: each waits up to {settings.window_ms:g} ms for its "
             "members. The study's batches look ahead and never pay that; "
             "--as-published does the same."
         )
     if result.published:
         matched = sum(each.matches for each in result.published)
-        yield (
+        yield Sentence(
             f"With the look-ahead, {matched} of {len(result.published)} published figures match "
             "within 3% or their rounding (a lone figure, for one of the seeds). "
             "The last column shows what the causal batcher changes."
         )
     if any(_lost(row) for row in result.rows):
-        yield '"never": the percentile lands on a request that expired or was rejected.'
+        yield Sentence('"never": the percentile lands on a request that expired or was rejected.')
     if any(row.outcomes["rejected"] for row in result.rows):
-        yield (
+        yield Sentence(
             "Rejected prompts exceed --max-num-batched-tokens and can never fit. "
             "Raise it, or use --enable-chunked-prefill."
         )
     if (workload.trace or workload.prompts) and not settings.prompt_token_ms:
-        yield "Reading a prompt costs no time here. Give your server's cost as --prompt-token-ms."
+        yield Sentence(
+            "Reading a prompt costs no time here. Give your server's cost as --prompt-token-ms."
+        )
 
 
 def answer(result: GenerationResult) -> str:

@@ -3,8 +3,8 @@
 from harness.core.errors import InputError
 from harness.generation.clients import Prompt
 from harness.generation.engine import Decoder
-from harness.generation.metrics import seats, simulate
-from harness.generation.records import GenerationResult, Serving, Timeline
+from harness.generation.metrics import simulate, timeline
+from harness.generation.records import GenerationResult, Serving
 from harness.generation.servers import POLICIES
 from harness.generation.traffic import Offer
 from harness.machine.provenance import versions
@@ -32,9 +32,7 @@ def count_steps(outputs_text: str, slots: int, command: list[str]) -> Generation
         size = 1 if policy == "sequential" else slots
         row, attempts = simulate(Decoder(policy, size, _UNIT_STEPS), offer)
         steps[policy] = row.steps
-        timelines.append(
-            Timeline(policy=policy, max_batch=size, unit="steps", seats=seats(attempts))
-        )
+        timelines.append(timeline(row, attempts, "steps"))
     return GenerationResult(
         command=command,
         outputs=outputs,

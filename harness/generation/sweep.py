@@ -11,7 +11,7 @@ from harness.core.errors import InputError
 from harness.core.search import LoadSearch
 from harness.generation.capacity import capacity
 from harness.generation.engine import Decoder
-from harness.generation.metrics import seats, simulate
+from harness.generation.metrics import simulate, timeline
 from harness.generation.published import compare
 from harness.generation.ranking import ranked, server_name
 from harness.generation.records import (
@@ -60,15 +60,7 @@ def sweep(
                 progress(len(rows), total)
                 # The first seed, so that every server is drawn on the same requests.
                 if rate == busiest and server_name(row) not in timelines:
-                    timelines[server_name(row)] = Timeline(
-                        policy=server.policy,
-                        max_batch=server.max_batch,
-                        unit="ms",
-                        seats=seats(attempts[:TIMELINE_ATTEMPTS]),
-                        rate=rate,
-                        seed=offer.seed,
-                        pools=server.pools,
-                    )
+                    timelines[server_name(row)] = timeline(row, attempts[:TIMELINE_ATTEMPTS], "ms")
 
     highest_rates = []
     if ttft_limit_ms is not None:

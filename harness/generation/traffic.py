@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from random import Random
 
 from harness.core.errors import InputError
-from harness.core.request import NS_PER_S
 from harness.generation.clients import Prompt, to_ns
 from harness.generation.records import TrafficInfo
 from harness.workloads.generate import Histogram, Lengths, check_range, stream
@@ -146,5 +145,4 @@ def _read(name_or_path: str, requests: int | None) -> tuple[str, Offer]:
         # An empty output still takes the step that makes its end-of-text token.
         output = max(1, arrival.output_tokens)
         jobs.append(Prompt(arrival.arrival_ns - arrivals[0].arrival_ns, arrival.tokens, output))
-    span_ns = jobs[-1].arrival_ns
-    return trace.name, Offer(jobs, (len(jobs) - 1) * NS_PER_S / span_ns if span_ns else None)
+    return trace.name, Offer(jobs, replace(trace, requests=arrivals).rate)
