@@ -9,7 +9,7 @@ from harness.analysis.disruptions import disruptions
 from harness.analysis.equality import excuses
 from harness.analysis.findings import Finding
 from harness.analysis.metrics import Objective, latency_limits
-from harness.analysis.runs import Run, by_load, trusted, typical
+from harness.analysis.runs import Run, by_load, equalities, trusted, typical
 from harness.core.request import OVERLONG, Outcome
 from harness.records.plan import Limits
 from harness.records.result import Result
@@ -126,7 +126,7 @@ def _coverage(result: Result, runs: Sequence[Run]) -> _Judged:
 
 
 def _vectors(runs: Sequence[Run]) -> list[Check]:
-    checked = [run.trial.equality for run in runs if run.trial.equality is not None]
+    checked = equalities(runs)
     compared = sum(equality.compared for equality in checked)
     mismatches = [mismatch for equality in checked for mismatch in equality.mismatches]
     if not compared and not mismatches:
@@ -199,12 +199,8 @@ def _starvation(runs: Sequence[Run]) -> Check:
     worst, run = max(judged, key=lambda pair: (pair[0].starved, pair[0].unserved_ms))
     if not worst.unserved_ms:
         return Check(3, name, True, "none_waited")
-    own = run.metrics.classes.get(worst.class_name)
     overloads = run.scenario.role == "check" and not probes([run])
-    found = evidence.Unserved(
-        worst, run.scenario.name, own.oldest_age_ms if own else None, overloads
-    )
-    return Check(3, name, not worst.starved, found)
+    return Check(3, name, not worst.starved, evidence.Unserved(worst, run.scenario.name, overloads))
 
 
 def _limits(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
@@ -222,7 +218,7 @@ def _limits(limits: Limits | None, runs: Sequence[Run]) -> list[Check]:
 def _latency_limit(loads: list[Sequence[Run]], figure: Objective, limit_ms: float) -> _Judged:
     values = [(value, runs) for runs in loads if (value := typical(runs, figure.of)) is not None]
     if not values:
-        return None, evidence.EmptyClass(figure.class_name)
+        return None, evidence.EmptyClass(figure.class_name) if figure.class_name else "none_counted"
     value, runs = max(values, key=lambda pair: pair[0])
     median_run = next(run for run in runs if figure.of(run.metrics) == value)
     classes = median_run.metrics.classes

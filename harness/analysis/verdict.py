@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from harness.analysis.comparison import (
-    LEAST_SHARE,
     Comparison,
     compare,
+    for_a_ratio,
     model_error_of,
     on_missed_limit,
 )
@@ -35,7 +35,7 @@ from harness.analysis.ruling import (
     WinsHere,
     Worse,
 )
-from harness.analysis.runs import by_load, cpus, typical
+from harness.analysis.runs import by_load, cpus, equalities, typical
 from harness.records.findings import Decision
 from harness.records.result import Result
 from harness.records.verification import Verification, rank
@@ -113,11 +113,8 @@ def _by_gates(
         return "adopt", best, Wins(_on_failure(result, best, baseline), _fails(baseline))
     found = _on_failure(result, passing[0], baseline)
     settler = _would_settle(found, (baseline, passing[0]), result)
-    return (
-        "inconclusive",
-        baseline,
-        Undecided([passing[0].info.label], found, settler, _fails(baseline)),
-    )
+    reason = Undecided([passing[0].info.label], found, settler, _fails(baseline))
+    return "inconclusive", baseline, reason
 
 
 def _able(result: Result, contenders: Sequence[Assessment]) -> list[Assessment]:
@@ -196,7 +193,7 @@ def _by_objective(result: Result, contenders: Sequence[Assessment]) -> _Decided:
 
 def _by_vectors(contenders: Sequence[Assessment]) -> _Decided:
     passing = [contender for contender in contenders if not contender.failures]
-    checked = [run.trial.equality for c in contenders for run in c.runs if run.trial.equality]
+    checked = equalities(run for contender in contenders for run in contender.runs)
     reason: Finding = Verified(
         [contender.info.label for contender in passing],
         sum(equality.compared for equality in checked),
@@ -242,5 +239,4 @@ def _fails(contender: Assessment) -> Fails:
 
 def _score(contender: Assessment, objective: Objective) -> float:
     values = [typical(runs, objective.of) for runs in by_load(contender.runs)]
-    known = [value for value in values if value is not None]
-    return math.prod(max(value, LEAST_SHARE) if objective.is_counted else value for value in known)
+    return math.prod(for_a_ratio(objective, value) for value in values if value is not None)

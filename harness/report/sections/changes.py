@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from harness.analysis.changes import Change, Changes, Difference, EveryRunHigher, Note, Unlikeness
+from harness.analysis.changes import Change, Changes, EveryRunHigher, Note
+from harness.analysis.likeness import Difference, Unlikeness
 from harness.report.blocks import Block, Grid, Sentence, warn
 from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
 
@@ -154,11 +155,9 @@ def _amount(change: Change, value: float | None) -> str:
         return NEVER
     if change.unit == "share":
         return percent(value)
-    return (
-        number(value, 0)
-        if change.unit in ("vectors", "positions")
-        else f"{number(value)} {change.unit}"
-    )
+    if change.unit in ("vectors", "positions"):
+        return number(value, 0)
+    return f"{number(value)} {change.unit}"
 
 
 def _signed(ratio: float) -> str:

@@ -18,13 +18,12 @@ _LONGEST_ID = 40
 def slowest_table(summary: Summary, scenario: int) -> Grid:
     """From the runs that the timeline draws."""
     rows, links, split = [], [], False
-    for contender in summary.contenders:
-        if runs := contender.runs_at(scenario):
-            run = typical_run(runs)
-            split = split or run.delays_ns is not None
-            for index in run.slowest:
-                rows.append([contender.info.label, *_cells(run, index)])
-                links.append(RequestLink(run.trial.policy, index, _details(run, index)))
+    for policy, runs in summary.runs_at(scenario):
+        run = typical_run(runs)
+        split = split or run.delays_ns is not None
+        for index in run.slowest:
+            rows.append([policy.label, *_cells(run, index)])
+            links.append(RequestLink(run.trial.policy, index, _details(run, index)))
     headers = ("policy", "request", "class", "batch", "cause", "total", *PARTS)
     kept = range(len(headers)) if split else (0, 1, 2, 4, 5)
     return Grid(
@@ -94,10 +93,10 @@ def _cells(run: Run, index: int) -> list[str]:
 
 def _batch(run: Run, index: int, most: int) -> str | None:
     """Numbered from 0, as in the CSV."""
-    place = run.trial.batch[index]
-    if place is None or run.trial.batches is None:
+    place, batch = run.trial.batch[index], run.trial.batch_of(index)
+    if batch is None:
         return None
-    others = [member for member in run.trial.batches[place].members if member != index]
+    others = [member for member in batch.members if member != index]
     names = ", ".join(shorten(run.scenario.id[member], _LONGEST_ID) for member in others[:most])
     more = f" and {len(others) - most:,} more" if len(others) > most else ""
     return f"#{place}, with {names}{more}" if others else f"#{place}, alone"
