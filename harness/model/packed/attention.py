@@ -7,19 +7,14 @@ Queries, keys and values arrive with a row for each token. They are cut into rec
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from harness.core.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.model.architectures.network import Attention, Network
-from harness.model.packed.writer import GraphWriter
+from harness.model.packed.writer import GraphWriter, Operand
 
 _UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
 _SEEN = np.float32(0)
-_LOOP_INPUTS = (
-    helper.make_tensor_type_proto(TensorProto.INT64, []),
-    helper.make_tensor_type_proto(TensorProto.BOOL, []),
-    helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None)),
-)
 
 
 class _Span(NamedTuple):
@@ -68,28 +63,23 @@ class AttentionWriter:
         """
         op = self._op
 
-        def one_group() -> list[str]:
+        def one_group() -> str:
             skipped = op("Cast", op("Gather", positions, [0]), to=TensorProto.INT64)
-            return [self._attend(whole, attention, op("Reshape", groups, [2]), skipped=skipped)]
+            return self._attend(whole, attention, op("Reshape", groups, [2]), skipped=skipped)
 
-        def each_group() -> list[str]:
+        def each_group() -> str:
             sizes = op("ReduceProd", groups, [1])
             ends = op("CumSum", sizes, 0)
             tables = (op("Sub", ends, sizes), ends, groups)
 
-            def step(index: str, go_on: str, done: str) -> list[str]:
+            def group(index: str) -> str:
                 start, end, shape = (op("Gather", table, index) for table in tables)
                 parts = [op("Slice", part, start, end) for part in whole]
-                context = self._attend(parts, attention, shape)
-                return [op("Identity", go_on), op("SequenceInsert", done, context)]
+                return self._attend(parts, attention, shape)
 
-            body = op.subgraph(step, _LOOP_INPUTS)
-            contexts = op("Loop", op("Size", sizes), None, op("SequenceEmpty"), body=body)
-            return [op("ConcatFromSequence", contexts, axis=0)]
+            return op.loop(op("Size", sizes), group, axis=0)
 
-        is_one = op("Equal", op("Size", groups), 2)
-        branches = {"then_branch": op.subgraph(one_group), "else_branch": op.subgraph(each_group)}
-        return op("If", is_one, **branches)
+        return op.branch(op("Equal", op("Size", groups), 2), one_group, each_group)
 
     def padded(self, whole: list[str], attention: Attention, mask: str) -> str:
         """`mask` is [texts, length], and true for a text's own tokens."""
@@ -103,7 +93,7 @@ class AttentionWriter:
         attention: Attention,
         shape: str,
         padding: str = "",
-        skipped: str = "",
+        skipped: Operand = (0,),
     ) -> str:
         """One rectangle. `padding` is [texts, 1, 1, length], and is added to the scores."""
         op = self._op
@@ -112,24 +102,21 @@ class AttentionWriter:
         shaped = [op("Reshape", part, cube) for part in parts]
         length = op("Gather", shape, [1])
 
-        def at_once() -> list[str]:
+        def at_once() -> str:
             text = _Span(op.constant([0]), length)
             bias = self._bias(attention, text, text, padding, causal=False)
-            return [self._kernel(shaped, attention, bias, attention.causal)]
+            return self._kernel(shaped, attention, bias, attention.causal)
 
-        def in_blocks() -> list[str]:
-            return [
-                self._in_blocks(shaped, attention, length, padding, skipped or op.constant([0]))
-            ]
+        def in_blocks() -> str:
+            return self._in_blocks(shaped, attention, length, padding, skipped)
 
         if self._max_length <= LONG_TOKENS:
-            return op("Flatten", *at_once(), axis=2)
+            return op("Flatten", at_once(), axis=2)
         is_short = op("LessOrEqual", length, LONG_TOKENS)
-        branches = {"then_branch": op.subgraph(at_once), "else_branch": op.subgraph(in_blocks)}
-        return op("Flatten", op("If", is_short, **branches), axis=2)
+        return op("Flatten", op.branch(is_short, at_once, in_blocks), axis=2)
 
     def _in_blocks(
-        self, shaped: list[str], attention: Attention, length: str, padding: str, skipped: str
+        self, shaped: list[str], attention: Attention, length: str, padding: str, skipped: Operand
     ) -> str:
         """A few queries at a time, each block with only the keys that it can see.
 
@@ -140,7 +127,7 @@ class AttentionWriter:
         ahead = 0 if attention.causal else behind
         given = op("Shape", shaped[0], start=1, end=2)
 
-        def step(index: str, go_on: str, done: str) -> list[str]:
+        def block(index: str) -> str:
             start = op("Mul", index, [BLOCK_TOKENS])
             rows = _Span(start, op("Min", op("Add", start, BLOCK_TOKENS), given))
             queries = _Span(*(op("Add", end, skipped) for end in rows))
@@ -149,14 +136,10 @@ class AttentionWriter:
             spans = zip(shaped, (rows, keys, keys), strict=True)
             parts = [op("Slice", part, *span, [1]) for part, span in spans]
             bias = self._bias(attention, queries, keys, padding, attention.causal)
-            context = self._kernel(parts, attention, bias, causal=False)
-            return [op("Identity", go_on), op("SequenceInsert", done, context)]
+            return self._kernel(parts, attention, bias, causal=False)
 
         count = op("Squeeze", op("Div", op("Add", given, BLOCK_TOKENS - 1), BLOCK_TOKENS))
-        body = op.subgraph(step, _LOOP_INPUTS)
-        return op(
-            "ConcatFromSequence", op("Loop", count, None, op("SequenceEmpty"), body=body), axis=1
-        )
+        return op.loop(count, block, axis=1)
 
     def _kernel(self, parts: list[str], attention: Attention, bias: str, causal: bool) -> str:
         op, heads = self._op, attention.heads

@@ -15,6 +15,11 @@ CONTRIB = "com.microsoft"
 _OPSET = 23
 _IR_VERSION = 11
 _ALIGNMENT = 1 << 16  # A multiple of every page size, so that ONNX Runtime can map the weights.
+_LOOP_INPUTS = (
+    helper.make_tensor_type_proto(TensorProto.INT64, []),
+    helper.make_tensor_type_proto(TensorProto.BOOL, []),
+    helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None)),
+)
 
 Operand = Any
 """The name of a value in the graph, a constant, or None for an input that is left out."""
@@ -63,21 +68,21 @@ class GraphWriter:
             return self("Mul", values, self("Sigmoid", values))
         return self("Gelu", values, approximate="none" if activation == "gelu" else "tanh")
 
-    def subgraph(
-        self,
-        body: Callable[..., Sequence[str]],
-        inputs: Sequence[TypeProto] = (),
-    ) -> GraphProto:
-        """The nodes that `body` adds, as a branch or a loop. It is given its inputs' names."""
-        outer, self._nodes = self._nodes, []
-        values = [helper.make_value_info(next(self._names), kind) for kind in inputs]
-        outputs = [
-            helper.make_empty_tensor_value_info(name)
-            for name in body(*(value.name for value in values))
-        ]
-        graph, _ = self._cut(values, outputs)
-        self._nodes = outer
-        return graph
+    def branch(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
+        """The value of `then` or of `otherwise`. Only the chosen one's nodes run."""
+        yes, no = self._subgraph(lambda: [then()]), self._subgraph(lambda: [otherwise()])
+        return self("If", condition, then_branch=yes, else_branch=no)
+
+    def loop(self, times: str, part: Callable[[str], str], axis: int) -> str:
+        """The value of `part` for each index below `times`, joined along an axis."""
+
+        def step(index: str, go_on: str, done: str) -> list[str]:
+            made = part(index)
+            return [self("Identity", go_on), self("SequenceInsert", done, made)]
+
+        body = self._subgraph(step, _LOOP_INPUTS)
+        parts = self("Loop", times, None, self("SequenceEmpty"), body=body)
+        return self("ConcatFromSequence", parts, axis=axis)
 
     def serialize(self, inputs: Sequence[ValueInfoProto], *outputs: ValueInfoProto) -> bytes:
         """The graph that leads to `outputs`, from those of `inputs` that it needs."""
@@ -89,6 +94,17 @@ class GraphWriter:
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(CONTRIB, 1)]
         model = helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets)
         return bytes(model.SerializeToString())
+
+    def _subgraph(
+        self, body: Callable[..., Sequence[str]], inputs: Sequence[TypeProto] = ()
+    ) -> GraphProto:
+        """The nodes that `body` adds, as a branch or a loop. It is given its inputs' names."""
+        outer, self._nodes = self._nodes, []
+        values = [helper.make_value_info(next(self._names), kind) for kind in inputs]
+        outputs = body(*(value.name for value in values))
+        graph, _ = self._cut(values, list(map(helper.make_empty_tensor_value_info, outputs)))
+        self._nodes = outer
+        return graph
 
     def _cut(
         self, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]
