@@ -144,7 +144,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError('quantize works on the packed graph. Add graph = "packed"')
         if self.quantize and self.dtype != "float32":
             raise ValueError("quantize starts from float32 weights. Pin the float32 file")
-        if any(pinned.external_data for pinned in self._pinned_files[1:]):
+        if any(each and each.external_data for each in (self.tokenizer, self.config, *self.dense)):
             raise ValueError("external_data belongs under [model], and under no other table")
         if self.pooling == "none" and not self.include_prompt:
             raise ValueError('include_prompt = false needs a pooling other than "none"')
@@ -198,10 +198,6 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 pinned["file"] = Path(pinned["file"]).name
         unused = {key for key, default in _ADDED.items() if getattr(self, key) == default}
         return {key: value for key, value in plain.items() if key not in unused}
-
-    @property
-    def _pinned_files(self) -> list[PinnedFile]:
-        return [self.model, self.tokenizer, *([self.config] if self.config else []), *self.dense]
 
     def _check_safetensors(self) -> None:
         usual = {"position_offset": 0, "dtype": "float32", "output": "last_hidden_state"}

@@ -1,6 +1,5 @@
 """What an ONNX file says of itself."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ from harness.core.errors import InputError
 from harness.model.manifest import Dtype
 
 _DTYPES: dict[int, Dtype] = {
-    onnx.TensorProto.FLOAT: "float32",
     onnx.TensorProto.FLOAT16: "float16",
     onnx.TensorProto.INT8: "int8",
     onnx.TensorProto.UINT8: "int8",
@@ -40,9 +38,9 @@ def read_graph(path: Path) -> GraphFacts:
             "in a git clone, run `git lfs pull`."
         )
     tensors = list(_tensors(graph))
-    matrices = Counter(_DTYPES.get(t.data_type) for t in tensors if len(t.dims) > 1)
+    kinds = {_DTYPES.get(t.data_type) for t in tensors if len(t.dims) > 1}
     # Quantisers leave some matrices in float32, so any narrower one decides.
-    dtype: Dtype = "int8" if matrices["int8"] else "float16" if matrices["float16"] else "float32"
+    dtype: Dtype = "int8" if "int8" in kinds else "float16" if "float16" in kinds else "float32"
     locations = {e.value for t in tensors for e in t.external_data if e.key == "location"}
     shapes = {output.name: output.type.tensor_type.shape.dim for output in graph.output}
     ranks = {name: len(shape) for name, shape in shapes.items()}

@@ -121,8 +121,10 @@ def prepare_folder(manifest: Manifest, files: ModelFiles) -> None:
 
 def seal_of(manifest: Manifest) -> Path:
     """Manifests that share graphs have a seal each, if they ask for different checks."""
+    import onnxruntime
+
     asked = (manifest.max_length, manifest.pooling, manifest.normalize, manifest.tolerance)
-    return folder_of(manifest) / f"{_key(_runtime_version(), *asked)}.seal"
+    return folder_of(manifest) / f"{_key(onnxruntime.__version__, *asked)}.seal"
 
 
 def digest_of(folder: Path) -> bytes:
@@ -135,12 +137,6 @@ def is_sealed(manifest: Manifest) -> bool:
         return seal_of(manifest).read_bytes() == digest_of(folder_of(manifest))
     except OSError:
         return False
-
-
-def _runtime_version() -> str:
-    import onnxruntime
-
-    return str(onnxruntime.__version__)
 
 
 def _key(*parts: object) -> str:

@@ -78,7 +78,7 @@ def write_graphs(
             first_only = is_last and recipe.first_token_only
             states, cut = writer.layer(states, layer, dense, packed, first_only)
             cuts.append(cut)
-            widths |= dict.fromkeys(cut[1:], layer.attention.query.weight.shape[1])
+            widths |= dict.fromkeys(cut[1:], layer.attention.heads * layer.attention.head_size)
             if padded:
                 padded_states, _ = writer.layer(padded_states, layer, dense, padded)
             on_layer(number + 1, network.depth)

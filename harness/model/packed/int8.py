@@ -59,8 +59,7 @@ class Int8Layers:
         So each channel is multiplied by its gain, and the weights undo that.
         """
         gains = np.maximum(gains, TINY)
-        undone = Dense(dense.weight / gains[:, None], dense.bias)
-        return self._signed(self._op("Mul", states, gains), undone)
+        return self._signed(self._op("Mul", states, gains), undoing(dense, gains))
 
     def _signed(self, rows: str, dense: Dense) -> str:
         op = self._op
@@ -77,6 +76,11 @@ class Int8Layers:
         product = op("MatMulIntegerToFloat", *operands, domain=CONTRIB)
         scaled = op("Mul", product, step)
         return scaled if dense.bias is None else op("Add", scaled, dense.bias)
+
+
+def undoing(dense: Dense, gains: Floats) -> Dense:
+    """The same layer, for inputs whose channels have been multiplied by these gains."""
+    return Dense(dense.weight / gains[:, None], dense.bias)
 
 
 def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:

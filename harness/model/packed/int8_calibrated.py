@@ -11,7 +11,7 @@ import numpy as np
 
 from harness.model.architectures.network import Dense, FeedForward, Layer, Norm
 from harness.model.packed.calibration import Channels, LayerInputs
-from harness.model.packed.int8 import SIGNED_ZERO, TINY, Int8Layers, quantize_weight
+from harness.model.packed.int8 import SIGNED_ZERO, TINY, Int8Layers, quantize_weight, undoing
 from harness.model.packed.writer import CONTRIB, GraphWriter
 from harness.model.pooling import Floats
 
@@ -43,7 +43,7 @@ class CalibratedLayers:
         if not channels.in_steps:
             gains = _gains(channels)
             rows, channels = op("Mul", rows, gains), _in_steps(channels)
-            denses = [_undoing(dense, gains) for dense in denses]
+            denses = [undoing(dense, gains) for dense in denses]
         steps = op("QuantizeLinear", rows, one, zero, domain=CONTRIB)
         products = []
         for dense in denses:
@@ -59,7 +59,7 @@ def fold(layer: Layer, inputs: LayerInputs, norm_first: bool) -> tuple[Layer, La
     if attention.key_heads == attention.heads:  # Each channel of the context has its own value.
         gains, value = _gains(inputs.context), attention.value
         value = Dense(value.weight * gains, None if value.bias is None else value.bias * gains)
-        attention = replace(attention, value=value, output=_undoing(attention.output, gains))
+        attention = replace(attention, value=value, output=undoing(attention.output, gains))
         inputs = inputs._replace(context=_in_steps(inputs.context))
     bias = _corrected_bias(block.down, inputs.inner)
     block = replace(block, down=Dense(block.down.weight, bias))
@@ -84,10 +84,6 @@ def _gains(channels: Channels) -> Floats:
 def _in_steps(channels: Channels) -> Channels:
     gains = _gains(channels)
     return Channels(channels.peak * gains, channels.mean * gains, in_steps=True)
-
-
-def _undoing(dense: Dense, gains: Floats) -> Dense:
-    return Dense(dense.weight / gains[:, None], dense.bias)
 
 
 def _corrected_bias(dense: Dense, channels: Channels) -> Floats:

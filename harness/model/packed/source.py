@@ -1,7 +1,7 @@
 """A stock ONNX graph, seen as data flow. Exporters agree on that, and on no names."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +75,8 @@ class StockGraph:
                         return operand, node.output[0]
         return None
 
-    def upstream(self, name: str, stop: Callable[[NodeProto], bool]) -> Iterator[NodeProto]:
-        """The nodes whose values flow into `name`, nearest first, as far as those that `stop`.
+    def upstream(self, name: str, stop: Container[str] = ()) -> Iterator[NodeProto]:
+        """The nodes whose values flow into `name`, nearest first, as far as operators in `stop`.
 
         A node that lends only its shape is left out.
         """
@@ -86,12 +86,12 @@ class StockGraph:
             if node is None or node.op_type == "Shape":
                 continue
             yield node
-            if not stop(node):
+            if node.op_type not in stop:
                 queue += [each for each in dict.fromkeys(node.input) if each not in seen]
                 seen.update(node.input)
 
     def nearest(self, name: str, *op_types: str) -> NodeProto:
-        for node in self.upstream(name, lambda _: False):
+        for node in self.upstream(name):
             if node.op_type in op_types:
                 return node
         raise UnknownArchitecture(f"its graph has no {op_types[0]} where BERT has one")

@@ -69,7 +69,7 @@ def _embeddings(source: StockGraph, hidden: int, position_offset: int) -> tuple[
     for node in source.of_type("Gather"):
         table = source.constant(node.input[0])
         if table is not None and table.ndim == 2 and table.dtype.kind == "f":
-            feeders = [node, *source.upstream(node.input[1], lambda _: False)]
+            feeders = [node, *source.upstream(node.input[1])]
             if any("input_ids" in feeder.input for feeder in feeders):
                 words.append(table)
             else:
@@ -123,7 +123,7 @@ def _heads(source: StockGraph, query: str, hidden: int) -> int:
 
 
 def _activation(source: StockGraph, down: NodeProto) -> Activation:
-    for node in source.upstream(down.input[0], lambda node: node.op_type in _PRODUCTS):
+    for node in source.upstream(down.input[0], stop=_PRODUCTS):
         if node.op_type == "Tanh" or attribute(node, "approximate", b"") == b"tanh":
             return "gelu-tanh"
         if node.op_type in ("Erf", "Gelu"):
