@@ -16,6 +16,7 @@ class Bert(Config, kw_only=True):
         "is_decoder": (False,),
         "is_causal": (False,),
     }
+    HAS_TOKEN_TYPES: ClassVar[bool] = True
     LAYERS: ClassVar[str] = "encoder.layer"
     ATTENTION: ClassVar[tuple[str, ...]] = (
         *("attention.self.query", "attention.self.key", "attention.self.value"),
@@ -27,7 +28,6 @@ class Bert(Config, kw_only=True):
         "output.LayerNorm",
     )
 
-    intermediate_size: Size
     hidden_act: str = "gelu"
     layer_norm_eps: Positive = 1e-12
     type_vocab_size: Size = 2
@@ -39,21 +39,20 @@ class Bert(Config, kw_only=True):
         hidden = self.hidden_size
         return Network(
             words=weights.tensor("embeddings.word_embeddings.weight", self.vocab_size, hidden),
-            positions=self.positions(weights),
+            positions=self._positions(weights),
             embedding_norm=weights.norm("embeddings.LayerNorm", hidden, self.layer_norm_eps),
             max_length=self.max_position_embeddings,
             depth=self.num_hidden_layers,
             layer=partial(self._layer, weights),
         )
 
-    def positions(self, weights: Weights) -> Floats:
-        name = "embeddings.token_type_embeddings.weight"
-        types = weights.tensor(name, self.type_vocab_size, self.hidden_size)
-        return self.bare_positions(weights) + types[:1]
-
-    def bare_positions(self, weights: Weights) -> Floats:
+    def _positions(self, weights: Weights) -> Floats:
         name = "embeddings.position_embeddings.weight"
-        return weights.tensor(name, self.max_position_embeddings, self.hidden_size)
+        positions = weights.tensor(name, self.max_position_embeddings, self.hidden_size)
+        if not self.HAS_TOKEN_TYPES:
+            return positions
+        name = "embeddings.token_type_embeddings.weight"
+        return positions + weights.tensor(name, self.type_vocab_size, self.hidden_size)[:1]
 
     def _layer(self, weights: Weights, number: int) -> Layer:
         hidden, inner, at = self.hidden_size, self.intermediate_size, f"{self.LAYERS}.{number}."

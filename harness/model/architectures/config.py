@@ -83,6 +83,7 @@ class Config(Struct, kw_only=True):
     num_hidden_layers: Size
     num_attention_heads: Size
     max_position_embeddings: Size
+    intermediate_size: Size
 
     def describe(self, weights: Weights) -> Network:
         raise NotImplementedError

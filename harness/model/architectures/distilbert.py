@@ -5,13 +5,13 @@ from typing import ClassVar
 from msgspec import field
 
 from harness.model.architectures.bert import Bert
-from harness.model.architectures.config import ACTIVATIONS, Size, Weights
-from harness.model.pooling import Floats
+from harness.model.architectures.config import ACTIVATIONS, Size
 
 
 class DistilBert(Bert, kw_only=True):
     PREFIX = "distilbert"
     SUPPORTED: ClassVar = {"activation": tuple(ACTIVATIONS), "is_causal": (False,)}
+    HAS_TOKEN_TYPES = False
     LAYERS = "transformer.layer"
     ATTENTION = (*(f"attention.{name}_lin" for name in ("q", "k", "v", "out")), "sa_layer_norm")
     FEED_FORWARD = ("ffn.lin1", "ffn.lin2", "output_layer_norm")
@@ -25,6 +25,3 @@ class DistilBert(Bert, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.layer_norm_eps = 1e-12  # Whatever the file says.
-
-    def positions(self, weights: Weights) -> Floats:
-        return self.bare_positions(weights)

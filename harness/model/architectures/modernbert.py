@@ -27,7 +27,6 @@ class ModernBert(Config, kw_only=True):
         "sliding_window": (),
     }
 
-    intermediate_size: Size
     hidden_activation: str = "gelu"
     norm_eps: Positive = 1e-5
     norm_bias: bool = False

@@ -8,7 +8,6 @@ import numpy as np
 from harness.model.architectures.config import Weights
 from harness.model.architectures.network import Network
 from harness.model.architectures.roberta import Roberta
-from harness.model.pooling import Floats
 
 _BUCKET_STARTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
 """Distances in one direction: one by one up to 8, and then in steps of √2."""
@@ -17,6 +16,7 @@ _BUCKET_STARTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
 class MPNet(Roberta, kw_only=True):
     PREFIX = "mpnet"
     SUPPORTED: ClassVar = Roberta.SUPPORTED | {"relative_attention_num_buckets": (32,)}
+    HAS_TOKEN_TYPES = False
     ATTENTION = (*(f"attention.attn.{name}" for name in "qkvo"), "attention.LayerNorm")
 
     def __post_init__(self) -> None:
@@ -31,6 +31,3 @@ class MPNet(Roberta, kw_only=True):
         ahead = places - places[:, None]
         buckets = np.searchsorted(_BUCKET_STARTS, np.abs(ahead), side="right") - 1
         return replace(network, distance_bias=table.T[:, buckets + half * (ahead > 0)])
-
-    def positions(self, weights: Weights) -> Floats:
-        return self.bare_positions(weights)

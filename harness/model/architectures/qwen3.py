@@ -18,7 +18,6 @@ class Qwen3(Config, kw_only=True):
     PREFIX = "model"
     SUPPORTED: ClassVar = {"hidden_act": tuple(ACTIVATIONS), "use_sliding_window": (False,)}
 
-    intermediate_size: Size
     num_key_value_heads: Size
     head_dim: Size = 128
     hidden_act: str = "silu"
