@@ -35,7 +35,6 @@ class Tokens:
     length: int
     """The number of IDs; for an overlong text that was refused, the number that it would have."""
     refusal: str | None = None
-    truncated: bool = False
     size_text: str | None = None
     """For a huge text that was refused, whose length is an estimate: its size in words."""
     text: str = ""
@@ -46,6 +45,10 @@ class Tokens:
     def kept_text(self) -> str:
         """What is left of the text after any truncation."""
         return self.cut() if self.cut else self.text
+
+    @property
+    def truncated(self) -> bool:
+        return self.cut is not None
 
     @property
     def size(self) -> str:
@@ -66,10 +69,7 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         if manifest.lowercase:
-            steps = [tokenizers.normalizers.Lowercase(), self._inner.normalizer]
-            self._inner.normalizer = tokenizers.normalizers.Sequence(
-                [step for step in steps if step is not None]
-            )
+            lowercase_first(self._inner)
         if manifest.split_whitespace:
             splits = [tokenizers.pre_tokenizers.WhitespaceSplit(), self._inner.pre_tokenizer]
             self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
@@ -189,7 +189,7 @@ class Tokenizer:
         if unpooled:
             row[:unpooled] = ~row[:unpooled]
         side = manifest.truncation_side if kept else None
-        return Tokens(row, len(ids), None, excess > 0, None, text, prompt, kept, side)
+        return Tokens(row, len(ids), text=text, prompt=prompt, cut=kept, cut_side=side)
 
     def _without(self, text: str, prompt: str, start: int, end: int) -> str:
         """The text, less the tokens between these places, which are at one of its ends."""
@@ -248,6 +248,11 @@ class Tokenizer:
     def _words(self) -> Words:
         vocabulary = self._inner.get_vocab(with_added_tokens=False)
         return single_token_words(vocabulary, partial(self._ids, prompt=self._manifest.prefix))
+
+
+def lowercase_first(tokenizer: tokenizers.Tokenizer) -> None:
+    steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
+    tokenizer.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
 
 
 def _read(manifest: Manifest) -> tokenizers.Tokenizer:

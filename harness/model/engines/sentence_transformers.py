@@ -8,19 +8,16 @@ from contextlib import suppress
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from tokenizers import normalizers
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError, missing_extra
 from harness.model.engines.engine import Engine
 from harness.model.model import Model
 from harness.model.pooling import Floats
-
-if TYPE_CHECKING:
-    from harness.model.tokenizer import Tokens
+from harness.model.tokenizer import Tokens, lowercase_first
 
 TRUST = "BATCH_BUDGET_TRUST_REMOTE_CODE"
 """No manifest or result can ask for this, since they are shared."""
@@ -60,7 +57,7 @@ class SentenceTransformers(Engine[tuple[str, str]]):
     def foreign(self) -> bool:
         return True
 
-    def row(self, tokens: "Tokens") -> bytes:
+    def row(self, tokens: Tokens) -> bytes:
         # The library cuts between tokens, which no text can show. So it cuts wherever it can.
         manifest = self.model.manifest
         spares_prompt = tokens.cut_side == "left" and tokens.prompt and not manifest.truncate_prompt
@@ -97,9 +94,7 @@ class SentenceTransformers(Engine[tuple[str, str]]):
         loaded.max_seq_length, loaded.truncate_dim = manifest.max_length, None
         loaded.tokenizer.truncation_side = manifest.truncation_side
         if manifest.lowercase:
-            inner = loaded.tokenizer.backend_tokenizer
-            steps = [normalizers.Lowercase(), inner.normalizer]
-            inner.normalizer = normalizers.Sequence([step for step in steps if step is not None])
+            lowercase_first(loaded.tokenizer.backend_tokenizer)
         if manifest.pooling != "none":  # Or else its own modules do what the export's graph does.
             modules = import_module("sentence_transformers.sentence_transformer.modules")
             size, mode = loaded[0].get_embedding_dimension(), _POOLING[manifest.pooling]
