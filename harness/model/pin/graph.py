@@ -16,7 +16,7 @@ _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 
 
 def choose_graph(source: ModelSource, chosen: str | None) -> str:
-    graphs = sorted(file for file in source.files if file.endswith(".onnx"))
+    graphs = source.graphs
     if chosen is not None:
         if (file := Path(chosen).as_posix()) in graphs:
             return file

@@ -15,7 +15,7 @@ from harness.model.pin.graph import choose_graph
 from harness.model.pin.pipeline import DenseStep, Pipeline, Unsupported
 from harness.model.pin.settings import ModelSettings, Setting, named_origin, refuse_other_tasks
 from harness.model.pin.source import ModelSource, open_source
-from harness.model.pin.weights import ChosenWeights, choose_tokenizer, choose_weights, has_graph
+from harness.model.pin.weights import choose_tokenizer, choose_weights
 
 _TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
 _POOLED_OUTPUT = "sentence_embedding"
@@ -53,11 +53,11 @@ def infer(
         found = ModelSettings(own, stated, tokenizer := choose_tokenizer(own, weights))
         pooling, dense = _pooling(found, stated, weights.graph, flags.get("pooling"))
     except Unsupported:
-        if weights.graph or not has_graph(own):
+        if weights.graph or not source.graphs:
             raise
         return infer(source, choose_graph(source, None), settings_from, given)
     graph_pools = pooling.value == "none"
-    settings = _settings(found, flags, pooling) | _graph_settings(found, weights, flags, pooling)
+    settings = _settings(found, flags, pooling, weights.graph)
     if found.wraps_in_chat and not (any_architecture or graph_pools or "pooling" in flags):
         raise InputError(
             f"{source.name} has a chat template and no modules.json, so sentence-transformers "
@@ -136,9 +136,9 @@ def _pooling(
 
 
 def _settings(
-    found: ModelSettings, flags: Mapping[str, Setting], pooling: Setting
+    found: ModelSettings, flags: Mapping[str, Setting], pooling: Setting, graph: GraphFacts | None
 ) -> dict[str, Setting]:
-    prompts = found.prompts()
+    prompts, graph_pools = found.prompts(), pooling.value == "none"
     if "prompts" in flags:
         prompts = Setting(prompts.value | flags["prompts"].value, "given")
     settings = {
@@ -150,26 +150,16 @@ def _settings(
         "pad_id": found.pad_id(),
         "pooling": pooling,
         "normalize": flags.get("normalize") or found.normalize(),
-        **found.unusual(graph_pools=pooling.value == "none"),
+        **found.unusual(graph_pools),
     }
     if "quantize" in flags:
-        settings |= {
-            "graph": Setting("packed", "needed by quantize"),
-            "quantize": flags["quantize"],
-        }
+        settings["graph"] = Setting("packed", "needed by quantize")
+        settings["quantize"] = flags["quantize"]
+    if graph:
+        settings["output"] = flags.get("output") or _choose_output(graph, graph_pools)
+        settings["dtype"] = Setting(graph.dtype, "the graph")
+        settings["position_offset"] = found.position_offset()
     return settings
-
-
-def _graph_settings(
-    found: ModelSettings, weights: ChosenWeights, flags: Mapping[str, Setting], pooling: Setting
-) -> dict[str, Setting]:
-    if weights.graph is None:
-        return {}
-    return {
-        "output": flags.get("output") or _choose_output(weights.graph, pooling.value == "none"),
-        "dtype": Setting(weights.graph.dtype, "the graph"),
-        "position_offset": found.position_offset(),
-    }
 
 
 def _choose_output(graph: GraphFacts, pooled: bool) -> Setting:

@@ -11,7 +11,6 @@ from msgspec import Struct, field
 from harness.core.errors import InputError
 from harness.model.manifest import MAX_LENGTH_LIMIT
 from harness.model.pin.pipeline import MODEL_FILE, Pipeline, Unsupported
-from harness.model.pin.source import ModelSource
 
 # These count positions from the padding ID plus one, as fairseq did.
 _OFFSET_FAMILIES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
@@ -237,7 +236,7 @@ def named_origin(own: Pipeline) -> str | None:
 
 def refuse_other_tasks(own: Pipeline) -> None:
     """A reranker's or classifier's states can be pooled, but were never trained to be compared."""
-    source: ModelSource = own.source
+    source = own.source
     heads = [name for name in _config(own).architectures or () if name.endswith(_SCORING_HEADS)]
     if own.model.model_type != "SentenceTransformer":
         sign = f"{MODEL_FILE} calls it a {own.model.model_type}"

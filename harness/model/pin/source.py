@@ -25,6 +25,10 @@ class ModelSource:
     task: str | None = None
     """The card's pipeline_tag."""
 
+    @property
+    def graphs(self) -> list[str]:
+        return sorted(file for file in self.files if file.endswith(".onnx"))
+
     def path(self, file: str) -> Path:
         if self.revision:
             return hub_file(self.name, self.revision, file)

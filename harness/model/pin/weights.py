@@ -27,10 +27,6 @@ class ChosenWeights:
     notes: tuple[str, ...] = ()
 
 
-def has_graph(own: Pipeline) -> bool:
-    return any(file.endswith(".onnx") for file in own.source.files)
-
-
 def choose_weights(
     own: Pipeline, onnx_file: str | None, needs_onnx: bool, any_architecture: bool = False
 ) -> ChosenWeights:
@@ -42,7 +38,7 @@ def choose_weights(
         except UnknownArchitecture as error:
             cause = str(error)
     has_weights = any(file.endswith((".safetensors", ".bin")) for file in source.files)
-    if not has_graph(own):
+    if not source.graphs:
         if not has_weights:
             raise InputError(
                 f"{source.name} holds no safetensors, no .onnx file and no PyTorch weights. "
