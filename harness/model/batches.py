@@ -100,7 +100,7 @@ class Pass:
 
     @property
     def done(self) -> float:
-        """In layers."""
+        """In layers. The queries, keys and values that open the first count as half of it."""
         stages = max(self._stage - 1, 0) + len(self._parts) / len(self._pieces)
         return max(stages - 1, stages / OPENING_STAGES)
 
@@ -108,6 +108,7 @@ class Pass:
         """Run the next layer or, for a long text, the next block of it."""
         if self._stage == len(self._stages):
             raise ValueError("the pass has no layer left to run")
+        # The embeddings are no step of their own, and for short texts no opening stage is.
         while self._stage < (OPENING_STAGES if len(self._pieces) == 1 else 1):
             self._run()
         self._run()
@@ -138,11 +139,11 @@ class Pass:
         self._pieces, self._parts = self._batch.pieces(), list[list[Floats]]()
 
     def _run(self) -> None:
-        pieces, parts = self._pieces if self._stage else [self._batch.whole], self._parts
+        pieces = self._pieces if self._stage else [self._batch.whole]
         if self._stage == len(self._stages) - 1 and self._manifest.pools_first_token:
             pieces = [piece for piece in pieces if piece.rows.start == piece.keys.start]
-        parts.append(self._stages[self._stage](pieces[len(parts)], self._carried))
-        if len(parts) == len(pieces):
-            joined = map(np.concatenate, zip(*parts, strict=True))
-            self._carried, self._parts = list(joined) if parts[1:] else parts[0], []
-            self._stage += 1
+        self._parts.append(self._stages[self._stage](pieces[len(self._parts)], self._carried))
+        if len(self._parts) == len(pieces):
+            joined = map(np.concatenate, zip(*self._parts, strict=True))
+            self._carried = list(joined) if len(pieces) > 1 else self._parts[0]
+            self._stage, self._parts = self._stage + 1, []
