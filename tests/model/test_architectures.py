@@ -15,7 +15,7 @@ from harness.model.manifest import Quantize
 from harness.model.packed import attention, cache
 from harness.model.pin.init import pin
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import SAVED, engine_for, expected_of, in_steps
+from tests.model.tiny import SAVED, engine_for, expected_of, in_steps, rows_of
 
 pytestmark = pytest.mark.usefixtures("shared_builds")
 each_model = pytest.mark.parametrize("name", sorted(path.name for path in SAVED.iterdir()))
@@ -28,10 +28,6 @@ def manifest(name, tmp_path):
     return load_manifest(pinned.path)
 
 
-def rows_of(manifest, texts, prompt_name=None):
-    return [tokens.ids for tokens in Tokenizer(manifest).encode(texts, prompt_name)]
-
-
 def test_every_description_has_a_saved_model():
     configs = (path for path in SAVED.rglob("config.json") if "model_type" in path.read_text())
     assert {type(read_config(path)) for path in configs} == set(ARCHITECTURES.values())
@@ -42,7 +38,7 @@ def test_every_graph_gives_the_vectors_of_sentence_transformers(name, manifest, 
     monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)  # Warnings too.
     (texts, by_prompt), engine = expected_of(name), engine_for(manifest)
     for prompt_name, expected in by_prompt.items():
-        rows = rows_of(manifest, texts, prompt_name)
+        rows = rows_of(Tokenizer(manifest), texts, prompt_name)
         for layout in (Layout.own(), Layout.longest(), Layout.packed()):
             np.testing.assert_allclose(engine.encode(rows, layout), expected, atol=1e-5, rtol=0)
         assert np.array_equal(in_steps(engine, rows), engine.encode(rows, Layout.packed()))
@@ -55,7 +51,7 @@ def test_every_graph_gives_the_vectors_of_sentence_transformers(name, manifest, 
 def test_int8_is_near_float32_and_the_same_in_any_batch(name, manifest, recipe):
     texts, by_prompt = expected_of(name)
     engine = engine_for(replace(manifest, graph="packed", quantize=recipe))
-    rows = rows_of(manifest, texts)
+    rows = rows_of(Tokenizer(manifest), texts)
     together = engine.encode(rows, Layout.packed())
     assert np.array_equal(together, engine.encode(rows, Layout.own()))
     assert np.array_equal(together, in_steps(engine, rows))
@@ -72,7 +68,7 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
     monkeypatch.setattr(cache.platform, "machine", lambda: "arm64")
     texts, by_prompt = expected_of(name)
     for layout in (Layout.longest(), Layout.packed()):
-        found = engine_for(manifest).encode(rows_of(manifest, texts), layout)
+        found = engine_for(manifest).encode(rows_of(Tokenizer(manifest), texts), layout)
         np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
 
 
@@ -85,7 +81,7 @@ def test_long_texts_in_blocks_of_queries_give_the_same_vectors(name, tmp_path, m
     monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)
     manifest = pin(str(SAVED / name), out=tmp_path / "m", given={"overlong": "truncate"}).manifest
     texts, by_prompt = expected_of(name)
-    engine, rows = engine_for(manifest), rows_of(manifest, texts)
+    engine, rows = engine_for(manifest), rows_of(Tokenizer(manifest), texts)
     for layout in (Layout.longest(), Layout.packed()):
         found = engine.encode(rows, layout)
         np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)

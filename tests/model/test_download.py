@@ -2,8 +2,6 @@ import os
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import onnx
@@ -16,9 +14,9 @@ from harness.files.places import locate
 from harness.model.download import fetch, fetch_tokenizer, sha256_of
 from harness.model.load import load_manifest
 from harness.model.pin.init import pin
+from tests.model.hub import REVISION, serving
 from tests.model.tiny import engine_for, expected_states, write_model
 
-REVISION = "1" * 40
 FETCH = """
 import sys
 from harness.core.errors import MachineError
@@ -72,36 +70,13 @@ def cached(local, tmp_path, monkeypatch):
 
 
 def test_a_model_is_downloaded_once_and_then_needs_no_network(tmp_path, dead_hub):
-    folder, downloads = write_model(tmp_path / "tiny"), []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            file = folder / self.path.rpartition("/")[2]
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", REVISION)
-            self.send_header("ETag", sha256_of(file))
-            self.send_header("Content-Length", file.stat().st_size)
-            self.end_headers()
-            return file
-
-        def do_GET(self):
-            if "/resolve/" not in self.path:
-                return self.send_error(404)
-            file = self.do_HEAD()
-            downloads.append(file.name)
-            return self.wfile.write(file.read_bytes())
-
+    folder = write_model(tmp_path / "tiny")
     path = pin(str(folder), out=tmp_path / "m.toml").path
     remote = f'repository = "example/tiny"\nrevision = "{REVISION}"\nfile = "'
     path.write_text(path.read_text().replace('file = "tiny/', remote))
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            hub = f"http://127.0.0.1:{server.server_port}"
-            first = fetch_in_new_process(path, tmp_path / "home", HF_ENDPOINT=hub)
-        finally:
-            server.shutdown()
-    assert sorted(downloads) == ["model.onnx", "tokenizer.json"]
+    with serving(folder) as hub:
+        first = fetch_in_new_process(path, tmp_path / "home", HF_ENDPOINT=hub.address)
+    assert sorted(hub.downloads) == ["model.onnx", "tokenizer.json"]
     assert first.startswith(str(tmp_path / "home" / "hub"))
     assert fetch_in_new_process(path, tmp_path / "home", HF_ENDPOINT=dead_hub) == first
 

@@ -19,7 +19,7 @@ from harness.model.model import Model
 from harness.model.pin.init import pin
 from harness.model.sessions import PaddedSession, open_session
 from harness.model.tokenizer import Tokenizer
-from tests.model.tiny import engine_for, expected_states, golden, write_graph, write_model
+from tests.model.tiny import engine_for, expected_states, golden, rows_of, write_graph, write_model
 
 MINILM = load_manifest("minilm")
 TRUNCATING = replace(MINILM, overlong="truncate")
@@ -44,10 +44,6 @@ def tiny(tmp_path):
         return pin(str(folder), out=tmp_path / "tiny.toml", given={"normalize": False}).manifest
 
     return make
-
-
-def rows_of(tokenizer, texts):
-    return [tokens.ids for tokens in tokenizer.encode(texts)]
 
 
 def unmasked(engine, rows, layout):

@@ -1,56 +1,19 @@
 """`--manifest OWNER/NAME`, against a hub of our own that is busy at first."""
 
-import json
+import math
 import shutil
 import socket
-import threading
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api
 
 from harness.core.errors import InputError
-from harness.model.download import sha256_of
 from harness.model.load import load_manifest
 from harness.model.pin import first_use
+from tests.model.hub import REVISION, serving
 from tests.model.tiny import SAVED, expected_of
-
-REVISION = "2" * 40
-MODEL = SAVED / "qwen3"
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Answers 429 to the first request for each path, or to all if `server.is_down`."""
-
-    def do_HEAD(self):
-        self.server.asked.append(self.path)
-        if self.server.is_down or self.server.asked.count(self.path) == 1:
-            return self._answer(429, b"", {"Retry-After": "0"})
-        if self.path.partition("?")[0] == "/api/models/example/tiny":
-            files = (path.relative_to(MODEL) for path in MODEL.rglob("*.*"))
-            siblings = [{"rfilename": str(file)} for file in files]
-            info = {"id": "example/tiny", "sha": REVISION, "siblings": siblings}
-            return self._answer(200, json.dumps(info).encode(), {})
-        file = MODEL / self.path.partition(f"/resolve/{REVISION}/")[2]
-        if not file.is_file():
-            return self._answer(404, b"", {})
-        headers = {"X-Repo-Commit": REVISION, "ETag": sha256_of(file)}
-        return self._answer(200, file.read_bytes(), headers)
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-    def _answer(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
 
 
 def only_loopback(look_up, host, *rest, **options):
@@ -60,9 +23,8 @@ def only_loopback(look_up, host, *rest, **options):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.is_down = [], False
-        address = f"http://127.0.0.1:{server.server_port}"
+    with serving(SAVED / "qwen3", refusals=1) as server:
+        address = server.address
         # The hub's client has read its variables already, on import.
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -75,9 +37,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path / "machine/hub"))
         monkeypatch.delenv("HF_HUB_CACHE", raising=False)
         monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
 
 
 def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, tmp_path, builds):
@@ -109,7 +69,7 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
 
 
 def test_a_hub_that_stays_busy_is_the_machines_fault(hub, cli):
-    hub.is_down = True
+    hub.refusals = math.inf
     ran = cli("manifest", "init", "example/tiny")
     assert (ran.status, "kept answering 429" in ran.err) == (3, True)
 

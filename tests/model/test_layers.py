@@ -13,7 +13,7 @@ from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.model import Model
 from harness.model.pin.init import pin
-from tests.model.tiny import SAVED, engine_for
+from tests.model.tiny import SAVED, engine_for, finished
 
 pytestmark = pytest.mark.usefixtures("shared_builds")
 
@@ -105,9 +105,7 @@ def test_a_long_text_can_pause_after_each_block_and_lose_its_neighbours(
     for _ in range(20):
         running.step()
     running.keep([1, 0])
-    while running.done < running.layers:
-        running.step()
-    assert np.array_equal(running.vectors(), expected[[1, 0]])
+    assert np.array_equal(finished(running), expected[[1, 0]])
 
 
 @pytest.mark.parametrize("policy", ["single", "continuous"])

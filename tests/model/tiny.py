@@ -36,8 +36,15 @@ def expected_of(name):
     return document["texts"], {key or None: np.array(rows, np.float32) for key, rows in by_prompt}
 
 
+def rows_of(tokenizer, texts, prompt_name=None):
+    return [tokens.ids for tokens in tokenizer.encode(texts, prompt_name)]
+
+
 def in_steps(engine, rows):
-    running = engine.begin(rows)
+    return finished(engine.begin(rows))
+
+
+def finished(running):
     while running.done < running.layers:
         running.step()
     return running.vectors()
