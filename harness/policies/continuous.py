@@ -11,7 +11,7 @@ times its own tokens.
 
 import heapq
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -64,6 +64,8 @@ class _Queue:
     """Where each call's texts end on the clock, and their tokens so far."""
     long_ends: dict[int, float] = field(default_factory=dict)
     """The same for the long texts that open a call, by the octave of their length."""
+    unserved: OrderedDict[int, _Entry] = field(default_factory=OrderedDict)
+    """Those long texts, oldest first. One that leaves unserved gives its share back."""
     clock: float = 0
     short_served: int = 0
     owed_tokens: float = 0
@@ -75,7 +77,7 @@ class _Queue:
         end, tokens = self.calls.get(request.call, (0, 0))
         start, size = max(end, self.clock), request.length / weight
         small = tokens < SMALL_TOKENS and request.length <= SMALL_TOKENS
-        if not (tokens or small):
+        if opens_long := not (tokens or small):
             start = max(start, self.long_ends.get(octave := request.length.bit_length(), 0))
             self.long_ends[octave] = start + size
         self.calls[request.call] = start + size, tokens + request.length
@@ -83,6 +85,8 @@ class _Queue:
         short = not tokens and request.length <= SHORT_TOKENS
         entry = _Entry(tag, request.index, start, small, request)
         heapq.heappush(self.short if short else self.other, entry)
+        if opens_long:
+            self.unserved[entry.order] = entry
         if short:
             self.short_seen_ns = request.arrival_ns
         if small:  # Under a stream of small calls nothing else moves the clock.
@@ -90,6 +94,9 @@ class _Queue:
 
     def front(self, waiting: Waiting, by_tag: bool = False) -> list[_Entry]:
         """The heap whose head is next. A policy is not told of cancellations, so they drop here."""
+        while self.unserved and next(iter(self.unserved.values())).request not in waiting:
+            _, left = self.unserved.popitem(last=False)
+            self.long_ends[left.request.length.bit_length()] -= left.tag - left.start
         heaps = self.short, self.other
         if len(self.short) + len(self.other) + len(self.calls) > 4 * len(waiting) + 64:
             for heap in heaps:
@@ -152,6 +159,7 @@ class Continuous(Policy):
         short = queue.front(waiting) is queue.short
         while (heap := queue.front(waiting)) and (not taken or self._joins(taken, heap[0], now_ns)):
             taken.append(heapq.heappop(heap))
+            queue.unserved.pop(taken[-1].order, None)
         tokens = sum([entry.request.length for entry in taken])
         queue.clock = max(queue.clock, taken[0].start)
         queue.short_turn = queue.short_turn - tokens if short else tokens * bool(queue.short)

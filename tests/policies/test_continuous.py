@@ -139,3 +139,18 @@ def test_cancelled_requests_leave_nothing_behind():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match=setting.partition("=")[0]):
         load_policy(f"continuous:{setting}")
+
+
+@pytest.mark.parametrize("leaving", ["cancel_ms", "deadline_ms"])
+def test_a_long_text_does_not_queue_behind_those_that_have_left(leaving):
+    bulk = [{"arrival_ms": 0, "tokens": 150, "call": "bulk"}] * 600
+    left = [{"arrival_ms": 1, "tokens": 500, leaving: 10}] * 100
+    rows = [*bulk, *left, {"arrival_ms": 200, "tokens": 500, "id": "last"}]
+    assert harness.play("continuous", rows, cost=COST).latency_ms["last"] < 300
+
+
+def test_long_texts_keep_their_share_when_more_arrive_than_meet_their_deadline():
+    bulk = [{"arrival_ms": 0, "tokens": 150, "call": "bulk"}] * 600
+    long = [{"arrival_ms": 25 * n, "tokens": 500, "deadline_ms": 500} for n in range(200)]
+    batches = harness.play("continuous", bulk + long, cost=COST).batches
+    assert sum(each.requests[0].length == 500 for each in batches if each.start_ms > 2500) >= 20
