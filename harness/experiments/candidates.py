@@ -1,23 +1,23 @@
-"""Simulates candidate policies, on every core. Run as a module, it is one such process."""
+"""Simulates candidate policies, on every core."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
-from typing import Protocol
+from functools import partial
 
 from msgspec.structs import replace
 
 from harness.analysis.comparison import compare
 from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
-from harness.core.errors import HarnessError, MachineError
-from harness.execution.contender import Lineup
+from harness.core.errors import MachineError
+from harness.execution.contender import Costs, Lineup
+from harness.execution.parallel import ProcessEnded, in_processes
 from harness.execution.workload import Workload
 from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.runners.simulator import Simulator
-from harness.machine.child import Child, serve_parent
-from harness.machine.cpus import available_cpus
+from harness.machine.cpus import Cpus, available_cpus
+from harness.model.manifest import Manifest
 from harness.records.findings import Candidate, finite
 from harness.records.plan import Plan
 
@@ -26,10 +26,7 @@ AT_ONCE = 8
 
 Proposal = tuple[str, str]
 """A family, and a spec of it."""
-
-
-class Judge(Protocol):
-    def __call__(self, proposals: Sequence[Proposal]) -> list[Candidate]: ...
+Judge = Callable[[Sequence[Proposal]], list[Candidate]]
 
 
 @dataclass(frozen=True)
@@ -67,46 +64,18 @@ def judges(runner: ReplicaSimulator, setup: SearchSetup, apart: bool) -> Iterato
         yield lambda proposals: [predict(runner, setup, *proposal) for proposal in proposals]
         return
     lineup = runner.model.manifest, runner.engine.name, runner.lineup.costs
-    children: list[Child] = []
-
-    def judge(proposals: Sequence[Proposal]) -> list[Candidate]:
-        waiting, free = list(proposals), [child.connection for child in children]
-        busy: list[Connection] = []
-        found: dict[str, Candidate] = {}
-        while waiting or busy:
-            while waiting and free:
-                busy.append(free.pop())
-                busy[-1].send(waiting.pop())
-            ready = wait(busy)
-            for connection in [connection for connection in busy if connection in ready]:
-                answer = connection.recv()
-                if isinstance(answer, HarnessError):
-                    raise answer
-                found[answer.spec] = answer
-                busy.remove(connection)
-                free.append(connection)
-        return [found[spec] for _, spec in proposals]
-
+    start = partial(_predictor, setup, *lineup, runner.cpus)
     try:
-        children += (Child(__name__) for _ in range(min(max(int(available_cpus()), 1), AT_ONCE)))
-        for child in children:
-            child.connection.send((setup, *lineup, runner.cpus))
-        yield judge
-    except (EOFError, ConnectionError):
+        with in_processes(min(max(int(available_cpus()), 1), AT_ONCE), start) as answers:
+            yield lambda proposals: [candidate for _, candidate in sorted(answers(proposals))]
+    except (ProcessEnded, ConnectionError, BlockingIOError):
         raise MachineError("a search process ended unexpectedly. Check the free memory.") from None
-    finally:
-        for child in children:
-            child.kill()
 
 
-def _serve(parent: Connection) -> None:
-    setup, manifest, engine, costs, cpus = parent.recv()
+def _predictor(
+    setup: SearchSetup, manifest: Manifest, engine: str, costs: Costs, cpus: Cpus
+) -> Callable[[Proposal], Candidate]:
     lineup = Lineup(manifest, setup.plan.conditions.threads, engine=engine)
     lineup.costs = costs
     runner = ReplicaSimulator(lineup, cpus)
-    while True:
-        parent.send(predict(runner, setup, *parent.recv()))
-
-
-if __name__ == "__main__":
-    serve_parent(_serve)
+    return lambda proposal: predict(runner, setup, *proposal)

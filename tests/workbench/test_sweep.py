@@ -46,6 +46,15 @@ def test_processes_give_the_same_points_even_of_an_object(monkeypatch):
     assert here[1]["bound"]["p95_ms"] <= here[0]["bound"]["p95_ms"]
 
 
+def test_a_policy_that_ends_its_process_is_named(monkeypatch, tmp_path):
+    code = "class Ends(harness.Policy):\n    def decide(self, waiting, now_ns): os._exit(0)"
+    (tmp_path / "ends.py").write_text(f"import os, harness\n{code}")
+    monkeypatch.setattr(sweep, "_WORTH_PROCESSES_S", 0)
+    monkeypatch.setattr(sweep, "available_cpus", lambda: 2)
+    with pytest.raises(harness.HarnessError, match=r"Ends:max_batch=\d: its process ended"):
+        points(policy="ends.py:Ends", vary="max_batch=1/2")
+
+
 def test_batching_passes_one_by_one_as_the_load_rises(tmp_path):
     rows = "".join(f'{{"arrival_ms": {10 * n}, "tokens": 8}}\n' for n in range(40))
     (tmp_path / "even.jsonl").write_text(rows)
