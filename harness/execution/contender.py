@@ -28,7 +28,7 @@ from harness.policies.contender import Overrides, split_contender
 from harness.policies.continuous import Continuous
 from harness.policies.load import load_policy
 from harness.policies.packing import Packed
-from harness.policies.spec import spec_of, split_spec, with_settings
+from harness.policies.spec import set_by, spec_of, with_settings
 from harness.records.plan import Conditions
 from harness.records.trial import Trial
 
@@ -175,7 +175,7 @@ def _padded(source: Any) -> Any:
     """A spec that says whether to pack is left as it is."""
     if isinstance(source, Policy):
         return replace(cast(Packed, source), pack=False)
-    return source if "pack=" in split_spec(source)[1] else with_settings(source, {"pack": False})
+    return source if "pack" in set_by(source) else with_settings(source, {"pack": False})
 
 
 def _cost_key(engine: Engine[Any]) -> tuple[str, str, int]:

@@ -14,7 +14,7 @@ from harness.options.declared import Options
 from harness.policies.contender import Overrides, split_contender
 from harness.policies.load import load_policy, ranges_of
 from harness.policies.servers import Preset, Tei
-from harness.policies.spec import BUILT_IN, settings_of, split_spec, with_settings
+from harness.policies.spec import BUILT_IN, set_by, settings_of, split_spec, with_settings
 
 PADDED = ("single", "longest", "buckets", "token-budget")
 PACKED = ("packed", "adaptive", "continuous")
@@ -73,7 +73,7 @@ def families(
 
 def _taking(own: Contender, largest_call: int) -> str:
     """Its spec, with room for the traffic's calls, unless the user has set that."""
-    is_open = isinstance(own.policy, Tei) and "max_client_batch_size=" not in own.spec
+    is_open = isinstance(own.policy, Tei) and "max_client_batch_size" not in set_by(own.spec)
     if is_open and largest_call > (own.policy.max_call_texts or 0):
         return with_settings(own.spec, {"max_client_batch_size": largest_call})
     return own.spec
@@ -120,10 +120,8 @@ def _within_preset(runner: Simulator, baseline: str, lengths: list[int]) -> str:
 
 
 def _family(own: Contender, lengths: list[int]) -> Family:
-    spec, policy, fixed = own.spec, own.policy, f",{split_spec(own.spec)[1]}"
+    spec, policy, fixed = own.spec, own.policy, set_by(own.spec)
     if isinstance(policy, Preset):  # A server must take any text that the model does.
         lengths = [*lengths, own.model.manifest.max_length]
     ranges = ranges_of(policy, spec, lengths)
-    return Family(
-        spec, settings_of(policy), {k: v for k, v in ranges.items() if f",{k}=" not in fixed}
-    )
+    return Family(spec, settings_of(policy), {k: v for k, v in ranges.items() if k not in fixed})

@@ -19,6 +19,7 @@ from harness.policies.load import load_policy
 from harness.policies.spec import (
     arguments_of,
     parameters,
+    set_by,
     spec_of,
     spell,
     split_spec,
@@ -100,7 +101,7 @@ class Grid:
     def _free(self, given: str | Policy, policy: Policy) -> list[str]:
         free, fixed = {"workers", "threads", *parameters(type(policy))}, {"load"}
         if isinstance(given, str):
-            fixed |= arguments_of(given, type(policy), split_spec(given)[1]).keys()
+            fixed |= set_by(given)
             fixed |= {name for name, value in vars(split_contender(given)[1]).items() if value}
         return [name for name in self.varied if name in free - fixed]
 

@@ -102,6 +102,11 @@ def split_spec(spec: str) -> tuple[str, str]:
     return (target, settings) if colon and ("=" in settings or not settings) else (spec.strip(), "")
 
 
+def set_by(spec: str) -> set[str]:
+    """The parameters to which `spec` gives a value."""
+    return {pair.partition("=")[0].strip() for pair in split_spec(spec)[1].split(",") if pair}
+
+
 def arguments_of(spec: str, kind: type[Policy], settings: str) -> dict[str, Any]:
     known = parameters(kind)
     arguments: dict[str, Any] = {}

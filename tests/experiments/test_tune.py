@@ -140,3 +140,11 @@ def test_teis_budget_is_never_below_the_models_limit():
     (family,) = space.families(runner, Options(), "tei", [5, 50], 150)
     assert min(family.ranges["max_batch_tokens"]) == 600
     assert family.spec.startswith("tei:max_client_batch_size=150")
+
+
+def test_a_parameter_that_a_spec_fixes_is_not_searched_however_it_is_spaced():
+    options = Options(
+        policies=["single", "packed:max_wait_ms=0, max_batch =4"], workers=1, threads=1
+    )
+    (family,) = space.families(Simulator(Lineup(MINILM), cost_model()), options, "single", [5], 1)
+    assert list(family.ranges) == ["max_tokens"]
