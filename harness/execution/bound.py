@@ -21,6 +21,7 @@ from bisect import insort
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +30,7 @@ from harness.core.percentiles import nearest_rank
 from harness.core.request import NS_PER_MS
 from harness.execution.replay import Timetable
 from harness.model.cost.model import KNOTS, CostModel, Curve
+from harness.policies.bounds import best_bounds
 from harness.records.bound import Bound, LeastPadding, Weakness
 
 Floats = NDArray[np.float64]
@@ -154,19 +156,9 @@ def latency_bound(timetable: Timetable, cost: CostModel, workers: int) -> Bound:
 
 
 def least_padding(lengths: Sequence[int]) -> list[LeastPadding]:
-    """Exact, for a few numbers of buckets. A best bound is always some request's length."""
-    counts = Counter(lengths)
-    values = np.array(sorted(counts), dtype=np.int64)
-    below = np.cumsum([0, *(counts[value] for value in values.tolist())])
-    # For the shortest `end` lengths: the fewest positions with the buckets so far, and the bounds.
-    fewest = below * np.array([0, *values])
-    bounds: list[list[int]] = [[], *([value] for value in values.tolist())]
-    found = []
-    for buckets in range(1, min(_BUCKETS[-1], len(values)) + 1):
-        if buckets in _BUCKETS:
-            found.append(LeastPadding(bounds[-1], 1 - sum(lengths) / int(fewest[-1])))
-        for end in range(len(values), 0, -1):
-            positions = fewest[:end] + (below[end] - below[:end]) * values[end - 1]
-            start = int(positions.argmin())
-            fewest[end], bounds[end] = positions[start], [*bounds[start], int(values[end - 1])]
-    return found
+    """Exact, for a few numbers of buckets."""
+    return [
+        LeastPadding(bounds, 1 - sum(lengths) / positions)
+        for bounds, positions in islice(best_bounds(Counter(lengths)), _BUCKETS[-1])
+        if len(bounds) in _BUCKETS
+    ]

@@ -1,8 +1,8 @@
 """Lane bounds that suit a set of lengths."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 
 _MOST_LENGTHS = 128
 
@@ -25,17 +25,25 @@ def optimal_bounds(lengths: Iterable[int], lanes: int) -> tuple[int, ...]:
     coarse: Counter[int] = Counter()
     for length, count in counts.items():
         coarse[-(-length // step) * step] += count
-    values = sorted(coarse)
-    below = [0, *accumulate(coarse[value] for value in values)]
-    # best[end] covers values[:end] with the lanes so far: its positions, and its bounds.
-    best: list[tuple[int, tuple[int, ...]]] = [(0, ())]
-    best += [(below[end] * value, (value,)) for end, value in enumerate(values, 1)]
-    for _ in range(lanes - 1):
-        best = [(0, ())] + [
-            min(
-                (best[start][0] + (below[end] - below[start]) * value, (*best[start][1], value))
-                for start in range(end)
-            )
-            for end, value in enumerate(values, 1)
-        ]
-    return best[-1][1]
+    *_, (bounds, _positions) = islice(best_bounds(coarse), lanes)
+    return tuple(bounds)
+
+
+def best_bounds(counts: Mapping[int, int]) -> Iterator[tuple[list[int], int]]:
+    """For one lane, two and so on: the best bounds, and the positions that they occupy.
+
+    `counts` is by length. A best bound is always some request's length.
+    """
+    import numpy as np  # Only here, so that a policy loads without it.
+
+    values = np.array(sorted(counts), dtype=np.int64)
+    below = np.cumsum([0, *(counts[value] for value in values.tolist())])
+    # For the shortest `end` lengths: the fewest positions with the lanes so far, and the bounds.
+    fewest = below * np.array([0, *values])
+    bounds: list[list[int]] = [[], *([value] for value in values.tolist())]
+    for _ in values:
+        yield bounds[-1], int(fewest[-1])
+        for end in range(len(values), 0, -1):
+            positions = fewest[:end] + (below[end] - below[:end]) * values[end - 1]
+            start = int(positions.argmin())
+            fewest[end], bounds[end] = positions[start], [*bounds[start], int(values[end - 1])]

@@ -13,6 +13,19 @@ from harness.core.request import Request
 from harness.core.waiting import Waiting
 
 
+def first_come(waiting: Waiting, max_batch: int, max_tokens: int, pack: bool) -> list[Request]:
+    """The oldest requests that fit, and at least one. Without `pack`, padding counts."""
+    members: list[Request] = []
+    tokens = width = 0
+    for request in waiting:
+        width = max(width, request.length)
+        tokens = tokens + request.length if pack else width * (len(members) + 1)
+        if members and (tokens > max_tokens or len(members) == max_batch):
+            break
+        members.append(request)
+    return members
+
+
 @dataclass(frozen=True)
 class Packed(Policy):
     """First come, first served, packed end to end up to `max_tokens`."""
@@ -34,15 +47,7 @@ class Packed(Policy):
         return Batch(members)
 
     def choose(self, waiting: Waiting) -> list[Request]:
-        members: list[Request] = []
-        tokens = width = 0
-        for request in waiting:
-            width = max(width, request.length)
-            tokens = tokens + request.length if self.pack else width * (len(members) + 1)
-            if members and (tokens > self.max_tokens or len(members) == self.max_batch):
-                break
-            members.append(request)
-        return members
+        return first_come(waiting, self.max_batch, self.max_tokens, self.pack)
 
     def tuning_ranges(self, lengths: Sequence[int]) -> Ranges:
         return {**super().tuning_ranges(lengths), "max_tokens": TOKEN_BUDGETS}

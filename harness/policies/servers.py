@@ -12,8 +12,8 @@ from typing import ClassVar
 
 from harness.core.batch import Batch
 from harness.core.policy import BATCH_SIZES, WAITS_MS, Decision, Policy, Ranges, require_count
-from harness.core.request import Request
 from harness.core.waiting import Waiting
+from harness.policies.packing import first_come
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,7 @@ class Tei(Preset):
     prefetch: ClassVar[int] = 1
 
     def decide(self, waiting: Waiting, now_ns: int) -> Decision:
-        members: list[Request] = []
-        width = 0
-        for request in waiting.first(self.max_batch):
-            width = max(width, request.length)
-            if members and width * (len(members) + 1) > self.max_batch_tokens:
-                break
-            members.append(request)
-        return Batch(members)
+        return Batch(first_come(waiting, self.max_batch, self.max_batch_tokens, pack=False))
 
     @property
     def max_open(self) -> int:
