@@ -10,15 +10,18 @@ from typing import cast
 from harness.core.batch import Job
 from harness.core.policy import Policy
 from harness.core.referee import note_text
-from harness.core.request import NS_PER_MS, Outcome, Request
+from harness.core.request import NS_PER_MS, Outcome, Request, length_band
 from harness.core.scheduler import Scheduler
 from harness.execution.loop import Done, Loop, Workers
 from harness.records.plan import Conditions
 from harness.records.trial import BatchRecord, Pause, Trial
+from harness.workloads.trace import Arrival
 
 Deliver = Callable[[int, bytes], None]
 """Takes a completed request's index and its vector."""
 _NEVER_NS = 2**80
+_CHARACTERS_A_TOKEN = 5
+"""Assumed for a request that has no text, so that measured and predicted runs sort it alike."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,34 @@ class Timetable:
     """The manifest runs the packed graph whatever the layout."""
     layers: int = 0
     """The steps of a packed batch. With 0, nothing can pause."""
+
+
+def offered(
+    arrivals: Sequence[Arrival],
+    lengths: Sequence[int],
+    times_ns: Sequence[int],
+    deadline_ns: int | None = None,
+) -> tuple[list[Request], list[tuple[int, str]]]:
+    """A timetable's requests and cancellations. `deadline_ns` is for those that have none."""
+    requests, cancellations = [], []
+    calls = {arrival.call for arrival in arrivals}
+    for index, (arrival, length, at_ns) in enumerate(zip(arrivals, lengths, times_ns, strict=True)):
+        allowed_ns = deadline_ns if arrival.deadline_ns is None else arrival.deadline_ns
+        requests.append(
+            Request(
+                arrival.id,
+                length,
+                at_ns,
+                arrival.class_name or length_band(length),
+                None if allowed_ns is None else at_ns + allowed_ns,
+                length * _CHARACTERS_A_TOKEN if arrival.text is None else len(arrival.text),
+                index,
+                arrival.call or (f"{arrival.id} alone" if arrival.id in calls else arrival.id),
+            )
+        )
+        if arrival.cancel_ns is not None:
+            cancellations.append((at_ns + arrival.cancel_ns, arrival.id))
+    return requests, sorted(cancellations)
 
 
 def play(

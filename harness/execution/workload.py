@@ -14,8 +14,8 @@ import numpy as np
 
 from harness.core.collector import without_collector
 from harness.core.errors import InputError
-from harness.core.request import NS_PER_MS, OVERLONG, Request, bulk_places, length_band
-from harness.execution.replay import Timetable
+from harness.core.request import NS_PER_MS, OVERLONG, bulk_places
+from harness.execution.replay import Timetable, offered
 from harness.model.manifest import Manifest
 from harness.model.tokenizer import Tokenizer, Tokens
 from harness.records.plan import Conditions
@@ -24,8 +24,6 @@ from harness.workloads.trace import Arrival, Trace
 
 UNHURRIED_DRAIN_MS = 600_000
 _CHUNK = 1024
-_CHARACTERS_A_TOKEN = 5
-"""Assumed for a request that has no text, so that measured and predicted runs sort it alike."""
 _LONGEST_REPLAY_NS = 2**61
 
 
@@ -44,6 +42,10 @@ class TokenisedTrace:
     digest: str
     doubt: str | None = None
     """A warning, if the tokenizer cannot read much of the texts."""
+
+    @property
+    def admitted_lengths(self) -> list[int]:
+        return [n for index, n in enumerate(self.lengths) if index not in self.refusals]
 
 
 @dataclass(frozen=True)
@@ -135,29 +137,11 @@ def stage(
     default_ns = (
         None if conditions.deadline_ms is None else round(conditions.deadline_ms * NS_PER_MS)
     )
-    requests, cancellations = [], []
+    requests, cancellations = offered(trace.requests, tokenised.lengths, times, default_ns)
     named: dict[str, list[int]] = {}
     for index, arrival in enumerate(trace.requests):
         if arrival.call:
             named.setdefault(arrival.call, []).append(index)
-    for index, (arrival, length, at_ns) in enumerate(
-        zip(trace.requests, tokenised.lengths, times, strict=True)
-    ):
-        allowed_ns = default_ns if arrival.deadline_ns is None else arrival.deadline_ns
-        requests.append(
-            Request(
-                arrival.id,
-                length,
-                at_ns,
-                arrival.class_name or length_band(length),
-                None if allowed_ns is None else at_ns + allowed_ns,
-                length * _CHARACTERS_A_TOKEN if arrival.text is None else len(arrival.text),
-                index,
-                arrival.call or (f"{arrival.id} alone" if arrival.id in named else arrival.id),
-            )
-        )
-        if arrival.cancel_ns is not None:
-            cancellations.append((at_ns + arrival.cancel_ns, arrival.id))
     scenario = Scenario(
         name=name or trace.name,
         role=role,
@@ -178,11 +162,7 @@ def stage(
         doubt=tokenised.doubt,
     )
     timetable = Timetable(
-        requests,
-        tokenised.max_length,
-        tokenised.refusals,
-        sorted(cancellations),
-        tokenised.always_packed,
+        requests, tokenised.max_length, tokenised.refusals, cancellations, tokenised.always_packed
     )
     return Workload(tokenised, scenario, timetable, conditions)
 

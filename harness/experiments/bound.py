@@ -21,6 +21,5 @@ def add_bounds(result: Result, runner: Simulator, workloads: list[Workload]) -> 
                 bound = latency_bound(timetable, runner.cost(policy), workers)
                 found[key] = replace(bound, scenario=scenario)
             found[key].policies.append(number)
-    tokenised = workloads[0].tokenised
-    admitted = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
-    result.bounds, result.least_padding = list(found.values()), least_padding(admitted)
+    result.bounds = list(found.values())
+    result.least_padding = least_padding(workloads[0].tokenised.admitted_lengths)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from harness.analysis.metrics import latency_limits
+from harness.analysis.metrics import limits_on
 from harness.analysis.reproduction import POLICIES
 from harness.analysis.runs import Run, assess
 from harness.analysis.summary import Summary
@@ -28,7 +28,6 @@ from harness.experiments.simulate import simulator
 from harness.options.declared import Options
 from harness.records.findings import Capacity, LoadPoint, PolicyCapacity
 from harness.records.plan import Plan
-from harness.records.result import Scenario
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
 
@@ -61,7 +60,7 @@ def find_capacity(
         )
     result = experiment.begin(runner, [stage(tokenised, plan.conditions)])
     classes = set(result.scenarios[0].class_name)
-    if not _limited(plan, result.scenarios[0]):
+    if not limits_on(plan.limits, result.scenarios[0]):
         raise InputError(
             f"--slo sets no latency limit for any class of trace {trace.name}. "
             f"Add one for: {', '.join(sorted(classes)[:_MOST_CLASSES])}."
@@ -158,7 +157,7 @@ class MeasuredSearch:
         # The opening's own rate may be far from the trace's, so it is scaled by that.
         scale = rate_per_s / offered_per_s(window.arrival_ns)
         workload = stage(self._real.admit(window), self._plan.conditions, load=scale)
-        if not window.duration_ns or not _limited(self._plan, workload.scenario):
+        if not window.duration_ns or not limits_on(self._plan.limits, workload.scenario):
             raise InputError(
                 f"--replay-s {self._replay_s:g} covers too little of trace {trace.name} to test "
                 "the limits. Raise it."
@@ -196,8 +195,3 @@ def _step(plan: Plan, real: Runner, searches: list[MeasuredSearch], tick: Tick) 
                 runs[search].append(assess(plan, workloads[search].scenario, trial))
     for search, load in loads.items():
         search.points.append(load_point(plan, runs[search], "measured", load, search.rate_per_s))
-
-
-def _limited(plan: Plan, scenario: Scenario) -> bool:
-    classes = {None, *scenario.class_name}
-    return any(figure.class_name in classes for figure in latency_limits(plan.limits))

@@ -137,10 +137,10 @@ def _candidates(
     whole: Workload,
 ) -> list[Candidate]:
     tokenised, plan = workload.tokenised, experiment.plan
-    lengths = [n for index, n in enumerate(tokenised.lengths) if index not in tokenised.refusals]
+    lengths = tokenised.admitted_lengths or [tokenised.max_length]
     baseline = plan.policies[0].spec
     largest_call = max(Counter(request.call for request in whole.timetable.requests).values())
-    space = families(runner, options, baseline, lengths or [tokenised.max_length], largest_call)
+    space = families(runner, options, baseline, lengths, largest_call)
     named = all(isinstance(engine, str) for engine in options.engine)
     with judges(runner, SearchSetup(plan, workload), apart=named) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)

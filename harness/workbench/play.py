@@ -12,7 +12,7 @@ from harness.core.batch import Job, Layout
 from harness.core.cost import Cost, PositionCost, batch_ns
 from harness.core.errors import InputError, PolicyError
 from harness.core.policy import Policy
-from harness.core.request import NS_PER_MS, Outcome, Request, length_band
+from harness.core.request import NS_PER_MS, Outcome, Request
 from harness.execution import replay
 from harness.execution.workers.virtual import VirtualWorkers
 from harness.options.declared import OPTIONS
@@ -20,11 +20,11 @@ from harness.policies.load import load_policy
 from harness.policies.spec import spec_of
 from harness.records.plan import Conditions
 from harness.records.trial import Trial
+from harness.workloads.trace import Arrival
 
 LAYERS, WIDTH = 6, 256
 """As MiniLM has. `Layout.fixed()` pads to this width, or to the longest request."""
 _ANY_LENGTH, _NEVER_MS = 2**62, 1e15
-_CHARACTERS_A_TOKEN = 5
 
 _Ms = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
@@ -128,28 +128,23 @@ def _timetable(arrivals: Iterable[Any]) -> replay.Timetable:
     if isinstance(arrivals, str | Mapping) or not isinstance(arrivals, Iterable):
         raise InputError("play(): arrivals must be a list, as in [(0, 8), (1, 200)].")
     rows = sorted((_row(*each) for each in enumerate(arrivals)), key=lambda row: row.arrival_ms)
-    requests: dict[str, Request] = {}
-    cancellations, calls = [], {str(row.call) for row in rows}
-    for index, row in enumerate(rows):
-        name, at_ns = str(row.id), round(row.arrival_ms * NS_PER_MS)
-        if name in requests:
+    by_id: dict[str, Arrival] = {}
+    for row in rows:
+        if (name := str(row.id)) in by_id:
             raise InputError(f"play(): two arrivals have the id {name!r}. Give each its own.")
-        length = row.tokens or max(len((row.text or "").split()), 1)
-        requests[name] = Request(
+        by_id[name] = Arrival(
             name,
-            length,
-            at_ns,
-            row.class_name or length_band(length),
-            None if row.deadline_ms is None else at_ns + round(row.deadline_ms * NS_PER_MS),
-            length * _CHARACTERS_A_TOKEN if row.text is None else len(row.text),
-            index,
-            name + " alone" * (name in calls) if row.call is None else str(row.call),
+            round(row.arrival_ms * NS_PER_MS),
+            row.text,
+            class_name=row.class_name,
+            deadline_ns=None if row.deadline_ms is None else round(row.deadline_ms * NS_PER_MS),
+            cancel_ns=None if row.cancel_ms is None else round(row.cancel_ms * NS_PER_MS),
+            call=None if row.call is None else str(row.call),
         )
-        if row.cancel_ms is not None:
-            cancellations.append((at_ns + round(row.cancel_ms * NS_PER_MS), name))
-    return replay.Timetable(
-        list(requests.values()), _ANY_LENGTH, {}, sorted(cancellations), layers=LAYERS
-    )
+    lengths = [row.tokens or max(len((row.text or "").split()), 1) for row in rows]
+    times_ns = [arrival.arrival_ns for arrival in by_id.values()]
+    requests, cancellations = replay.offered(list(by_id.values()), lengths, times_ns)
+    return replay.Timetable(requests, _ANY_LENGTH, {}, cancellations, layers=LAYERS)
 
 
 def _played(requests: Sequence[Request], trial: Trial, notes: Mapping[int, Any]) -> Played:
