@@ -15,7 +15,7 @@ from harness.remote.client import CONNECTION_LOST, NO_CONNECTION, post, session
 from harness.remote.protocols import WRONG_RESULTS, Answer, Route, status_reason
 from harness.targets.playing import Ask, background_loop, play
 from harness.targets.script import url_client
-from harness.targets.target import MALFORMED, Reply, Traits
+from harness.targets.target import MALFORMED, Reply, Target, Traits
 
 _BUSY = (QUEUE_FULL, status_reason(503))
 _DROPPED = (NO_CONNECTION, CONNECTION_LOST)
@@ -24,15 +24,11 @@ _FEW_CALLS, _FEW_TEXTS = 4, 8
 """Beyond these, to drop a connection or to give up on a call is to shed load."""
 
 
-class UrlTarget:
+class UrlTarget(Target):
     def __init__(self, route: Route) -> None:
-        self.route, self.last_error = route, ""
+        self.route = route
+        self.traits = Traits("protocol") if route.api is None else Traits("api", route.api.one_text)
         allow_many_files()
-
-    @property
-    def traits(self) -> Traits:
-        api = self.route.api
-        return Traits("protocol") if api is None else Traits("api", api.one_text)
 
     def play(
         self, calls: Sequence[Call], patience_s: float, tick: Callable[[], None]
@@ -46,15 +42,6 @@ class UrlTarget:
             ):
                 reply.ending = "busy"
         return replies
-
-    def another(self) -> None:
-        return None
-
-    def restart(self) -> bool:
-        return False
-
-    def close(self) -> None:
-        pass
 
     def client(self) -> str:
         route = self.route

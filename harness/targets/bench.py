@@ -21,7 +21,7 @@ from harness.targets.alone import Alone
 from harness.targets.judge import TOLERANCE, Judge, Wrong, defect
 from harness.targets.pace import Pace
 from harness.targets.target import Case, Reply, Target
-from harness.targets.texts import Writer, is_ordinary, is_text, new_start, rewritten
+from harness.targets.texts import is_ordinary, is_text, new_start, rewritten
 
 _SMALL = 8
 """So many texts can each be asked alone, and are no load to speak of."""
@@ -60,7 +60,6 @@ class Bench:
     alone: Alone
     judge: Judge
     pace: Pace
-    writer: Writer
     tick: Callable[[], None]
     known: list[str]
     """Ordinary texts that the target answers, and whose vectors are known."""
@@ -81,11 +80,7 @@ class Bench:
         """Only what the given `judge` sees is counted."""
         sent, judge = self._sent(case), judge or self.judge.apart()
         replies = self.play(sent)
-        lost = [
-            Breach(Wrong(problems.DIED if reply.ending == "died" else problems.TIMEOUT), number)
-            for number, reply in enumerate(replies)
-            if reply.is_lost
-        ]
+        lost = [Breach(Wrong(reply.loss), n) for n, reply in enumerate(replies) if reply.is_lost]
         closed = len(sent) > len(case.calls)
         if not lost and (replies[-1] if closed else replies[0]).is_error and not self._serves():
             lost = [Breach(Wrong(problems.STOPPED), len(sent) - 1 if closed else 0)]
@@ -97,8 +92,7 @@ class Bench:
         found += [] if lost else self._errors(played)
         if self.alone.lost and not found:
             (text, reply), self.alone.lost = self.alone.lost, None
-            calls, problem = (Call((text,)),), problems.TIMEOUT
-            wrong = Wrong(problems.DIED if reply.ending == "died" else problem)
+            calls, wrong = (Call((text,)),), Wrong(reply.loss)
             return Played(replace(case, calls=calls), calls, [reply], [Breach(wrong, 0)])
         self.alone.lost = None
         return replace(played, breaches=sorted(found, key=lambda breach: rank(breach.problem)))

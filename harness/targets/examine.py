@@ -53,7 +53,6 @@ class Examination:
     tested: list[Topic] = field(default_factory=list)
     not_tested: list[Untested] = field(default_factory=list)
     reproducer: Reproducer | None = None
-    cached: bool = False
     cuts_below_words: int | None = None
     _fit: bool = True
     _grave_topics: int = 0
@@ -61,10 +60,8 @@ class Examination:
 
     def run(self, greeting: Reply, own: Sequence[Case] = ()) -> None:
         """`own` cases hold the user's texts, and take the place of the unusual ones."""
-        draw = random.Random(self.seed)
-        writer = Writer(draw)
-        self._bench = Bench(self.target, self.alone, self.judge, self.pace, writer, self._tick, [])
-        self._stock = self._prepare(greeting, draw, writer)
+        self._bench = Bench(self.target, self.alone, self.judge, self.pace, self._tick, [])
+        self._stock = self._prepare(greeting)
         topics: dict[Topic, Callable[[Stock], Iterable[Case]]] = {
             **({"own_texts": lambda _: own} if own else {}),
             **SCENARIOS,
@@ -80,7 +77,7 @@ class Examination:
                 self.tested.append(topic)
                 self._try(topic, cases(self._stock))
         if self.judge.reference is self.alone:
-            if self.cached and self.alone.target is self.target and not self.alone.suffix:
+            if self._bench.cached and self.alone.target is self.target and not self.alone.suffix:
                 self.not_tested.append(Untested("cached_vectors", "own_reference"))
             self.not_tested.append(Untested("right_model", "own_reference"))
         outside: tuple[Topic, ...] = ("deadlines", "worker_death", "drain")
@@ -90,14 +87,15 @@ class Examination:
     def _tick(self) -> None:
         self.tick(*self._doing)
 
-    def _prepare(self, greeting: Reply, draw: random.Random, writer: Writer) -> Stock:
+    def _prepare(self, greeting: Reply) -> Stock:
+        writer = Writer(draw := random.Random(self.seed))
         equals = [writer.text(5, FOUR_LETTERS) for _ in range(8)]
         known = [writer.text(words) for words in _KNOWN_WORDS] + equals
         if greeting.is_lost:
             self._lost_early((Call((GREETING,)),), [greeting])
         else:
             known = self._measure(known)
-        self._bench.known, self._bench.cached = known, self.cached
+        self._bench.known = known
         text_of_tokens, most = lambda n: writer.text(n - SPECIAL_TOKENS), _ASSUMED_LENGTH
         twins: Sequence[int] = TWIN_WORDS[:1] if self.allow_truncation else TWIN_WORDS
         if (contract := self.contract) is not None:
@@ -118,18 +116,18 @@ class Examination:
             text_of_tokens,
             most,
             twins,
-            self.cached,
+            self._bench.cached,
         )
 
     def _measure(self, texts: list[str]) -> list[str]:
         """Times it, and learns these texts' vectors. Returns those that it answers."""
         calls = timed_calls()
         replies = self._bench.play(calls)
-        self.pace.latency_s, self.cached = timing(replies)
+        self.pace.latency_s, self._bench.cached = timing(replies)
         if any(reply.is_lost for reply in replies):
             self._lost_early(tuple(calls), replies)
             return texts
-        if self.cached and self.judge.reference is self.alone:
+        if self._bench.cached and self.judge.reference is self.alone:
             self._get_past_the_cache()
         self.alone.learn(texts)
         if self.alone.lost is not None:
@@ -168,9 +166,8 @@ class Examination:
 
     def _lost_early(self, calls: tuple[Call, ...], replies: list[Reply]) -> None:
         number = next(n for n, reply in enumerate(replies) if reply.is_lost)
-        problem = problems.DIED if replies[number].ending == "died" else problems.TIMEOUT
         self.pace.has_hung = True
-        self._found_early(calls[: number + 1], replies[: number + 1], problem)
+        self._found_early(calls[: number + 1], replies[: number + 1], replies[number].loss)
 
     def _found_early(self, calls: tuple[Call, ...], replies: list[Reply], problem: str) -> None:
         """With no answers to lone calls, there is nothing to time or to compare the others by."""
@@ -245,7 +242,7 @@ class Examination:
         words = int(played.case.name.rpartition("-")[2])
         others = [b for b in played.breaches if b.problem != problems.TRUNCATED]
         if others == played.breaches or words <= (
-            _NO_CACHE_CUTS if self.cached else _NO_MODEL_CUTS
+            _NO_CACHE_CUTS if self._bench.cached else _NO_MODEL_CUTS
         ):
             return played
         self.cuts_below_words = self.cuts_below_words or words

@@ -21,7 +21,7 @@ from harness.files.vectors import Vector
 from harness.records.verification import Call
 from harness.targets.playing import background_loop, play
 from harness.targets.script import function_client
-from harness.targets.target import MALFORMED, NULL, Ending, Reply, Traits, by_position
+from harness.targets.target import MALFORMED, NULL, Ending, Reply, Target, Traits, by_position
 
 Function = Callable[[list[str]], Any]
 TARGETS_LOOP = "target's loop"
@@ -40,12 +40,11 @@ _ACCIDENTS = (
 _OPERATIONS = ("CALL", "PRECALL", "BINARY", "STORE", "UNPACK", "FOR_ITER")
 
 
-class FunctionTarget:
+class FunctionTarget(Target):
     def __init__(self, function: Function, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._function, self._loop = function, loop
         awaited = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self.traits = Traits("async" if awaited else "plain")
-        self.last_error = ""
 
     def play(
         self, calls: Sequence[Call], patience_s: float, tick: Callable[[], None]
@@ -60,27 +59,17 @@ class FunctionTarget:
             if usual_s > _SWITCH_S:  # Or else another verification has set it, and puts it back.
                 sys.setswitchinterval(usual_s)
 
-    def another(self) -> None:
-        return None
-
-    def restart(self) -> bool:
-        return False
-
-    def close(self) -> None:
-        pass
-
     def client(self) -> str:
         return function_client(address_of(self._function), self.traits.kind == "async")
 
     async def _ask(self, texts: Sequence[str]) -> Reply:
+        result = None
         try:
             if self.traits.kind == "plain":
                 result = await self._in_thread(texts)
                 if isinstance(result, Reply):
                     return result
                 self.traits = Traits("async")  # Such as a lambda around a coroutine function.
-            else:
-                result = None
             if result is None:
                 result = self._function(list(texts))
             result = await (asyncio.wrap_future(result) if isinstance(result, Future) else result)

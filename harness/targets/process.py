@@ -10,34 +10,31 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import reduce
-from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from harness.core.blame import describe_exception
-from harness.core.errors import InputError, suggest
+from harness.core.errors import InputError
 from harness.machine.child import Child, serve_parent
+from harness.machine.users_code import load_named
 from harness.records.verification import Call
 from harness.targets.function import TARGETS_LOOP, Function, FunctionTarget
 from harness.targets.playing import run_in_background
 from harness.targets.script import function_client
-from harness.targets.target import Reply, Traits
+from harness.targets.target import Reply, Target, Traits
 
 _LOADING_S = 120
 _SLICE_S = 0.1
 
 
-class ProcessTarget:
+class ProcessTarget(Target):
     def __init__(self, address: str, flag: str, tick: Callable[[], None]) -> None:
         source, _, name = address.rpartition(":")
         if not source or not name:
             raise InputError(f"{flag} {address} names no function. Write FILE.py:NAME.")
         self._address, self._flag, self._tick = address, flag, tick
         self._child: Child | None = None
-        self.traits, self.last_error = Traits("plain"), ""
+        self.traits = Traits("plain")
         self._start()
 
     def play(
@@ -114,19 +111,7 @@ class ProcessTarget:
 
 def _load(address: str) -> Function:
     source, _, name = address.rpartition(":")
-    path = Path(source)
-    if source.endswith(".py") and not path.is_file():
-        raise InputError(f"there is no file {source}. Check the path.")
-    try:
-        module = _run_file(path.resolve()) if source.endswith(".py") else _imported(source)
-    except BaseException as error:
-        raise InputError(f"loading it raised {describe_exception(error)}. Fix it there.") from None
-    try:
-        function: Any = reduce(getattr, name.split("."), module)
-    except AttributeError:
-        own = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        remedy = suggest(name, own) if own else "Define it there."
-        raise InputError(f"{source} has no {name}. {remedy}") from None
+    function = load_named(source, name, own_process=True)
     if not callable(function) or isinstance(function, type):
         what = "a class" if isinstance(function, type) else f"a {type(function).__name__}"
         raise InputError(
@@ -134,25 +119,6 @@ def _load(address: str) -> Function:
             "object's method, as in FILE.py:batcher.embed."
         )
     return function  # type: ignore[no-any-return]
-
-
-def _imported(name: str) -> ModuleType:
-    sys.path.insert(0, str(Path.cwd()))
-    return import_module(name)
-
-
-def _run_file(path: Path) -> ModuleType:
-    """It may import its neighbours, as a script does or as a package's module does."""
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-    sys.path.insert(0, str(root))
-    sys.path += [str(path.parent), str(Path.cwd())]
-    *package, stem = path.relative_to(root).with_suffix("").parts
-    module = ModuleType(".".join([*package, stem]))
-    module.__file__, module.__package__ = str(path), ".".join(package)
-    sys.modules.setdefault(module.__name__, module)
-    # Compiled afresh: cached bytecode can hide an edit made within the same second.
-    exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-    return module
 
 
 def _serve(connection: Connection) -> None:

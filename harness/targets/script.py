@@ -125,7 +125,7 @@ async def call(embed, texts, after_s=0, leaves_s=None, may_fail=False):
 
 async def main(embed, reference):
 {before}    until, kept = time.monotonic() + 30, []
-    for _ in range({rounds}):
+    for _ in range(500):
 {renew}        answers = []
         for step in {played}:
             answers += filter(None, await asyncio.gather(*(call(embed, *each) for each in step)))
@@ -241,7 +241,6 @@ def write_script(recipe: Recipe, client: str) -> str:
         client=client,
         tolerance=recipe.tolerance,
         before=before,
-        rounds=500,
         renew=_RENEW * bool(recipe.words),
         played="steps" if recipe.words else "STEPS",
         check=check,

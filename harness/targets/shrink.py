@@ -94,10 +94,9 @@ class Shrinker:
         if not self._fit:
             return None
         played = self._bench.attempt(case)
-        if played.breaches:
-            self._fit = self._bench.mend(played)
         if not played.breaches:
             return None
+        self._fit = self._bench.mend(played)
         problem = played.breaches[0].problem
         stops = rank(problem) == self._rank == rank(STOPPED)  # In whichever way.
         same = stops or problem == self._found.breaches[0].problem
@@ -119,6 +118,11 @@ class Shrinker:
     def _smaller(self, played: Played) -> Iterator[tuple[Call, ...]]:
         """The boldest cuts first."""
         calls, breach = played.case.calls, played.breaches[0]
+
+        def with_one(number: int, **changes: object) -> tuple[Call, ...]:
+            changed = structs.replace(calls[number], **changes)
+            return (*calls[:number], changed, *calls[number + 1 :])
+
         owners = [n for n, call in enumerate(played.sent) if breach.wrong.owner in call.texts]
         leavers = [n for n, call in enumerate(calls) if call.leaves_ms is not None]
         for others in (owners[:1], owners[:1] + leavers[:1], [*played.refused][:1]):
@@ -134,17 +138,8 @@ class Shrinker:
             if len(call.texts) > _FEW_TEXTS and not is_regular(call.texts):
                 three = sorted(self._bench.known, key=len)[:9:4]
                 for short in regular(len(call.texts), three):
-                    yield (
-                        *calls[:number],
-                        structs.replace(call, texts=short),
-                        *calls[number + 1 :],
-                    )
+                    yield with_one(number, texts=short)
         yield from map(_tidy, _without_parts(calls))
-
-        def with_one(number: int, **changes: object) -> tuple[Call, ...]:
-            changed = structs.replace(calls[number], **changes)
-            return (*calls[:number], changed, *calls[number + 1 :])
-
         if len(calls) > 1:
             yield tuple(structs.replace(call, texts=call.texts[:1]) for call in calls)
         for number, call in enumerate(calls):

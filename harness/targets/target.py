@@ -1,11 +1,12 @@
 """What a target is: cases of calls go in, and a reply to each call comes out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal
 
 from harness.files.vectors import Vector
-from harness.records.verification import Call
+from harness.records.verification import DIED, TIMEOUT, Call
 
 Ending = Literal["answered", "left", "busy", "refused", "failed", "silent", "died", "unsent"]
 """`busy` and `refused` are on purpose, the first for load. `failed` is by accident."""
@@ -55,6 +56,11 @@ class Reply:
         return self.ending in ("silent", "died")
 
     @property
+    def loss(self) -> str:
+        """The problem of one that is lost."""
+        return DIED if self.ending == "died" else TIMEOUT
+
+    @property
     def vector(self) -> Vector | None:
         """Of a call of one text."""
         return None if not self.rows or isinstance(self.rows[0], str) else self.rows[0]
@@ -71,13 +77,12 @@ class Traits:
         return self.kind in ("protocol", "api")
 
 
-class Target(Protocol):
-    last_error: str
+class Target(ABC):
+    traits: Traits
+    last_error = ""
     """Why its last call failed, in its own words. They are shown only for a text of ours."""
 
-    @property
-    def traits(self) -> Traits: ...
-
+    @abstractmethod
     def play(
         self, calls: Sequence[Call], patience_s: float, tick: Callable[[], None]
     ) -> list[Reply]:
@@ -85,12 +90,16 @@ class Target(Protocol):
 
     def another(self) -> "Target | None":
         """A second one that has seen no call, if that can be had."""
+        return None
 
     def restart(self) -> bool:
         """Whether it could be made as new."""
+        return False
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Ends what was started for it, if anything was."""
 
+    @abstractmethod
     def client(self) -> str:
         """Python that defines `connect()`, which returns a function to call this target."""
 

@@ -11,14 +11,13 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from functools import cached_property, partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from harness.core.batch import Layout
 from harness.core.engine import EngineSpec, engine_name
-from harness.core.errors import InputError, suggest
-from harness.machine.users_code import load_failure, load_module, pickled
+from harness.core.errors import InputError
+from harness.machine.users_code import load_failure, load_named, not_found, pickled
 from harness.model.download import sha256_of
 from harness.model.engines.engine import Engine
 from harness.model.engines.sources import SOURCE, defines_class, module_file, versions_behind
@@ -99,32 +98,20 @@ class UsersCode:
         file = Path(source) if source.endswith(".py") else module_file(source)
         if file and file.is_file():
             return file.absolute()
-        lack = f"file {source}. Check the path."
-        if not source.endswith(".py"):
-            lack = f"module {source}. Install it, or give FILE.py:NAME."
-        raise InputError(f"--engine {self.name}: there is no {lack}")
+        raise InputError(f"--engine {self.name}: {not_found(source, 'FILE.py:NAME')}")
 
     def _find(self) -> Any:
         if self.is_object:
             return pickle.loads(self._pickle) if self._object is None else self._object
-        source, attribute = self._source, self._attribute
         if not self._file.is_file() or sha256_of(self._file) != self._digest:
             raise InputError(
                 f"engine {self.name}: its file changed while it was in use. Start again."
             )
+        path = str(self._file) if self._source.endswith(".py") else ""
         try:
-            module = load_module(str(self._file) if source.endswith(".py") else source)
-        except (Exception, SystemExit) as error:
-            failure = load_failure(source, error, "FILE.py:NAME")
-            raise InputError(f"--engine {self.name}: {failure}") from error
-        try:
-            return attrgetter(attribute)(module)
-        except AttributeError:
-            names = [name for name, value in vars(module).items() if callable(value)]
-            remedy = suggest(attribute, names) if names else "Define a function of that name."
-            raise InputError(
-                f"--engine {self.name}: {source} has no {attribute}. {remedy}"
-            ) from None
+            return load_named(self._source, self._attribute, path=path)
+        except InputError as error:
+            raise InputError(f"--engine {self.name}: {error}") from error.__cause__
 
     def _instance(self, kind: Any, model: Model, threads: int) -> Engine[Any]:
         if not (isinstance(kind, type) and issubclass(kind, Engine)):
