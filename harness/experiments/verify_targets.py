@@ -13,7 +13,15 @@ from harness.core.errors import InputError
 from harness.core.request import NOT_TEXT, NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, length_band
 from harness.execution.workload import Workload, stage
 from harness.experiments.experiment import Experiment
-from harness.experiments.runners.subjects import IN_FLIGHT, Subject, Subjects, calls_of, verified
+from harness.experiments.runners.subjects import (
+    IN_FLIGHT,
+    Subject,
+    Subjects,
+    callers_trial,
+    calls_of,
+    hidden_swaps,
+    verified,
+)
 from harness.options.declared import Options
 from harness.records import verification as problems
 from harness.records.result import Result, Scenario
@@ -181,22 +189,11 @@ class _Ledger:
             length=lengths,
             arrival_ns=[start_ns - starts[0] for start_ns in starts],
         )
-        refusals = own.tokenised.refusals if own else {}
-        copies = Counter(
-            r for n, r in enumerate(own.tokenised.rows if own else ()) if n not in refusals
-        )
-        return scenario, Trial(
-            outcome=outcomes,
-            reason=reasons,
-            dispatch_ns=[None] * len(ids),
-            end_ns=[end_ns - starts[0] for end_ns in ends],
-            batch=[None] * len(ids),
-            batches=None,
-            wall_s=(max(ends) - starts[0]) / NS_PER_S,
-            equality=judge.equality(
-                self._mismatches, sum(n * (n - 1) // 2 for n in copies.values())
-            ),
-        )
+        trial = callers_trial(outcomes, reasons, [end_ns - starts[0] for end_ns in ends])
+        trial.wall_s = (max(ends) - starts[0]) / NS_PER_S
+        swaps = hidden_swaps(own.tokenised, range(len(own.tokenised.rows))) if own else 0
+        trial.equality = judge.equality(self._mismatches, swaps)
+        return scenario, trial
 
     def _add(self, topic: Topic, played: Played) -> None:
         case, given, names = played.case, iter(played.case.ids), {}
@@ -259,7 +256,7 @@ def _outcome(
     if reply.ending == "left":
         return Outcome.CANCELLED, IN_FLIGHT
     if reply.is_lost:
-        return Outcome.FAILED, problems.DIED if reply.ending == "died" else problems.TIMEOUT
+        return Outcome.FAILED, reply.loss
     if reply.ending == "failed" and (is_fault or refusal == NOT_TEXT):
         return Outcome.FAILED, reply.error
     return Outcome.REJECTED, QUEUE_FULL if reply.ending == "busy" else refusal or reply.error

@@ -8,10 +8,11 @@ import errno
 import gc
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.core.errors import MachineError, missing_extra
 from harness.core.request import NS_PER_S, Outcome
@@ -36,6 +37,8 @@ _KEEP_ALIVE_S = 1.5
 """Below servers' usual 2 to 75, so that no call goes down a connection that is being closed."""
 _TICK_S = 0.5
 _BLOCK_NS = NS_PER_S // 2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +84,7 @@ def play_in_blocks(
     gc.freeze()  # A full collection would stall the sender for tens of milliseconds.
     try:
         with usual_ctrl_c():
-            return asyncio.run(play_all())
+            return _run(play_all())
     except ExceptionGroup as group:
         cause: Exception = group
         while isinstance(cause, ExceptionGroup):
@@ -89,6 +92,18 @@ def play_in_blocks(
         raise cause from None
     finally:
         gc.unfreeze()
+
+
+def _run(main: Coroutine[Any, Any, T]) -> T:
+    """A notebook's thread already runs an event loop."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, main).result()
+    return asyncio.run(main)
 
 
 async def _play(

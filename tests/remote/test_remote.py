@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+import harness
 from harness.core.request import NS_PER_MS, NS_PER_S, Outcome
 from harness.model.load import load_manifest
 from harness.remote import client
@@ -97,6 +98,17 @@ def test_what_a_client_cannot_see_is_null(run):
     assert set(figures["classes"]) == {"short", "medium"}
     for key in ("padding_share", "mean_batch_size", "busy_ms", "queue_age_ms", "peak_rss_mb"):
         assert figures[key] is None
+
+
+def test_a_server_is_measured_from_a_running_loop(tmp_path):
+    (trace := tmp_path / "t.jsonl").write_text(json.dumps({"arrival_ms": 0, "text": "hello"}))
+
+    async def notebook(url):
+        return harness.run(trace=trace, url=url, manifest="none", repeats=1)
+
+    with serving(Mock()) as mock:
+        result = asyncio.run(notebook(mock.url))
+    assert result.to_dict()["policies"][0]["runs"][0]["equality"]["compared"] == 1
 
 
 def test_no_call_waits_for_a_connection():

@@ -1,19 +1,17 @@
 """Offers a workload to the real server, from an open loop that takes as little CPU as it can."""
 
-import asyncio
 import dataclasses
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from typing import cast
 
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
 from harness.execution.workload import Workload, text_of
 from harness.experiments.replica.server import Server
-from harness.experiments.runners.server import post_of
+from harness.experiments.runners.server import post_of, recording
 from harness.machine.cpus import confined
 from harness.model.model import Model
 from harness.records.trial import Trial
@@ -50,7 +48,7 @@ class Client:
     def offer(self, workload: Workload) -> Trial:
         """Each text ends when its call does. What the manifest refuses is not sent."""
         arrivals, refusals = workload.tokenised.trace.requests, workload.tokenised.refusals
-        size, limit = len(arrivals), self._model.manifest.max_length
+        limit = self._model.manifest.max_length
         texts = [text_of(each, n, self._model.tokenizer, limit) for n, each in enumerate(arrivals)]
         calls = defaultdict(list)
         for request in workload.timetable.requests:
@@ -62,34 +60,9 @@ class Client:
             written, class_name = _Texts(post.texts), arrivals[members[0]].class_name
             written.body = json.dumps({"input": written, "class": class_name}).encode()
             posts.append(dataclasses.replace(post, texts=written))
-        trial = Trial(
-            outcome=[Outcome.REJECTED] * size,
-            reason=[refusals.get(index) for index in range(size)],
-            dispatch_ns=[None] * size,
-            end_ns=list(workload.scenario.arrival_ns),
-            batch=[None] * size,
-            batches=None,
-        )
-
-        def deliver(number: int, answers: list[Answer], end_ns: int) -> None:
-            for index, answer in zip(groups[number], answers, strict=True):
-                trial.outcome[index], trial.reason[index] = answer.outcome, answer.reason
-                trial.end_ns[index] = end_ns
-
+        trial, deliver = recording(workload, groups)
         before_s = time.process_time()
         with confined(self._cpus):
-            _outside_any_loop(lambda: play_in_blocks([(self._route, posts, deliver)], self._tick))
+            play_in_blocks([(self._route, posts, deliver)], self._tick)
         self.used_cpus = (time.process_time() - before_s) * NS_PER_S / max(*trial.end_ns, 1)
         return trial
-
-
-def _outside_any_loop(job: Callable[[], object]) -> object:
-    """A notebook's thread already runs an event loop."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(job).result()
-    return job()

@@ -1,6 +1,5 @@
 """Servers behind URLs as a runner: each URL stands where a policy would."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -9,7 +8,14 @@ from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant
-from harness.experiments.runners.subjects import IN_FLIGHT, Subject, calls_of, servers
+from harness.experiments.runners.subjects import (
+    IN_FLIGHT,
+    Subject,
+    callers_trial,
+    calls_of,
+    hidden_swaps,
+    servers,
+)
 from harness.files.vectors import VectorStore
 from harness.machine.health import HealthMeter
 from harness.options.declared import Options
@@ -88,25 +94,8 @@ class ServerRunner:
             groups = [[index] for index in range(len(texts))]
         timeout_s = subject.pace.longest_s
         calls = [post_of(workload, members, texts, timeout_s * 1000) for members in groups]
-        size, received = len(texts), VectorStore()
-        trial = Trial(
-            outcome=[Outcome.UNFINISHED] * size,
-            reason=[None] * size,
-            dispatch_ns=[None] * size,
-            end_ns=[0] * size,
-            batch=[None] * size,
-            batches=None,
-        )
-
-        def deliver(number: int, answers: list[Answer], end_ns: int) -> None:
-            for index, answer in zip(groups[number], answers, strict=True):
-                trial.outcome[index], trial.end_ns[index] = answer.outcome, end_ns
-                # Where the server refuses what the manifest refuses, it is right, and not counted.
-                agreed = answer.outcome is Outcome.REJECTED and answer.reason != QUEUE_FULL
-                trial.reason[index] = (agreed and refusals.get(index)) or answer.reason
-                if answer.vector is not None:
-                    received.put(index, answer.vector)
-
+        received = VectorStore()
+        trial, deliver = recording(workload, groups, received)
         # This warms the server up, and waits out the backlog that the last trial left in it.
         longest = max((t for i, t in enumerate(texts) if i not in refusals), key=len, default="")
         warming = [
@@ -140,9 +129,27 @@ def _check(exchange: Exchange, tick: Tick) -> Equality:
 
     unusable = zip(ids, trial.reason, strict=True)
     found = [Mismatch(name, str(reason)) for name, reason in unusable if reason in WRONG_RESULTS]
-    copies = Counter(inputs.rows[index] for index in completed if index not in inputs.refusals)
-    hidden_swaps = sum(count * (count - 1) // 2 for count in copies.values())
-    return judge.equality([*found, *mismatches()], hidden_swaps)
+    return judge.equality([*found, *mismatches()], hidden_swaps(inputs, completed))
+
+
+def recording(
+    workload: Workload, groups: Sequence[Sequence[int]], received: VectorStore | None = None
+) -> tuple[Trial, Deliver]:
+    """A trial, and what fills it in as each group's call ends. A request in none was refused."""
+    refusals, arrival_ns = workload.tokenised.refusals, workload.scenario.arrival_ns
+    reasons = [refusals.get(index) for index in range(len(arrival_ns))]
+    trial = callers_trial([Outcome.REJECTED] * len(reasons), reasons, list(arrival_ns))
+
+    def deliver(number: int, answers: list[Answer], end_ns: int) -> None:
+        for index, answer in zip(groups[number], answers, strict=True):
+            trial.outcome[index], trial.end_ns[index] = answer.outcome, end_ns
+            # Where the server refuses what the manifest refuses, it is right, and not counted.
+            agreed = answer.outcome is Outcome.REJECTED and answer.reason != QUEUE_FULL
+            trial.reason[index] = (agreed and refusals.get(index)) or answer.reason
+            if received is not None and answer.vector is not None:
+                received.put(index, answer.vector)
+
+    return trial, deliver
 
 
 def post_of(

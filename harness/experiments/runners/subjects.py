@@ -1,8 +1,8 @@
 """The targets that the options name, each reached and given its reference and its judge."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from harness.analysis.equality import cosine
 from harness.core.errors import InputError
 from harness.core.progress import unheard
+from harness.core.request import Outcome
 from harness.execution.workload import TokenisedTrace, Workload, admit, text_of
 from harness.experiments.runners.base import labels
 from harness.files.vectors import Vector
@@ -20,6 +21,7 @@ from harness.model.manifest import Manifest
 from harness.options.declared import Options
 from harness.records.plan import PolicyInfo
 from harness.records.result import Provenance
+from harness.records.trial import Trial
 from harness.remote.api import Api
 from harness.remote.protocols import Route, check_url, key_from_environment, protocols_of
 from harness.remote.texts import admit_unseen, plain_text_of
@@ -81,6 +83,24 @@ def calls_of(workload: Workload) -> list[list[int]]:
             request.index
         )
     return list(calls.values())
+
+
+def callers_trial(outcome: list[Outcome], reason: list[str | None], end_ns: list[int]) -> Trial:
+    """A caller sees no batches, and no times of dispatch."""
+    return Trial(
+        outcome=outcome,
+        reason=reason,
+        dispatch_ns=[None] * len(outcome),
+        end_ns=end_ns,
+        batch=[None] * len(outcome),
+        batches=None,
+    )
+
+
+def hidden_swaps(inputs: TokenisedTrace, compared: Iterable[int]) -> int:
+    """The pairs of these requests that have equal inputs."""
+    copies = Counter(inputs.rows[index] for index in compared if index not in inputs.refusals)
+    return sum(count * (count - 1) // 2 for count in copies.values())
 
 
 def servers(options: Options, note: Callable[[str], None], *, verifying: bool = False) -> Subjects:
