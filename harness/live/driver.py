@@ -55,7 +55,7 @@ class Live:
         own: Contender,
         conditions: Conditions,
         start_workers: Callable[[RowOf], ProcessWorkers],
-        layers: int = 0,
+        layers: int,
     ) -> None:
         """Returns once every worker is warm."""
         self.stopped: Future[None] = Future()

@@ -1,7 +1,6 @@
 """What a result's verdict names, checked against what is here now."""
 
 import dataclasses
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from harness.live.same_engine import engine_doubts
 from harness.machine.cpus import available_cpus
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
+from harness.model.download import sha256_of
 from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
@@ -118,7 +118,7 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
         cost = msgspec.convert(then.cost_model, CostModel | None) or PositionCost()
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: its cost model is damaged ({error}). Measure again.") from None
-    if is_file and hashlib.sha256(file.read_bytes()).hexdigest() != info.source_sha256:
+    if is_file and sha256_of(file) != info.source_sha256:
         raise changed
     try:
         policy = load_policy(split_contender(info.spec)[0], cost)

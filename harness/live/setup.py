@@ -42,10 +42,8 @@ def worker_setup(own: Contender, conditions: Conditions) -> WorkerSetup:
     warmups: list[Shape] = []
     for packed in sorted(packs, reverse=True):
         own.engine.prepare(layout := Layout.packed() if packed else Layout.own())
-        warmups += [
-            ([], layout),
-            *[(rows, layout)] * max(manifest.warmups, 1),
-        ]  # It shows the size.
+        warmups.append(([], layout))
+        warmups += [(rows, layout)] * max(manifest.warmups, 1)  # It shows the size.
     return WorkerSetup(
         own.engine,
         warmups,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from io import FileIO
 from pathlib import Path
 from queue import Full, Queue
 
@@ -108,7 +109,12 @@ class AccessLog:
             os.write(1, line)
             return
         with self._path.open("ab", buffering=0) as file:
-            if (written := file.write(line)) < len(line):
-                with suppress(OSError):
-                    file.truncate(file.tell() - written)
-                raise OSError("the disk is full")
+            write_whole(file, line)
+
+
+def write_whole(file: FileIO, lines: bytes) -> None:
+    """Raises OSError rather than leave a part of them."""
+    if (written := file.write(lines)) < len(lines):
+        with suppress(OSError):
+            file.truncate(file.tell() - written)
+        raise OSError("the disk is full")

@@ -3,14 +3,7 @@
 import math
 
 from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_DIED, WORKER_RAISED
-from harness.live.calls import (
-    BROKEN,
-    CLOSED,
-    EXPIRED,
-    INVALID,
-    BadInput,
-    NotServed,
-)
+from harness.live.calls import BROKEN, CLOSED, EXPIRED, INVALID, BadInput, NotServed
 
 _STATUSES = {QUEUE_FULL: 429, TOO_MANY_INPUTS: 413, EXPIRED: 504, CLOSED: 503, BROKEN: 503}
 _WORTH_RETRYING = {

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS
+from harness.live.server.access_log import write_whole
 from harness.workloads.trace import FORMAT, MAX_REQUESTS, Arrival
 from harness.workloads.writing import trace_line
 
@@ -16,7 +16,7 @@ class Recorder:
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
-        self._first_ns = self._requests = self._bytes = 0
+        self._first_ns = self._requests = 0
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("wb", buffering=0)
 
@@ -49,15 +49,11 @@ class Recorder:
             for number, length in enumerate(lengths, self._requests + 1)
         )
         try:
-            if self._file.write(lines) < len(lines):
-                raise OSError("the disk is full")
+            write_whole(self._file, lines)
         except OSError as error:
-            with suppress(OSError):
-                self._file.truncate(self._bytes)
             self._give_up(error.strerror or str(error))
         else:
             self._requests += len(lengths)
-            self._bytes += len(lines)
 
     def close(self) -> None:
         self._file.close()
