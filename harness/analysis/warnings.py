@@ -12,6 +12,7 @@ from harness.analysis.ruling import Refused
 from harness.analysis.runs import Run, by_load, typical
 from harness.analysis.validity import Doubt
 from harness.core.percentiles import samples_needed
+from harness.core.request import TOO_MANY_INPUTS
 from harness.records.findings import Verdict
 from harness.records.result import Result
 
@@ -32,6 +33,12 @@ class UnknownClass(Finding, frozen=True):
 
 class RefusedUnevenly(Finding, frozen=True):
     by_label: dict[str, int]
+
+
+class CallsTooLarge(Finding, frozen=True):
+    label: str
+    largest: int
+    """The texts of the largest call that it rejected."""
 
 
 class InvalidTrials(Finding, frozen=True):
@@ -106,6 +113,10 @@ def about_inputs(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
     }
     if len(set(refused.values())) > 1:
         yield RefusedUnevenly(refused)
+    for run in {run.trial.policy: run for run in runs if run.trial.scenario == 0}.values():
+        calls, reasons = (run.scenario.calls or {}).values(), run.trial.reason
+        if sizes := [len(call) for call in calls if reasons[call[0]] == TOO_MANY_INPUTS]:
+            yield CallsTooLarge(plan.policies[run.trial.policy].label, max(sizes))
 
 
 def about_timings(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
@@ -148,7 +159,7 @@ def _about_engines(result: Result) -> Iterator[Caveat]:
 def weakens_verdict(caveat: Caveat) -> bool:
     kinds = Unfinished | InvalidTrials | RankedOtherwise | RefusedUnevenly | UnknownClass
     plain = ("budget_of_one", "not_held_out", "busy_calibration")
-    return isinstance(caveat, kinds | ExtraThreads | Overturned) or caveat in plain
+    return isinstance(caveat, kinds | CallsTooLarge | ExtraThreads | Overturned) or caveat in plain
 
 
 def _too_few(result: Result, run: Run) -> TooFew:

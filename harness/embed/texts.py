@@ -193,7 +193,7 @@ class Offline:
                 for at, n in enumerate(lengths[start : start + size], start)
             ]
             for batch in own.play(own.timetable(requests), _UNHURRIED).batches or ():
-                yield [start + at for at in batch.members], Layout(batch.layout, batch.width)
+                yield [start + at for at in batch.members], batch.shape
 
 
 def chosen_manifest(options: Options) -> Manifest:

@@ -9,7 +9,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.analysis.retrieval import Matrix, agreement, cosines, rank
-from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.errors import InputError
 from harness.core.progress import Observer
@@ -124,7 +123,7 @@ def _embed(
     vectors = np.zeros((len(tokenised.rows), 1), np.float32)
     for number, batch in enumerate(batches):
         rows = [tokenised.rows[index] for index in batch.members]
-        found = direct.encode(rows, Layout(batch.layout, batch.width))
+        found = direct.encode(rows, batch.shape)
         if not number:
             vectors = np.zeros((len(tokenised.rows), found.shape[1]), np.float32)
         vectors[batch.members] = np.nan_to_num(found, posinf=0, neginf=0)

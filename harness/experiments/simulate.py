@@ -11,7 +11,6 @@ from harness.analysis.metrics import Objective
 from harness.analysis.reproduction import POLICIES
 from harness.analysis.runs import Run, trusted, typical
 from harness.analysis.summary import Summary
-from harness.core.batch import Layout
 from harness.core.cost import batch_ns
 from harness.core.policy import Policy
 from harness.execution.workload import Workload, stage
@@ -126,8 +125,7 @@ def _replayed(runs: Sequence[Run], runner: Simulator, plan: Plan, workload: Work
     p50, p95 = ([figure(run.metrics) for run in trusted(runs)] for figure in (_P50, _P95))
     ran = [(b, run) for run in trusted(runs) for b in run.trial.batches or () if b.busy_ns]
     modelled_ns = fmean(model.noise) * sum(
-        batch_ns(model, [run.scenario.length[i] for i in b.members], Layout(b.layout, b.width))
-        for b, run in ran
+        batch_ns(model, [run.scenario.length[i] for i in b.members], b.shape) for b, run in ran
     )
     return Replayed(
         cost_ratio=sum(batch.busy_ns for batch, _ in ran) / modelled_ns if ran else None,

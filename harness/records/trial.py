@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from harness.core.batch import LayoutKind
+from harness.core.batch import Layout, LayoutKind
 from harness.core.request import Outcome
 
 Method = Literal["real-time", "interleaved", "alternated", "simulated"]
@@ -35,6 +35,10 @@ class BatchRecord(Struct, gc=False):
     """Those after which it resumed."""
     note: str | None = None
     """The policy's own, as it read when the batch started."""
+
+    @property
+    def shape(self) -> Layout:
+        return Layout(self.layout, self.width)
 
     @property
     def graph(self) -> Literal["stock", "packed"]:

@@ -1,11 +1,13 @@
 """Fairness between calls, on the virtual clock: 1 ms a call and 0.1 ms a token."""
 
 import pytest
+from msgspec.structs import replace
 
 import harness
 from harness import Request
 from harness.analysis.starvation import worst_starvation
 from harness.analysis.summary import summarise
+from harness.analysis.warnings import CallsTooLarge
 from harness.core.errors import InputError
 from harness.core.request import length_band
 from harness.execution.replay import Timetable
@@ -154,3 +156,14 @@ def test_long_texts_keep_their_share_when_more_arrive_than_meet_their_deadline()
     long = [{"arrival_ms": 25 * n, "tokens": 500, "deadline_ms": 500} for n in range(200)]
     batches = harness.play("continuous", bulk + long, cost=COST).batches
     assert sum(each.requests[0].length == 500 for each in batches if each.start_ms > 2500) >= 20
+
+
+def test_a_call_above_teis_client_batch_size_brings_a_warning():
+    played = calls((0, 150, 20), (1, 32, 20))
+    stored = result(["tei", "tei:max_client_batch_size=150"], played, [[1], [1]])
+    calls_by_name = {"c0": [*range(150)], "c1": [*range(150, 182)]}
+    stored.scenarios = [replace(stored.scenarios[0], calls=calls_by_name)]
+    summary = summarise(stored)
+    assert [each for each in summary.caveats if isinstance(each, CallsTooLarge)] == [
+        CallsTooLarge("tei", 150)
+    ]

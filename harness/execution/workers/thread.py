@@ -7,7 +7,6 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
 from harness.execution.workers.messages import WorkerSetup
-from harness.execution.workers.process import serve
 
 
 class ThreadChild:
@@ -23,5 +22,7 @@ class ThreadChild:
 
 
 def _serve(connection: Connection, setup: WorkerSetup) -> None:
+    from harness.execution.workers.process import serve  # With NumPy, which no driver needs.
+
     with connection, suppress(EOFError, OSError):
         serve(connection, setup)

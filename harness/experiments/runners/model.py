@@ -197,7 +197,7 @@ def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: in
         shapes.append(([], Layout.packed() if graph == "packed" else Layout.own()))
         ranked = _ranked(tokenised, [batch for batch in batches if batch.graph == graph])
         shapes += [
-            ([tokenised.rows[index] for index in batch.members], Layout(batch.layout, batch.width))
+            ([tokenised.rows[index] for index in batch.members], batch.shape)
             for batch in (ranked * calls)[:calls]
         ]
     return shapes
@@ -206,7 +206,7 @@ def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: in
 def _ranked(tokenised: TokenisedTrace, batches: Sequence[BatchRecord]) -> list[BatchRecord]:
     def shape(batch: BatchRecord) -> tuple[int, int]:
         lengths = [tokenised.lengths[index] for index in batch.members]
-        return Layout(batch.layout, batch.width).occupied_positions(lengths), len(lengths)
+        return batch.shape.occupied_positions(lengths), len(lengths)
 
     examples = {shape(batch): batch for batch in batches}
     uses, largest = Counter(map(shape, batches)), max(examples, default=None)

@@ -123,7 +123,7 @@ def _columns(summary: Summary) -> dict[str, list[str]]:
             value = max((value for value in values if value is not None), default=None)
             mark = Bad if (value or 0) > limits.get(figure, math.inf) else None
             cells.append(mark(amount(figure, value)) if mark else amount(figure, value))
-        name = figure.name.replace("rss", "RSS")
+        name = figure.name.replace("rss", "RSS").replace("outcomes", "not completed")
         name = name if figure.is_latency else name.replace("-", " ")
         heading = name + where * (len(loads) > 1) + f", {figure.unit}" * (not figure.is_counted)
         if not any(cells == own and other.startswith(name) for other, own in columns.items()):

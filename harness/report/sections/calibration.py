@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from harness.core.engine import DEFAULT_ENGINE
 from harness.core.percentiles import nearest_rank
 from harness.core.request import NS_PER_MS
 from harness.report.blocks import Block, Columns, Sentence, grid
@@ -25,9 +26,10 @@ def calibration_blocks(model: Mapping[str, Any], paths: list[str]) -> list[Block
         "worst error": lambda name: percent(model[name]["worst_error"]),
     }
     noise = sorted(model["noise"])
+    engine = model["key"].get("engine") or DEFAULT_ENGINE
     error = max(curve["median_error"] for curve in curves.values())
     return [
-        grid(f"Cost model for {model['key']['cpu']}", curves, columns),
+        grid(f"Cost model for {engine.split()[0]} on {model['key']['cpu']}", curves, columns),
         Sentence(
             f"Nine calls in ten took {nearest_rank(noise, 5):.2f} to {nearest_rank(noise, 95):.2f} "
             f"of their shape's usual time, and the machine's speed drifted by {model['drift']:.1%}."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.analysis.equality import excuses
-from harness.analysis.runs import equalities
+from harness.analysis.runs import Run, equalities
 from harness.analysis.summary import Summary
 from harness.core.words import counted
 from harness.records.findings import RetrievalScore
@@ -22,7 +22,7 @@ def equality(summary: Summary) -> Iterator[Block]:
         [
             summary.labels[run.trial.policy]
             + _part(run.scenario.name, summary.result.scenarios[0].name),
-            ", ".join(run.metrics.graphs or ()) or NOTHING,
+            _graphs(summary, run),
             STATUS_WORDS[found.passed if run.vectors_checked else None],
             number(found.compared, 0),
             number(found.failed, 0),
@@ -52,6 +52,12 @@ def equality(summary: Summary) -> Iterator[Block]:
     groups = [(contender.info, contender.runs) for contender in summary.contenders]
     if any(run.trial.batches is None or run.metrics.errors for _, own in groups for run in own):
         yield outcome_table(groups)
+
+
+def _graphs(summary: Summary, run: Run) -> str:
+    """An engine that pads by itself runs none of ours."""
+    is_ours = not summary.result.plan.policies[run.trial.policy].padding_assumed
+    return ", ".join(run.metrics.graphs) if run.metrics.graphs and is_ours else NOTHING
 
 
 def _part(name: str, first: str) -> str:

@@ -85,6 +85,8 @@ def certainty(found: Comparison) -> str:
     if ratio is None or found.note in ("unbounded", "sometimes_unbounded"):
         why = note(found) or ""
         told = f"It was lower in {found.rounds_lower} of {counted(rounds, 'round')}. "
+        if found.note == "only_it_is_zero":  # Its figures have said so.
+            return told.strip()
         return f"{told * bool(found.rounds_lower)}{why[0].upper()}{why[1:]}."
     sure = f"{times(ratio.ratio)}{bounds(ratio, ', 95% interval {}')}"
     told = f"That is {_gap(ratio.ratio)} (ratio {sure})."
@@ -101,6 +103,8 @@ def certainty(found: Comparison) -> str:
 def elsewhere(found: Comparison) -> str:
     """Whether a gain would hold on other traffic."""
     traffic = found.traffic_interval
+    if found.luck == "no_ratio":
+        return ""
     if traffic is None or isinstance(found.luck, str):
         return f"The gain on other traffic cannot be estimated: {why_unknown(found)}."
     if not found.may_be_luck:

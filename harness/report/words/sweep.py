@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from itertools import groupby
 
-from harness.analysis.metrics import Objective
 from harness.analysis.summary import Summary
 from harness.analysis.sweep import Swept
 from harness.core.words import counted
@@ -25,7 +24,7 @@ def setting(values: Mapping[str, Value]) -> str:
 
 
 def tell_sweep(summary: Summary, swept: Swept) -> str:
-    objective, points = Objective.parse(summary.result.plan.objective), swept.points
+    objective, points = summary.objective, swept.points
     wrong = {p.label: None for p in points if not all(run.vectors_equal for run in p.runs)}
     also = f" Vectors were wrong under {', '.join(wrong)}: run `verify`." if wrong else ""
     opening = f"in a sweep of {counted(len(points), 'point')}, "

@@ -10,7 +10,7 @@ from harness.analysis.equality import Excuse
 from harness.analysis.evidence import Errors, Latency, Unserved
 from harness.analysis.findings import Finding
 from harness.analysis.gates import Check
-from harness.analysis.metrics import Objective, latency_limits
+from harness.analysis.metrics import latency_limits
 from harness.analysis.runs import cpus
 from harness.analysis.summary import Summary
 from harness.analysis.sweep import Swept
@@ -65,7 +65,7 @@ def verdict(summary: Summary) -> Verdict:
 
 def _say(summary: Summary, finding: Finding | found.Plain) -> str:
     plan, decision, baseline = summary.result.plan, summary.ruling.decision, summary.labels[0]
-    objective, loads = Objective.parse(plan.objective).words, len(summary.loads)
+    objective, loads = summary.objective.words, len(summary.loads)
     chosen = summary.labels[summary.chosen or 0]
     match finding:
         case str():
@@ -85,7 +85,7 @@ def _say(summary: Summary, finding: Finding | found.Plain) -> str:
                 why = f"{baseline} fails gate {failure.check.gate}, whatever its speed."
                 return f"{why} {_fails(failure)} Under {chosen}, the {told}"
             why = f" {_misses(failure, comparison)}" if failure else ""
-            return f"its {told} {elsewhere(comparison)}{why}"
+            return f"its {told} {elsewhere(comparison)}".strip() + why
         case found.WinsHere(label, comparison):
             told = f"{label}'s {figures(comparison, baseline, loads)} {certainty(comparison)}"
             return f"no gain is beyond the traffic's luck. {told} {elsewhere(comparison)}"

@@ -56,6 +56,12 @@ def warning(finding: found.Caveat) -> str:
                 f"The manifests refuse different requests ({counts}), so the figures cover "
                 "different work. Let them truncate, or map the lengths with `trace import`."
             )
+        case found.CallsTooLarge(label, largest):
+            return (
+                f"The trace has a call of {largest:,} texts, which is more than {label} takes at "
+                "once. Split such calls, or raise its limit, as in "
+                f"tei:max_client_batch_size={largest}."
+            )
         case found.InvalidTrials(invalid, trials, doubts):
             why = ". Also, ".join(map(doubt, doubts))
             return f"{invalid} of {trials} trials are invalid, and left out of comparisons: {why}."
