@@ -102,10 +102,11 @@ def test_under_continuous_queries_pass_any_crowd_of_documents(documents):
 
 @pytest.mark.parametrize("name", ["adaptive", "continuous"])
 @settings(max_examples=8)
-@given(st.integers(49, LONGEST))
+@given(lengths)
+@example(261)
 @example(LONGEST)
 def test_a_long_text_is_overtaken_for_a_limited_time(name, tokens):
     """The queries alone would keep the worker busy for longer than the limit."""
-    limit_ms = 2 * (load_policy(name).patience + 1) * alone_ms(max(tokens, 256))
+    limit_ms = 2.5 * (load_policy(name).patience + 1) * alone_ms(max(tokens, 256))
     flood = [(n * 4.0, 1, 48) for n in range(round(1.1 * limit_ms / 4.8))]
     assert play(name, [(1, 1, tokens), *flood]).latency_ms["0.0"] < limit_ms

@@ -59,7 +59,8 @@ def open_report(browser, tmp_path):
         page.on("console", lambda message: logged.append(message.text))
         page.on("pageerror", lambda error: logged.append(str(error)))
         page.goto(path.as_uri() + link)
-        page.wait_for_selector(DRAWN)
+        if device.get("java_script_enabled", True):
+            page.wait_for_selector(DRAWN)
         return page
 
     yield open_

@@ -79,7 +79,7 @@ def test_in_the_terminal(case):
 
 @each_case
 def test_on_a_phone(case, open_report):
-    sentence = open_report(stored(case), PHONE, hide=".chart").locator("#verdict .sentence")
+    sentence = open_report(stored(case), PHONE, java_script_enabled=False).locator(".sentence")
     assert_answers(case, sentence.text_content())
     box = sentence.bounding_box()
     assert box["y"] + box["height"] < VISIBLE_PX and box["x"] + box["width"] < PHONE
