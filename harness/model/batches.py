@@ -30,6 +30,11 @@ class Piece(NamedTuple):
     inputs: dict[str, NDArray[Any]]
     """`ids` and `positions` for its own rows, and `groups` for its texts."""
 
+    def share_of(self, carried: Sequence[Floats]) -> list[Floats]:
+        """Of the batch's states and queries its own rows, and of keys and values its texts'."""
+        spans = self.rows, self.rows, self.keys, self.keys
+        return [rows[span] for rows, span in zip(carried, spans, strict=False)]
+
 
 class PackedBatch:
     """A batch's texts laid end to end."""
@@ -96,13 +101,9 @@ class Pass:
         self.layers = len(stages) - OPENING_STAGES
         self._stages, self._manifest, self._pooler = stages, manifest, pooler
         self._stage, self._carried = 0, list[Floats]()
-        self._lay_out(rows)
-
-    @property
-    def done(self) -> float:
+        self.done: float = 0
         """In layers. The queries, keys and values that open the first count as half of it."""
-        stages = max(self._stage - 1, 0) + len(self._parts) / len(self._pieces)
-        return max(stages - 1, stages / OPENING_STAGES)
+        self._lay_out(rows)
 
     def step(self) -> None:
         """Run the next layer or, for a long text, the next block of it."""
@@ -112,6 +113,8 @@ class Pass:
         while self._stage < (OPENING_STAGES if len(self._pieces) == 1 else 1):
             self._run()
         self._run()
+        stages = self._stage - 1 + len(self._parts) / len(self._pieces)
+        self.done = max(stages - 1, stages / OPENING_STAGES)
 
     def keep(self, places: Sequence[int]) -> None:
         """Go on with the current rows at `places`, in that order. A begun stage restarts."""
@@ -139,11 +142,13 @@ class Pass:
         self._pieces, self._parts = self._batch.pieces(), list[list[Floats]]()
 
     def _run(self) -> None:
-        pieces = self._pieces if self._stage else [self._batch.whole]
+        pieces, stage = self._pieces, self._stages[self._stage]
+        if len(pieces) == 1 or not self._stage:
+            self._stage, self._carried = self._stage + 1, stage(self._batch.whole, self._carried)
+            return
         if self._stage == len(self._stages) - 1 and self._manifest.pools_first_token:
             pieces = [piece for piece in pieces if piece.rows.start == piece.keys.start]
-        self._parts.append(self._stages[self._stage](pieces[len(self._parts)], self._carried))
+        self._parts.append(stage(pieces[len(self._parts)], self._carried))
         if len(self._parts) == len(pieces):
-            joined = map(np.concatenate, zip(*self._parts, strict=True))
-            self._carried = list(joined) if len(pieces) > 1 else self._parts[0]
+            self._carried = list(map(np.concatenate, zip(*self._parts, strict=True)))
             self._stage, self._parts = self._stage + 1, []

@@ -96,9 +96,7 @@ class PackedSession:
 
     def run(self, piece: Piece, carried: Sequence[Floats] = ()) -> list[Floats]:
         feed = {name: piece.inputs[name] for name in self._given}
-        spans = piece.rows, piece.rows, piece.keys, piece.keys
-        for name, rows, span in zip(self._carried, carried, spans, strict=False):
-            feed[name] = rows[span]
+        feed.update(zip(self._carried, piece.share_of(carried), strict=True))
         try:
             found: list[Floats] = self._session.run(self._outputs, feed)
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.

@@ -34,6 +34,7 @@ from harness.records.trial import BatchRecord, Distance, Trial
 
 START_UP_S = 1.2
 _REHEARSED_REQUESTS = 5000
+_COMPILED_SHAPES = 128
 _KEPT_CHARACTERS = 64
 """By `--inject truncate`, at most: an engine that takes texts may cut long ones itself."""
 
@@ -170,7 +171,9 @@ class ModelRunner(LocalRunner):
         """A foreign engine is first tried on the warm-up, which shows how it behaves."""
         own, met = self.as_met_by(workload, policy)
         engine, conditions, cut_at = own.engine, met.conditions, None
-        shapes = warmups(met.tokenised, dry.batches or [], own.model.manifest.warmups)
+        shapes = warmups(
+            met.tokenised, dry.batches or [], own.model.manifest.warmups, engine.compiles
+        )
         direct = self.direct(engine, conditions.batch_timeout_ms)
         if engine.foreign and policy.label not in self._rehearsed:
             for rows, layout in warmups(met.tokenised, dry.batches or [], 4):
@@ -190,7 +193,9 @@ class ModelRunner(LocalRunner):
         )
 
 
-def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: int) -> list[Shape]:
+def warmups(
+    tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: int, compiles: bool = False
+) -> list[Shape]:
     """For each graph that the policy uses: its largest shape, then its commonest ones."""
     shapes: list[Shape] = []
     for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
@@ -198,7 +203,9 @@ def warmups(tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: in
         ranked = _ranked(tokenised, [batch for batch in batches if batch.graph == graph])
         shapes += [
             ([tokenised.rows[index] for index in batch.members], batch.shape)
-            for batch in (ranked * calls)[:calls]
+            for batch in (ranked * calls)[
+                : max(calls, min(len(ranked), _COMPILED_SHAPES) * compiles)
+            ]
         ]
     return shapes
 

@@ -47,6 +47,8 @@ class Engine(Generic[Input]):
     """The distributions whose versions decide its speed and its vectors."""
     takes_texts: ClassVar[bool] = False
     """It tokenises and pads by itself. The manifest's tokenizer then only counts."""
+    compiles: ClassVar[bool] = False
+    """Its first batch of each shape is slow, so a trial warms up on many of its own."""
     origin: Origin | None = None
     _width: int | None = None
 

@@ -28,6 +28,7 @@ class OpenVino(Engine[Row]):
     name = "openvino"
     layouts = frozenset({"own", "longest", "fixed", "packed"})
     packages = ("openvino",)
+    compiles = True
     precision: ClassVar["Precision"] = "f32"
 
     def __init__(self, model: Model, threads: int) -> None:

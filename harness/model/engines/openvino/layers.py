@@ -49,12 +49,9 @@ class Layers:
         self, number: int, mask: NDArray[np.bool_] | None, piece: Piece, carried: list[Floats]
     ) -> list[Floats]:
         *_, attender, after = self._layers[number]
-        spans = piece.rows, piece.rows, piece.keys, piece.keys
-        states, *parts = (rows[span] for rows, span in zip(carried, spans, strict=True))
-        inputs, is_last = (
-            [states, attender.run(piece, parts, mask)],
-            number == len(self._layers) - 1,
-        )
+        states, *parts = piece.share_of(carried)
+        inputs = [states, attender.run(piece, parts, mask)]
+        is_last = number == len(self._layers) - 1
         if is_last and self._manifest.pools_first_token:  # From here on no token affects another.
             inputs = [rows[piece.inputs["positions"] == 0] for rows in inputs]
         (states,) = _by_rows(after, list(map(_filled, inputs)), [states.shape[1:]])
