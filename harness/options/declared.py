@@ -25,7 +25,7 @@ _REMOTE = "run verify"
 _SERVING, _VERDICT, _URL, _LIMITS = (
     "Serving conditions",
     "The verdict",
-    "With --url or --function",
+    "For a batcher of your own",
     "Limits",
 )
 _SPEC = "NAME, FILE.py:CLASS or MODULE:CLASS, with optional :key=value,..."

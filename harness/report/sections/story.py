@@ -118,7 +118,7 @@ def _running(story: Story) -> Iterator[str]:
     if (batch := trial.batch_of(story.request)) is None:
         return
     others = [member for member in batch.members if member != story.request]
-    company = f"with {_ids(run, others)}" if others else "alone"
+    company = f"with request{'s' * (len(others) > 1)} {_ids(run, others)}" if others else "alone"
     shape = f"padded to {batch.width:,} tokens" if batch.width else "with no padding"
     yield (
         f"It ran {company} in batch #{place}, {shape}, from {_ms(batch.dispatch_ns)} to "

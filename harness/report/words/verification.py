@@ -99,9 +99,7 @@ def meaning(found: Defect) -> str:
 
 def defect(found: Defect) -> str:
     told = meaning(found)
-    told = (
-        f"{told[0].upper()}{told[1:]}: {counted(found.count, 'text')}, first in request {found.id}"
-    )
+    told = f"{told[0].upper()}{told[1:]}: {counted(found.count, 'text')}, first in `{found.id}`"
     if found.max_abs_diff is not None and found.problem not in (problems.MISPLACED, problems.SCALE):
         told += f", by {found.max_abs_diff:.2g}"
     if found.error is not None and found.error != found.problem:
