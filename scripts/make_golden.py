@@ -41,6 +41,11 @@ MODELS = {
         "",
     ),
     "roberta": ("FacebookAI/roberta-base", "e2da8e2f811d1448a5b465c236feacd80ffbac7b", ""),
+    "distilroberta": (
+        "sentence-transformers/all-distilroberta-v1",
+        "842eaed40bee4d61673a81c92d5689a8fed7a09f",
+        "",
+    ),
     "xlm-roberta": ("FacebookAI/xlm-roberta-base", "e73636d4f797dec63c3081bb6ed5c7b0bb3f2089", ""),
 }
 TEXTS = [

@@ -42,7 +42,9 @@ each_model = pytest.mark.parametrize(
 )
 needs_bfloat16 = pytest.mark.skipif(not runtime.has_bfloat16(), reason="this CPU has no bfloat16")
 PACKED = Layout.packed()
-REAL = ["minilm", "e5", "mpnet", "granite", "distilbert", "roberta"]
+REAL = ["minilm", "e5", "mpnet", "granite", "distilbert", "distilroberta", "roberta"]
+LEAST_COSINE = {"roberta": 0.9998}
+"""roberta-base magnifies rounding on one text. PyTorch's own bfloat16 gives it 0.99983."""
 
 
 @pytest.fixture
@@ -271,7 +273,7 @@ def test_a_real_model_in_bfloat16_keeps_its_cosine(name, kind, monkeypatch):
     off = np.abs(together - expected).max()
     print(f"{name}, {kind}: cosine {cosine:.6f}, from float32 {off:.1e}, from alone {apart:.1e}")
     assert 1e-4 < off < tolerance
-    assert cosine > 0.9999
+    assert cosine > LEAST_COSINE.get(name, 0.9999)
     assert apart < tolerance
     assert np.abs(together[0] - together[1]).max() > 5 * tolerance  # A swap would be caught.
 
