@@ -132,7 +132,8 @@ def _cpu_clock_holds(
 
 
 def _widths(low: int, high: int) -> list[int]:
-    usual = (4, 7, 10, 14, 20, 28, 40, 56, 80, 112, 160, 208, 256, 384, 512, 1024, 2048, 4096)
+    """Few are round: kernels work in blocks, and some engines run whole blocks 3% faster."""
+    usual = (4, 7, 10, 14, 19, 27, 38, 53, 77, 111, 154, 203, 256, 371, 512, 1021, 2048, 4096)
     return sorted({min(max(width, low), high) for width in usual})
 
 

@@ -16,7 +16,7 @@ from harness.core.progress import Observer, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.core.search import LoadSearch
 from harness.execution.workload import TokenisedTrace, Workload, stage
-from harness.experiments.loads import offered_per_s
+from harness.experiments.loads import capacity_per_s, offered_per_s
 from harness.experiments.replica.cost import has_http
 from harness.experiments.replica.promise import find_edge, promise
 from harness.experiments.replica.rate import predict_capacity
@@ -31,9 +31,8 @@ from harness.records.trial import Trial
 from harness.workloads.trace import Trace
 from harness.workloads.windows import part
 
-_RUNS = 5
-_RUN_SHARE, _PROOF_SHARE = 0.2, 1.5
-"""Of `--replay-s`: about how long a run of the search lasts, and one at the promised rate."""
+_RUN_SHARE = 0.6
+"""Of `--replay-s`: about how long a run at the edge lasts. Short runs miss a trace's bursts."""
 _LEAST_REQUESTS = 100
 _WARM_UP_REQUESTS = 24
 _LEAST_SLACK_MS = 250
@@ -54,7 +53,8 @@ class Sizer:
     replay_s: float
 
     def predicted(self) -> Sizing:
-        rate, replica = self._predicted_per_s(self.runner), self.runner.replica
+        once, replica = replace(self.plan, repeats=1), self.runner.replica
+        rate = predict_capacity(once, self.runner, self.sample, self.policy, False).rate_per_s
         runs = [self.runner.run(self.plan, self.own, self.policy, seed) for seed in range(3)]
         return Sizing(
             policy=self.policy,
@@ -111,45 +111,43 @@ class Sizer:
         plan, runner, own_s = self.plan, self.runner, self.own.scenario.duration_ns / NS_PER_S
         trace = self.held_out if self.held_out.duration_ns else self.sample.trace
         own_per_s = offered_per_s(trace.arrival_ns) * self.own.scenario.load
-        start = predicted_per_s or own_per_s
+        start, sample, info = predicted_per_s or own_per_s, self.sample, plan.policies[self.policy]
         size = max(start * self.replay_s * _RUN_SHARE, min(_LEAST_REQUESTS, start * self.replay_s))
-        window = runner.admit(window_of(runner, plan, trace, max(round(size), 2), self.sample))
+        window = runner.admit(window_of(runner, plan, sample, max(round(size), 2)))
         slack_ns, offers = self._slowest_ns(window, start / 10), list[Offer]()
 
         def real(workload: Workload) -> Run:
-            met = runner.as_met_by(workload, plan.policies[self.policy])[1]
+            met = runner.as_met_by(workload, info)[1]
             trial = offer(met)
             trial.policy = self.policy
             return assess(plan, met.scenario, trial)
 
-        def simulated(rate: float, scale: float = 1) -> bool:
-            workload = self._staged(window, rate, slack_ns)
+        def simulated(stretch: TokenisedTrace, rate: float, scale: float = 1) -> bool:
+            workload = self._staged(stretch, rate, slack_ns)
             return self._holds(runner.run(plan, workload, self.policy, plan.seed, scale))
 
-        def holds(stretch: TokenisedTrace, seconds: float, rate: float) -> bool:
-            workload = opening(runner, self._staged(stretch, rate, slack_ns), seconds * NS_PER_S)
+        expected = _highest(partial(simulated, window), start) or start
+        longest_ns = 2 * len(window.rows) / expected * NS_PER_S
+
+        def holds(rate: float) -> bool:
+            workload = opening(runner, self._staged(window, rate, slack_ns), longest_ns)
             offers.append(Offer(rate, self._holds(real(workload))))
             return offers[-1].held
 
-        expected = _highest(simulated, start) or start
-        run_s = len(window.rows) / expected
         warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
-        real(stage(warm_up, plan.conditions, load=start / offered_per_s(trace.arrival_ns)))
+        real(stage(warm_up, plan.conditions, load=start / offered_per_s(sample.trace.arrival_ns)))
         own_runs = [real(self.own)]
-        runs = min(max(round(2 * self.replay_s / run_s), 3), _RUNS)
-        edge = find_edge(partial(holds, window, 2 * run_s), expected, runs)
+        edge = find_edge(holds, expected)
         rate = None
         if any(each.held for each in offers):
-            # These runs were short, and of one stretch. The simulator, made to agree with them,
-            # says where the edge lies for the whole sample, kept up for ever.
-            scale = _highest(partial(simulated, edge), 1)
-            lasting = scale and self._predicted_per_s(runner.changed(runner.cpus, scale))
-            correction = (lasting or edge) / edge / (1 - min(clients_share(), 0.5))
-            # The proof is on as much of the sample as time allows, with its worst bursts.
-            proof_s = _PROOF_SHARE * self.replay_s
-            size = max(round((lasting or edge) * proof_s), 2)
-            proof = runner.admit(window_of(runner, plan, self.sample.trace, size, self.sample))
-            rate = promise(partial(holds, proof, 2 * proof_s), edge, correction)
+            # The simulator, made to agree with these runs, says where the edge lies for the whole
+            # sample. A rate that is kept up for ever cannot be above the greatest throughput.
+            lasting = edge
+            if scale := _highest(partial(simulated, window, edge), 1):
+                agreeing = runner.changed(runner.cpus, scale)
+                top = capacity_per_s(agreeing, sample, info, plan.conditions)
+                lasting = min(_highest(partial(simulated, sample, scale=scale), edge) or edge, top)
+            rate = promise(holds, edge, lasting / edge / (1 - min(clients_share(), 0.5)))
         # Apart from the first, so that one slow spell does not set the figures.
         own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
@@ -163,10 +161,6 @@ class Sizer:
             offers=offers,
             disturbed=False,
         )
-
-    def _predicted_per_s(self, runner: ReplicaSimulator) -> float | None:
-        plan = replace(self.plan, repeats=1)
-        return predict_capacity(plan, runner, self.sample, self.policy, ranged=False).rate_per_s
 
     def _staged(self, window: TokenisedTrace, rate: float, slack_ns: float) -> Workload:
         load = rate / offered_per_s(window.trace.arrival_ns)

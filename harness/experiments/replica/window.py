@@ -15,8 +15,9 @@ from harness.workloads.windows import part
 _WEIGHED = 32
 
 
-def window_of(runner: Runner, plan: Plan, trace: Trace, size: int, like: TokenisedTrace) -> Trace:
+def window_of(runner: Runner, plan: Plan, whole: TokenisedTrace, size: int) -> Trace:
     """About `size` requests in whole calls, with each class that has a limit, and usual lengths."""
+    trace = whole.trace
     requests, total = trace.requests, len(trace.requests)
     if 3 * size > 2 * total:
         return _repeated(trace, max(round(size / total), 1))
@@ -33,8 +34,8 @@ def window_of(runner: Runner, plan: Plan, trace: Trace, size: int, like: Tokenis
         and requests[start].arrival_ns < requests[stop - 1].arrival_ns
     ]
     if not spans:
-        return window_of(runner, plan, trace, 2 * size, like)
-    usual = fmean(like.lengths)
+        return window_of(runner, plan, whole, 2 * size)
+    usual = fmean(whole.lengths)
     return part(trace, *min(spans, key=lambda s: abs(fmean(near.lengths[slice(*s)]) - usual)))
 
 
