@@ -106,6 +106,8 @@ class Soak:
             return f"{code}, with no kill" if unexplained else code
         rows = reply if key == "inputs" else [entry["embedding"] for entry in reply["data"]]
         expected = np.array([vector for _, vector in pairs])
+        if key == "inputs":  # TEI's route normalises, whether or not the model does.
+            expected /= np.linalg.norm(expected, axis=1, keepdims=True)
         if np.shape(rows) != expected.shape:
             return "wrong vectors"
         difference = float(np.abs(np.array(rows, float) - expected).max())
