@@ -40,7 +40,7 @@ def choice_blocks(summary: Summary) -> list[Block]:
     return [
         Sentence("The choice", "heading"),
         *map(Sentence, lines),
-        *map(warn, _doubts(sizing.served) if sizing and sizing.served else ()),
+        *map(warn, _doubts(sizing.served, sizing.rate_per_s) if sizing and sizing.served else ()),
         *(Sentence(line, "command") for line in commands),
     ]
 
@@ -88,11 +88,16 @@ def _replicas(sizing: Sizing, limited: bool) -> str:
     return f"Replicas, {sizing.basis}: {found}. {how}{hint}"
 
 
-def _doubts(served: Served) -> Iterator[str]:
+def _doubts(served: Served, promised_per_s: float | None) -> Iterator[str]:
     if not served.held_own_rate:
         yield (
             "The real server missed the limits at the trace's own rate. "
             "Spread this traffic over more replicas, or loosen the limits."
+        )
+    elif (promised_per_s or 0) < served.own_rate_per_s:
+        yield (
+            "The promise is below the rate of the held-out traffic, though that held. It keeps a "
+            "margin, and must bear the whole trace's bursts. Plan for more than one replica."
         )
     if served.disturbed:
         yield (
