@@ -5,8 +5,8 @@
 Starts its own server on loopback, with the default policy and queues. Queries, bulk calls,
 documents of the model's full length, slow clients and clients that hang up arrive at steady rates,
 and once a minute the worker is killed. It ends with SIGTERM while hundreds of calls are open and
-more keep coming. Every vector is compared with the one-by-one vector of its own text from the stock
-graph. It measures no speed. Exits 1 if any of its checks fails.
+more keep coming. Every vector is compared with the one-by-one vector of its own text.
+It measures no speed. Exits 1 if any of its checks fails.
 """
 
 import argparse

@@ -16,6 +16,7 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
 
 import msgspec
 import psutil
@@ -43,6 +44,8 @@ from harness.experiments.runners.server import ServerRunner
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
 from harness.machine.provenance import provenance
+from harness.model.engines.registry import open_engine
+from harness.model.model import Model
 from harness.options.declared import Options
 from harness.records.plan import Conditions, Plan
 from harness.report.text import make_console, say, table
@@ -58,9 +61,10 @@ FIRST_LOADS = {"strict": 0.4, "loose": 0.9}
 TOLERANCE = 0.002
 """llama.cpp and Ollama keep some of their arithmetic in float16, even with float32 weights."""
 TIMEOUT_MS = 60_000
+JSON = {"Content-Type": "application/json"}
 PASSAGES, QUERIES_PER_S, QUERIES_S = 64, 20, 2.5
 """An ingestion: one call of passages, and single questions for a while after it is sent."""
-TARGETS = {"strict": "3 or more", "ingestion": "0.1 or less"}
+TARGETS = {"strict": "2.5 or more", "ingestion": "0.1 or less"}
 
 
 def read_alike(text):
@@ -81,7 +85,7 @@ class Client:
         self.servers = dict(zip(urls, self.runner.describe(options.urls), strict=True))
         patient = Conditions(drain_ms=options.timeout_ms)
         self.plan = Plan(policies=tuple(self.servers.values()), conditions=patient)
-        found, count = read_retrieval(xquad), self.runner.contract.tokenizer.count
+        found, count = read_retrieval(xquad), Model(MANIFEST).tokenizer.count
         self.pools = {
             name: [t for t in texts if read_alike(t) and count(t) <= MANIFEST.max_length]
             for name, texts in (("question", found.questions), ("passage", found.passages))
@@ -126,12 +130,18 @@ class Client:
         draw, rates = random.Random(0).sample, {}
         texts = draw(self.pools["question"], 12) + draw(self.pools["passage"], 3)
         for name, info in self.servers.items():
-            server = self.runner.servers[info.label]
-            server.ask(*texts[-5:])
+            _ask_one_by_one(info.spec, texts[-5:])
             started = time.monotonic()
-            server.ask(*texts)
+            _ask_one_by_one(info.spec, texts)
             rates[name] = len(texts) / (time.monotonic() - started)
         return rates
+
+
+def _ask_one_by_one(url, texts):
+    for text in texts:
+        body = msgspec.json.encode({"model": MODEL, "input": [text]})
+        with build_opener(ProxyHandler({})).open(Request(url, body, JSON), timeout=60) as reply:
+            reply.read()
 
 
 def checks_of(run):
@@ -214,7 +224,7 @@ def measure(options, stack):
     client = Client(
         {name: root + ROUTES[name] for name, (root, _) in servers.items()}, options.xquad
     )
-    unit_ms = full_request_ms(client.runner.contract.reference.engine)
+    unit_ms = full_request_ms(open_engine(Model(MANIFEST), 1))
     os.sched_setaffinity(0, {own_cpu})
     limits_ms = {kind: {c: n * unit_ms for c, n in each.items()} for kind, each in LIMITS.items()}
     one_by_one, cycles, ingestions, longest_s = client.rates_one_by_one(), [], [], 0

@@ -13,6 +13,7 @@ from harness.experiments import tune as tuning
 from harness.experiments.capacity import capacity
 from harness.experiments.replica import cost, sizing
 from harness.model.cost.store import open_cost_model
+from harness.records.findings import Served
 from harness.report.sections.choice import choice_blocks
 from harness.report.sections.search import highest_rates
 from tests.support import cost_model, write_rows
@@ -98,3 +99,23 @@ def test_tune_times_the_front_and_confirms_on_the_real_server_even_in_a_notebook
     assert 0 < found["choice"]["headroom"][0]["served_ms"] < 2000
     assert "and the client on" in said(choice_blocks(result._summary))
     print(said(choice_blocks(result._summary)), sized, front)
+
+
+@pytest.mark.parametrize(("promised", "told"), [(17, True), (40, False)])
+def test_a_promise_below_the_rate_that_was_served_is_explained(stored, promised, told):
+    stored()
+    summary = tuning.tune(slo="p95=400", repeats=1, quick=True, **BRIEF)._summary
+    served = Served(
+        server_cpus=[0],
+        client_cpus=[1],
+        own_rate_per_s=28,
+        held_own_rate=True,
+        latency_ms=[9],
+        edge_per_s=promised / 0.81,
+        offers=[],
+        disturbed=False,
+    )
+    found = summary.result.tuning
+    sized = replace(found.sizing, basis="served", rate_per_s=promised, served=served)
+    summary.result.tuning = replace(found, sizing=sized)
+    assert ("more than one replica" in said(choice_blocks(summary))) == told

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 if not find_spec("openvino"):  # `importorskip` would import it with its usage report.
     pytest.skip("needs the openvino extra", allow_module_level=True)
 
+import harness
 from harness.analysis.retrieval import cosines
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError
@@ -295,3 +297,26 @@ def emulate_bfloat16(monkeypatch):
 
     monkeypatch.setattr(graphs, "_product", rounding_product)
     monkeypatch.setattr(graphs, "_dense", lambda *args: rounded(dense(*args)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("policy", "fault"),
+    [
+        ("continuous", None),
+        ("continuous", "wrong-resume"),
+        ("longest", "no-mask"),
+        ("longest", "swap"),
+        ("packed", "truncate"),
+    ],
+)
+def test_the_tolerance_of_bfloat16_lets_no_fault_through(policy, fault, tmp_path):
+    """On a CPU without it, float32 is held to that tolerance."""
+    manifest, engine = load_manifest("minilm"), "openvino-bf16"
+    if not runtime.has_bfloat16():
+        loose = replace(manifest, tolerance=OpenVinoBfloat16(Model(manifest), 1).tolerance)
+        manifest, engine = loose, "openvino"
+    stated = {key: value for key, value in msgspec.to_builtins(manifest).items() if value}
+    (path := tmp_path / "m.toml").write_bytes(msgspec.toml.encode(stated))
+    found = harness.verify(manifest=path, engine=engine, policy=policy, inject=fault)
+    assert found.failed == bool(fault)
