@@ -93,19 +93,22 @@ class PackedSession:
         self._given = [name for name in names if name in ("ids", "positions", "groups")]
         self._carried = [name for name in names if name not in self._given]
         self._outputs = [output.name for output in session.get_outputs()]
+        # An input that is also an output is never fetched: ONNX Runtime 1.23 would give a view
+        # of the input's memory, which dangles once the input is freed.
+        self._computed = [name for name in self._outputs if name not in names]
 
     def run(self, piece: Piece, carried: Sequence[Floats] = ()) -> list[Floats]:
         feed = {name: piece.inputs[name] for name in self._given}
         feed.update(zip(self._carried, piece.share_of(carried), strict=True))
         try:
-            found: list[Floats] = self._session.run(self._outputs, feed)
+            feed.update(zip(self._computed, self._session.run(self._computed, feed), strict=True))
         except Exception as error:  # ONNX Runtime's errors share no narrower base class.
             raise InputError(
                 f"manifest {self._manifest.name}: the packed graph failed on a batch of "
                 f"{piece.keys.stop} tokens. Check that the tokenizer is the model's own. "
                 f"The cause: {runtime_cause(error)}."
             ) from error
-        return found
+        return [feed[name] for name in self._outputs]
 
 
 def open_session(

@@ -80,7 +80,11 @@ def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs, tmp_
     assert [gate["status"] for gate in ran.json["gates"]] == ["pass", "pass"]
     assert [policy["passed"] for policy in policies.values()] == [True] * 4 + [False]
     (failed,) = (gate for gate in policies[SHORT_FIRST]["gates"] if gate["status"] == "fail")
-    assert re.match(r"class long starved .* oldest age was [\d,]+ ms", failed["evidence"])
+    told = re.match(
+        r"class long starved .* for (\S+) ms, with (\S+) ms allowed", failed["evidence"]
+    )
+    passed_over_ms, allowed_ms = (int(figure.replace(",", "")) for figure in told.groups())
+    assert passed_over_ms > allowed_ms
     assert ran.json["rollback"].startswith("Roll back to single (max_batch=1")
     assert ran.status == 0
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from harness import Batcher
 from harness.core.batch import Layout
 from harness.model import sessions
+from harness.model.batches import PackedBatch
 from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
 from harness.model.model import Model
@@ -41,6 +42,14 @@ def test_passes_that_take_turns_do_not_disturb_each_other(engine):
             each.step()
     for each, rows in zip(passes, batches, strict=True):
         assert np.array_equal(each.vectors(), engine.encode(rows, Layout.packed()))
+
+
+def test_states_that_pass_through_a_stage_keep_their_memory_alive(engine):
+    """From ONNX Runtime 1.23 they come as a view that does not, and the vectors are then wrong."""
+    piece = PackedBatch(rows_of(7), engine.model.manifest).whole
+    embed, project, *_ = engine._steps
+    (states,) = embed.run(piece)
+    assert project.run(piece, [states])[0].base is states
 
 
 @settings(max_examples=12)
