@@ -1,10 +1,11 @@
-"""Installs without the lock file or any extra, and runs the main job from an empty folder."""
+"""Installs without the lock file: bare, for the main job, and at the lowest versions allowed."""
 
 import json
 import re
 import subprocess
 import sys
 import tomllib
+from itertools import chain
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.conftest import ROOT
 
 def output(*command, cwd):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
@@ -43,18 +44,14 @@ def test_a_fresh_install_reproduces_the_article(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_lowest_declared_versions_verify_float32_and_int8(tmp_path, monkeypatch):
+def test_the_default_tests_pass_on_the_lowest_declared_versions(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("http", "parquet", "tune"))
+    declared = chain(project["dependencies"], *extras)
     lowest = ["==".join(re.match(r"([\w-]+)>=([\d.]+)", line).groups()) for line in declared]
     programs = tmp_path / "venv/bin"
     output(sys.executable, "-m", "venv", tmp_path / "venv", cwd=tmp_path)
-    output(programs / "pip", "install", ROOT, *lowest, cwd=tmp_path)
-    for manifest in ("minilm", "minilm-int8-stable"):
-        # The exit status is 1 if a check fails.
-        output(programs / "batch-budget", "verify", "--manifest", manifest, cwd=tmp_path)
-    for saved in ("qwen3", "modernbert", "mpnet"):
-        model = ROOT / "tests/model/saved" / saved
-        output(programs / "batch-budget", "manifest", "init", model, cwd=tmp_path)
-        output(programs / "batch-budget", "verify", "--manifest", f"{saved}.toml", cwd=tmp_path)
+    output(programs / "pip", "install", "--editable", f"{ROOT}[dev]", *lowest, cwd=tmp_path)
+    output(programs / "pytest", "-q", "-n2", "--dist", "loadfile", cwd=ROOT)

@@ -1,6 +1,7 @@
 """Running a batch a layer at a time gives the whole graph's vectors, to the bit."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,12 @@ pytestmark = pytest.mark.usefixtures("shared_builds")
 )
 def engine(request, miniature):
     return engine_for(replace(load_manifest(miniature), **request.param))
+
+
+def same(found, expected):
+    """The oldest ONNX Runtime rounds a row differently when the rows around it change."""
+    rounding = 3e-7 if onnxruntime.__version__.startswith("1.23.") else 0
+    return found.shape == expected.shape and np.abs(found - expected).max() <= rounding
 
 
 def rows_of(*lengths):
@@ -65,7 +72,7 @@ def test_rows_can_be_dropped_and_reordered_between_any_layers(engine, data):
         if running.done == running.layers:
             break
         running.step()
-    assert np.array_equal(running.vectors(), expected)
+    assert same(running.vectors(), expected)
 
 
 def test_a_pass_gives_no_vectors_early_and_takes_no_step_too_many(engine):
@@ -107,14 +114,14 @@ def test_a_long_text_can_pause_after_each_block_and_lose_its_neighbours(
     while running.done < running.layers:
         running.step()
         steps.append(running.done)
-    assert np.array_equal(running.vectors(), expected)
+    assert same(running.vectors(), expected)
     assert steps == sorted(set(steps))
     assert len(steps) > (1 + 5 + 9) * (running.layers - 1)
     running = engine.begin(rows)
     for _ in range(20):
         running.step()
     running.keep([1, 0])
-    assert np.array_equal(finished(running), expected[[1, 0]])
+    assert same(finished(running), expected[[1, 0]])
 
 
 @pytest.mark.parametrize("policy", ["single", "continuous"])

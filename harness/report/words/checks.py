@@ -117,7 +117,7 @@ def _unserved(finding: found.Unserved) -> list[str]:
     """Only the time that went out of turn is judged, so only that stands beside the allowance."""
     worst = finding.worst
     verb = "starved" if worst.starved else "waited longest"
-    where = "the check for starvation" if finding.on_purpose else finding.scenario
+    where = f'the check "{finding.scenario}"' if finding.on_purpose else finding.scenario
     told = (
         f"class {worst.class_name} {verb} in {where}: others ran out of turn for "
         f"{worst.passed_over_ms:,.0f} ms, with {worst.allowed_ms:,.0f} ms allowed"
