@@ -18,6 +18,10 @@ def output(*command, cwd):
     return done.stdout
 
 
+def lowest(*declared):
+    return ["==".join(re.match(r"([\w-]+)>=([\d.]+)", line).groups()) for line in chain(*declared)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_reproduces_the_article(source, tmp_path):
@@ -44,14 +48,21 @@ def test_a_fresh_install_reproduces_the_article(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_default_tests_pass_on_the_lowest_declared_versions(tmp_path, monkeypatch):
+def test_the_lowest_declared_versions_verify_bare_and_pass_the_default_tests(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = (project["optional-dependencies"][name] for name in ("http", "parquet", "tune"))
-    declared = chain(project["dependencies"], *extras)
-    lowest = ["==".join(re.match(r"([\w-]+)>=([\d.]+)", line).groups()) for line in declared]
+    core = lowest(project["dependencies"])
+    extras = lowest(*map(project["optional-dependencies"].get, ("http", "parquet", "tune")))
     programs = tmp_path / "venv/bin"
     output(sys.executable, "-m", "venv", tmp_path / "venv", cwd=tmp_path)
-    output(programs / "pip", "install", "--editable", f"{ROOT}[dev]", *lowest, cwd=tmp_path)
+    output(programs / "pip", "install", ROOT, *core, cwd=tmp_path)
+    for manifest in ("minilm", "minilm-int8-stable"):
+        # The exit status is 1 if a check fails.
+        output(programs / "batch-budget", "verify", "--manifest", manifest, cwd=tmp_path)
+    for saved in ("qwen3", "modernbert", "mpnet"):
+        model = ROOT / "tests/model/saved" / saved
+        output(programs / "batch-budget", "manifest", "init", model, cwd=tmp_path)
+        output(programs / "batch-budget", "verify", "--manifest", f"{saved}.toml", cwd=tmp_path)
+    output(programs / "pip", "install", "--editable", f"{ROOT}[dev]", *core, *extras, cwd=tmp_path)
     output(programs / "pytest", "-q", "-n2", "--dist", "loadfile", cwd=ROOT)

@@ -52,7 +52,7 @@ def test_passes_that_take_turns_do_not_disturb_each_other(engine):
 
 
 def test_states_that_pass_through_a_stage_keep_their_memory_alive(engine):
-    """From ONNX Runtime 1.23 they come as a view that does not, and the vectors are then wrong."""
+    """On ONNX Runtime 1.23 they come as a view that does not, and the vectors are then wrong."""
     piece = PackedBatch(rows_of(7), engine.model.manifest).whole
     embed, project, *_ = engine._steps
     (states,) = embed.run(piece)

@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness.records.verification import rank
+from harness.records.verification import STOPPED, rank
 from tests.targets import batchers, zoo
 from tests.targets.quick import run_script
 
@@ -90,8 +90,9 @@ def test_the_whole_zoo_with_default_flags(cli, tmp_path, name):
     assert ran.status == (name in zoo.FAULTY), ran.err
     if name in zoo.FAULTY:
         # A batcher that stops may hang in one try and refuse in the next: those share a rank.
-        worst = ran.json["verifications"][0]["defects"][0]
-        assert rank(ran.json["reproducer"]["problem"]) == rank(worst["problem"])
+        worst = ran.json["verifications"][0]["defects"][0]["problem"]
+        shown = ran.json["reproducer"]["problem"]
+        assert shown == worst or rank(shown) == rank(worst) == rank(STOPPED)
         assert (
             run_script(tmp_path / ran.json["reproducer"]["path"], f"{zoo.__file__}:{name}")[0] == 1
         )
