@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from typing import Any
 
 from harness.cli.options.flags import with_options
@@ -15,16 +16,15 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
     from harness.execution.contender import Lineup
     from harness.experiments.calibrate import calibrate, write_cost_model
     from harness.experiments.replica.cost import with_replica
-    from harness.files.atomic import refuse_to_overwrite
+    from harness.files.atomic import own
     from harness.report.formats.terminal import show
     from harness.report.sections.calibration import calibration_blocks
 
     options = complete("calibrate", checked("calibrate", typed, as_flags=True))
-    lineup = Lineup(options.first_manifest, options.threads, engine=options.first_engine)
-    engine, out = lineup.engine(), options.out
-    if out is not None:
-        refuse_to_overwrite(out, options.force)
-    with output(as_json) as shown:
+    out = options.out
+    with own(out, options.force) if out else nullcontext(), output(as_json) as shown:
+        lineup = Lineup(options.first_manifest, options.threads, engine=options.first_engine)
+        engine = lineup.engine()
         with progress("Calibrating") as advance:
             observer = Observer(remark, advance)
             lineup.set_cost(engine, model := calibrate(engine, options.duration_s, observer))

@@ -1,4 +1,5 @@
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,7 @@ def command(
 ) -> None:
     """Set two stored results side by side, and exit 1 on a regression."""
     from harness.analysis.changes import compare_results
+    from harness.files.atomic import own
     from harness.records.store import read_result
     from harness.report.comparison import page
     from harness.report.formats.document import changes_document
@@ -48,16 +50,17 @@ def command(
     from harness.report.page import Place
     from harness.report.text import say
 
-    format_ = out and page_format(out, force)
-    before, after = read_result(a), read_result(b)
-    found = compare_results(
-        before, after, accepted("--threshold", SHARE, threshold), objective or ()
-    )
-    report = page(found, before, after, f"{a} → {b}", sys.argv[1:])
+    format_ = out and page_format(out)
+    with own(out, force) if out else nullcontext():
+        before, after = read_result(a), read_result(b)
+        found = compare_results(
+            before, after, accepted("--threshold", SHARE, threshold), objective or ()
+        )
+        report = page(found, before, after, f"{a} → {b}", sys.argv[1:])
+        if out and format_:
+            export(report, out, format_)
     proven = report.mood == "settled" and before.finished and after.finished
     failed = found.decision == "regression" or (strict and not proven)
-    if out and format_:
-        export(report, out, format_)
     with output(as_json) as shown:
         console = shown.console
         for name, path, result in (("A", a, before), ("B", b, after)):

@@ -1,6 +1,7 @@
 """`generation steps` and `generation simulate`."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,10 +31,10 @@ def steps(
 ) -> None:
     """Count steps one by one, in static batches and in continuous batching, and draw the slots."""
     from harness.generation.steps import count_steps
-    from harness.records.store import new_folder
+    from harness.records.store import result_folder
 
-    folder = None if out is None else new_folder(out, "generation", force)
-    _deliver(count_steps(outputs, slots, sys.argv[1:]), folder, as_json)
+    with result_folder(out, "generation", force) if out else nullcontext() as folder:
+        _deliver(count_steps(outputs, slots, sys.argv[1:]), folder, as_json)
 
 
 @app.command()
@@ -113,15 +114,15 @@ def simulate(
     from harness.generation.servers import plan_servers
     from harness.generation.sweep import sweep
     from harness.generation.traffic import plan_traffic
-    from harness.records.store import new_folder
+    from harness.records.store import result_folder
 
     settings = Serving(**{name: context.params[name] for name in Serving.__struct_fields__})
     servers = plan_servers(settings, policy or (), max_batch or ())
-    folder = new_folder(out, "generation", force)
-    traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts, remark)
-    with progress("Simulating") as update:
-        result = sweep(servers, traffic, ttft_limit_ms, sys.argv[1:], update)
-    _deliver(result, folder, as_json, full)
+    with result_folder(out, "generation", force) as folder:
+        traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts, remark)
+        with progress("Simulating") as update:
+            result = sweep(servers, traffic, ttft_limit_ms, sys.argv[1:], update)
+        _deliver(result, folder, as_json, full)
 
 
 def _deliver(

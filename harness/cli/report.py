@@ -34,10 +34,12 @@ def command(
     """Show a stored result, and write it as a page, Markdown, CSV or a Chrome trace."""
     from harness.analysis.summary import summarise
     from harness.experiments.result import ExperimentResult, show_result
+    from harness.files.atomic import own
     from harness.generation import report as generation
     from harness.generation.records import GenerationResult
     from harness.records.store import read_record
     from harness.report.formats.export import choose_target, export
+    from harness.report.formats.html import is_report
     from harness.report.outline import page
 
     if request is not None:
@@ -45,9 +47,10 @@ def command(
             raise InputError("--request writes no file. Leave out --out and --format.")
         _explain(result, request, full, as_json)
         return
-    record = read_record(result, GenerationResult)
-    path, chosen = choose_target(result, out, format_, force)
-    with output(as_json) as shown:
+    path, chosen = choose_target(result, out, format_)
+    renews = out is None and path.is_file() and is_report(path)  # It derives from the result.
+    with own(path, force or renews), output(as_json) as shown:
+        record = read_record(result, GenerationResult)
         if isinstance(record, GenerationResult):
             export(generation.page(record), path, chosen)
             remark(f"Report: {path}")

@@ -16,7 +16,7 @@ from harness.embed.feed import Feed
 from harness.embed.partial import Checkpoint, PartialOutput, ids_path
 from harness.embed.source import Entry, Source
 from harness.embed.texts import Method, Offline, Tally, refusal_cause
-from harness.files.atomic import destination, refuse_to_overwrite
+from harness.files.atomic import check_input
 from harness.files.decode import can_read_twice, iter_lines
 from harness.files.doubts import warn
 from harness.model.manifest import Manifest
@@ -91,16 +91,16 @@ def embed_file(
     on_progress: Callable[[float, float | None], None] = lambda done, total: None,
 ) -> Embedded:
     path, id_column, output = texts.path, texts.id_column, PartialOutput(out)
-    targets = [out, ids_path(out)] if id_column else [out]
-    _check_paths(path, out, targets)
 
     def keep_ids(entries: list[Entry]) -> None:
         if id_column:
             output.add_ids(entry.id or "" for entry in entries)
 
-    with output.held():
+    with output.held(force, resume):
+        check_input(path)
+        if not path.exists() or path.is_dir():
+            next(iter_lines(path))  # Raises the reader's own message, before any download.
         earlier = _earlier_work(output, resume, force)
-        _check_targets(targets, force)
         if earlier:
             _check_settings(earlier, output, manifest, engine, policy_name, threads)
         tokenizer = Tokenizer(manifest)
@@ -131,13 +131,7 @@ def embed_file(
             output.add(block, done)
             keep_ids(entries)
         done = replace(done, dimensions=done.dimensions or offline.dimensions())
-        _check_targets(targets, force)  # They may have appeared in the meantime.
         output.publish(done)
-    # Through a link, the vectors have two names, and there may be IDs beside either.
-    stale = {path.resolve(): path for path in map(ids_path, (destination(out), out))}
-    for real, ids in stale.items():
-        if real.exists() and not (id_column and real == ids_path(out).resolve()):
-            warn(f"{ids} is from another run, and may not fit these vectors. Remove it.")
     tally = done.tally
     return Embedded(
         out=str(out),
@@ -160,22 +154,6 @@ def embed_file(
         text_column=texts.text_column,
         ids=str(ids_path(out)) if id_column else None,
     )
-
-
-def _check_paths(source: Path, out: Path, targets: list[Path]) -> None:
-    if not source.exists() or source.is_dir():
-        next(iter_lines(source))  # Raises the reader's own message, before any download.
-    if out.exists() and not out.is_file():
-        raise InputError(f"--out {out} is not a regular file. Give a file's name, such as V.npy.")
-    for target in targets:
-        destination(target)
-        if target.exists() and target.samefile(source):
-            raise InputError(f"{target} is the input itself. Give another --out, such as V.npy.")
-
-
-def _check_targets(targets: list[Path], force: bool) -> None:
-    for target in targets:
-        refuse_to_overwrite(target, force)
 
 
 def _earlier_work(output: PartialOutput, resume: bool, force: bool) -> Checkpoint | None:

@@ -4,12 +4,11 @@ Rows reach the disk before the checkpoint that counts them. Whatever lies beyond
 dropped on resuming, so a kill or a full disk at any moment leaves a state to go on from.
 """
 
-import fcntl
 import io
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +19,7 @@ from harness.core.engine import DEFAULT_ENGINE
 from harness.core.errors import InputError
 from harness.core.words import counted
 from harness.embed.texts import Tally
-from harness.files.atomic import destination, publish, write_atomically, writing
+from harness.files.atomic import destination, own, publish, write_atomically, writing
 from harness.files.doubts import warn
 from harness.model.pooling import Floats
 
@@ -53,14 +52,15 @@ class PartialOutput:
         self._rows_kept = 0
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """No other process may use the folder meanwhile. It stays if it holds finished rows."""
-        with ExitStack() as stack:
+    def held(self, force: bool, resume: bool) -> Iterator[None]:
+        """Own the output and this folder. The folder stays if it holds finished rows."""
+        published = resume and self.exists() and not self._vectors.exists()  # See `load`.
+        # Through a link, the vectors have two names, and there may be IDs beside either.
+        ids = [ids_path(self.out), ids_path(destination(self.out))]
+        with own(self.out, force or published, ids):
             with writing(self.out):
-                self.folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self.folder, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-            self._claim(descriptor)
+                self.folder.mkdir(exist_ok=True)
+            self._check_folder()
             try:
                 self._ids.unlink(missing_ok=True)  # A resumed run reads the IDs again anyway.
                 yield
@@ -73,15 +73,7 @@ class PartialOutput:
                         "To go on from there, give the same command with --resume."
                     )
 
-    def _claim(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"another embed is writing {self.out}. Wait for it, or give another --out."
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+    def _check_folder(self) -> None:
         ours = (self._vectors.name, self._ids.name, self._checkpoint.name)
         for path in self.folder.iterdir():
             if path.name not in ours and not path.name.startswith(f".{self._checkpoint.name}."):

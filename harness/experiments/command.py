@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Mapping
 from functools import update_wrapper
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,10 +24,10 @@ from harness.options.given import checked, complete, taken_by
 from harness.options.stored import given_in, to_store
 from harness.options.sweep import as_typed
 from harness.policies.spec import spec_of
-from harness.records.limits import read_limits
+from harness.records.limits import is_typed, read_limits
 from harness.records.plan import Conditions, Plan
 from harness.records.result import Kind, Result
-from harness.records.store import FILE_NAME, new_folder, read_result
+from harness.records.store import FILE_NAME, read_result, result_folder
 from harness.report.formats.html import write_report
 from harness.targets.function import name_of
 from harness.workloads.layouts import Columns
@@ -58,14 +59,20 @@ class Command:
         if "vary" in keywords:
             keywords = {**keywords, "vary": as_typed(keywords["vary"])}
         kind, given = self._kind, checked(self._kind, keywords, as_flags=True)
-        stored = self._stored(given) if given.get("resume") else None
+        words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
+        resume = given.get("resume", False)
+        if resume and "out" not in given:
+            raise InputError("--resume needs --out, with the folder of the interrupted result.")
+        with result_folder(given.get("out"), kind, given.get("force", False), resume) as folder:
+            return self._into(folder, given, observer, words)
+
+    def _into(
+        self, folder: Path, given: dict[str, Any], observer: Observer, words: list[str]
+    ) -> ExperimentResult:
+        kind, stored = self._kind, self._stored(given) if given.get("resume") else None
         if kind == "simulate" and given.get("vary"):
             given.setdefault("repeats", 1)
         options = complete(kind, (given_in(stored) if stored else {}) | given)
-        folder = (
-            options.out if stored and options.out else new_folder(options.out, kind, options.force)
-        )
-        words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
         plan = _plan(options, stored)
         experiment = Experiment(
             kind,
@@ -77,6 +84,7 @@ class Command:
             to_store(given),
             options.engine,
             options.policies,
+            limits_typed=bool(options.slo and is_typed(options.slo)),
         )
         try:
             summary = self._job(experiment, options)
@@ -93,8 +101,6 @@ class Command:
         return ExperimentResult(summary, paths | write_reproducer(summary, folder))
 
     def _stored(self, given: Mapping[str, Any]) -> Result:
-        if "out" not in given:
-            raise InputError("--resume needs --out, with the folder of the interrupted result.")
         stored = read_result(given["out"])
         if stored.kind != self._kind or not (given.get("trace") or given_in(stored).get("trace")):
             raise InputError(f"{given['out']} holds no `{self._kind}` result. Check --out.")

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ class Experiment:
     engines: Sequence[EngineSpec] = ()
     asked: Sequence[str | Policy] = ()
     """The policies that the user named. A command may add others."""
+    limits_typed: bool = False
 
     def lineup(self, manifest: Manifest, find_cost: FindCost = cached_cost_model) -> Lineup:
         first, *others = self.engines or [DEFAULT_ENGINE]
@@ -72,7 +74,7 @@ class Experiment:
             scenarios=[workload.scenario for workload in workloads],
         )
         _check_objective(result)
-        _check_limits(result)
+        _check_limits(result, self.limits_typed)
         if self.resumed is None:
             return result
         if changed := _differences(self.resumed, result):
@@ -105,16 +107,19 @@ def _check_objective(result: Result) -> None:
         raise InputError("--objective peak-rss cannot be predicted. Measure it with `run`.")
 
 
-def _check_limits(result: Result) -> None:
-    """A limit for an absent class is not applicable, but some limit must apply."""
+def _check_limits(result: Result, typed: bool) -> None:
+    """A file may serve several traces, so a class that it plainly means may be absent from one."""
     limits, scenario = result.plan.limits, result.scenarios[0]
-    if limits and limits.classes and not limits_on(limits, scenario):
-        name = next(iter(limits.classes))
-        raise InputError(
-            f"--slo: trace {scenario.trace} has no class {name}, so no limit would apply. "
-            f"{suggest(name.lower(), dict.fromkeys(scenario.class_name))} "
-            "A limit with no class, as in p95=400, is on all requests."
-        )
+    known, limited = dict.fromkeys(scenario.class_name), limits.classes if limits else {}
+    unlimited = [name.casefold() for name in known if name not in limited]
+    for name in (name for name in limited if name not in known):
+        near = get_close_matches(name.casefold(), unlimited) or name.lower() in known
+        if typed or near or not limits_on(limits, scenario):
+            raise InputError(
+                f"--slo: trace {scenario.trace} has no class {name}, so its limit would check "
+                f"nothing. {suggest(name.lower(), known)} "
+                "A limit with no class, as in p95=400, is on all requests."
+            )
 
 
 def _differences(stored: Result, fresh: Result) -> list[str]:

@@ -19,7 +19,7 @@ from harness.core.percentiles import STATISTICS
 from harness.core.request import NS_PER_MS
 from harness.files.atomic import write_atomically
 from harness.records.findings import Verdict
-from harness.records.store import read_result
+from harness.records.store import REPRODUCER, read_result
 from harness.report.formats.document import document
 from harness.report.formats.html import first_screen
 from harness.report.formats.requests_csv import COLUMNS, request_rows
@@ -119,7 +119,7 @@ def _figures(metrics: Metrics) -> Row:
 
 def write_reproducer(summary: Summary, folder: Path) -> dict[str, Path]:
     """Its path by its name, if there is one."""
-    path, worst = folder / "reproducer.py", worst_verification(summary.result)
+    path, worst = folder / REPRODUCER, worst_verification(summary.result)
     if worst is None or worst.reproducer is None:
         return {}
     write_atomically(path, worst.reproducer.script.encode())

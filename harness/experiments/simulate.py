@@ -28,6 +28,7 @@ from harness.policies.contender import split_contender
 from harness.policies.load import load_policy
 from harness.records.findings import Prediction, Range, Replayed, finite
 from harness.records.plan import Plan
+from harness.records.store import REPLAYS
 from harness.workloads.trace import Trace
 
 _SEEDS = 5
@@ -111,7 +112,7 @@ def _replay(
         load=scenario.load,
         utilisation=scenario.utilisation,
     )
-    folder = experiment.folder and experiment.folder / "measured"
+    folder = experiment.folder and experiment.folder / REPLAYS
     return dataclasses.replace(experiment, kind="run", folder=folder).conduct(real, [workload])
 
 

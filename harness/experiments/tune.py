@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from itertools import count
 
 from msgspec.structs import replace
 
@@ -80,9 +81,13 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     conditions = replace(conditions, **bounds)
     plan = replace(experiment.plan, conditions=conditions)
     experiment = dataclasses.replace(experiment, plan=plan)
-    replayed = busiest_stretch(second, options.replay_s * NS_PER_S * load)
     name = f"{trace.name}, held out" if halves else trace.name
-    workload = stage(real.admit(replayed), conditions, name=name, load=load)
+    judged = _judged_classes(plan) & set(whole.scenario.class_name)
+    for doublings in count():  # A replay that lacked a class would pass its limits unseen.
+        replayed = busiest_stretch(second, 2**doublings * options.replay_s * NS_PER_S * load)
+        workload = stage(real.admit(replayed), conditions, name=name, load=load)
+        if judged <= set(workload.scenario.class_name):
+            break
     result = experiment.begin(real, [workload])
     server_flags = {}
     for own in (runner.lineup.contender(info.spec) for info in experiment.plan.policies):
@@ -122,11 +127,14 @@ def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
     size = len(requests)
     cuts = [n for n in range(1, size) if requests[n].call != requests[n - 1].call]
     cut = min(cuts, key=lambda n: abs(n - size // 2), default=0)
-    classes = whole.scenario.class_name
-    judged = {f.class_name for f in (*latency_limits(plan.limits), Objective.parse(plan.objective))}
+    classes, judged = whole.scenario.class_name, _judged_classes(plan)
     if min(cut, size - cut) < size // 4 or judged & (set(classes[:cut]) ^ set(classes[cut:])):
         return None
     return part(trace, 0, cut), part(trace, cut, size)
+
+
+def _judged_classes(plan: Plan) -> set[str | None]:
+    return {f.class_name for f in (*latency_limits(plan.limits), Objective.parse(plan.objective))}
 
 
 def _candidates(

@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 
 from harness.core.errors import InputError
+from harness.files.atomic import check_input
 
 T = TypeVar("T")
 
@@ -17,6 +18,7 @@ class _Envelope(msgspec.Struct):
 
 
 def read_versioned(path: Path, what: str, kinds: Mapping[str, type[T]], newest: int) -> T:
+    check_input(path)
     try:
         data = path.read_bytes()
     except OSError as error:

@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.core.blame import describe_exception
 from harness.core.errors import InputError, suggest
+from harness.files.atomic import check_input
 
 
 def load_module(source: str, *, own_process: bool = False) -> types.ModuleType:
@@ -21,6 +22,7 @@ def load_module(source: str, *, own_process: bool = False) -> types.ModuleType:
         return import_module(source)
     path, real = Path(source), Path(source).resolve()
     file = str(real if own_process else path)
+    check_input(path)
     # Compiled afresh: cached bytecode can hide an edit made within the same second.
     code = compile(path.read_bytes(), file, "exec")
     # It may import its neighbours, as a script does or as a package's module does.

@@ -18,12 +18,16 @@ _BUDGET = "error_budget"
 
 
 def read_limits(given: str | Path) -> Limits:
-    """A file of that name comes first."""
+    return _inline(str(given)) if is_typed(given) else _from_file(Path(given))
+
+
+def is_typed(given: str | Path) -> bool:
+    """Whether these are the limits themselves. A file of that name comes first."""
     text = str(given)
-    inline = ("=" in text or ":" in text) and not text.endswith(".toml")
+    typed = ("=" in text or ":" in text) and not text.endswith(".toml")
     with suppress(OSError):  # Many limits are too long for a file's name.
-        inline = inline and not Path(text).exists()
-    return _inline(text) if inline else _from_file(Path(given))
+        typed = typed and not Path(text).exists()
+    return typed
 
 
 def _from_file(path: Path) -> Limits:

@@ -1,6 +1,8 @@
 """Writing and opening results, of any released format. A result is a folder with `result.json`."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -8,38 +10,49 @@ from typing import TypeVar, get_args
 import msgspec
 
 from harness.core.errors import InputError
-from harness.files.atomic import write_atomically
+from harness.files.atomic import locked, own, write_atomically
 from harness.files.versioned import read_versioned
 from harness.records.result import FORMAT, Kind, Result
 from harness.records.trial import Trial
 
 FILE_NAME = "result.json"
 DEFAULT_PARENT = Path("runs")
+EXPORTS = {
+    "html": "report.html",
+    "markdown": "report.md",
+    "csv": "requests.csv",
+    "chrome-trace": "chrome-trace.json",
+}
+"""What `report` writes beside a result, by format."""
+REPRODUCER = "reproducer.py"
+REPLAYS = "measured"
+"""The folder, inside a prediction's, that holds the replays of `--validate`."""
+_WRITTEN_BESIDE: tuple[str, ...] = (EXPORTS["html"], REPRODUCER)
 
 T = TypeVar("T")
 
 
-def new_folder(out: Path | None, kind: str, force: bool) -> Path:
-    """Where a new result goes. Nothing is made until the first write."""
-    if out is None:
-        # The random part keeps apart two runs that start in the same second.
-        return DEFAULT_PARENT / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(2)}"
-    if out.exists() and not out.is_dir():
+@contextmanager
+def result_folder(out: Path | None, kind: str, force: bool, resume: bool = False) -> Iterator[Path]:
+    """Own the folder of a result for the block: `out`, or else a new one in runs/."""
+    # The random part keeps apart two runs that start in the same second.
+    folder = out or DEFAULT_PARENT / f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(2)}"
+    if folder.exists() and not folder.is_dir():
         raise InputError(f"--out {out} is a file. Name a folder for the result.")
-    if (out / FILE_NAME).exists() and not force:
-        resume = ", --resume to finish it" if kind in ("run", "review") else ""
-        raise InputError(
-            f"--out {out} already holds a result. Give another folder{resume}, "
-            "or --force to replace it."
-        )
-    return out
+    file, names = folder / FILE_NAME, _WRITTEN_BESIDE
+    if file.exists():  # In any other folder, a file with an export's name is the user's.
+        names = (*names, *EXPORTS.values())
+    beside = [each / name for each in (folder, folder / REPLAYS) for name in (FILE_NAME, *names)]
+    remedy = "--resume to finish it, " if kind in ("run", "review") and file.exists() else ""
+    with locked(file) if resume else own(file, force, beside[1:], remedy=remedy):
+        yield folder
 
 
 def write_record(folder: Path, record: msgspec.Struct) -> None:
-    if folder.parent == DEFAULT_PARENT and not DEFAULT_PARENT.exists():
+    write_atomically(folder / FILE_NAME, msgspec.json.encode(record) + b"\n")
+    if folder.parent == DEFAULT_PARENT and [*DEFAULT_PARENT.iterdir()] == [folder]:
         # Runs stay out of whichever repository they are made in.
         write_atomically(DEFAULT_PARENT / ".gitignore", b"*\n")
-    write_atomically(folder / FILE_NAME, msgspec.json.encode(record) + b"\n")
 
 
 def read_record(path: Path, generation: type[T]) -> Result | T:

@@ -45,8 +45,8 @@ def test_a_column_gives_the_vectors_of_its_texts_and_keeps_their_ids(embed, tmp_
     write_table(tmp_path / name)
     assert np.array_equal(embed(name, text_column="body", id_column="key"), expected)
     assert (tmp_path / "v.ids.txt").read_text() == "x 1\n007\n"
-    with pytest.warns(InputWarning, match=r"v\.ids\.txt is from another run"):
-        embed("t.txt")
+    embed("t.txt")
+    assert not (tmp_path / "v.ids.txt").exists()
 
 
 @pytest.mark.parametrize(

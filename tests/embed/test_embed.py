@@ -157,8 +157,8 @@ def test_a_file_is_replaced_only_when_asked_and_only_by_a_whole_one(embed, small
     [
         ("missing.txt", "v.npy", "does not exist"),
         (".", "v.npy", "is a folder"),
-        ("texts.txt", "texts.txt", "is the input itself"),
-        ("texts.txt", "pipe", "not a regular file"),
+        ("texts.txt", "texts.txt", "is an input of this command"),
+        ("texts.txt", "pipe", "is a pipe"),
     ],
 )
 def test_wrong_paths_are_refused_even_with_force(small, tmp_path, source, out, message):

@@ -159,9 +159,9 @@ def test_damaged_work_is_not_resumed(embed, interrupted, tmp_path, name):
 
 def test_a_folder_in_use_or_with_other_files_is_left_alone(embed, tmp_path):
     output = PartialOutput(tmp_path / "out/v.npy")
-    with output.held(), pytest.raises(InputError, match="another embed is writing"):
+    with output.held(False, False), pytest.raises(InputError, match="another command is writing"):
         embed(force=True)
-    output.folder.mkdir()
+    output.folder.mkdir(parents=True)
     (output.folder / "notes").write_text("mine")
     with pytest.raises(InputError, match="holds notes"):
         embed(force=True)

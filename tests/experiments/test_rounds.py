@@ -124,6 +124,6 @@ def test_some_limit_must_apply_but_an_absent_class_is_allowed_beside_one_that_do
 
     with pytest.raises(InputError, match=r"no class shrot.*Did you mean short"):
         run(Runner(), limits=limits("shrot"))
-    with pytest.raises(InputError, match="no class query, so no limit would apply"):
+    with pytest.raises(InputError, match="no class query, so its limit would check nothing"):
         run(Runner(), limits=limits("query"))
     assert not run(Runner(), limits=limits("query", p95_ms=9000), repeats=1).failed

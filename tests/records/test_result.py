@@ -8,7 +8,7 @@ from harness.core.errors import InputError
 from harness.generation.records import GenerationResult
 from harness.model.cost.store import open_cost_model
 from harness.records.limits import read_limits
-from harness.records.store import new_folder, read_record, read_result, write_record
+from harness.records.store import read_record, read_result, result_folder, write_record
 from harness.report.formats.document import document
 from tests.conftest import ROOT
 from tests.support import ARTICLE, SAMPLES, result
@@ -73,13 +73,6 @@ def test_a_file_that_is_no_whole_result_says_why(tmp_path, spoil, message):
         read_result(tmp_path)
 
 
-def test_a_result_is_not_overwritten_unasked(tmp_path):
-    write_record(tmp_path, result(["single"], ARTICLE))
-    with pytest.raises(InputError, match="already holds a result"):
-        new_folder(tmp_path, "run", force=False)
-    assert new_folder(tmp_path, "run", force=True) == tmp_path
-
-
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -108,5 +101,8 @@ def test_the_released_keys_of_a_run_stay():
     assert set(released.split()) <= set(run)
 
 
-def test_two_runs_that_start_together_get_folders_of_their_own():
-    assert len({new_folder(None, "run", force=False) for _ in range(3)}) > 1
+def test_two_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with result_folder(None, "run", False) as one, result_folder(None, "run", False) as other:
+        assert one != other
+    assert not list(tmp_path.iterdir())

@@ -64,7 +64,7 @@ def test_only_its_own_page_is_replaced_unasked(command):
         assert Path(name).read_text() == "mine"
         assert command("report", STORED, *flags, "--force").status == 0
     refused = command("report", STORED, "--out", "stored/result.json", "--force")
-    assert refused.status == 2 and "is the result itself" in refused.err
+    assert refused.status == 2 and "is an input of this command" in refused.err
 
 
 def test_the_format_comes_from_the_flag_or_else_the_suffix(command):

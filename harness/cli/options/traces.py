@@ -92,13 +92,12 @@ def save(
     build: "Callable[[Ruler], Trace]", out: Path, manifest: str, force: bool, as_json: bool
 ) -> None:
     """Build a trace if `out` is free for it, write it there, and describe it."""
-    from harness.files.atomic import refuse_to_overwrite
+    from harness.files.atomic import own
     from harness.report.sections.trace import conclude
     from harness.workloads.summary import summarise
     from harness.workloads.writing import write_trace
 
-    refuse_to_overwrite(out, force)
-    with output(as_json) as shown:
+    with own(out, force), output(as_json) as shown:
         ruler = Ruler(manifest)
         trace = build(ruler)
         summary = summarise(trace, ruler, ruler.max_length)

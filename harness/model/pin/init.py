@@ -10,7 +10,7 @@ import numpy as np
 from harness.core.batch import Layout
 from harness.core.engine import DEFAULT_ENGINE, needs_our_graphs
 from harness.core.errors import InputError
-from harness.files.atomic import refuse_to_overwrite, write_atomically
+from harness.files.atomic import own, write_atomically
 from harness.model.engines.registry import open_engine
 from harness.model.manifest import Manifest
 from harness.model.model import Model
@@ -61,10 +61,11 @@ def pin(
     """Write a manifest for a repository or a folder. `given` holds flags, by manifest key."""
     source = open_source(model, revision)
     out = out or Path(f"{name_of(source)}.toml")
-    refuse_to_overwrite(out, force)
-    inferred = infer(source, onnx_file, settings_from, given, not needs_our_graphs(engine))
-    manifest = inferred.manifest
-    dimensions, difference = _try(manifest, engine)
+    with own(out, force):
+        inferred = infer(source, onnx_file, settings_from, given, not needs_our_graphs(engine))
+        manifest = inferred.manifest
+        dimensions, difference = _try(manifest, engine)
+        write_atomically(out, as_toml(inferred, out.resolve().parent))
     doubts = [f"Assumed that {each}." for each in inferred.assumptions]
     notes = [*inferred.notes, *doubts]
     if manifest.quantize:
@@ -74,7 +75,6 @@ def pin(
             f"In a trial batch a vector differed from its one-by-one value by {difference:.2g}, "
             f"above the tolerance of {manifest.tolerance:g}: expect `verify` to fail."
         )
-    write_atomically(out, as_toml(inferred, out.resolve().parent))
     return WrittenManifest(out, manifest, inferred.settings, notes, doubts, dimensions)
 
 

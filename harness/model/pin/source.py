@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from harness.core.errors import InputError, MachineError
+from harness.files.atomic import check_input
 from harness.model.download import hub_failure, hub_file, retrying
 from harness.model.manifest import is_repository_name
 
@@ -32,7 +33,8 @@ class ModelSource:
     def path(self, file: str) -> Path:
         if self.revision:
             return hub_file(self.name, self.revision, file)
-        return Path(self.name, file)
+        check_input(path := Path(self.name, file))
+        return path
 
     def text(self, file: str) -> str:
         """Empty for a file that is not there."""

@@ -5,53 +5,38 @@ from typing import Any
 
 from harness.analysis.summary import Summary
 from harness.core.errors import InputError
-from harness.files.atomic import atomic_writer, refuse_to_overwrite, write_atomically
-from harness.records.store import FILE_NAME
+from harness.files.atomic import atomic_writer, write_atomically
+from harness.records.store import EXPORTS, FILE_NAME
 from harness.report.formats.chrome_trace import write_chrome_trace
-from harness.report.formats.html import is_report, render
+from harness.report.formats.html import render
 from harness.report.formats.markdown import markdown
 from harness.report.formats.requests_csv import write_requests
 from harness.report.page import Page
 
-_FILE_NAMES = {
-    "html": "report.html",
-    "markdown": "report.md",
-    "csv": "requests.csv",
-    "chrome-trace": "chrome-trace.json",
-}
-_BY_SUFFIX = {Path(name).suffix: format_ for format_, name in _FILE_NAMES.items()}
+_BY_SUFFIX = {Path(name).suffix: format_ for format_, name in EXPORTS.items()}
 
 
-def choose_target(
-    source: Path, out: Path | None, format_: str | None, force: bool
-) -> tuple[Path, str]:
-    """The path and the format. The page beside a result is derived from it, so it is renewed."""
-    stored = source / FILE_NAME if source.is_dir() else source
+def choose_target(source: Path, out: Path | None, format_: str | None) -> tuple[Path, str]:
+    """The path and the format of an export."""
     if out is None:
-        format_ = format_ or "html"
+        stored, format_ = source / FILE_NAME if source.is_dir() else source, format_ or "html"
         prefix = "" if stored.name == FILE_NAME else f"{stored.stem}-"
-        path = stored.with_name(prefix + _FILE_NAMES[format_])
-        refuse_to_overwrite(path, force or (path.is_file() and is_report(path)))
-        return path, format_
+        return stored.with_name(prefix + EXPORTS[format_]), format_
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a file, such as {out / 'report.html'}.")
-    if out.exists() and out.samefile(stored):
-        raise InputError(f"--out {out} is the result itself. Name another file.")
     format_ = format_ or _BY_SUFFIX.get(out.suffix.lower())
     if format_ is None:
         raise InputError(
             f"--out {out} does not say which format to write. End it in one of "
             f"{', '.join(_BY_SUFFIX)}, or give --format."
         )
-    refuse_to_overwrite(out, force)
     return out, format_
 
 
-def page_format(out: Path, force: bool) -> str:
+def page_format(out: Path) -> str:
     """For a comparison, which has a page and Markdown alone."""
     if out.is_dir() or out.suffix.lower() not in (".html", ".md"):
         raise InputError(f"--out {out} is not a page. Name a file that ends in .html or .md.")
-    refuse_to_overwrite(out, force)
     return _BY_SUFFIX[out.suffix.lower()]
 
 
