@@ -35,7 +35,7 @@ def refusal(status: int, code: str, message: str) -> JSONResponse:
 # A policy can choose only among the calls that its replica holds, and Ray's default is 5.
 @serve.deployment(max_ongoing_requests=2 * MAX_QUEUE, ray_actor_options={"num_cpus": 1})
 class Embeddings:
-    def __init__(self, policy: str, manifest: str, result: str | None = None) -> None:
+    def __init__(self, policy: str | None, manifest: str, result: str | None = None) -> None:
         if result:
             self.batcher = Batcher.from_result(result)
         else:
@@ -71,7 +71,7 @@ class Embeddings:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Serve replicas of a Batcher on a local Ray.")
     parser.add_argument("--from", dest="result", help="serve what this result's verdict names")
-    parser.add_argument("--policy", help="default: adaptive")
+    parser.add_argument("--policy", help="default: continuous")
     parser.add_argument("--manifest", help="default: minilm")
     parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--port", type=int, default=8000)
@@ -99,7 +99,7 @@ def main() -> None:
             ray_actor_options={"num_cpus": cpus},
             logging_config={"enable_access_log": False},
         )
-        bound = replicas.bind(args.policy or "adaptive", args.manifest or "minilm", result)
+        bound = replicas.bind(args.policy, args.manifest or "minilm", result)
         serve.run(bound, route_prefix=ROUTE)
         stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -53,8 +53,6 @@ def command(typed: dict[str, Any]) -> None:
 
 def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     from harness.live.batcher import Replica
-    from harness.live.setup import sharing_policy
-    from harness.model.load import load_manifest
     from harness.policies.contender import split_contender
 
     keywords = {name: typed[name] for name in (*_ADMISSION, "manifest", "engine") if name in typed}
@@ -68,10 +66,8 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
         return Replica.from_result(
             options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
         )
-    policy = fixed.pop("policies", None) or sharing_policy(
-        load_manifest(options.first_manifest, options.first_engine), options.first_engine
-    )
-    for name, value in vars(split_contender(policy)[1]).items():
+    policy = fixed.pop("policies", None)
+    for name, value in vars(split_contender(policy)[1]).items() if policy else ():
         if value and name in typed:
             raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")
     queues: dict[str, Any] = {"max_queue": QUEUE, "max_bulk_queue": options.max_queue or BULK_QUEUE}

@@ -87,6 +87,8 @@ class Job:
     layout: Layout
     note: Any = None
     worker: int = 0
+    is_rerun: bool = False
+    """Its one member was in a batch that raised."""
     layers: int = 0
     """0 for a job that runs whole. The fields from here on are for one that can pause."""
     number: int = 0

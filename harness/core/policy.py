@@ -62,7 +62,7 @@ class Policy:
     def resume(self, waiting: Waiting, now_ns: int) -> Started | None:
         """Which of `waiting.paused` a free worker goes on with. None leaves it to `decide`."""
         for batch in reversed(waiting.paused):
-            if self.should_pause(batch, waiting, now_ns) is not True:
+            if plain(self.should_pause(batch, waiting, now_ns)) is not True:
                 return batch
         return None
 
@@ -132,6 +132,12 @@ def declare(kind: type[Policy]) -> None:
             dataclass(frozen=True)(base)
 
 
+def plain(value: Any) -> Any:
+    """Turn a NumPy scalar into Python's own number or boolean. Anything else stays as it is."""
+    is_scalar = type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
+    return value.item() if is_scalar else value
+
+
 def require_count(name: str, value: int) -> None:
-    if not isinstance(value, int) or value < 1:
+    if not isinstance(plain(value), int) or value < 1:
         raise ValueError(f"{name} must be a whole number of 1 or more, not {value}")

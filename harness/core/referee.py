@@ -4,12 +4,12 @@ import math
 import numbers
 import reprlib
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar, cast, get_args
+from typing import TypeVar, cast, get_args
 
 from harness.core.batch import Batch, Job, Layout, LayoutKind
 from harness.core.blame import describe_exception
 from harness.core.errors import HarnessError, PolicyError
-from harness.core.policy import Policy, afresh
+from harness.core.policy import Policy, afresh, plain
 from harness.core.request import NS_PER_S, Request
 from harness.core.waiting import Waiting
 
@@ -42,7 +42,7 @@ def note_text(note: object) -> str | None:
 def call_policy(name: str, what: str, code: Callable[[], T]) -> T:
     """Any of a policy's code that is no decision: `what` says which."""
     try:
-        return code()
+        return cast(T, plain(code()))
     except HarnessError:
         raise
     except (Exception, SystemExit) as error:
@@ -85,7 +85,7 @@ class Referee:
             self._postponements = 0
             return [self._job(decision, waiting, set())]
         if not isinstance(decision, (list, tuple)):
-            return self._wake_up(decision, len(waiting), now_ns)
+            return self._wake_up(plain(decision), len(waiting), now_ns)
         if not decision:
             raise self._fault("decide() returned no batch. To wait, return a time in nanoseconds.")
         self._postponements = 0
@@ -94,7 +94,7 @@ class Referee:
 
     def should_pause(self, job: Job, waiting: Waiting, now_ns: int) -> bool | int:
         try:
-            answer: Any = self._policy.should_pause(job.view(), waiting, now_ns)
+            answer = plain(self._policy.should_pause(job.view(), waiting, now_ns))
         except (Exception, SystemExit) as error:
             raise self._raised("should_pause", error) from error
         if isinstance(answer, bool):
@@ -187,12 +187,13 @@ class Referee:
         if layout.width is None:
             return Layout.fixed(self._max_length) if layout.kind == "fixed" else layout
         longest = max([request.length for request in requests])
-        if not isinstance(layout.width, int) or not longest <= layout.width <= self._max_length:
+        width = plain(layout.width)
+        if not isinstance(width, int) or not longest <= width <= self._max_length:
             raise self._fault(
-                f"its layout has a width of {layout.width!r} for a member of {longest} tokens. "
+                f"its layout has a width of {width!r} for a member of {longest} tokens. "
                 f"Use a whole number from that length to the manifest's {self._max_length}."
             )
-        return layout
+        return layout if width is layout.width else Layout(layout.kind, width)
 
     def _nonsense(self, decision: object) -> PolicyError:
         return self._fault(

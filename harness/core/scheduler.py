@@ -5,6 +5,8 @@ Invariants:
 - A call is admitted whole or not at all.
 - A batch is formed only for a free worker, or for the policy's `prefetch`.
 - A paused batch stays with its worker, and that worker never idles.
+- With `rerun_alone`, each member of a batch that raised runs again by itself, before new work. So
+  a text fails only by its own fault, and none runs more than twice, whatever the engine does.
 - No step's cost depends on how many requests wait.
 
 At one instant the loop calls, in this order: `finish`, `arrive`, `cancel`, `expire`, `dispatch`
@@ -45,10 +47,11 @@ class Scheduler:
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         pause_always: bool = False,
+        rerun_alone: bool = False,
         name: str | None = None,
     ) -> None:
         self._referee = Referee(policy, name or type(policy).__name__, max_length, always_packed)
-        self._on_end = on_end
+        self._on_end, self._rerun_alone = on_end, rerun_alone
         self._max_queue, self._max_bulk_queue = max_queue, max_bulk_queue or max_queue
         self._max_open, self._prefetch = self._referee.max_open(), policy.prefetch
         self._max_call = self._referee.max_call()
@@ -60,7 +63,7 @@ class Scheduler:
         self._waiting = WaitingRoom()
         self._ready: deque[Job] = deque()  # formed, but with no worker yet
         self._open: dict[str, Request] = {}  # without an outcome: waiting, ready or started
-        self._started: set[str] = set()  # running or paused
+        self._started: set[str] = set()  # running, paused, or to be run again
         self._bulk: set[str] = set()  # not started, and from a large call
         self._pausable: dict[int, Job] = {}  # running, and not yet asked to pause; by worker
         self._pausing: set[int] = set()
@@ -79,7 +82,8 @@ class Scheduler:
 
     def oldest_arrival_ns(self) -> int | None:
         """When the oldest request that no worker has started arrived."""
-        queued = [r for job in self._ready for r in job.requests if r.id in self._open]
+        ready = [job for job in self._ready if not job.is_rerun]
+        queued = [r for job in ready for r in job.requests if r.id in self._open]
         return min((r.arrival_ns for r in queued + self._waiting.first(1)), default=None)
 
     def excess(self, call_size: int) -> int:
@@ -159,6 +163,10 @@ class Scheduler:
                 return
             if failure not in (None, WORKER_RAISED):  # The worker is gone, with all that it held.
                 lost += self._paused.pop(job.worker, [])
+        if failure == WORKER_RAISED and self._rerun_alone and len(job.requests) > 1:
+            for request in reversed(job.requests):
+                self._ready.appendleft(Job((request,), job.layout, job.note, is_rerun=True))
+            return
         outcome = _COMPLETED if failure is None else Outcome.FAILED
         for each in lost:
             for request in each.requests:

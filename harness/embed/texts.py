@@ -22,6 +22,7 @@ from harness.core.policy import Policy
 from harness.core.request import OVERLONG, Request, length_band
 from harness.execution.contender import Contender, Lineup
 from harness.execution.workers.direct import Direct
+from harness.execution.workers.pool import WorkerLost
 from harness.files.doubts import warn
 from harness.machine.cpus import available_cpus
 from harness.model.load import load_manifest
@@ -159,13 +160,26 @@ class Offline:
         for places, layout in self._cut(lengths, texts, first):
             self._direct.load(layout)
             rows = [self._engine.row(tokens[place]) for place in places]
-            running.append((places, pool.submit(self._direct.encode, rows, layout)))
+            indexes = [first + place for place in places]
+            running.append((places, pool.submit(self._encode, rows, layout, indexes)))
             tally.batches += 1
             tally.occupied_positions += layout.occupied_positions([lengths[at] for at in places])
         tally.texts += len(texts)
         tally.used_positions += sum(lengths)
         tally.truncated += sum(each.truncated for each in tokens)
         return _collect(running, lengths, first, on_progress)
+
+    def _encode(self, rows: list[bytes], layout: Layout, indexes: list[int]) -> Floats:
+        """Encode a batch. If the engine raises, run each text alone, up to the first at fault."""
+        try:
+            return self._direct.encode(rows, layout)
+        except WorkerLost:
+            raise
+        except InputError as error:
+            if len(rows) == 1:
+                raise Refused(indexes[0], str(error)) from error
+        alone = [self._encode([row], layout, [n]) for row, n in zip(rows, indexes, strict=True)]
+        return np.concatenate(alone)
 
     def _tokenize_together(self, texts: list[str], pool: ThreadPoolExecutor) -> list[Tokens]:
         count = self.threads

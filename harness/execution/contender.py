@@ -11,7 +11,7 @@ from typing import Any, cast
 from harness.core.batch import Layout
 from harness.core.cost import PositionCost
 from harness.core.engine import DEFAULT_ENGINE, EngineSpec, engine_name
-from harness.core.policy import Policy
+from harness.core.policy import Policy, plain
 from harness.core.request import Request
 from harness.execution.replay import Timetable
 from harness.execution.workers.virtual import Timing, exact_timing, play_virtual
@@ -66,7 +66,8 @@ class Contender:
     @property
     def largest_call(self) -> int | None:
         """The most texts that its policy could ever admit at once."""
-        return min(filter(None, (self.policy.max_open, self.policy.max_call_texts)), default=None)
+        limits = self.policy.max_open, self.policy.max_call_texts
+        return min((plain(limit) for limit in limits if limit), default=None)
 
     def afresh(self) -> "Contender":
         """With a copy of the policy, so that no trial sees what another left behind."""

@@ -82,6 +82,7 @@ class Loop:
         always_packed: bool,
         layers: int,
         watched: bool = True,
+        rerun_alone: bool = False,
     ) -> None:
         """A policy that is not `watched` may take for ever, as it does under a debugger."""
         self._watched = watched
@@ -95,6 +96,7 @@ class Loop:
                 max_queue=conditions.max_queue,
                 max_bulk_queue=conditions.max_bulk_queue,
                 pause_always=conditions.pause_always,
+                rerun_alone=rerun_alone,
                 name=name,
             )
         self._name, self._traffic, self._workers = name, traffic, workers

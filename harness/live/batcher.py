@@ -17,6 +17,7 @@ from harness.live.calls import CLOSED, NotServed
 from harness.live.driver import Stats
 from harness.live.intake import Intake, OnLengths
 from harness.live.options import CallOptions, Side, check_ms
+from harness.live.setup import sharing_policy
 from harness.model.cost.store import cost_in_words
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
@@ -32,11 +33,12 @@ class Batcher:
     """Batches the texts of many callers, from any thread or event loop. See docs/serving.md.
 
     Its workers start on entering a `with` or `async with` block, on `start`, or on the first call.
+    The default policy is `continuous`, with `pack=false` for a model that cannot be packed.
     """
 
     def __init__(
         self,
-        policy: str | Policy = "adaptive",
+        policy: str | Policy | None = None,
         manifest: str | Path | Manifest = "minilm",
         *,
         engine: EngineSpec = DEFAULT_ENGINE,
@@ -56,6 +58,8 @@ class Batcher:
         )
         (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
         lineup = Lineup(manifest, given.get("threads"), engine=engine)
+        if policy is None:
+            policy = sharing_policy(lineup.engine().model.manifest, engine)
         self._contender = own = lineup.resolve(policy)
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
         self._conditions = Conditions(**given)

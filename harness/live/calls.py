@@ -17,7 +17,7 @@ BROKEN = "broken"
 _CAUSES = {
     QUEUE_FULL: "the queue is full. Try again later.",
     EXPIRED: "the deadline passed before the vectors were ready. Try again later.",
-    WORKER_RAISED: "the encoder failed on this call's batch. Try again.",
+    WORKER_RAISED: "the encoder raised an error. Leave that text out.",
     WORKER_DIED: "a worker died with this call's batch, and is being replaced. Try again.",
     WORKER_STALLED: "a worker stalled on this call's batch, and is being replaced. If it was only "
     "slow, raise --batch-timeout-ms.",
@@ -38,11 +38,13 @@ class BadInput(InputError):
 
 
 class NotServed(HarnessError):
-    """The texts are fine, but got no vectors. `reason` says why."""
+    """The texts are valid, but got no vectors. `reason` says why."""
 
     exit_status = 3
     retry_after_s: float | None = None
     """With a full queue: about how long until it has room for this call."""
+    index: int | None = None
+    """If the engine raised: the place of the text on which it did."""
 
     def __init__(self, reason: str, message: str | None = None) -> None:
         super().__init__(reason, message)
@@ -70,6 +72,7 @@ class Call:
     request_ids: list[str] = field(default_factory=list)
     vectors: dict[int, bytes] = field(default_factory=dict)
     failure: str | None = None
+    failed_place: int = 0
 
     def succeed(self) -> None:
         self.answer([self.vectors[place] for place in range(len(self.rows))])

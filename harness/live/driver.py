@@ -17,7 +17,15 @@ from harness.core.batch import Job
 from harness.core.blame import describe_exception
 from harness.core.cost import PositionCost
 from harness.core.errors import HarnessError, MachineError
-from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, Request, length_band
+from harness.core.request import (
+    NS_PER_MS,
+    NS_PER_S,
+    QUEUE_FULL,
+    WORKER_RAISED,
+    Outcome,
+    Request,
+    length_band,
+)
 from harness.core.scheduler import Scheduler
 from harness.execution.contender import Contender
 from harness.execution.loop import Done, Loop
@@ -93,6 +101,7 @@ class Live:
                 max_length=own.model.manifest.max_length,
                 always_packed=own.model.always_packed,
                 layers=layers,
+                rerun_alone=True,
             )
         except BaseException:
             self._workers.close()
@@ -160,7 +169,7 @@ class Live:
         if job.layers_done:
             self._pauses += 1
             return
-        if self.on_queue_age is not None:
+        if self.on_queue_age is not None and not job.is_rerun:
             for request in job.requests:
                 self.on_queue_age((now_ns - request.arrival_ns) / NS_PER_S)
         lengths = job.lengths
@@ -179,11 +188,11 @@ class Live:
                     self._answerable.append(call)
 
     def ended(self, request: Request, outcome: Outcome, reason: str | None, now_ns: int) -> None:
-        call, _ = self._places.pop(request.id)
+        call, place = self._places.pop(request.id)
         self._open_tokens -= request.length
         self.count(outcome)
         if outcome is not Outcome.COMPLETED and call.failure is None:
-            call.failure = _FAILURES.get(outcome, reason)
+            call.failure, call.failed_place = _FAILURES.get(outcome, reason), place
             self._answerable.append(call)
             if outcome is Outcome.FAILED:
                 self._failed.append(call)
@@ -192,16 +201,22 @@ class Live:
         self._queue = scheduler.queue_depth, scheduler.oldest_arrival_ns()
         for call in self._answerable:
             if call.failure:
-                error = NotServed(call.failure, self._workers.faults.get(call.failure))
-                if call.failure == QUEUE_FULL:
-                    error.retry_after_s = self._drain_s(scheduler.excess(len(call.rows)))
-                call.answer(error)
+                call.answer(self._error(call, call.failure, scheduler))
             else:
                 call.succeed()
         with self._lock:
             self._unanswered.difference_update(self._answerable)
         self._answerable.clear()
         return self._breakdown is None and bool(self._places or not self._draining)
+
+    def _error(self, call: Call, reason: str, scheduler: Scheduler) -> NotServed:
+        error = NotServed(reason, self._workers.faults.get(reason))
+        if reason == QUEUE_FULL:
+            error.retry_after_s = self._drain_s(scheduler.excess(len(call.rows)))
+        elif reason == WORKER_RAISED:
+            error = NotServed(reason, f"input {call.failed_place} fails by itself: {error}")
+            error.index = call.failed_place
+        return error
 
     def _drive(self) -> None:
         try:

@@ -16,7 +16,7 @@ _BURST = 18
 
 
 def sharing_policy(manifest: Manifest, engine: EngineSpec = DEFAULT_ENGINE) -> str:
-    """`continuous`; or for a model that cannot be packed, the same sharing in whole batches."""
+    """The default policy: `continuous`, in whole batches for a model that cannot be packed."""
     if engine != DEFAULT_ENGINE or manifest.counts_words or not Model(manifest).why_not_packed:
         return "continuous"
     # A stock int8 graph's vectors depend on their batch.

@@ -5,9 +5,8 @@ from functools import cache
 from typing import Any
 
 from harness.core.errors import InputError, suggest
-from harness.options.checks import SWITCH
 from harness.options.declared import OPTIONS, Options
-from harness.options.option import Option, accepted
+from harness.options.option import Option
 
 _UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 """The objectives that a server's client cannot measure."""
@@ -39,8 +38,6 @@ def checked(taker: str, keywords: Mapping[str, Any], *, as_flags: bool = False) 
     names = {each.spelt: name for name, each in known.items()}
     for keyword, value in keywords.items():
         name = names.get(keyword, keyword)
-        if keyword == "no_interleave":
-            name, value = "interleave", not accepted(keyword, SWITCH, value or False)
         if name in given:
             raise InputError(f"{taker}(): the keyword {keyword} is given twice.")
         if name not in known:

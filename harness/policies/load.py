@@ -14,7 +14,7 @@ from typing import Any
 from harness.core.blame import describe_exception
 from harness.core.cost import Cost
 from harness.core.errors import HarnessError, InputError, PolicyError, suggest
-from harness.core.policy import Policy, declare
+from harness.core.policy import Policy, declare, plain
 from harness.machine.users_code import load_failure, load_module, pickled
 from harness.machine.watchdog import watched_call
 from harness.policies.contender import split_contender
@@ -131,7 +131,8 @@ def portable(policy: Policy, name: str) -> bytes:
 def ranges_of(policy: Policy, name: str, lengths: Sequence[int]) -> dict[str, list[Any]]:
     def ask() -> dict[str, list[Any]]:
         try:
-            return {key: list(values) for key, values in policy.tuning_ranges(lengths).items()}
+            given = policy.tuning_ranges(lengths)
+            return {key: [*map(plain, values)] for key, values in given.items()}
         except Exception as error:
             raise PolicyError(
                 f"policy {name}: tuning_ranges() gave {describe_exception(error)}. "

@@ -39,7 +39,7 @@ def test_a_meaningless_value_is_refused_everywhere(keyword, value):
     [
         (harness.run, {"interleave": "no"}, "--interleave no: give True or False"),
         (harness.run, {"force": "false"}, "--force false: give True or False"),
-        (harness.run, {"no_interleave": "no"}, "give True or False"),
+        (harness.run, {"no_interleave": True}, "no_interleave is unknown. Did you mean interleave"),
         (harness.run, {"objective": 95}, "--objective 95: give a string"),
         (harness.run, {"manifest": ["a", "b"]}, "run takes one --manifest"),
         (harness.verify, {"urls": [len]}, "--url <built-in function len>: give a string"),

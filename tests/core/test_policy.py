@@ -1,12 +1,18 @@
 import dataclasses
 import math
 
+import msgspec
+import numpy as np
 import pytest
 
 import harness
 from harness import Batch, Layout, Policy, Request
+from harness.core.cost import PositionCost
 from harness.core.errors import PolicyError
+from harness.execution.replay import Timetable
+from harness.execution.workers.virtual import exact_timing, play_virtual
 from harness.machine import watchdog
+from harness.records.plan import Conditions
 from tests.support import MS, members, play
 
 TWO = [(0, 10), (0, 20)]
@@ -103,3 +109,32 @@ def test_released_names_stay_exported():
     released = {"Batch", "Batcher", "Layout", "Policy", "Request", "Waiting"}
     assert released <= set(harness.__all__)
     assert all(getattr(harness, name) for name in harness.__all__)
+
+
+@pytest.mark.parametrize("integer", [np.int64, np.int32, np.uint32])
+def test_numpys_integers_and_booleans_count_as_pythons(integer):
+    def played(whole, truth):
+        class Mine(Policy):
+            prefetch = whole(0)
+            max_paused, max_open, max_call_texts = (property(lambda _: whole(3)),) * 3
+
+            def lane(self, request):
+                return truth(request.length > 50)
+
+            def layout(self, requests):
+                return Layout.packed() if requests[0].length > 50 else Layout.fixed(whole(32))
+
+            def decide(self, waiting, now_ns):
+                return Batch(waiting.first(1)) if now_ns else whole(MS)
+
+            def should_pause(self, batch, waiting, now_ns):
+                return truth(len(waiting) > 0)
+
+        requests = [Request("long", 200, 0), Request("short", 9, 5 * MS, index=1)]
+        timetable = Timetable(requests, 256, layers=6)
+        policy, timing = Mine(max_batch=whole(2)), exact_timing(PositionCost())
+        return play_virtual(timetable, policy, "Mine", Conditions(), timing)
+
+    expected = played(int, bool)
+    assert expected.batches[0].pauses and expected.batches[1].width == 32
+    assert msgspec.json.encode(played(integer, np.bool_)) == msgspec.json.encode(expected)

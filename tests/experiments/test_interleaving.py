@@ -91,7 +91,7 @@ def test_where_memory_is_short_each_group_has_its_own_baseline_and_no_pinning_is
 
 
 def test_no_interleave_is_real_time_with_a_yardstick():
-    document, stored = run(policy="single", no_interleave=True)
+    document, stored = run(policy="single", interleave=False)
     assert (document["method"], document["clock"]) == ("real-time", "wall")
     assert stored.trials[0].yardstick_ns > 0 and "--no-interleave" in document["command"]
 
@@ -106,7 +106,7 @@ def test_a_worker_that_really_dies_takes_its_paused_batch_and_is_replaced(tmp_pa
 
 
 def test_an_unfinished_result_from_before_interleaving_resumes_without_it(tmp_path):
-    _, fresh = run(policy="single", no_interleave=True, out="out")
+    _, fresh = run(policy="single", interleave=False, out="out")
     old = json.loads((SAMPLES / "result-1-run.json").read_text())
     now = json.loads((tmp_path / "out/result.json").read_text())
     # The released keys and policies, with this machine's provenance and this trace.

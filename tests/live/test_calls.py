@@ -9,8 +9,6 @@ import pytest
 import harness
 from harness import BadInput, Batcher, Policy
 from harness.live.server.metrics import MOST_CLASSES
-from harness.live.setup import sharing_policy
-from harness.model.load import load_manifest
 from harness.workloads.reading import read_trace
 from tests.conftest import ROOT
 from tests.live.test_serve import answer, refusal, serving
@@ -101,8 +99,8 @@ def test_a_policy_sees_the_class_and_the_call_and_a_call_picks_its_prompt_and_si
 
 
 def test_a_model_that_cannot_be_packed_gets_the_same_sharing_in_whole_batches():
-    spec = sharing_policy(load_manifest("minilm-int8"))
-    with Batcher(spec, "minilm-int8") as batcher:
+    with Batcher(manifest="minilm-int8") as batcher:
         vectors = batcher.embed_blocking(["a", "another text"])
-    assert spec.startswith("continuous:pack=false")
+    assert batcher.cost_model.startswith("Policy continuous:pack=false")
+    assert Batcher().cost_model.startswith("Policy continuous uses")
     assert np.array_equal(vectors, harness.embed(["a", "another text"], manifest="minilm-int8"))

@@ -50,7 +50,8 @@ class Direct:
                 while not (ended := pool.wait(None)[1]):
                     pass
             except BaseException:
-                self.close()
+                if not pool.free:  # A worker whose engine only raised can go on.
+                    self.close()
                 raise
         return np.array([np.frombuffer(vector, np.float32) for vector in ended[0].vectors])
 

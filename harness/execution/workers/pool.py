@@ -15,7 +15,14 @@ import psutil
 
 from harness.core.batch import Job
 from harness.core.errors import HarnessError, InputError, MachineError
-from harness.core.request import NS_PER_MS, NS_PER_S, WORKER_DIED, WORKER_STALLED, Request
+from harness.core.request import (
+    NS_PER_MS,
+    NS_PER_S,
+    WORKER_DIED,
+    WORKER_RAISED,
+    WORKER_STALLED,
+    Request,
+)
 from harness.execution.loop import Done
 from harness.execution.workers import messages
 from harness.execution.workers.conduct import Conduct, EngineFault, lost, thread_limits
@@ -33,6 +40,10 @@ _PROCESS = "harness.execution.workers.process"
 
 RowOf = Callable[[Request], bytes]
 """Gives a request's row, as its engine made it."""
+
+
+class WorkerLost(InputError):
+    """A foreign engine hung or ended its process, where that is an error and not an outcome."""
 
 
 @dataclass
@@ -203,16 +214,17 @@ class ProcessWorkers:
             return
         if worker.job is not None:
             ended.append(done := Done(worker.job, *message[:-1]))
+            self._set_free(worker)
             if done.failure and self._foreign:
                 self._blame(done.failure, EngineFault(*message[-1]))
             elif not done.failure and message[-1]:
                 self.conduct = Conduct(*message[-1])
         elif isinstance(message, Warming):
             worker.warming, worker.overdue_ns = True, self.now_ns() + self._patience_ns
-            return
         elif isinstance(message, Ready):
             self.resting_bytes, self.dimensions = message.resting_bytes, message.dimensions
             self.warm_pids += (worker.child.pid,)
+            self._set_free(worker)
         elif isinstance(message, HarnessError):
             raise message
         elif self._foreign:
@@ -221,13 +233,16 @@ class ProcessWorkers:
             raise MachineError(
                 f"the encoder failed in warm-up: {message.message}. Check the manifest."
             )
+
+    def _set_free(self, worker: _Worker) -> None:
         worker.job, worker.overdue_ns, worker.attempts = None, None, 0
         self.free.append(worker.number)
 
     def _blame(self, failure: str, fault: EngineFault) -> None:
         name = self._setup.engine.name
         if self._setup.strict or not self._started:
-            raise InputError(fault.told(name, quoting=True))
+            kind = InputError if failure == WORKER_RAISED else WorkerLost
+            raise kind(fault.told(name, quoting=True))
         self.faults[failure] = fault.told(name, quoting=False)
 
     def _replace(self, worker: _Worker, failure: str, ended: list[Done]) -> None:
