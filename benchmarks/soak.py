@@ -232,7 +232,6 @@ def growth(samples):
 async def measure(server, origin, texts, tolerance, seconds):
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         soak = Soak(session, server, origin, texts, tolerance)
-        await soak.raw(b"GET /live HTTP/1.0\r\n\r\n")  # libuv opens a spare file at its first call.
         await asyncio.sleep(1)
         files_before = soak.open_files()
         counted = await soak.run(seconds)

@@ -12,6 +12,8 @@ from random import Random
 import psutil
 import pytest
 
+from harness.core.errors import MachineError
+from harness.live.server import lifecycle
 from tests.files.test_mutations import mutate
 from tests.live.test_batcher import until
 from tests.live.test_serve import HELD, KEY, answer, refusal, serving
@@ -133,24 +135,20 @@ def test_health_needs_a_ready_worker_which_is_replaced_even_at_the_limit_of_file
 
 
 def statuses(received):
-    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d+) ", received)]
+    return [int(status) for status in re.findall(rb"HTTP/1.[01] (\d+) ", received)]
 
 
-BODY, LAST = b'{"input": "a"}', b"GET /live HTTP/1.1\r\nConnection: close\r\n\r\n"
+BODY, LAST = b'{"input": "a"}', b"GET /live HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
 SIZED = b"Content-Length: 14\r\n\r\n" + BODY
 CHUNKED = b"Transfer-Encoding: chunked\r\n\r\n"
 SPOKEN = {
     "pipelined": (whole({}) + whole({"input": "a"}) * 2 + whole({}), [400, 200, 200, 400, 200]),
     "chunked": (HEAD + CHUNKED + b"e\r\n" + BODY + b"\r\n0\r\nTrailer: x\r\n\r\n", [200, 200]),
-    "offers HTTP/2": (HEAD + b"Connection: Upgrade\r\nUpgrade: h2c\r\n" + SIZED, [200, 200]),
-    "HTTP/1.0": (HEAD.replace(b"1.1", b"1.0") + SIZED, [200]),
     "a query": (HEAD.replace(b" HTTP", b"?api-version=1 HTTP") + SIZED, [200, 200]),
     "a whole URL": (HEAD.replace(b" /v1", b" http://x/v1") + SIZED, [200, 200]),
     "an unread body": (HEAD.replace(b"v1", b"v2") + SIZED, None),
     "two lengths": (HEAD + b"Content-Length: 3\r\n" + SIZED, [400]),
     "a length and chunks": (HEAD + b"Content-Length: 3\r\n" + CHUNKED, [400]),
-    "a bad chunk": (HEAD + CHUNKED + b"many\r\n", [400]),
-    "garbage after a call": (whole({"input": "a"}) + b"\x16\x03\x01", [200, 400]),
     "CONNECT": (b"CONNECT / HTTP/1.1\r\n\r\n", [400]),
 }
 
@@ -167,9 +165,68 @@ def test_requests_are_answered_in_order_however_they_are_framed(cramped, sent, d
     assert found == due if due else found in ([404], [404, 200])
 
 
-def test_a_client_that_asks_first_is_told_to_send_only_a_body_that_fits(cramped):
+def reply_on(connection):
+    reply = http.client.HTTPResponse(connection)
+    reply.begin()
+    return reply.status, json.loads(reply.read())
+
+
+def test_an_offer_of_http_2_is_declined_and_garbage_gets_the_usual_error(cramped):
+    """Java's client makes that offer with every call."""
+    offer = HEAD + b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n" + SIZED
+    with connect(cramped) as connection:
+        for cut in (len(offer), -len(BODY), len(offer)):
+            connection.sendall(offer[:cut])
+            cramped.ask(path="/live")
+            connection.sendall(offer[cut:])
+            assert reply_on(connection)[0] == 200
+        connection.sendall(b"\x16\x03\x01")
+        assert refusal(reply_on(connection)) == (400, "invalid_http")
+
+
+def test_a_bad_chunk_ends_its_call(impatient):
+    assert statuses(rest(connect(impatient, HEAD + CHUNKED + b"many\r\n"))) in ([400], [408])
+
+
+def test_a_long_reply_ends_for_a_client_of_http_1_0(cramped):
+    sent = whole({"input": [""] * 40}).replace(b"1.1\r\n", b"1.0\r\nConnection: keep-alive\r\n")
+    assert len(json.loads(rest(connect(cramped, sent)).partition(b"\r\n\r\n")[2])["data"]) == 40
+
+
+def test_a_client_that_half_closes_gets_health_but_gives_up_a_call(cramped):
+    def half_closed(sent):
+        connection = connect(cramped, sent)
+        connection.shutdown(socket.SHUT_WR)
+        return statuses(rest(connection))
+
+    for _ in range(20):
+        assert half_closed(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n") == [200]
+        assert half_closed(b"GET /health HTTP/1.0\r\n\r\n") == [200]
+    completed = cramped.metric("requests_total", outcome="completed")
+    assert half_closed(whole({"input": HELD})) == half_closed(HEAD) == []
+    cramped.await_queue(0)
+    assert cramped.metric("requests_total", outcome="completed") == completed
+
+
+@pytest.mark.parametrize("is_restart", [False, True])
+def test_a_port_is_taken_before_the_model_loads(is_restart):
+    with socket.create_server(("127.0.0.1", 0)) as earlier:
+        address = earlier.getsockname()
+        if is_restart:  # Whoever closes first leaves the connection in TIME_WAIT.
+            with socket.create_connection(address):
+                earlier.accept()[0].close()
+    with lifecycle._bind(*address) as winner:
+        with pytest.raises(MachineError, match=r"already in use.*another --port"):
+            lifecycle._bind(*address)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+        lifecycle._listen(winner)
+        socket.create_connection(address).close()
+
+
+def test_a_client_that_asks_first_is_answered_without_waiting_for_its_body(cramped):
     asking = HEAD + b"Connection: close\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
-    assert statuses(rest(connect(cramped, asking % 10**9))) == [413]
+    assert statuses(rest(connect(cramped, asking % 10**9))) == [100, 413]
     connection = connect(cramped, asking % len(BODY))
     assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
     connection.sendall(BODY)
@@ -178,7 +235,7 @@ def test_a_client_that_asks_first_is_told_to_send_only_a_body_that_fits(cramped)
 
 def test_head_gets_no_body_and_endless_headers_are_refused(cramped):
     assert rest(connect(cramped, LAST.replace(b"GET", b"HEAD"))).endswith(b"close\r\n\r\n")
-    assert b"headers are over" in rest(connect(cramped, HEAD + b"X: " + b"a" * 10**6))
+    assert b"headers are over" in rest(connect(cramped, HEAD + b"X: " + b"a" * 66_000))
 
 
 def test_mutated_requests_get_no_5xx_and_leave_no_connection(cramped):
@@ -214,5 +271,6 @@ def test_each_call_that_has_reached_the_server_at_sigterm_is_answered(
         select.select([slow], [], [], 0.7)
         slow.sendall(whole({"input": "a"}))
         assert statuses(rest(slow)) == [503]
-        assert len(json.loads(rest(unread).partition(b"\r\n\r\n")[2])["data"]) == 2000
+        assert len(reply_on(unread)[1]["data"]) == 2000
+        unread.close()
         assert server.process.wait(20) == 0

@@ -1,25 +1,21 @@
-"""Inflating a call's body, within the limit on its size. No I/O."""
+"""Inflating a call's body. No I/O."""
 
 import zlib
 
-from harness.live.server.errors import ApiError
+from harness.live.server.errors import ApiError, too_large
 
-_UNSUPPORTED = ("br", "zstd", "compress")
-_MOST_MEMBERS = 1024
+_MOST_GZIP_MEMBERS = 1024
 
 
 def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
-    if encoding in _UNSUPPORTED:
-        raise _undecodable()
-    if encoding == "gzip":
-        window = 16 + zlib.MAX_WBITS
-    elif encoding == "deflate":  # Some clients leave out zlib's header, which starts with an 8.
-        window = zlib.MAX_WBITS if body and body[0] & 15 == zlib.DEFLATED else -zlib.MAX_WBITS
-    else:
+    """Inflate a body, within the limit on its size."""
+    if encoding not in ("gzip", "deflate", "br", "zstd", "compress"):
         return body
+    # Some clients leave out zlib's header, which starts with an 8.
+    is_bare = encoding == "deflate" and not (body and body[0] & 15 == zlib.DEFLATED)
     inflated = bytearray()
-    for _ in range(_MOST_MEMBERS):
-        member = zlib.decompressobj(window)
+    for _ in range(_MOST_GZIP_MEMBERS):
+        member = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else 32 + zlib.MAX_WBITS)
         try:
             inflated += member.decompress(body, max_bytes + 1 - len(inflated))
         except zlib.error:
@@ -30,18 +26,5 @@ def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
             break
         if not (body := member.unused_data):
             return bytes(inflated)
-    raise _undecodable()
-
-
-def _undecodable() -> ApiError:
-    return ApiError(
-        400,
-        "invalid_body",
-        "the body cannot be decoded. Check its encoding headers: gzip and deflate are supported.",
-    )
-
-
-def too_large(max_bytes: int) -> ApiError:
-    return ApiError(
-        413, "body_too_large", f"the body is too large: the limit is {max_bytes:,} bytes. Split it."
-    )
+    remedy = "Check its encoding headers: gzip and deflate are supported."
+    raise ApiError(400, "invalid_body", f"the body cannot be decoded. {remedy}")

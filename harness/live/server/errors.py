@@ -37,6 +37,12 @@ def invalid(param: str, problem: str) -> ApiError:
     return ApiError(400, INVALID, f"{param} {problem}", param)
 
 
+def too_large(max_bytes: int) -> ApiError:
+    return ApiError(
+        413, "body_too_large", f"the body is too large: the limit is {max_bytes:,} bytes. Split it."
+    )
+
+
 def api_error(error: BadInput | NotServed) -> ApiError:
     reason = error.reason
     if isinstance(error, BadInput):

@@ -9,14 +9,13 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-import uvloop
+from aiohttp import web
 
 from harness.core.errors import InputError, MachineError
 from harness.files.places import KEY_VARIABLE
 from harness.live.batcher import Replica
 from harness.live.server.access_log import AccessLog
-from harness.live.server.connections import Door, connection_limit
-from harness.live.server.http import Clients
+from harness.live.server.connections import Connections
 from harness.live.server.recorder import Recorder
 from harness.live.server.routes import ROUTE, Routes
 from harness.options.declared import Options
@@ -35,7 +34,7 @@ def _api_key() -> str | None:
 
 
 def serve(batcher: Replica, options: Options, on_ready: Say, remark: Say) -> signal.Signals:
-    """Returns the signal that ended it. `on_ready` is given the route's URL."""
+    """Serve until a signal, and return that signal. `on_ready` is given the route's URL."""
     with ExitStack() as stack:
         # First what fails the soonest.
         key = _api_key()
@@ -49,64 +48,86 @@ def serve(batcher: Replica, options: Options, on_ready: Say, remark: Say) -> sig
         record = options.record
         recorder = stack.enter_context(closing(Recorder(record, remark))) if record else None
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}"
-        runner = stack.enter_context(asyncio.Runner(loop_factory=uvloop.new_event_loop))
-        clients = Clients(
-            connection_limit(batcher.conditions.workers),
-            options.max_body_bytes,
-            options.client_timeout_ms / 1000,
-            options.keep_alive_ms / 1000,
+        runner = stack.enter_context(asyncio.Runner())
+        connections = Connections(options, batcher.conditions.workers, remark)
+        routes = Routes(batcher, options, key, connections, recorder, access_log)
+        _listen(listener)
+        return runner.run(
+            _run(listener, connections, routes, batcher, lambda: on_ready(url), remark)
         )
-        routes = Routes(batcher, options, key, clients, recorder, access_log)
-        door = Door(listener, clients, routes.attend, remark)
-        listener.setblocking(False)
-        listener.listen(_BACKLOG)
-        return runner.run(_run(door, clients, batcher, lambda: on_ready(url), remark))
 
 
 async def _run(
-    door: Door, clients: Clients, batcher: Replica, on_ready: Callable[[], None], remark: Say
+    listener: socket.socket,
+    connections: Connections,
+    routes: Routes,
+    batcher: Replica,
+    on_ready: Callable[[], None],
+    remark: Say,
 ) -> signal.Signals:
     loop = asyncio.get_running_loop()
     signals: list[signal.Signals] = []
 
     def on_signal(number: signal.Signals) -> None:
-        clients.draining = True
+        connections.draining = True
         loop.run_in_executor(None, batcher.close, 0 if signals else None)
         if not signals:
             remark("Draining. A second signal gives up the open calls.")
         else:  # Nor is there patience left for those who do not read their replies.
-            clients.timeout_s = min(clients.timeout_s, 1)
+            connections.timeout_s = min(connections.timeout_s, 1)
         signals.append(number)
 
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, on_signal, number)
-    serving = asyncio.create_task(door.serve())
+    runner = web.AppRunner(routes.app, handler_cancellation=True)
+    await runner.setup()
+    assert runner.server is not None
+    serving = asyncio.create_task(connections.serve(listener, runner.server, routes.refuse_bytes))
     closed = asyncio.create_task(batcher.wait_closed())
     try:
         gc.freeze()  # A full collection of everything imported would stall every caller.
         on_ready()
         await next(asyncio.as_completed([closed, serving]))  # `serving` ends only by raising.
     finally:
-        door.close()
-        await asyncio.wait([serving], timeout=clients.timeout_s)
+        connections.close()
+        await asyncio.wait([serving], timeout=connections.timeout_s)
     return signals[0]
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Bound but not listening, so that nobody connects before the workers are warm."""
+    """Take the port without listening, so that nobody connects before the workers are warm."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError):
         raise InputError(f"--host {host} is unknown. Give an address of this machine.") from None
     family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
     listener = socket.socket(family, kind, protocol)
+    # While SO_REUSEADDR is on, a second server can bind too. So it is on only to get past what
+    # an earlier server's connections have left behind.
+    for reuse in (False, True):
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+            listener.bind(address)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, False)
+            return listener
+        except OSError as error:
+            refusal = _cannot_listen(host, port, error)
+    listener.close()
+    raise refusal
+
+
+def _listen(listener: socket.socket) -> None:
+    listener.setblocking(False)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
+        listener.listen(_BACKLOG)
     except OSError as error:
-        listener.close()
-        raise MachineError(
-            f"cannot listen on {host}, port {port}: {error.strerror}. "
-            "Check --host, or give another --port; 0 picks a free one."
-        ) from error
-    return listener
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: OSError) -> MachineError:
+    return MachineError(
+        f"cannot listen on {host}, port {port}: {error.strerror}. "
+        "Check --host, or give another --port; 0 picks a free one."
+    )

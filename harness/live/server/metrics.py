@@ -17,7 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from harness.live.batcher import Replica
-from harness.live.server.http import Clients
+from harness.live.server.connections import Connections
 
 MOST_CLASSES = 32
 _EDGES_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -37,8 +37,8 @@ def what_runs(batcher: Replica) -> dict[str, str]:
 
 
 class Exporter(Collector):
-    def __init__(self, batcher: Replica, clients: Clients) -> None:
-        self._batcher, self._clients = batcher, clients
+    def __init__(self, batcher: Replica, connections: Connections) -> None:
+        self._batcher, self._connections = batcher, connections
         limits_ms = batcher.limits.every_ms() if batcher.limits else []
         edges_s = sorted({*_EDGES_S, *(round(ms / 1000, 9) for ms in limits_ms)})
         self._queue_age = Histogram(edges_s)
@@ -50,7 +50,7 @@ class Exporter(Collector):
         self.errors = Counter[str]()
 
     def count_call(self, class_name: str | None, code: str, latency_s: float | None = None) -> None:
-        """Callers choose their classes, so only the first few get a label of their own."""
+        """Count a call by its class. Callers choose those, so only the first few get a label."""
         label = class_name or ""
         if len(self._classes) < MOST_CLASSES:
             self._classes.add(label)
@@ -91,7 +91,7 @@ class Exporter(Collector):
         for name, meaning, level in (
             ("padding_share", "Padding's share of all positions so far.", stats.padding_share),
             ("ready_workers", "Workers that can run a batch.", stats.ready_workers),
-            ("connections", "Open connections.", len(self._clients.connections)),
+            ("connections", "Open connections.", len(self._connections.open)),
             ("queue_depth", "Texts that no worker has started.", stats.queue_depth),
             ("oldest_waiting_seconds", "The oldest one's age.", stats.oldest_waiting_ms / 1000),
         ):

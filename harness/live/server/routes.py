@@ -2,91 +2,119 @@
 
 import asyncio
 import hmac
-import json
+import sys
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from harness.core.request import SMALL_CALL
 from harness.live.batcher import Replica
 from harness.live.calls import BadInput, NotServed, check_class
 from harness.live.server.access_log import AccessLog, LogEntry
 from harness.live.server.body import decode_body
+from harness.live.server.connections import Connection, Connections
 from harness.live.server.errors import ApiError, api_error
 from harness.live.server.fields import read_call, served_name
-from harness.live.server.http import Clients, Reply, Request
 from harness.live.server.metrics import Exporter, what_runs
-from harness.live.server.protocols import OPENAI, TEI, openai_model, tei_info
+from harness.live.server.protocols import (
+    OPENAI,
+    TEI,
+    openai_model,
+    read_tokenize,
+    tei_info,
+    tei_tokens,
+)
 from harness.live.server.recorder import Recorder
-from harness.live.server.tokenize import tokenize
 from harness.options.declared import Options
 
 ROUTE = "/v1/embeddings"
 _EMBEDDING_ROUTES = {ROUTE: OPENAI, "/embeddings": OPENAI, "/embed": TEI, "/": TEI}
 _DIALECTS = _EMBEDDING_ROUTES | {"/info": TEI, "/tokenize": TEI}
-_ONE_MODEL = "/v1/models/{id}"
-_JSON = b"Content-Type: application/json\r\n"
-_METRICS = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
-
-Handler = Callable[[Request, LogEntry], Awaitable[Reply]]
+_JSON = {"Content-Type": "application/json"}
+_METRICS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+_ENTRY = web.RequestKey("entry", LogEntry)
 
 
 class Routes:
+    """The aiohttp application: each route's handler, and what every request goes through."""
+
     def __init__(
         self,
         batcher: Replica,
         limits: Options,
         api_key: str | None,
-        clients: Clients,
+        connections: Connections,
         recorder: Recorder | None,
         access_log: AccessLog | None,
     ) -> None:
         self._batcher, self._limits = batcher, limits
         self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
-        self._metrics = Exporter(batcher, clients)
+        self._metrics = Exporter(batcher, connections)
         manifest = batcher.contender.model.manifest
         self._listed = list(dict.fromkeys([batcher.model, *limits.aliases]))
         self._names = list(
             dict.fromkeys([*self._listed, manifest.model.repository or batcher.model])
         )
-        self._info = tei_info(manifest, limits.max_inputs, clients.most) | what_runs(batcher)
+        self._info = tei_info(manifest, limits.max_inputs, connections.most) | what_runs(batcher)
         self._normalises = manifest.normalize
         self._tokenising = ThreadPoolExecutor(1, "tokenize")
         self._has_prompts = bool(manifest.prefix or manifest.prompts)
-        posts: dict[str, Handler] = dict.fromkeys(_EMBEDDING_ROUTES, self._embed)
-        posts["/tokenize"] = self._tokenize
-        monitoring: dict[str, Handler] = dict.fromkeys(("/health", "/", "/ping"), self._health)
-        monitoring |= {"/live": self._live, "/metrics": self._scrape}
-        self._monitoring = set(monitoring.values())
+        monitoring = [web.get(path, self._health) for path in ("/health", "/", "/ping")]
+        monitoring += [web.get("/live", self._live), web.get("/metrics", self._scrape)]
+        self._monitoring = {route.handler for route in monitoring}
         """These need no key, and are not logged."""
-        gets = monitoring | {
-            "/v1/models": self._models,
-            _ONE_MODEL: self._model,
-            "/info": self._describe,
-        }
-        self._handlers = {b"POST": posts, b"GET": gets, b"HEAD": gets}
+        self.app = web.Application(middlewares=[self._attend])
+        self.app.add_routes(
+            [
+                *(web.post(path, self._embed) for path in _EMBEDDING_ROUTES),
+                web.post("/tokenize", self._tokenize),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{id:.*}", self._model),
+                web.get("/info", self._describe),
+                *monitoring,
+            ]
+        )
 
-    async def attend(self, request: Request) -> Reply:
-        """What every request goes through: the key, an error's shape, and the log."""
-        path = request.path
-        route = _ONE_MODEL if path.startswith("/v1/models/") else path
-        handler = self._handlers.get(request.method, {}).get(route)
-        entry = LogEntry(request.connection.client, route if handler else None)
-        is_call = handler not in self._monitoring
+    def refuse_bytes(self, request: web.BaseRequest, error: ApiError) -> web.Response:
+        """Answer and log what could not be read as a request."""
+        response = self._refuse(error, entry := LogEntry(request.remote, None))
+        if self._access_log is not None:
+            self._access_log.add(entry)
+        return response
+
+    @web.middleware
+    async def _attend(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        connection = _connection(request)
+        connection.begin(request)
+        response = await self._answer(request, handler)
+        await connection.send(request, response)
+        response.body = None  # aiohttp keeps the response until the next request.
+        return response
+
+    async def _answer(self, request: web.Request, handler: Handler) -> web.Response:
+        """Check the key, run the handler, give any error its shape, and log the call."""
+        match = request.match_info
+        route = match.route.resource.canonical if match.route.resource else None
+        entry = request[_ENTRY] = LogEntry(request.remote, route)
+        is_call = match.handler not in self._monitoring
         try:
-            if handler is None:
-                methods = [method for method, known in self._handlers.items() if route in known]
-                raise request.error or _unknown_route(b",".join(methods).decode())
+            if match.http_exception is not None:
+                raise _unknown_route(match.http_exception.headers.get("Allow"))
             if is_call and self._api_key is not None:
                 _authorise(request, self._api_key)
-            reply = await handler(request, entry)
+            response = cast(web.Response, await handler(request))
             entry.status, entry.code = 200, "ok"
-            return reply
+            return response
         except ApiError as error:
             return self._refuse(error, entry)
         except (BadInput, NotServed) as error:
             return self._refuse(api_error(error), entry)
+        except ConnectionError:  # The client has gone, and this handler is being cancelled.
+            return web.Response()
         except Exception:
             traceback.print_exc()
             return self._refuse(
@@ -96,20 +124,22 @@ class Routes:
             if self._access_log is not None and is_call:
                 self._access_log.add(entry)
 
-    def _refuse(self, error: ApiError, entry: LogEntry) -> Reply:
+    def _refuse(self, error: ApiError, entry: LogEntry) -> web.Response:
         self._metrics.errors[error.code] += 1
         protocol = _DIALECTS.get(entry.route or "", OPENAI)
         entry.code = error.code
         entry.status, body = protocol.write_error(error)
-        headers = "".join(f"{name}: {value}\r\n" for name, value in error.headers.items())
-        return entry.status, _JSON + headers.encode(), body
+        return web.Response(status=entry.status, body=body, headers=_JSON | error.headers)
 
-    async def _embed(self, request: Request, entry: LogEntry) -> Reply:
-        limits, protocol = self._limits, _EMBEDDING_ROUTES[request.path]
+    async def _embed(self, request: web.Request) -> web.Response:
+        entry, connection = request[_ENTRY], _connection(request)
+        limits, protocol = self._limits, _EMBEDDING_ROUTES[entry.route or ""]
         body = await self._body(request)
         call = read_call(
             body, protocol.texts_key, self._names, limits.max_inputs, self._has_prompts
         )
+        del body
+        connection.admit(sum(map(sys.getsizeof, call.texts)))
         options = call.options
         entry.class_name = _class_of(request, options)
         # A call may ask for less time than the server allows, and not for more.
@@ -129,61 +159,77 @@ class Routes:
         except (BadInput, NotServed) as error:
             self._metrics.count_call(entry.class_name, error.reason)
             raise
-        tokens = sum(entry.lengths or ())
-        if len(vectors) > SMALL_CALL:
-            reply = await asyncio.to_thread(protocol.write_reply, call, vectors, tokens)
-        else:
-            reply = protocol.write_reply(call, vectors, tokens)
         self._metrics.count_call(entry.class_name, "ok", entry.elapsed_s)
-        return 200, _JSON, reply
+        pieces = protocol.write_reply(call, vectors, sum(entry.lengths or ()))
+        if len(vectors) <= SMALL_CALL:
+            return web.Response(body=b"".join(pieces), headers=_JSON)
+        connection.hold(vectors.nbytes)
+        return web.Response(body=connection.paced(_one_by_one(pieces)), headers=_JSON)
 
-    async def _tokenize(self, request: Request, _entry: LogEntry) -> Reply:
-        body, model = await self._body(request), self._batcher.contender.model
-        reply = self._tokenising.submit(tokenize, body, model, self._limits.max_inputs)
-        return 200, _JSON, await asyncio.wrap_future(reply)
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        connection, model = _connection(request), self._batcher.contender.model
+        texts, prompt, special = read_tokenize(
+            await self._body(request), model.manifest, self._limits.max_inputs
+        )
+        # One text's tokens are held at a time: at most one for each byte, and a copy of the text.
+        longest = max(len(text.encode()) for text in texts)
+        connection.admit(sum(map(sys.getsizeof, texts)) + 17 * longest)
 
-    async def _body(self, request: Request) -> bytes:
-        if not request.is_whole:  # It has nearly always arrived with its headers.
-            await request.connection.await_body(request)
-        if encoding := request.header(b"content-encoding"):
-            return decode_body(bytes(request.body), encoding.lower(), self._limits.max_body_bytes)
-        return bytes(request.body)
+        async def pieces() -> AsyncIterator[bytes]:
+            for index, text in enumerate(texts):
+                yield b"," if index else b"["
+                work = self._tokenising.submit(tei_tokens, model.tokenizer, prompt + text, special)
+                for piece in await asyncio.wrap_future(work):
+                    yield piece
+            yield b"]"
 
-    async def _models(self, _request: Request, _entry: LogEntry) -> Reply:
-        return _json({"object": "list", "data": list(map(openai_model, self._listed))})
+        return web.Response(body=connection.paced(pieces()), headers=_JSON)
 
-    async def _model(self, request: Request, _entry: LogEntry) -> Reply:
-        name = served_name(request.path.removeprefix("/v1/models/"), self._names)
-        return _json(openai_model(name))
+    async def _body(self, request: web.Request) -> bytes:
+        max_bytes = self._limits.max_body_bytes
+        body = await _connection(request).receive(request, max_bytes)
+        return decode_body(body, request.headers.get("Content-Encoding", "").lower(), max_bytes)
 
-    async def _describe(self, _request: Request, _entry: LogEntry) -> Reply:
-        return _json(self._info)
+    async def _models(self, _request: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": list(map(openai_model, self._listed))})
 
-    async def _health(self, _request: Request, _entry: LogEntry) -> Reply:
+    async def _model(self, request: web.Request) -> web.Response:
+        name = served_name(request.match_info["id"], self._names)
+        return web.json_response(openai_model(name))
+
+    async def _describe(self, _request: web.Request) -> web.Response:
+        return web.json_response(self._info)
+
+    async def _health(self, _request: web.Request) -> web.Response:
         await self._batcher.embed([])  # Costs nothing, and raises if it is closing or broken.
         if not self._batcher.stats().ready_workers:
             raise ApiError(503, "no_worker", "no worker is ready, so calls wait. Try again later.")
-        return _json({"status": "ok", "model": self._batcher.model})
+        return web.json_response({"status": "ok", "model": self._batcher.model})
 
-    async def _live(self, _request: Request, _entry: LogEntry) -> Reply:
-        return _json({"status": "ok"})
+    async def _live(self, _request: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
 
-    async def _scrape(self, _request: Request, _entry: LogEntry) -> Reply:
-        return 200, _METRICS, self._metrics.page()
+    async def _scrape(self, _request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.page(), headers=_METRICS)
 
 
-def _class_of(request: Request, options: dict[str, Any]) -> str | None:
-    name: str | None = options.get("class_name", request.header(b"x-request-class"))
+def _class_of(request: web.Request, options: dict[str, Any]) -> str | None:
+    name: str | None = options.get("class_name", request.headers.get("X-Request-Class"))
     if name is not None:
         check_class(name)
     return name
 
 
-def _json(value: object) -> Reply:
-    return 200, _JSON, json.dumps(value).encode()
+def _connection(request: web.Request) -> Connection:
+    return cast(Connection, request.protocol)
 
 
-def _unknown_route(methods: str) -> ApiError:
+async def _one_by_one(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
+
+
+def _unknown_route(methods: str | None) -> ApiError:
     routes = (
         f"POST {ROUTE}, /embed or /tokenize, or GET /v1/models, /info, /health, /live or /metrics"
     )
@@ -194,8 +240,8 @@ def _unknown_route(methods: str) -> ApiError:
     )
 
 
-def _authorise(request: Request, key: str) -> None:
-    scheme, _, given = (request.header(b"authorization") or "").partition(" ")
+def _authorise(request: web.Request, key: str) -> None:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
     matches = hmac.compare_digest(given.strip().encode(errors="replace"), key.encode())
     if scheme.lower() != "bearer" or not matches:
         raise ApiError(
