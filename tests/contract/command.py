@@ -1,11 +1,13 @@
 """Runs the command through the entry point that pyproject.toml declares."""
 
 import json
+import os
 import pkgutil
 import signal
 import sys
 import tempfile
 import tomllib
+import traceback
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,23 +31,42 @@ class Ran:
 
 
 def run_command(*args, cwd):
-    """Run it in this process, which saves a second of imports. Name no policy of a user's here."""
-    main, status = pkgutil.resolve_name(SCRIPTS["batch-budget"]), 0
-    on_interrupt = signal.getsignal(signal.SIGINT)
+    """Run it in this process, which saves a second of imports."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+    handlers = {number: signal.getsignal(number) for number in numbers}
     with (
-        tempfile.TemporaryFile("w+", encoding="utf-8") as out,
-        tempfile.TemporaryFile("w+", encoding="utf-8") as err,
+        tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8") as out,
+        tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8") as err,
         chdir(cwd),
         mock.patch.multiple(sys, argv=["batch-budget", *map(str, args)], stdout=out, stderr=err),
     ):
         try:
-            main()
-        except SystemExit as ending:
-            status = ending.code or 0
+            status = _status_of(pkgutil.resolve_name(SCRIPTS["batch-budget"]))
         finally:
-            signal.signal(signal.SIGINT, on_interrupt)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
         out.seek(0)
         err.seek(0)
         ran = Ran(status, out.read(), err.read())
     assert "Traceback" not in ran.err, ran.err
     return ran
+
+
+def _status_of(main):
+    """Call it. It may fork and call os._exit: no child goes on as pytest, and pytest lives."""
+    pytest_pid, exit_now, status = os.getpid(), os._exit, 0
+
+    def leave(status):
+        (sys.exit if os.getpid() == pytest_pid else exit_now)(status)
+
+    try:
+        with mock.patch("os._exit", leave):
+            main()
+    except SystemExit as ending:
+        status = ending.code or 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        if os.getpid() != pytest_pid:
+            exit_now(status)
+    return status

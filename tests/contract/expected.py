@@ -20,13 +20,24 @@ PROSE = {
 
 def check(name, found, unpinned=()):
     """Assert that `found` holds all of figures/NAME.json. Keys in `unpinned` may have any value."""
-    path = FIGURES / f"{name}.json"
     found = _figures(json.loads(json.dumps(found)), PROSE.union(unpinned))
+    changed = list(differences(_kept(name, found), found))
+    assert not changed, "\n".join([f"{len(changed)} figures of {name} differ:", *changed[:40]])
+
+
+def check_names(name, found):
+    """Assert that each list in `found` holds the names that figures/NAME.json has for it."""
+    kept = _kept(name, {owner: sorted(names) for owner, names in found.items()})
+    gone = [f"{owner} {each}" for owner in kept for each in kept[owner] if each not in found[owner]]
+    assert not gone, f"gone from {name}: {gone}"
+
+
+def _kept(name, found):
+    path = FIGURES / f"{name}.json"
     if os.environ.get("WRITE_FIGURES") == "1":
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(_layout(found) + "\n", "utf-8")
-    changed = list(differences(json.loads(path.read_text("utf-8"), object_hook=_rows), found))
-    assert not changed, "\n".join([f"{len(changed)} figures differ from {path}:", *changed[:40]])
+    return json.loads(path.read_text("utf-8"), object_hook=_rows)
 
 
 def differences(kept, found, place=""):

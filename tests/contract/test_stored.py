@@ -2,8 +2,11 @@
 
 import csv
 import json
+import lzma
+import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import harness
@@ -98,3 +101,15 @@ def test_python_reads_what_the_command_reads(cli):
     found = {name: {"n": len(rows), "last": rows[-1]} for name, rows in tables.items()}
     verdict = [result.verdict.decision, result.verdict.policy]
     check("stored/python", found | {"verdict": verdict, "failed": result.failed})
+
+
+def test_embed_resumes_the_unfinished_work_of_format_1(cli, tmp_path):
+    folder = shutil.copytree(SAMPLES / "embed-1.partial", tmp_path / "v.npy.partial")
+    rows = lzma.decompress((folder / "vectors.npy.xz").read_bytes())
+    (folder / "vectors.npy.xz").rename(folder / "vectors.npy").write_bytes(rows)
+    (tmp_path / "texts.txt").write_text("pump\nthe valve\n" * 1024 + "tank\n")
+    done = cli("embed", "texts.txt", "--out", "v.npy", "--threads", 1, "--resume", "--json").json
+    assert (done["resumed_rows"], done["rows"]) == (2048, 2049)
+    vectors = np.load(tmp_path / "v.npy")
+    assert rows.endswith(vectors[:2048].tobytes())
+    assert np.abs(vectors[-3:] - harness.embed(["pump", "the valve", "tank"])).max() < 1e-5
