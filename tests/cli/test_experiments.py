@@ -169,11 +169,3 @@ def test_tune_warns_of_a_tei_budget_that_would_cut_texts(cli, inputs):
     quick = ("--cost-model", "cost.json", "--candidates", 4, "--finalists", 1, "--repeats", 1)
     ran = cli("tune", *inputs, *quick, "--quick", "--policy", "tei:max_batch_tokens=200")
     assert "cuts texts at 200 tokens" in " ".join(ran.err.split())
-
-
-def test_policies_lists_each_with_its_parameters(cli):
-    listed = {
-        entry["name"]: entry["parameters"] for entry in cli("policies", "--json").json["policies"]
-    }
-    assert listed["buckets"] == {"max_batch": "8", "max_wait_ms": "15", "bounds": "32/128/256"}
-    assert "max_batch_tokens" in listed["tei"]

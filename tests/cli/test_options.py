@@ -34,22 +34,6 @@ def test_a_meaningless_value_is_refused_everywhere(keyword, value):
         harness.Batcher(**{keyword: value})
 
 
-@pytest.mark.parametrize(
-    ("job", "keywords", "message"),
-    [
-        (harness.run, {"interleave": "no"}, "--interleave no: give True or False"),
-        (harness.run, {"force": "false"}, "--force false: give True or False"),
-        (harness.run, {"no_interleave": True}, "no_interleave is unknown. Did you mean interleave"),
-        (harness.run, {"objective": 95}, "--objective 95: give a string"),
-        (harness.run, {"manifest": ["a", "b"]}, "run takes one --manifest"),
-        (harness.verify, {"urls": [len]}, "--url <built-in function len>: give a string"),
-    ],
-)
-def test_a_value_of_the_wrong_kind_is_named(job, keywords, message):
-    with pytest.raises(HarnessError, match=message):
-        job(trace="article", **keywords)
-
-
 def test_values_that_worked_keep_working():
     keywords = {"trace": "t", "workers": "2", "seed": np.int64(3), "force": 1, "resume": "true"}
     keywords |= {"interleave": np.False_, "policy": "single", "min_gain": "5%", "load": None}

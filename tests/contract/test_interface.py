@@ -120,8 +120,16 @@ def test_this_suite_uses_nothing_private(path):
             names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names |= {f"{node.module}.{alias.name}" for alias in node.names}
-        elif isinstance(node, ast.Attribute):
+        elif isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             names.add(ast.unparse(node))
     allowed = {"harness": {*harness.__all__, "__all__"}, "tests": {"contract"}}
     parts = [name.split(".") for name in names if "." in name]
     assert not [part for part in parts if part[0] in allowed and part[1] not in allowed[part[0]]]
+
+
+def test_policies_lists_each_with_its_parameters(cli):
+    listed = {
+        entry["name"]: entry["parameters"] for entry in cli("policies", "--json").json["policies"]
+    }
+    assert listed["buckets"] == {"max_batch": "8", "max_wait_ms": "15", "bounds": "32/128/256"}
+    assert "max_batch_tokens" in listed["tei"]

@@ -64,6 +64,8 @@ def test_a_record_makes_a_page_and_markdown(cli, tmp_path, path):
         written = (tmp_path / out).read_text("utf-8").replace("\\", "")
         assert written.lower().lstrip().startswith(opening)
         assert all(name.partition(":")[0] in written for name in names or ["continuous"])
+    shown = cli("report", path, "--full", "--out", "full.md")
+    assert shown.status == 0 and shown.out
 
 
 @each(WITH_REQUESTS)

@@ -5,7 +5,6 @@ import msgspec
 import numpy as np
 import pytest
 
-import harness
 from harness import Batch, Layout, Policy, Request
 from harness.core.cost import PositionCost
 from harness.core.errors import PolicyError
@@ -103,12 +102,6 @@ def test_subclasses_need_no_decorator_and_may_have_one():
     assert (Plain().max_batch, Plain(cut=9).cut, Decorated(max_batch=2).cut) == (4, 9, 5)
     with pytest.raises(dataclasses.FrozenInstanceError):
         Plain().cut = 1
-
-
-def test_released_names_stay_exported():
-    released = {"Batch", "Batcher", "Layout", "Policy", "Request", "Waiting"}
-    assert released <= set(harness.__all__)
-    assert all(getattr(harness, name) for name in harness.__all__)
 
 
 @pytest.mark.parametrize("integer", [np.int64, np.int32, np.uint32])

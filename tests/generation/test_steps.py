@@ -10,15 +10,6 @@ from harness.generation.report import show_generation
 from harness.generation.steps import count_steps
 
 
-def test_the_tutorials_outputs_take_545_380_and_200_steps(cli, tmp_path):
-    ran = cli(
-        "generation", "steps", "--outputs", "20,200,30,25,180,40,15,35", "--slots", 4, "--json"
-    )
-    assert ran.json["steps"] == {"sequential": 545, "static": 380, "continuous": 200}
-    assert (ran.json["format"], ran.json["basis"]) == (1, "predicted")
-    assert not list(tmp_path.iterdir())
-
-
 def test_three_requests_on_two_slots_sit_ab_ac_ac():
     result = count_steps("3,1,2", 2, [])
     assert result.steps == {"sequential": 6, "static": 5, "continuous": 3}

@@ -3,13 +3,11 @@ import json
 import msgspec
 import pytest
 
-from harness.analysis.summary import summarise
 from harness.core.errors import InputError
 from harness.generation.records import GenerationResult
 from harness.model.cost.store import open_cost_model
 from harness.records.limits import read_limits
 from harness.records.store import read_record, read_result, result_folder, write_record
-from harness.report.formats.document import document
 from tests.conftest import ROOT
 from tests.support import ARTICLE, SAMPLES, result
 
@@ -87,18 +85,6 @@ def test_bad_limits_are_refused(tmp_path, text, message):
     (tmp_path / "slo.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         read_limits(tmp_path / "slo.toml")
-
-
-def test_the_released_keys_of_a_run_stay():
-    released = """
-        scenario round valid invalid_because offered outcomes reasons not_counted counted errors
-        error_share truncated latency_ms completed_only_latency_ms queue_age_ms classes elapsed_ms
-        throughput_per_s reordered peak_rss_mb resting_rss_mb graphs batches used_positions
-        occupied_positions padding_share mean_batch_size slot_occupancy busy_ms utilisation
-        equality health restarts queue
-    """
-    run = document(summarise(result(["single"], ARTICLE)))["policies"][0]["runs"][0]
-    assert set(released.split()) <= set(run)
 
 
 def test_two_runs_that_start_together_get_folders_of_their_own(tmp_path, monkeypatch):

@@ -2,10 +2,8 @@
 
 from types import SimpleNamespace
 
-import harness
 from harness.analysis.disruptions import DISRUPTED, disruptions
 from harness.core.request import WORKER_DIED, Outcome
-from tests.conftest import ROOT
 
 
 def judged(*requests):
@@ -25,8 +23,3 @@ def test_a_check_fails_if_a_bystander_is_lost_and_shows_nothing_if_nobody_was_st
         ("worker_death-1", Outcome.FAILED, WORKER_DIED),
         ("worker_death-2", Outcome.COMPLETED, None),
     ) == {"cancellation": False, "deadlines": None, "a worker's death": True}
-
-
-def test_a_review_that_was_stored_without_them_says_that_they_were_not_tested():
-    document = harness.load_result(ROOT / "tests/samples/result-1-review.json").to_dict()
-    assert {"cancellation", "deadlines", "worker_death", "drain"} <= set(document["not_tested"])

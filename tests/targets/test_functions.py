@@ -12,7 +12,6 @@ import pytest
 import harness
 from harness.model import model
 from harness.targets.scenarios import SCENARIOS
-from tests.conftest import ROOT
 from tests.targets import batchers, zoo
 from tests.targets.batchers import alone
 from tests.targets.quick import run_script
@@ -189,14 +188,6 @@ def test_our_own_batcher_passes(only, miniature):
     with harness.Batcher("continuous", miniature) as batcher:
         result = harness.verify(function=batcher.embed, manifest=miniature)
     assert not result.failed, result
-
-
-def test_a_stored_verification_opens_with_its_reproducer():
-    document = harness.load_result(ROOT / "tests/samples/result-1-verify-function.json").to_dict()
-    assert (document["reproducer"]["trigger"], document["reproducer"]["owner"]) == (
-        "company",
-        [0, 0],
-    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import harness
-from tests.conftest import ROOT
+from tests.contract.command import ROOT
 
 SENTENCE = "Inspect the bearing temperature. "
 HUGE = SENTENCE * 473_000
