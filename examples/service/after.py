@@ -12,6 +12,7 @@ batcher = Batcher.from_result("choice", engine=encode)
 @app.post("/embed")
 async def embed(texts: list[str]) -> list[list[float]]:
     try:
-        return (await batcher.embed(texts)).tolist()
+        # The library cuts a long text, where the manifest would refuse it.
+        return (await batcher.embed(texts, truncate=True)).tolist()
     except (BadInput, NotServed) as error:
         raise HTTPException(422 if isinstance(error, BadInput) else 429, str(error)) from error

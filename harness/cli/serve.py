@@ -9,7 +9,7 @@ import typer
 from harness.cli.options.flags import with_options
 from harness.cli.output import remark
 from harness.core.errors import InputError, missing_extra
-from harness.options.declared import BULK_QUEUE, OPTIONS, QUEUE, Options
+from harness.options.declared import OPTIONS, Options
 from harness.options.given import checked, complete
 from harness.report.text import printable
 
@@ -41,8 +41,11 @@ def command(typed: dict[str, Any]) -> None:
 
     def announce(url: str) -> None:
         remark(batcher.cost_model)
-        if batcher.conditions.max_queue is None:
-            remark("As in the measurement, the queue has no limit. --max-queue adds one.")
+        if options.prompt_name is None:
+            try:
+                batcher.contender.engine.check_prompt(None)
+            except InputError as error:
+                remark(f"Calls that name no prompt will be refused, as {error}")
         served = f"Serving {batcher.model} with policy {batcher.contender.spec} at {url}"
         is_logging = str(options.access_log) == "-"
         print(printable(served), file=sys.stderr if is_logging else sys.stdout, flush=True)
@@ -55,7 +58,8 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     from harness.live.batcher import Replica
     from harness.policies.contender import split_contender
 
-    keywords = {name: typed[name] for name in (*_ADMISSION, "manifest", "engine") if name in typed}
+    passed_on = (*_ADMISSION, "manifest", "engine", "prompt_name")
+    keywords = {name: typed[name] for name in passed_on if name in typed}
     fixed = {name: typed[name] for name in _SET_BY_RESULT if name in typed}
     if options.result is not None:
         for name in fixed:
@@ -70,5 +74,4 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     for name, value in vars(split_contender(policy)[1]).items() if policy else ():
         if value and name in typed:
             raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")
-    queues: dict[str, Any] = {"max_queue": QUEUE, "max_bulk_queue": options.max_queue or BULK_QUEUE}
-    return Replica(policy, **queues | keywords | fixed)
+    return Replica(policy, **keywords | fixed)

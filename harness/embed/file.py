@@ -1,11 +1,13 @@
 """A file of texts to a NumPy file with a row for each."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from harness.core.engine import DEFAULT_ENGINE
@@ -16,11 +18,17 @@ from harness.embed.feed import Feed
 from harness.embed.partial import Checkpoint, PartialOutput, ids_path
 from harness.embed.source import Entry, Source
 from harness.embed.texts import Method, Offline, Tally, refusal_cause
+from harness.execution.contender import Lineup
 from harness.files.atomic import check_input
 from harness.files.decode import can_read_twice, iter_lines
 from harness.files.doubts import warn
 from harness.model.manifest import Manifest
+from harness.model.pooling import Floats
 from harness.model.tokenizer import MOST_CHARACTERS, Tokenizer
+
+_SAMPLED = 12
+_BATCH_MARGIN = 4
+"""Another batch may move a vector so many times as far as the one that was tried did."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,9 @@ class Embedded:
     dimensions: int
     manifest: str
     manifest_digest: str
+    prompt_name: str | None
+    prompt: str
+    """What was put before each text."""
     engine: str
     method: Method
     not_packed_because: str | None
@@ -56,6 +67,8 @@ class Embedded:
                 "Warning: a stock int8 graph's vectors may depend on their batch. "
                 "Leave out --policy for vectors that do not."
             )
+        if self.prompt:
+            yield f"Put the prompt {self.prompt!r} before each text."
         if self.truncated:
             truncated = counted(self.truncated, "text" if self.text_column else "line")
             yield f"Truncated {truncated} to {manifest.max_length} tokens."
@@ -77,6 +90,36 @@ class Embedded:
         )
 
 
+class _Sample:
+    """A few finished texts to embed again: some evenly spread, and the longest."""
+
+    def __init__(self, rows: int) -> None:
+        self._wanted = {(rows - 1) * n // (_SAMPLED - 1) for n in range(_SAMPLED)}
+        self._found: dict[int, str] = {}
+        self._seen, self._longest = 0, (0, "")
+
+    def add(self, entries: list[Entry]) -> None:
+        for place, entry in enumerate(entries, self._seen):
+            if place in self._wanted:
+                self._found[place] = entry.text
+            if not place or len(entry.text) > len(self._longest[1]):
+                self._longest = place, entry.text
+        self._seen += len(entries)
+
+    def is_unchanged(self, offline: Offline, kept: Floats, tolerance: float) -> bool:
+        """Tell whether the texts get their kept rows again, but for what batching may change."""
+        places, texts = zip(*self._found.items(), self._longest, strict=True)
+        expected = kept[list(places)]
+        with warnings.catch_warnings(action="ignore"):  # Those are for the whole input.
+            together = np.concatenate([*offline.vectors(texts)])
+            alone = np.concatenate([block for text in texts for block in offline.vectors([text])])
+        if alone.shape != expected.shape:
+            return False
+        rounding = tolerance * max(1, np.abs(expected).max())
+        allowed = max(rounding, _BATCH_MARGIN * np.abs(together - alone).max())
+        return bool(np.abs(alone - expected).max() <= allowed)
+
+
 def embed_file(
     texts: Source,
     out: Path,
@@ -85,11 +128,13 @@ def embed_file(
     policy: Policy | None = None,
     policy_name: str | None = None,
     engine: str = DEFAULT_ENGINE,
+    prompt_name: str | None = None,
     threads: int | None = None,
     resume: bool = False,
     force: bool = False,
     on_progress: Callable[[float, float | None], None] = lambda done, total: None,
 ) -> Embedded:
+    """Embed a file. The manifest has the prompt that `prompt_name` chose as its prefix."""
     path, id_column, output = texts.path, texts.id_column, PartialOutput(out)
 
     def keep_ids(entries: list[Entry]) -> None:
@@ -102,23 +147,33 @@ def embed_file(
             next(iter_lines(path))  # Raises the reader's own message, before any download.
         earlier = _earlier_work(output, resume, force)
         if earlier:
-            _check_settings(earlier, output, manifest, engine, policy_name, threads)
+            _check_settings(earlier, output, manifest, engine, prompt_name, policy_name, threads)
         tokenizer = Tokenizer(manifest)
         overlong = partial(_overlong, path=path, manifest=manifest, tokenizer=tokenizer)
         total = _survey(texts, overlong) if can_read_twice(path) else None
         feed = Feed(texts, overlong if total is None else lambda entry: None)
         keep_ids([])
+        sample = _Sample(earlier.rows if earlier else 0)
         if earlier:
             for entries in feed.skip(earlier.rows):
                 keep_ids(entries)
+                sample.add(entries)
             if feed.digest != earlier.input_digest:
                 raise _differs(output, f"the first {earlier.rows:,} texts of {path} have changed")
             threads = threads or earlier.threads
         offline = Offline(manifest, tokenizer, threads, policy, policy_name, engine)
+        opened = Lineup(manifest, engine=engine).engine()
+        if earlier and not sample.is_unchanged(offline, output.rows(earlier), opened.tolerance):
+            raise InputError(
+                f"--resume cannot go on from {output.folder}: engine {engine} gives other vectors "
+                "for the finished texts than it did. Restore its code and weights, or start again "
+                "with --force and without --resume."
+            )
         done = Checkpoint(
             manifest_digest=manifest.digest,
             policy=policy_name,
             engine=engine,
+            prompt_name=prompt_name,
             threads=offline.threads,
         )
         done = replace(earlier or done, threads=offline.threads)
@@ -139,6 +194,8 @@ def embed_file(
         dimensions=done.dimensions,
         manifest=manifest.name,
         manifest_digest=manifest.digest,
+        prompt_name=prompt_name,
+        prompt=manifest.prefix if opened.applies_manifest else "",
         engine=engine,
         method=offline.method,
         not_packed_because=offline.not_packed_because,
@@ -173,11 +230,16 @@ def _check_settings(
     output: PartialOutput,
     manifest: Manifest,
     engine: str,
+    prompt_name: str | None,
     policy_name: str | None,
     threads: int | None,
 ) -> None:
     if earlier.manifest_digest != manifest.digest:
-        raise _differs(output, f"manifest {manifest.name} is not the one that was used")
+        cause = f"manifest {manifest.name} is not the one that was used"
+        if earlier.prompt_name != prompt_name:
+            had = earlier.prompt_name
+            cause += f", or the prompt is not, which was {had}" if had else ", or the prompt is not"
+        raise _differs(output, cause)
     if earlier.engine != engine:
         raise _differs(output, f"the earlier run had --engine {earlier.engine}")
     if earlier.policy != policy_name:

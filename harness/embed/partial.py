@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
 from harness.core.engine import DEFAULT_ENGINE
@@ -29,6 +30,8 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     manifest_digest: str
     policy: str | None
     engine: str = DEFAULT_ENGINE
+    prompt_name: str | None = None
+    """For messages. The manifest's digest covers the prompt itself."""
     threads: int
     input_digest: str = ""
     """Of the texts that are done, so that a fault further on can be corrected."""
@@ -100,6 +103,12 @@ class PartialOutput:
         raise InputError(
             f"--resume: {self.folder} is damaged, or from a newer release. Start again with "
             "--force and without --resume."
+        )
+
+    def rows(self, kept: Checkpoint) -> Floats:
+        """Map the finished rows into memory."""
+        return np.memmap(
+            self._vectors, "<f4", "r", len(_header(kept)), (kept.rows, kept.dimensions)
         )
 
     def add_ids(self, ids: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ from harness.execution.workers.direct import Direct
 from harness.execution.workers.pool import WorkerLost
 from harness.files.doubts import warn
 from harness.machine.cpus import available_cpus
-from harness.model.load import load_manifest
+from harness.model.load import load_manifest, refuse_guesses
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokenizer, Tokens
@@ -214,8 +214,10 @@ def chosen_manifest(options: Options) -> Manifest:
     """With the prompt that the options name as its prefix."""
     name, engine = options.prompt_name, options.first_engine
     manifest = load_manifest(options.first_manifest, engine)
-    if name is not None:
-        Lineup(manifest, engine=engine).engine().check_prompt(name)
+    opened = Lineup(manifest, engine=engine).engine()
+    if opened.applies_manifest:
+        refuse_guesses(options.first_manifest)
+    opened.check_prompt(name)
     return replace(manifest, prefix=manifest.prompt(name))
 
 

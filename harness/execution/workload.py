@@ -70,10 +70,12 @@ def admit(
     *,
     make_texts: bool,
     row_of: Callable[[Tokens], bytes] | None = None,
+    prompt_names: Sequence[str | None] | None = None,
 ) -> TokenisedTrace:
     """Without `make_texts`, a request that gives only its length gets no row.
 
     Without an engine's `row_of`, a row is int32 token IDs. The digest is of those in any case.
+    `prompt_names` has one for each request.
     """
     limit, requests = manifest.max_length, trace.requests
     lengths = [arrival.tokens or 0 for arrival in requests]
@@ -98,7 +100,12 @@ def admit(
     for start in range(0, len(to_tokenise), _CHUNK):
         chunk = to_tokenise[start : start + _CHUNK]
         texts = [text_of(requests[index], index, tokenizer, limit) for index in chunk]
-        for index, tokens in zip(chunk, tokenizer.encode(texts), strict=True):
+        if prompt_names:
+            named = zip(texts, chunk, strict=True)
+            encoded = [tokenizer.encode([text], prompt_names[index])[0] for text, index in named]
+        else:
+            encoded = tokenizer.encode(texts)
+        for index, tokens in zip(chunk, encoded, strict=True):
             lengths[index], rows[index] = tokens.length, tokens.ids.tobytes()
             truncated += tokens.truncated
             if tokens.refusal is not None:

@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,9 +17,10 @@ from harness.core.request import NS_PER_S
 from harness.execution.contender import Contender
 from harness.execution.workers.direct import Direct
 from harness.execution.workers.virtual import exact_timing
-from harness.execution.workload import TokenisedTrace, stage, undisturbed
+from harness.execution.workload import TokenisedTrace, admit, stage, undisturbed
 from harness.experiments.runners.distance import paired_cosines
 from harness.experiments.runners.model import ModelRunner
+from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
 from harness.options.declared import Options
 from harness.records.findings import ContractChange, Retrieval, RetrievalScore
@@ -81,9 +83,10 @@ def score_retrieval(
     entries += [(dataclasses.replace(first, engine=engine), 0) for engine in others]
     observer.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
     split = len(task.data.questions)
+    kinds = ["query" if index < split else "document" for index in order]
     scores: list[RetrievalScore] = []
     for used, policy in entries:
-        tokenised, manifest = runner.admit(trace, used.engine), used.model.manifest
+        tokenised, manifest = _admit(trace, kinds, used.engine), used.model.manifest
         shuffled = _embed(
             used,
             runner.direct(used.engine),
@@ -111,6 +114,21 @@ def score_retrieval(
             )
         )
     return Retrieval(task.name, split, len(task.data.passages), scores)
+
+
+def _admit(trace: Trace, kinds: list[str], engine: Engine[Any]) -> TokenisedTrace:
+    """Tokenise each question and passage with the model's prompt for its kind."""
+    engine.fetch()
+    model, applies = engine.model, engine.applies_manifest
+    names = [model.manifest.prompt_name_for(kind) if applies else None for kind in kinds]
+    return admit(
+        trace,
+        model.manifest,
+        model.tokenizer,
+        make_texts=True,
+        row_of=engine.row,
+        prompt_names=names,
+    )
 
 
 def _embed(

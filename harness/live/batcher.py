@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from harness.core.engine import DEFAULT_ENGINE, EngineSpec
 from harness.core.policy import Policy
@@ -19,10 +19,12 @@ from harness.live.intake import Intake, OnLengths
 from harness.live.options import CallOptions, Side, check_ms
 from harness.live.setup import sharing_policy
 from harness.model.cost.store import cost_in_words
+from harness.model.load import refuse_guesses
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
-from harness.options.declared import Options
+from harness.options.declared import BULK_QUEUE, QUEUE, Options
 from harness.options.given import checked
+from harness.policies.contender import split_contender
 from harness.policies.spec import takes_cost
 from harness.records.plan import Conditions, Limits
 
@@ -42,6 +44,7 @@ class Batcher:
         manifest: str | Path | Manifest = "minilm",
         *,
         engine: EngineSpec = DEFAULT_ENGINE,
+        prompt_name: str | None = None,
         workers: int = 1,
         threads: int | None = None,
         max_queue: int | None = None,
@@ -54,15 +57,21 @@ class Batcher:
             "Batcher",
             {"workers": workers, "threads": threads, "batch_timeout_ms": batch_timeout_ms}
             | {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
-            | {"deadline_ms": deadline_ms, "drain_ms": drain_ms, "engine": engine},
+            | {"deadline_ms": deadline_ms, "drain_ms": drain_ms, "engine": engine}
+            | {"prompt_name": prompt_name},
         )
         (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
         lineup = Lineup(manifest, given.get("threads"), engine=engine)
         if policy is None:
             policy = sharing_policy(lineup.engine().model.manifest, engine)
         self._contender = own = lineup.resolve(policy)
+        if own.engine.applies_manifest:
+            refuse_guesses(split_contender(own.spec)[1].manifest or manifest)
+        self._prompt_name: str | None = given.pop("prompt_name", None)
+        if prompt_name is not None:
+            own.engine.check_prompt(prompt_name)
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
-        self._conditions = Conditions(**given)
+        self._conditions = Conditions(**self._usual_limits(given) | given)
         self._result: Path | None = None
         self._limits: Limits | None = None
         self._starting = threading.Lock()
@@ -76,6 +85,7 @@ class Batcher:
         *,
         manifest: str | Path | None = None,
         engine: EngineSpec | None = None,
+        prompt_name: str | None = None,
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         deadline_ms: float | None = None,
@@ -98,6 +108,7 @@ class Batcher:
             found.policy,
             found.manifest,
             engine=found.engine,
+            prompt_name=prompt_name,
             workers=found.conditions.workers,
             threads=found.conditions.threads,
             drain_ms=drain_ms,
@@ -229,12 +240,16 @@ class Batcher:
     async def __aexit__(self, *_error: object) -> None:
         await self.aclose()
 
+    def _usual_limits(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the queue's limits for where none are given. A program's own queue has none."""
+        return {}
+
     def _started(self) -> Intake:
         with self._starting:
             if self._intake is None:
                 if self._closed:
                     raise NotServed(CLOSED)
-                self._intake = Intake(self._contender, self._conditions)
+                self._intake = Intake(self._contender, self._conditions, self._prompt_name)
                 _LOG.info("%s", self.cost_model)
                 weakref.finalize(self, self._intake.live.drain, 0)
             return self._intake
@@ -255,6 +270,9 @@ class Replica(Batcher):
     def limits(self) -> Limits | None:
         """Those of the result that it serves."""
         return self._limits
+
+    def _usual_limits(self, given: dict[str, Any]) -> dict[str, Any]:
+        return {} if "max_queue" in given else {"max_queue": QUEUE, "max_bulk_queue": BULK_QUEUE}
 
     def watch_queue(self, on_age_s: Callable[[float], object]) -> None:
         self._started().live.on_queue_age = on_age_s

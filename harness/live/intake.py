@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, TOO_MANY_INPUTS, Outcome
@@ -60,13 +61,15 @@ class _Checked(Struct, frozen=True):
 
 
 class Intake:
-    def __init__(self, own: Contender, conditions: Conditions) -> None:
-        """Returns once every worker is warm."""
+    def __init__(
+        self, own: Contender, conditions: Conditions, prompt_name: str | None = None
+    ) -> None:
+        """Returns once every worker is warm. `prompt_name` is for calls that name none."""
         setup = worker_setup(own, conditions)
         check_room([(setup, conditions.workers)])
         self._manifest, self._tokenizer = own.model.manifest, own.model.tokenizer
         self._engine, self._max_texts = own.engine, own.largest_call
-        self._conditions = conditions
+        self._conditions, self._prompt_name = conditions, prompt_name
         pool = partial(ProcessWorkers, setup, conditions.workers, conditions.batch_timeout_ms)
         self.live = Live(own, conditions, pool, own.layers if setup.in_layers else 0)
         size = self.live.dimensions or 0
@@ -129,10 +132,14 @@ class Intake:
                 TOO_MANY_INPUTS,
             )
         deadline_ns = self._deadline_ns(options.deadline_ms)
-        if options == _PLAIN:
-            return _Checked(listed, options, self._manifest, deadline_ns)
+        if options.prompt_name is None and self._prompt_name is not None:
+            options = replace(options, prompt_name=self._prompt_name)
         check_class(options.class_name)
         try:
+            if listed or options.prompt_name is not None:  # A health check has no texts.
+                self._engine.check_prompt(options.prompt_name)
+            if options == _PLAIN:
+                return _Checked(listed, options, self._manifest, deadline_ns)
             return _Checked(listed, options, self._manifest_for(options), deadline_ns)
         except InputError as error:
             raise BadInput(str(error), INVALID) from None
@@ -146,7 +153,6 @@ class Intake:
 
     def _manifest_for(self, options: CallOptions) -> Manifest:
         manifest = options.applied_to(self._manifest)
-        self._engine.check_prompt(options.prompt_name)
         check_dimensions(options.dimensions, self._size, manifest)
         limit = options.max_length
         if limit and limit < (least := self._tokenizer.count("", options.prompt_name)):

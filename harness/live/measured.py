@@ -12,7 +12,7 @@ from harness.core.engine import EngineSpec
 from harness.core.errors import HarnessError, InputError
 from harness.core.policy import Policy
 from harness.files.places import builtins
-from harness.live.same_engine import engine_doubts
+from harness.live.same_engine import engine_doubts, is_changed_file
 from harness.machine.cpus import available_cpus
 from harness.machine.provenance import provenance
 from harness.model.cost.model import CostModel
@@ -81,7 +81,13 @@ def measured(
             "with engine= or --engine."
         )
     engine = info.engine if engine is None else OPTIONS["engine"].accept([engine], "engine")[0]
-    doubts = engine_doubts(open_engine(Model(pinned), conditions.threads, engine), then, conditions)
+    opened = open_engine(Model(pinned), conditions.threads, engine)
+    if is_changed_file(opened, engine, then):
+        raise InputError(
+            f"{path}: engine {then.engine}, or a file that it imports, has changed since it was "
+            "measured. Restore it, or measure again."
+        )
+    doubts = engine_doubts(opened, then, conditions)
     return Measured(
         info.spec,
         _policy(path, info, then),

@@ -1,15 +1,30 @@
 """Whether the engine that is about to serve is the one that a result measured."""
 
+import inspect
 import re
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from harness.core.engine import EngineSpec
 from harness.model.engines.engine import Engine
 from harness.model.engines.sources import SOURCE
 from harness.model.engines.users import STATE
 from harness.records.plan import Conditions
 from harness.records.result import Provenance
+
+
+def is_changed_file(engine: Engine[Any], spec: EngineSpec, then: Provenance) -> bool:
+    """Tell whether it comes from the file or module that was measured, and that has changed."""
+    source, _, attribute = then.engine.rpartition(":")
+    if not source or engine.versions.get(SOURCE) == then.versions.get(SOURCE):
+        return False
+    if isinstance(spec, str):  # By whichever path.
+        return Path(spec).name == Path(then.engine).name
+    module = Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
+    code = getattr(inspect.unwrap(spec), "__code__", None)
+    return code is not None and (Path(code.co_filename).stem, code.co_name) == (module, attribute)
 
 
 def engine_doubts(engine: Engine[Any], then: Provenance, conditions: Conditions) -> Iterator[str]:

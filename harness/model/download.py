@@ -1,7 +1,6 @@
 """Pinned files on this machine: downloaded once, and checked against their digests at each use."""
 
 import hashlib
-import os
 import shutil
 import sys
 import time
@@ -61,10 +60,22 @@ def _sha256_of(path: Path, _state: tuple[int, ...]) -> str:
 
 
 def hub_file(repository: str, revision: str, file: str) -> Path:
-    """A repository's file at a commit. Only a missing one costs an import and the network."""
-    folder = f"models--{repository.replace('/', '--')}"
-    cached = _hub_cache() / folder / "snapshots" / revision / file
-    return cached if cached.is_file() else _download(repository, revision, file)
+    """Return a repository's file at a commit. Only a missing one costs the network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(cached) if isinstance(cached, str) else _download(repository, revision, file)
+
+
+def hub_folder(repository: str, revision: str, wanted: list[str], unwanted: list[str]) -> Path:
+    """Return a repository's folder at a commit, with all the files that match the patterns."""
+    from huggingface_hub import snapshot_download
+
+    get = partial(snapshot_download, repository, revision=revision)
+    try:
+        return Path(retrying(lambda: get(allow_patterns=wanted, ignore_patterns=unwanted)))
+    except Exception as error:  # The client's network errors share no narrower base class.
+        raise MachineError(f"cannot download {repository}: {hub_failure(error)}") from error
 
 
 def retrying(request: Callable[[], _T]) -> _T:
@@ -145,14 +156,6 @@ def _checked(pinned: PinnedFile, file: str, sha256: str) -> Path:
     return path
 
 
-def _hub_cache() -> Path:
-    """Where huggingface_hub keeps its files, by its own rules."""
-    env = os.environ.get
-    home = env("HF_HOME") or f"{env('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    return Path(os.path.expandvars(folder)).expanduser()
-
-
 def _download(repository: str, revision: str, file: str) -> Path:
     from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
@@ -163,10 +166,10 @@ def _download(repository: str, revision: str, file: str) -> Path:
         size = retrying(lambda: get_hf_file_metadata(url, timeout=timeout)).size or 0
         if size >= 1e5:
             print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
-        get = partial(hf_hub_download, repository, file, revision=revision, cache_dir=_hub_cache())
-        return Path(retrying(get))
+        return Path(retrying(lambda: hf_hub_download(repository, file, revision=revision)))
     except Exception as error:  # The client's network errors share no narrower base class.
         raise MachineError(
             f"cannot download {file} of {repository}, which is not in the cache "
-            f"({_hub_cache()}): {hub_failure(error)} Or copy the cache from another machine."
+            f"({constants.HF_HUB_CACHE}): {hub_failure(error)} "
+            "Or copy the cache from another machine."
         ) from error

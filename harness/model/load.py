@@ -19,6 +19,14 @@ def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE)
     return read_manifest(locate("manifest", name_or_path))
 
 
+def refuse_guesses(given: str | Path | Manifest) -> None:
+    """Refuse to make vectors that a user keeps from settings that nobody stated or wrote down."""
+    if not isinstance(given, Manifest) and _names_repository(given):
+        from harness.model.pin.first_use import refuse_assumptions
+
+        refuse_assumptions(str(given))
+
+
 def _names_repository(given: str | Path) -> bool:
     """OWNER/NAME, unless it may be a path: a mistyped one should not be sent to the hub."""
     owner, slash, name = str(given).partition("/")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from harness.core.errors import InputError, suggest
 from harness.files.toml import read_toml
@@ -49,7 +49,16 @@ _ADDED: dict[str, Any] = {
     "truncate_dim": None,
     "config": None,
     "dense": (),
+    "added_tokens": (),
 }
+NO_PROMPT = "none"
+# What models and clients call the two kinds of text in a search.
+_QUERY = ("query", "search_query")
+_DOCUMENT = ("document", "passage", "search_document", "corpus")
+
+
+class InputType(str):
+    """A kind of text, such as `document`. It asks for that kind's prompt, whatever its name."""
 
 
 class _Digested(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -101,6 +110,17 @@ class PinnedDense(PinnedFile, frozen=True, kw_only=True, omit_defaults=True):
     residual: bool = False
 
 
+class AddedToken(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A token that is never split, and that tokenizer.json does not list as such."""
+
+    content: Annotated[str, Meta(min_length=1)]
+    special: bool = True
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
 class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """docs/models.md describes each key."""
 
@@ -112,6 +132,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     truncate_prompt: bool = False
     lowercase: bool = False
     split_whitespace: bool = False
+    added_tokens: tuple[AddedToken, ...] = ()
     max_length: Annotated[int, Meta(ge=1, le=MAX_LENGTH_LIMIT)]
     overlong: Literal["reject", "truncate"] = "reject"
     truncation_side: Literal["right", "left"] = "right"
@@ -162,6 +183,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         added = {key: getattr(self, key) for key in _ADDED} | {
             "config": self.config and self.config.sha256,
             "dense": tuple((each.sha256, each.activation, each.residual) for each in self.dense),
+            "added_tokens": tuple(map(astuple, self.added_tokens)),
         }
         contract = {key: getattr(self, key) for key in _CONTRACT} | {
             "model": self.model.sha256,
@@ -179,16 +201,41 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def pools_first_token(self) -> bool:
         return self.pooling == "cls" and self.include_prompt
 
+    @property
+    def needs_prompt_name(self) -> bool:
+        """It has a prompt for queries, one for documents, and no default."""
+        kinds = (self._name_among(_QUERY), self._name_among(_DOCUMENT))
+        return not self.prefix and all(name and self.prompts[name] for name in kinds)
+
     def prompt(self, name: str | None) -> str:
-        """What is put before a text: the prompt of that name, or without one the prefix."""
+        """Return what is put before a text: the named prompt, or without a name the prefix."""
+        if isinstance(name, InputType):
+            name = self.prompt_name_for(name) or name
         if name is None:
             return self.prefix
-        if name not in self.prompts:
+        if name not in (known := self.prompts | {NO_PROMPT: self.prompts.get(NO_PROMPT, "")}):
             remedy = "It has none: add them under [prompts], or give no name."
             if self.prompts:
-                remedy = suggest(name, self.prompts)
+                remedy = suggest(name, known)
             raise InputError(f"manifest {self.name} has no prompt named {name!r}. {remedy}")
-        return self.prompts[name]
+        return known[name]
+
+    def prompt_name_for(self, kind: str) -> str | None:
+        """Name the prompt for queries or documents. None if the manifest does not tell."""
+        if self.prompts.get(kind):
+            return str(kind)
+        if kind not in (*_QUERY, *_DOCUMENT):
+            return None
+        own, opposite = (_QUERY, _DOCUMENT) if kind in _QUERY else (_DOCUMENT, _QUERY)
+        other = self._name_among(opposite)
+        # Many models mark one kind of text alone.
+        is_bare = other is not None and self.prefix in ("", self.prompts[other])
+        return self._name_among(own) or (NO_PROMPT if is_bare else None)
+
+    def _name_among(self, names: tuple[str, ...]) -> str | None:
+        """An empty prompt comes last: sentence-transformers saves one beside the real one."""
+        known = [name for name in names if name in self.prompts]
+        return max(known, key=lambda name: bool(self.prompts[name]), default=None)
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, for a result. Results get shared, so local files lose their folders."""

@@ -6,9 +6,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import tokenizers
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from harness.core.cost import COUNTED_CHARACTERS
@@ -64,7 +66,9 @@ class Tokenizer:
             raise InputError(
                 f"manifest {manifest.name}: the prefix or a prompt is not text. Give it in UTF-8."
             )
-        self._inner = _word_counter() if manifest.counts_words else _read(manifest)
+        self._inner = (
+            _word_counter() if manifest.counts_words else read_tokenizer(fetch_tokenizer(manifest))
+        )
         # A tokenizer.json may carry its own limit and padding: MiniLM's cuts at 128, silently.
         self._inner.no_truncation()
         self._inner.no_padding()
@@ -75,6 +79,9 @@ class Tokenizer:
             self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
                 [split for split in splits if split is not None]
             )
+        self._inner.add_tokens(
+            [tokenizers.AddedToken(**asdict(token)) for token in manifest.added_tokens]
+        )
         self.min_length = self.count("")
         for name in (None, *manifest.prompts):
             if (least := self.count("", name)) > manifest.max_length:
@@ -255,8 +262,7 @@ def lowercase_first(tokenizer: tokenizers.Tokenizer) -> None:
     tokenizer.normalizer = tokenizers.normalizers.Sequence([s for s in steps if s is not None])
 
 
-def _read(manifest: Manifest) -> tokenizers.Tokenizer:
-    path = fetch_tokenizer(manifest)
+def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
     try:
         return tokenizers.Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises nothing narrower.

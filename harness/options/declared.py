@@ -424,7 +424,12 @@ class Options:
     )
     duration_s: float = option(45, POSITIVE, "calibrate", "About how long to time shapes.")
     prompt_name: str | None = option(
-        None, TEXT, "embed", "One of the manifest's named prompts, in place of its prefix."
+        None,
+        TEXT,
+        "embed serve Batcher",
+        "One of the manifest's named prompts, or none, in place of its prefix.",
+        metavar="NAME",
+        own={"serve": {"help": "The prompt for calls that do not choose. none is no prompt."}},
     )
 
     aliases: Sequence[str] = option(

@@ -196,3 +196,39 @@ def test_a_large_corpus_killed_three_times_equals_the_unbroken_one(small, tmp_pa
         assert process.wait() != 0 and rows_kept() >= target
     assert start("out").wait() == start("unbroken").wait() == 0
     assert files(tmp_path / "out") == files(tmp_path / "unbroken")
+
+
+ENGINE = """
+def encode(texts):
+    return [[len(text), {change}] for text in texts]
+"""
+
+
+@pytest.mark.parametrize("change", ["2", "1 + (len(text) > 40)", "1, 1"])
+def test_resuming_refuses_an_engine_that_gives_other_vectors(embed, small, tmp_path, change):
+    (tmp_path / "t.csv").write_text(table(45).replace("d4,", "d4," + "a" * 40))
+    file = tmp_path / "svc.py"
+    given = {"engine": f"{file}:encode", "threads": 1}
+    file.write_text(ENGINE.format(change="1"))
+    with pytest.raises(KeyboardInterrupt):
+        embed(on_progress=stop_at(20), **given)
+    file.write_text(ENGINE.format(change=change))
+    with pytest.raises(InputError, match="gives other vectors"):
+        embed(resume=True, **given)
+    file.write_text(ENGINE.format(change="1  * 1"))
+    assert embed(resume=True, **given).resumed_rows == 20
+
+
+def test_unfinished_work_records_its_prompt(embed, small):
+    with pytest.raises(KeyboardInterrupt):
+        embed(manifest=replace(small, prefix=" "), prompt_name="query", on_progress=stop_at(20))
+    with pytest.raises(InputError, match="the prompt is not, which was query"):
+        embed(resume=True, prompt_name="none")
+
+
+def test_work_that_records_no_prompt_goes_on(embed, interrupted, same_as_unbroken, tmp_path):
+    file = tmp_path / "out/v.npy.partial/checkpoint.json"
+    file.write_text(file.read_text().replace('"prompt_name":null,', ""))
+    assert "prompt" not in file.read_text()
+    assert embed(resume=True, prompt_name="none").resumed_rows == 20
+    same_as_unbroken()

@@ -98,3 +98,71 @@ def test_a_model_that_we_do_not_build_runs_its_own_code_only_if_asked(
     texts, by_prompt = expected_of("bert")
     found = harness.embed(texts, manifest=path, engine=engine, threads=1)
     np.testing.assert_allclose(found, by_prompt[None], atol=1e-5, rtol=0)
+
+
+def changed(folder, file, **keys):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | keys))
+
+
+def vectors_on(engine, path, texts):
+    used = Lineup(path, engine=engine).engine()
+    inputs = [used.input(used.row(each)) for each in used.model.tokenizer.encode(texts)]
+    return used.encode(inputs, Layout.longest())
+
+
+@slow
+@pytest.mark.parametrize("engine", [LIBRARY])
+@pytest.mark.parametrize(
+    ("file", "keys"),
+    [
+        ("tokenizer_config.json", {"padding_side": "left"}),
+        ("tokenizer_config.json", {"mask_token": "c"}),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 5}}}),
+    ],
+)
+def test_the_manifest_goes_before_the_librarys_settings(file, keys, engine, needs, tmp_path):
+    folder = shutil.copytree(SAVED / "bert", tmp_path / "model")
+    changed(folder, file, **keys)
+    path = pin(str(folder), out=tmp_path / "m.toml", given={"max_length": 20}).path
+    texts = ["a", "a b d e f g h a b", "acb"]
+    expected = vectors_on("onnxruntime", path, texts)
+    np.testing.assert_allclose(vectors_on(engine, path, texts), expected, atol=1e-5, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize("engine", [LIBRARY])
+def test_a_library_that_reads_other_tokens_is_refused(engine, needs, tmp_path):
+    folder = shutil.copytree(SAVED / "bert", tmp_path / "model")
+    path = pin(str(folder), out=tmp_path / "m.toml").path
+    changed(folder, "tokenizer_config.json", mask_token="c")
+    with pytest.raises(InputError, match="as other tokens than manifest model"):
+        vectors_on(engine, path, ["a"])
+
+
+@slow
+@pytest.mark.parametrize("engine", [LIBRARY])
+def test_a_machine_with_the_manifest_alone_keeps_a_models_capitals(engine, needs, cli, tmp_path):
+    path = pin("google-bert/bert-base-cased", out=tmp_path / "m.toml").path
+    (tmp_path / "t.txt").write_text(text := "Paris Is In France")
+    caches = {name: str(tmp_path / name) for name in ("HF_HUB_CACHE", "SENTENCE_TRANSFORMERS_HOME")}
+    flags = ("--manifest", path, "--engine", engine, "--out", "v.npy", "--force")
+    for offline in "01":
+        ran = cli("embed", "t.txt", *flags, env=caches | {"HF_HUB_OFFLINE": offline})
+        assert ran.status == 0, ran.err
+        expected = vectors_on("onnxruntime", path, [text])
+        np.testing.assert_allclose(np.load(tmp_path / "v.npy"), expected, atol=1e-5, rtol=0)
+
+
+@slow
+@pytest.mark.parametrize("engine", ["torch"])
+@pytest.mark.parametrize("shaped", [lambda rows: rows, list, lambda rows: rows.bfloat16()])
+def test_a_function_may_return_tensors_with_gradients(shaped, engine, needs):
+    import torch
+
+    def encode(texts):
+        return shaped(torch.tensor([[len(text), 0.5] for text in texts], requires_grad=True))
+
+    assert harness.embed(["a", "abc"], manifest="none", engine=encode).tolist() == [
+        [1, 0.5],
+        [3, 0.5],
+    ]

@@ -16,6 +16,7 @@ from harness.core.errors import InputError
 from harness.core.request import Request
 from harness.execution.contender import Lineup
 from harness.execution.workers.direct import Direct
+from harness.machine.users_code import load_named
 from harness.model.cost.store import cost_key
 from harness.model.load import load_manifest
 from harness.records.plan import Conditions
@@ -65,10 +66,13 @@ def test_it_is_measured_beside_another_and_then_served_in_its_owners_process(her
         assert np.array_equal(batcher.embed_blocking(TEXTS), functions.encode(TEXTS))
     assert set(callers) == {"engine"}
     assert any("svc.py:talks, and encode() may not be the same" in each for each in warnings)
-    for edit, doubted in (("", False), ("# edited\n", True)):
-        Path("svc.py").write_text(Path("svc.py").read_text() + edit)
-        harness.Batcher.from_result("r", warn=(warnings := []).append)
-        assert any("source has changed" in each for each in warnings) == doubted
+    harness.Batcher.from_result("r", warn=(warnings := []).append)
+    assert not any("engine" in each for each in warnings)
+    Path("svc.py").write_text(Path("svc.py").read_text() + "# edited\n")
+    edited = load_named("svc.py", "talks", path="svc.py")
+    for engine in (None, "./svc.py:talks", edited):
+        with pytest.raises(InputError, match=r"svc\.py:talks, or a file .* has changed"):
+            harness.Batcher.from_result("r", engine=engine)
 
 
 def test_one_that_sleeps_is_timed_by_the_wall(here):

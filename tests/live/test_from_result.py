@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import harness
 from harness import Batcher
 from harness.core.errors import InputError
+from harness.live.batcher import Replica
 from harness.records.store import read_result, write_record
 from tests.conftest import ROOT
 from tests.support import cost_model, write_rows
@@ -81,3 +82,11 @@ def test_a_flag_cannot_change_what_was_measured(cli, flag, cause):
     ran = cli("serve", "--from", "out", "--port", 0, flag, 1)
     assert ran.status == 2
     assert cause in ran.err
+
+
+def test_a_server_limits_a_queue_that_the_result_left_open():
+    given = {"trace": "t.jsonl", "manifest": "m.toml", "cost_model": "cost.json"}
+    harness.simulate(policies=["single"], repeats=1, out="open", **given)
+    for result, limits in (("open", (256, 2048)), ("out", (40, None))):
+        conditions = Replica.from_result(result).conditions
+        assert (conditions.max_queue, conditions.max_bulk_queue) == limits

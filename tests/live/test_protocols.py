@@ -254,7 +254,7 @@ def test_a_stalled_reader_of_the_access_log_holds_up_no_call(tmp_path, monkeypat
 
 
 def test_a_key_that_chooses_a_prompt_is_refused_only_where_there_are_prompts():
-    body = b'{"input": "a", "input_type": "query"}'
+    body = b'{"input": "a", "task": "retrieval.query"}'
     assert read_call(body, "input", ["m"], 1, has_prompts=False).texts == ["a"]
     with pytest.raises(ApiError, match="prompt_name"):
         read_call(body, "input", ["m"], 1, has_prompts=True)

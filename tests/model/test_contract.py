@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from harness.core.errors import InputError
 from harness.model.dimensions import check_dimensions, shorten
 from harness.model.download import sha256_of
 from harness.model.load import load_manifest
+from harness.model.manifest import Manifest, read_manifest
 from harness.model.pin import int8
 from harness.model.pin.infer import infer
 from harness.model.pin.init import pin
@@ -287,3 +289,21 @@ def test_outer_whitespace_adds_a_token_only_under_a_stored_manifest(copy, builds
     new, old = Tokenizer(manifest), Tokenizer(replace(manifest, split_whitespace=False))
     assert {new.count(text) for text in ("a b", "a b ", " a b\n", "a \t b")} == {old.count("a b")}
     assert old.count("a b ") == old.count("a b") + 1
+
+
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"mask_token": "c"},
+        {"additional_special_tokens": [{"content": "c", "lstrip": True}]},
+        {"added_tokens_decoder": {"6": {"content": "c", "special": True}}},
+    ],
+)
+def test_a_token_that_only_the_tokenizers_config_declares_is_kept_whole(copy, builds, declared):
+    copy("bert", {"tokenizer_config.json": declared})
+    manifest = read_manifest(pin("model").path)
+    found, expected = Tokenizer(manifest).encode(["acb", "a c b"])
+    assert found.ids.tolist() == expected.ids.tolist()
+    without = replace(manifest, added_tokens=())
+    assert Tokenizer(without).count("acb") < found.length and without.digest != manifest.digest
+    assert msgspec.convert(manifest.as_dict(), Manifest).digest == manifest.digest

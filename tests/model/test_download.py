@@ -53,7 +53,7 @@ def local(tmp_path):
 @pytest.fixture
 def cached(local, tmp_path, monkeypatch):
     """The tiny model as the hub's cache would hold it: links into a folder of blobs."""
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
     repository = tmp_path / "hub" / "models--example--tiny"
     snapshot = repository / "snapshots" / REVISION

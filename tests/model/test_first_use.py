@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from huggingface_hub import constants, hf_api
 
+from harness import Batcher
 from harness.core.errors import InputError
 from harness.model.load import load_manifest
 from harness.model.pin import first_use
@@ -34,8 +35,8 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", address)
         monkeypatch.setattr(socket, "getaddrinfo", partial(only_loopback, socket.getaddrinfo))
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "machine/hub"))
-        monkeypatch.delenv("HF_HUB_CACHE", raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "machine/hub"))
+        monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)
         monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
         yield server
 
@@ -45,7 +46,7 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
     (tmp_path / "texts.txt").write_text("\n".join(texts[1:5]))
 
     def embed(manifest):
-        flags = ["--manifest", manifest, "--out", "v.npy", "--force"]
+        flags = ["--manifest", manifest, "--out", "v.npy", "--force", "--prompt-name", "none"]
         ran = cli("embed", "texts.txt", *flags)
         assert ran.status == 0, ran.err
         np.testing.assert_allclose(np.load(tmp_path / "v.npy"), by_prompt[None][1:5], atol=1e-5)
@@ -66,6 +67,18 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
     shutil.rmtree(tmp_path / "machine")
     shutil.rmtree(tmp_path / "cache")
     embed("sent.toml")
+
+
+def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds):
+    left_out = shutil.ignore_patterns("modules.json", "1_Pooling", "2_Normalize")
+    hub.folder = shutil.copytree(SAVED / "bert", tmp_path / "bare", ignore=left_out)
+    (tmp_path / "texts.txt").write_text("a b")
+    ran = cli("embed", "texts.txt", "--manifest", "example/tiny", "--out", "v.npy")
+    assert (ran.status, (tmp_path / "v.npy").exists()) == (2, False)
+    with pytest.raises(InputError, match=r"Assumed pooling.*manifest init example/tiny"):
+        Batcher("single", "example/tiny")
+    assert cli("manifest", "init", "example/tiny", "--pooling", "cls").status == 0
+    assert cli("embed", "texts.txt", "--manifest", "tiny.toml", "--out", "v.npy").status == 0
 
 
 def test_a_hub_that_stays_busy_is_the_machines_fault(hub, cli):

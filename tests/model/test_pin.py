@@ -76,7 +76,7 @@ def test_a_repository_is_pinned_at_a_commit_with_its_base_models_settings(folder
 
     write_model(snapshot("a/export"), external=True)
     write_model(snapshot("a/base"), stating({"pooling_mode": "lasttoken"}))
-    monkeypatch.setenv("HF_HUB_CACHE", str(folder))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(folder))
     monkeypatch.setattr("huggingface_hub.model_info", model_info)
     assert "its origin, a/base" in pin("a/export").notes[0]
     manifest = load_manifest("export.toml")

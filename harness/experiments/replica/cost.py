@@ -94,12 +94,17 @@ def with_replica(model: CostModel, lineup: Lineup, observer: Observer) -> CostMo
 def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, float, float]:
     """Its CPU time for a call, a text and a token, with the worker about 70% busy; its memory."""
     from harness.experiments.replica.client import Client
-    from harness.experiments.replica.server import serving
+    from harness.experiments.replica.server import measured_prompt, serving
 
     manifest, tokenizer = own.model.manifest, own.model.tokenizer
     engine, threads = own.engine.name, own.engine.threads
     make = partial(
-        Replica, sharing_policy(manifest, engine), manifest, threads=threads, engine=engine
+        Replica,
+        sharing_policy(manifest, engine),
+        manifest,
+        threads=threads,
+        engine=engine,
+        prompt_name=measured_prompt(manifest),
     )
     rows, times_ns = list[list[float]](), list[float]()
     with serving(make, [], tick) as server:

@@ -20,6 +20,7 @@ from harness.live.server.lifecycle import serve
 from harness.machine.child import Child, serve_parent
 from harness.machine.cpus import pin
 from harness.machine.health import MB
+from harness.model.manifest import NO_PROMPT, Manifest
 from harness.options.declared import Options
 
 _TICK_S = 0.5
@@ -34,6 +35,11 @@ class Server:
     @property
     def front_rss_mb(self) -> float:
         return round(float(self.front.memory_info().rss) / MB, 1)
+
+
+def measured_prompt(manifest: Manifest) -> str | None:
+    """Name the prompt that a replay has, where a server would ask for one: it has none."""
+    return NO_PROMPT if manifest.needs_prompt_name else None
 
 
 @contextmanager

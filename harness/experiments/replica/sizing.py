@@ -71,7 +71,7 @@ class Sizer:
         if not has_http():
             return replace(predicted, not_served="the server needs the 'http' extra")
         from harness.experiments.replica.client import Client
-        from harness.experiments.replica.server import serving
+        from harness.experiments.replica.server import measured_prompt, serving
 
         conditions = self.plan.conditions_of(self.policy)
         server_cpus, client_cpus = split_cpus(conditions.workers * conditions.threads)
@@ -80,7 +80,8 @@ class Sizer:
         own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
         tick = observer.during("confirming on the real server")
         observer.note("Confirming the choice on the real server, over HTTP on loopback.")
-        make = partial(Replica.from_result, folder, warn=unheard)
+        prompt_name = measured_prompt(own.model.manifest)
+        make = partial(Replica.from_result, folder, prompt_name=prompt_name, warn=unheard)
         try:
             with serving(make, server_cpus, tick) as server:
                 client = Client(server, own.model, client_cpus, tick)

@@ -16,12 +16,13 @@ import msgspec
 from harness.core.request import TOO_MANY_INPUTS
 from harness.live.calls import INVALID
 from harness.live.server.errors import ApiError, invalid
+from harness.model.manifest import InputType
 
 _CHANGE_VECTORS = (
     *("dimensions", "normalize", "prompt_name", "truncate", "truncate_prompt_tokens"),
     *("truncation_direction", "truncation_side"),
 )
-_CHOOSE_PROMPTS = ("input_type", "text_type", "task", "task_type")
+_CHOOSE_PROMPTS = ("text_type", "task", "task_type")
 _PROMPT = "Send prompt_name, with one of the manifest's prompts."
 _TRUNCATE = "Send truncate or truncate_prompt_tokens."
 _NORMALIZE = "Send normalize."
@@ -63,6 +64,8 @@ def read_call(
 ) -> ParsedCall:
     given = json_object(body, texts_key)
     model = served_name(given.pop("model", None) or names[0], names)
+    if (prompt_name := _prompt_name(given, model, names, has_prompts)) is not None:
+        given["prompt_name"] = prompt_name
     encoding = given.pop("encoding_format", None)
     if encoding not in (None, "float", "base64"):
         raise invalid("encoding_format", f"is {reprlib.repr(encoding)}. Give float or base64.")
@@ -99,7 +102,8 @@ def _example(texts_key: str) -> str:
 
 
 def served_name(name: object, names: Sequence[str]) -> str:
-    if name not in names:
+    """Check a call's model, which is NAME or NAME:PROMPT."""
+    if name not in names and not (isinstance(name, str) and name.rpartition(":")[0] in names):
         raise ApiError(
             404,
             "model_not_found",
@@ -108,6 +112,26 @@ def served_name(name: object, names: Sequence[str]) -> str:
             "model",
         )
     return str(name)
+
+
+def _prompt_name(
+    given: dict[str, Any], model: str, names: Sequence[str], has_prompts: bool
+) -> str | None:
+    """Take the prompt's name out of a call, which may give it in any of three places."""
+    asked = {key: given.pop(key, None) for key in ("prompt_name", "input_type")}
+    asked["model"] = None if model in names else model.rpartition(":")[2]
+    if asked["input_type"] == "" or not has_prompts:  # Every kind of text is read alike.
+        del asked["input_type"]
+    asked = {key: name for key, name in asked.items() if name is not None}
+    if not asked:
+        return None
+    first, chosen = next(iter(asked.items()))
+    for key, name in asked.items():
+        if not isinstance(name, str):
+            raise invalid(key, "must be a string.")
+        if name != chosen:
+            raise invalid(key, f"names another prompt than {first} does. Leave one of them out.")
+    return InputType(chosen) if [*asked] == ["input_type"] else str(chosen)
 
 
 def texts_in(given: object, key: str, max_inputs: int) -> list[str]:
@@ -140,8 +164,6 @@ def _options(fields: dict[str, Any]) -> dict[str, Any]:
     deadline_ms = fields.get("deadline_ms", 1)
     if not (type(deadline_ms) in (int, float) and 0 < deadline_ms <= 1e9):
         raise invalid("deadline_ms", "must be a number of milliseconds, above 0.")
-    if not isinstance(fields.get("prompt_name", ""), str):
-        raise invalid("prompt_name", "must be a string.")
     keys = ("dimensions", "deadline_ms", "prompt_name", "normalize")
     return {key: fields.get(key) for key in keys} | {"class_name": fields.get("class")}
 

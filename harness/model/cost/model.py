@@ -48,7 +48,7 @@ class CostKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def path(self) -> Path:
         """Its place in the cache."""
-        name = hashlib.sha256(repr(self).replace(", engine=''", "").encode()).hexdigest()[:16]
+        name = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         return cache_folder() / "costs" / f"{name}.json"
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from harness.core.batch import Layout, LayoutKind
 from harness.core.errors import InputError, NotVectors
 from harness.model.batches import Pass
+from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
 from harness.model.pooling import Floats
 
@@ -137,12 +138,21 @@ class Engine(Generic[Input]):
 
     @final
     def check_prompt(self, name: str | None) -> None:
-        if name is not None and not self.applies_manifest:
+        """Refuse to make vectors that a user keeps, unless their prompt is beyond doubt."""
+        manifest = self.model.manifest
+        if not self.applies_manifest and name not in (None, NO_PROMPT):
             raise InputError(
                 f"engine {self.name} gets each text as it is, so no prompt can be named. "
                 "Put the prompt in the text, or in the function."
             )
-        self.model.manifest.prompt(name)
+        if self.applies_manifest and name is None and manifest.needs_prompt_name:
+            names = ", ".join(each for each, prompt in manifest.prompts.items() if prompt)
+            raise InputError(
+                f"manifest {manifest.name} has one prompt for queries and another for documents, "
+                f"and no default. Choose {names} or {NO_PROMPT}: with --prompt-name, or in a call "
+                "with prompt_name."
+            )
+        manifest.prompt(name)
 
     @final
     def encode(self, inputs: list[Input], layout: Layout) -> Floats:
@@ -158,7 +168,7 @@ class Engine(Generic[Input]):
         found: Any = self.run(inputs, layout)
         found = list(found) if isinstance(found, Iterator) else found
         try:
-            vectors = np.asarray(found, np.float32)
+            vectors = np.asarray(_detached(found), np.float32)
             what = f"shape {vectors.shape}" if vectors.ndim else f"a {type(found).__name__}"
         except Exception:
             vectors, what = np.empty(0, np.float32), f"a {type(found).__name__} that is no array"
@@ -172,3 +182,10 @@ class Engine(Generic[Input]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker's copy has nothing loaded."""
         return self.origin.open if self.origin else type(self), (self.model, self.threads)
+
+
+def _detached(found: Any) -> Any:
+    """Make PyTorch's tensors readable: NumPy refuses gradients, bfloat16 and a GPU's memory."""
+    if isinstance(found, list | tuple):
+        return [_detached(row) if hasattr(row, "detach") else row for row in found]
+    return found.detach().cpu().float() if hasattr(found, "detach") else found

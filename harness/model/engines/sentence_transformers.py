@@ -1,20 +1,23 @@
 """The model as sentence-transformers runs it on PyTorch, whatever its architecture.
 
-The library tokenises, pads, runs and pools. The manifest chooses the prompt, limit and pooling.
+The library tokenises, pads, runs and pools. The manifest chooses the prompt, limit and pooling,
+and the library must give the token IDs that the manifest's own tokenizer does.
 """
 
 import os
-from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from harness.core.batch import Layout
 from harness.core.errors import InputError, MachineError, missing_extra
+from harness.model.download import hub_folder
 from harness.model.engines.engine import Engine
+from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokens, lowercase_first
@@ -30,6 +33,15 @@ _EXPORTED_FROM = {
 """By its digest, the weights behind the built-in manifest's ONNX file."""
 _POOLING = {"mean": "mean", "cls": "cls", "last": "lasttoken"}
 _BETWEEN = b"\xff"  # No UTF-8 has it.
+_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*model*.safetensors"]
+"""All that the library may read. For a missing file it takes defaults, and says nothing."""
+_EXPORTS = ["onnx/*", "openvino/*"]
+_PROBES = (
+    "",
+    "Where is Pump P7? It's in HALL 2, isn't it (since 1999-12-31)...",
+    "Größe, café, İstanbul, Привет, Ελλάδα, 东京の天気, 한국어, مرحبا, ﬁn ½ 🙂",
+    "  two  spaces,\ta tab\nand a line break ",
+)
 
 
 class SentenceTransformers(Engine[tuple[str, str]]):
@@ -93,6 +105,8 @@ class SentenceTransformers(Engine[tuple[str, str]]):
         manifest, loaded = self.model.manifest, self._open()
         loaded.max_seq_length, loaded.truncate_dim = manifest.max_length, None
         loaded.tokenizer.truncation_side = manifest.truncation_side
+        loaded.tokenizer.padding_side = "right"  # On the left, it moves a text's positions.
+        loaded[0].processing_kwargs = {}  # A length in these would go before the manifest's.
         if manifest.lowercase:
             lowercase_first(loaded.tokenizer.backend_tokenizer)
         if manifest.pooling != "none":  # Or else its own modules do what the export's graph does.
@@ -101,24 +115,46 @@ class SentenceTransformers(Engine[tuple[str, str]]):
             while len(loaded) > 1:
                 del loaded[len(loaded) - 1]
             loaded.append(modules.Pooling(size, mode, manifest.include_prompt))
+        self._compare_tokens(loaded)
         return loaded
+
+    def _compare_tokens(self, loaded: Any) -> None:
+        """Refuse a library that reads a padded batch of probe texts otherwise than we do."""
+        manifest = self.model.manifest
+        size = loaded[0].auto_model.get_input_embeddings().num_embeddings
+        added = [token for token, at in loaded.tokenizer.get_added_vocab().items() if at < size]
+        texts = [*_PROBES, *(f"a {token} b{token}" for token in added)]
+        overlong = "a " * manifest.max_length + "b c"
+        ours = self.model.tokenizer.under(replace(manifest, overlong="truncate"))
+        for batch in (texts, [overlong]):
+            found = loaded.preprocess(batch)
+            rows = zip(found["input_ids"].tolist(), found["attention_mask"].tolist(), strict=True)
+            for text, own, (ids, mask) in zip(
+                batch, ours.encode(batch, NO_PROMPT), rows, strict=True
+            ):
+                if ids[: sum(mask)] != own.ids.tolist():
+                    raise InputError(
+                        f"engine {self.name} reads {text[:40]!r} as other tokens than manifest "
+                        f"{manifest.name} does, so its vectors would differ from other engines'. "
+                        "Pin the model again with `batch-budget manifest init`. If they still "
+                        "differ, call the library in a function: --engine FILE.py:NAME."
+                    )
 
     def _open(self) -> Any:
         pinned = self.model.manifest.model
         place, revision = _EXPORTED_FROM.get(pinned.sha256, (pinned.repository, pinned.revision))
-        place = place or str((self.model.files.config or self.model.files.tokenizer).parent)
-        make = partial(
-            import_module("sentence_transformers").SentenceTransformer,
-            place,
-            revision=revision,
-            device="cpu",
-            trust_remote_code=os.environ.get(TRUST) == "1",
-        )
-        settings = {"dtype": "float32", "use_safetensors": True}
-        with suppress(Exception):  # Only what is missing costs the network.
-            return make(model_kwargs=dict(settings), local_files_only=True)
+        if place and revision:
+            folder = hub_folder(place, revision, _FILES, _EXPORTS)
+        else:
+            folder = (self.model.files.config or self.model.files.tokenizer).parent
+            place = str(folder)
         try:
-            return make(model_kwargs=dict(settings))
+            return import_module("sentence_transformers").SentenceTransformer(
+                str(folder),
+                device="cpu",
+                trust_remote_code=os.environ.get(TRUST) == "1",
+                model_kwargs={"dtype": "float32", "use_safetensors": True},
+            )
         except Exception as error:  # The libraries share no narrower base class.
             if "trust_remote_code" in str(error):
                 raise InputError(

@@ -58,6 +58,7 @@ def sample_rows(manifest: Manifest, network: Network) -> Rows:
         prompts={},
         lowercase=False,
         split_whitespace=False,
+        added_tokens=(),
         max_length=longest,
         overlong="truncate",
         truncation_side="right",

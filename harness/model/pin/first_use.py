@@ -5,17 +5,41 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from harness.core.errors import InputError
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
+
+_HARMLESS = ("Assumed prefix:", "Assumed max_length:")
+"""A prompt has a rule of its own, and a text that is over the limit is refused."""
 
 
 def manifest_of(repository: str, any_architecture: bool = False) -> Path:
     """The repository's manifest. Only the first use needs the network."""
-    path = cache_folder() / "manifests" / f"{repository.replace('/', '--')}.toml"
+    path = _path_of(repository)
     if not path.is_file():
         _pin(repository, path, any_architecture)
     _repeat_assumptions(repository, path)
     return path
+
+
+def refuse_assumptions(repository: str) -> None:
+    """Refuse a pinned repository whose files leave open which vector a text gets."""
+    found = [line for line in _assumptions(_path_of(repository)) if not line.startswith(_HARMLESS)]
+    if found:
+        raise InputError(
+            f"the files of {repository} do not settle its vectors. {' '.join(found)} Write a "
+            f"manifest with `batch-budget manifest init {repository}`, check it against the "
+            "model's card, and give that file as the manifest."
+        )
+
+
+def _path_of(repository: str) -> Path:
+    return cache_folder() / "manifests" / f"{repository.replace('/', '--')}.toml"
+
+
+def _assumptions(path: Path) -> list[str]:
+    lines = path.read_text("utf-8", "replace").split("\n")
+    return [line.removeprefix("# ") for line in lines if line.startswith("# Assumed")]
 
 
 def _pin(repository: str, path: Path, any_architecture: bool) -> None:
@@ -40,6 +64,5 @@ def _pin(repository: str, path: Path, any_architecture: bool) -> None:
 @cache
 def _repeat_assumptions(repository: str, path: Path) -> None:
     """Once in each process: its comments are its assumptions, and nobody reads them in a cache."""
-    for line in path.read_text("utf-8", "replace").split("\n"):
-        if line.startswith("#"):
-            print(f"{repository}: {line.removeprefix('# ')}", file=sys.stderr)
+    for line in _assumptions(path):
+        print(f"{repository}: {line}", file=sys.stderr)

@@ -58,11 +58,12 @@ def infer(
         return infer(source, choose_graph(source, None), settings_from, given)
     graph_pools = pooling.value == "none"
     settings = _settings(found, flags, pooling, weights.graph)
-    if found.wraps_in_chat and not (any_architecture or graph_pools or "pooling" in flags):
+    if found.wraps_in_chat and not (graph_pools or "pooling" in flags):
         raise InputError(
             f"{source.name} has a chat template and no modules.json, so sentence-transformers "
-            "wraps each text in a chat, and batch-budget does not. Use --engine "
-            "sentence-transformers; or, for the bare texts, give `manifest init` --pooling."
+            "wraps each text in a chat, and batch-budget does not. Call the library in a "
+            "function, with --engine FILE.py:NAME; or, for the bare texts, give `manifest init` "
+            "--pooling."
         )
     limit, length = found.position_limit(), settings["max_length"]
     if limit and length.value > limit and not found.is_rotary:

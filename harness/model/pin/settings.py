@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from msgspec import Struct, field
+import tokenizers
+from msgspec import Struct, field, to_builtins
 
 from harness.core.errors import InputError
-from harness.model.manifest import MAX_LENGTH_LIMIT
+from harness.model.manifest import MAX_LENGTH_LIMIT, AddedToken
 from harness.model.pin.pipeline import MODEL_FILE, Pipeline, Unsupported
+from harness.model.tokenizer import read_tokenizer
 
 # These count positions from the padding ID plus one, as fairseq did.
 _OFFSET_FAMILIES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
@@ -95,7 +97,7 @@ class ModelSettings:
             return Setting(model.prompts[name] or "", MODEL_FILE)
         if offered := [prompt for prompt in self.prompts().value.values() if prompt]:
             choices = " or ".join(f'"{prompt}"' for prompt in dict.fromkeys(offered))
-            remedy = "give --prefix, or a prompt's name with each call"
+            remedy = "choose one with --prompt-name"
             return Setting("", f"the model mentions {choices}; {remedy}", True)
         return Setting("", "none is declared")
 
@@ -160,6 +162,8 @@ class ModelSettings:
         splits = "WhitespaceSplit" in str(self._tokenizer.pre_tokenizer)
         if kind.removesuffix("Fast") in _SPLITTING.values() and not splits:
             found["split_whitespace"] = Setting(True, f"transformers' {kind}")
+        if added := self._added_tokens():
+            found["added_tokens"] = Setting(to_builtins(added), "tokenizer_config.json")
         if (side := self.truncation_side()).value == "left":
             found["truncate_prompt"] = Setting(True, side.origin)
         if self._stated.has("Pooling") and not self._stated.pooling[2] and not graph_pools:
@@ -167,6 +171,30 @@ class ModelSettings:
         if self._stated.model.truncate_dim is not None:
             found["truncate_dim"] = Setting(self._stated.model.truncate_dim, MODEL_FILE)
         return found
+
+    def _added_tokens(self) -> list[AddedToken]:
+        """List the tokens that transformers keeps whole, and that tokenizer.json would split."""
+        source, file = self._own.source, self._own.transformer_file("tokenizer_config.json")
+        config = source.read(file, dict[str, Any]) or {}
+        numbered = source.convert(file, config.get("added_tokens_decoder") or {}, dict[str, Any])
+        if not numbered:  # Older models name them in a file of their own.
+            older = self._own.transformer_file("special_tokens_map.json")
+            config |= source.read(older, dict[str, Any]) or {}
+        named = [value for key, value in config.items() if key.endswith("_token")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            more = config.get(key) or ()
+            named += more.values() if isinstance(more, dict) else more
+        listed = {token.content for token in self._tokenizer.added_tokens}
+        found: dict[str, AddedToken] = {}
+        # New tokens get the next free IDs, so their order counts.
+        in_order = [numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))]
+        for entry in (*in_order, *named):
+            given = entry if isinstance(entry, dict) else {"content": entry}
+            if isinstance(content := given.get("content"), str) and content not in {"", *listed}:
+                keys = {key: given[key] for key in AddedToken.__struct_fields__ if key in given}
+                if entry in in_order or self._vocabulary.token_to_id(content) is not None:
+                    found.setdefault(content, source.convert(file, keys, AddedToken))
+        return list(found.values())
 
     def pad_id(self) -> Setting:
         """The tokenizer's word comes first: multilingual MiniLM pads with 1, its config says 0."""
@@ -222,6 +250,10 @@ class ModelSettings:
                 differing.append(key)
         for key in differing:
             yield f"{self._tokenizer_file} is right, where {key} in {file} says otherwise"
+
+    @cached_property
+    def _vocabulary(self) -> tokenizers.Tokenizer:
+        return read_tokenizer(self._own.source.path(self._tokenizer_file))
 
     @cached_property
     def _tokenizer(self) -> _TokenizerFile:

@@ -21,11 +21,12 @@ def as_toml(inferred: Inferred, folder: Path) -> bytes:
     for key, setting in inferred.settings.items():
         if setting.assumed:
             parts.append(_comment(f" {key}: {setting.origin}"))
-        if key != "prompts":
+        if key not in ("prompts", "added_tokens"):
             parts.append(tomli_w.dumps({key: setting.value}))
     rest = {key: getattr(manifest, key) for key in _SHOWN_DEFAULTS}
     tables = {
         "prompts": manifest.prompts,
+        "added_tokens": msgspec.to_builtins(manifest.added_tokens),
         "model": _table(manifest.model, folder),
         "config": manifest.config and _table(manifest.config, folder),
         "dense": [_table(module, folder) for module in manifest.dense],
