@@ -33,6 +33,8 @@ _OWN_BYTES = 65_536
 """What a connection may hold besides, so that a small call never lacks memory."""
 _READ_BUFFER = memoryview(bytearray(32_768))
 """Reads are small, since every connection may have one before any memory can be freed."""
+_PART_BYTES = 64
+"""What Python needs to keep a part of a body, however short."""
 _GRACE_S = 0.5
 """A client has this long to send its call, however many others want its place."""
 _LAST_CALL_S = 5
@@ -211,15 +213,16 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         """Read a request's body, within the limits on its size, its time and the shared memory."""
         if (request.content_length or 0) > max_bytes:
             raise too_large(max_bytes)
-        parts, timeout_s = bytearray(), self._shared.timeout_s
+        parts, timeout_s = list[bytes](), self._shared.timeout_s
         self._wait(math.inf)  # The time is kept here, since a 408 can be sent.
         try:
             async with asyncio.timeout(timeout_s) as self._body_timer:
                 async for part in request.content.iter_any():
-                    parts += part
-                    if len(parts) > max_bytes:
+                    if request.content.total_bytes > max_bytes:
                         raise too_large(max_bytes)
-            return bytes(parts)
+                    parts.append(part)  # One growing buffer would leave as much again in holes.
+                    self.hold(_PART_BYTES)
+            return b"".join(parts)
         except TimeoutError:
             late = f"the body did not arrive in {timeout_s:g} s. Send it again."
             raise self._body_error or ApiError(408, "body_timeout", late) from None

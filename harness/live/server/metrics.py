@@ -92,6 +92,7 @@ class Exporter(Collector):
             ("padding_share", "Padding's share of all positions so far.", stats.padding_share),
             ("ready_workers", "Workers that can run a batch.", stats.ready_workers),
             ("connections", "Open connections.", len(self._connections.open)),
+            ("held_bytes", "The shared memory that they hold.", self._connections.held_bytes),
             ("queue_depth", "Texts that no worker has started.", stats.queue_depth),
             ("oldest_waiting_seconds", "The oldest one's age.", stats.oldest_waiting_ms / 1000),
         ):
