@@ -47,7 +47,7 @@ def send(server):
         yield send
         assert server.metric("held_bytes") <= SHARED_BYTES
         assert server.front.memory_info().rss < server.rss_at_start + 2 * SHARED_BYTES
-        assert server.ask({"input": "a"})[0] == 200
+        assert server.ask(path="/health")[0] == 200
     until(lambda: server.metric("connections") == 1)
     assert server.metric("held_bytes") == 0
 
@@ -84,4 +84,7 @@ def test_inflated_calls_in_the_queue_are_counted_and_leave_room_for_small_ones(s
     until(lambda: len(select.select(clients, [], [], 0)[0]) >= 7)
     for refused in select.select(clients, [], [], 0)[0]:
         assert refusal(reply_on(refused)) == (429, "queue_full")
-    assert server.metric("held_bytes") > SHARED_BYTES / 4
+    server.await_queue(10)
+    assert server.metric("held_bytes") > SHARED_BYTES / 2
+    send({"input": "a"})
+    server.await_queue(11)

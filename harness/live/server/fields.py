@@ -18,29 +18,33 @@ from harness.live.calls import INVALID
 from harness.live.server.errors import ApiError, invalid
 from harness.model.manifest import InputType
 
-_CHANGE_VECTORS = (
-    *("dimensions", "normalize", "prompt_name", "truncate", "truncate_prompt_tokens"),
-    *("truncation_direction", "truncation_side"),
+_HONOURED = (
+    *("dimensions", "normalize", "prompt_name", "input_type", "deadline_ms", "truncate"),
+    *("truncate_prompt_tokens", "truncation_direction", "truncation_side"),
 )
-_CHOOSE_PROMPTS = ("text_type", "task", "task_type")
+_CHOOSE_PROMPTS = ("input_type", "text_type", "task", "task_type", "is_query")
 _PROMPT = "Send prompt_name, with one of the manifest's prompts."
 _TRUNCATE = "Send truncate or truncate_prompt_tokens."
 _NORMALIZE = "Send normalize."
+_DIMENSIONS = "Send dimensions."
 _LEAVE_OUT = "Leave it out."
 # Other servers' keys: the remedy, and then the values that ask for what is done here anyway.
 _FOREIGN: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(_CHOOSE_PROMPTS, (_PROMPT, "")),
+    **dict.fromkeys(_CHOOSE_PROMPTS[1:], (_PROMPT, "")),
     **dict.fromkeys(("instruct", "instruction", "prompt", "prefix"), (_PROMPT, "")),
     **dict.fromkeys(("truncation", "auto_truncate", "max_length"), (_TRUNCATE,)),
     **dict.fromkeys(("normalized", "normalize_embeddings", "embd_normalize"), (_NORMALIZE,)),
     **dict.fromkeys(("use_activation", "activation"), (_NORMALIZE,)),
-    **dict.fromkeys(("output_dimension", "output_dimensionality"), ("Send dimensions.",)),
+    **dict.fromkeys(("output_dimension", "output_dimensionality"), (_DIMENSIONS,)),
+    **dict.fromkeys(("truncate_dim", "dim", "dims"), (_DIMENSIONS,)),
     **dict.fromkeys(
         ("embed_dtype", "output_dtype", "embedding_type", "embedding_types", "precision"),
         ("Vectors are float32. Leave it out.", "float", "float32", ["float"]),
     ),
     **dict.fromkeys(("pooling", "pooling_type"), ("The manifest sets the pooling. Leave it out.",)),
-    "parameters": ("Put its keys beside the texts.", {}),
+    **dict.fromkeys(
+        ("parameters", "extra_body", "encode_kwargs"), ("Put its keys beside the texts.", {})
+    ),
     "add_special_tokens": (_LEAVE_OUT, True),
     "late_chunking": (_LEAVE_OUT, False),
     "endianness": (_LEAVE_OUT, "little", "native"),
@@ -70,12 +74,8 @@ def read_call(
     if encoding not in (None, "float", "base64"):
         raise invalid("encoding_format", f"is {reprlib.repr(encoding)}. Give float or base64.")
     texts = texts_in(given.pop(texts_key, None), texts_key, max_inputs)
-    if not given:
-        return ParsedCall(texts, model, encoding == "base64", {})
     fields = {key: value for key, value in given.items() if value is not None}
-    _refuse_unsupported(
-        {k: v for k, v in fields.items() if has_prompts or k not in _CHOOSE_PROMPTS}
-    )
+    _refuse_unsupported(fields, has_prompts)
     options = _options(fields) | _truncation(fields)
     asked = {name: value for name, value in options.items() if value is not None}
     return ParsedCall(texts, model, encoding == "base64", asked)
@@ -191,19 +191,26 @@ def _truncation(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _refuse_unsupported(fields: dict[str, Any]) -> None:
+def _refuse_unsupported(fields: dict[str, Any], has_prompts: bool) -> None:
     for key, value in fields.items():
-        if key in _FOREIGN:
-            remedy, *harmless = _FOREIGN[key]
+        meant = known_key(key)
+        if meant is None or (meant in _CHOOSE_PROMPTS and not has_prompts):
+            continue
+        if meant in _FOREIGN:
+            remedy, *harmless = _FOREIGN[meant]
             if value not in harmless:
-                raise invalid(key, f"would change the vector, and is not supported. {remedy}")
-        elif len(key) <= _LONGEST_KEY and (meant := _misspelt(key)):
+                raise invalid(meant, f"would change the vector, and is not supported. {remedy}")
+        elif meant != key:
             raise ApiError(
                 400, INVALID, f"the key {key!a} is unknown. Did you mean {meant}?", meant
             )
 
 
+def known_key(key: str) -> str | None:
+    """Find the key, ours or another server's, that this one is or nearly spells."""
+    return _nearest_key(key.lower()) if len(key) <= _LONGEST_KEY else None
+
+
 @lru_cache(256)
-def _misspelt(key: str) -> str | None:
-    near = get_close_matches(key.lower(), _CHANGE_VECTORS, n=1, cutoff=0.85)
-    return near[0] if near and near[0] != key else None
+def _nearest_key(key: str) -> str | None:
+    return next(iter(get_close_matches(key, [*_HONOURED, *_FOREIGN], n=1, cutoff=0.85)), None)
