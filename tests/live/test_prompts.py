@@ -121,3 +121,24 @@ def test_retrieval_gives_questions_and_passages_their_own_prompts(e5, monkeypatc
         assert found == pytest.approx(
             harness.embed([text], manifest=e5, prompt_name=name), abs=1e-5
         )
+
+
+def test_a_served_result_takes_a_default_prompt_and_lists_the_others(e5, expected, tmp_path):
+    harness.run(
+        trace="article", load=50, manifest=e5, policy="single", repeats=1, out=tmp_path / "r"
+    )
+    with serving(tmp_path, "--from", "r", "--prompt-name", "passage") as server:
+        assert (
+            np.array(server.ask({"input": TEXT})[1]["data"][0]["embedding"]) == expected["passage"]
+        )
+        assert server.ask({"inputs": "a"}, "/tokenize")[1][0][1]["text"] == "passage"
+        listed = [model["id"] for model in server.ask(None, "/v1/models")[1]["data"]]
+        assert listed == ["minilm", "minilm:query", "minilm:passage"]
+
+
+@pytest.mark.slow
+def test_tune_confirms_such_a_model_on_its_real_server(e5, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
+    few = {"candidates": 1, "finalists": 1, "repeats": 1, "workers": 1, "threads": 1}
+    result = harness.tune(trace="article", manifest=e5, slo="p95=5000", out=tmp_path / "r", **few)
+    assert result.sizing.basis == "served"

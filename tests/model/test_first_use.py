@@ -56,12 +56,11 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
     assert "The hub answered 429" in said
     assert f"at commit {REVISION}" in said
     assert 'pooling = "last" (1_Pooling/config.json)' in said
-    assert 'Assumed prefix: the model mentions "c " or "a b "' in said
+    assert "Assumed prefix" not in said  # It must be chosen, and was.
 
     asked = len(hub.asked)
-    first_use._repeat_assumptions.cache_clear()  # As in a new process.
     said = embed("example/tiny")
-    assert ("Pinned" in said, "Assumed prefix" in said, len(hub.asked)) == (False, True, asked)
+    assert ("Pinned" in said, len(hub.asked)) == (False, asked)
 
     shutil.copy(tmp_path / "cache/manifests/example--tiny.toml", tmp_path / "sent.toml")
     shutil.rmtree(tmp_path / "machine")
@@ -69,7 +68,7 @@ def test_a_repository_is_pinned_once_and_its_manifest_works_elsewhere(hub, cli, 
     embed("sent.toml")
 
 
-def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds):
+def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds, capsys):
     left_out = shutil.ignore_patterns("modules.json", "1_Pooling", "2_Normalize")
     hub.folder = shutil.copytree(SAVED / "bert", tmp_path / "bare", ignore=left_out)
     (tmp_path / "texts.txt").write_text("a b")
@@ -77,6 +76,9 @@ def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds
     assert (ran.status, (tmp_path / "v.npy").exists()) == (2, False)
     with pytest.raises(InputError, match=r"Assumed pooling.*manifest init example/tiny"):
         Batcher("single", "example/tiny")
+    first_use._repeat_assumptions.cache_clear()  # As in a new process.
+    load_manifest("example/tiny")  # For a measurement, it is only said again.
+    assert "example/tiny: Assumed pooling" in capsys.readouterr().err
     assert cli("manifest", "init", "example/tiny", "--pooling", "cls").status == 0
     assert cli("embed", "texts.txt", "--manifest", "tiny.toml", "--out", "v.npy").status == 0
 

@@ -105,6 +105,7 @@ def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, f
         threads=threads,
         engine=engine,
         prompt_name=measured_prompt(manifest),
+        max_queue=1_000_000,  # A stall of the machine must not refuse a call.
     )
     rows, times_ns = list[list[float]](), list[float]()
     with serving(make, [], tick) as server:

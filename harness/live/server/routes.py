@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
 from harness.core.request import SMALL_CALL
 from harness.live.batcher import Replica
@@ -55,10 +56,11 @@ class Routes:
         self._api_key, self._recorder, self._access_log = api_key, recorder, access_log
         self._metrics = Exporter(batcher, connections)
         manifest = batcher.contender.model.manifest
-        self._listed = list(dict.fromkeys([batcher.model, *limits.aliases]))
-        self._names = list(
-            dict.fromkeys([*self._listed, manifest.model.repository or batcher.model])
-        )
+        names = list(dict.fromkeys([batcher.model, *limits.aliases]))
+        prompts = manifest.prompts if batcher.contender.engine.applies_manifest else {}
+        self._listed = [*names, *(f"{name}:{prompt}" for name in names for prompt in prompts)]
+        self._names = list(dict.fromkeys([*names, manifest.model.repository or batcher.model]))
+        self._prompted = replace(manifest, prefix=manifest.prompt(limits.prompt_name))
         self._info = tei_info(manifest, limits.max_inputs, connections.most) | what_runs(batcher)
         self._normalises = manifest.normalize
         self._tokenising = ThreadPoolExecutor(1, "tokenize")
@@ -169,7 +171,7 @@ class Routes:
     async def _tokenize(self, request: web.Request) -> web.Response:
         connection, model = _connection(request), self._batcher.contender.model
         texts, prompt, special = read_tokenize(
-            await self._body(request), model.manifest, self._limits.max_inputs
+            await self._body(request), self._prompted, self._limits.max_inputs
         )
         # One text's tokens are held at a time: at most one for each byte, and a copy of the text.
         longest = max(len(text.encode()) for text in texts)

@@ -8,6 +8,7 @@ from pathlib import Path
 from harness.core.errors import InputError
 from harness.files.atomic import write_atomically
 from harness.files.places import cache_folder
+from harness.model.manifest import read_manifest
 
 _HARMLESS = ("Assumed prefix:", "Assumed max_length:")
 """A prompt has a rule of its own, and a text that is over the limit is refused."""
@@ -65,4 +66,5 @@ def _pin(repository: str, path: Path, any_architecture: bool) -> None:
 def _repeat_assumptions(repository: str, path: Path) -> None:
     """Once in each process: its comments are its assumptions, and nobody reads them in a cache."""
     for line in _assumptions(path):
-        print(f"{repository}: {line}", file=sys.stderr)
+        if not (line.startswith("Assumed prefix:") and read_manifest(path).needs_prompt_name):
+            print(f"{repository}: {line}", file=sys.stderr)
