@@ -137,8 +137,7 @@ def test_a_served_result_takes_a_default_prompt_and_lists_the_others(e5, expecte
 
 
 @pytest.mark.slow
-def test_tune_confirms_such_a_model_on_its_real_server(e5, tmp_path, monkeypatch):
-    monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path / "cache"))
-    few = {"candidates": 1, "finalists": 1, "repeats": 1, "workers": 1, "threads": 1}
-    result = harness.tune(trace="article", manifest=e5, slo="p95=5000", out=tmp_path / "r", **few)
-    assert result.sizing.basis == "served"
+def test_tune_confirms_such_a_model_on_its_real_server(e5, cli):
+    few = ("--candidates", 1, "--finalists", 1, "--repeats", 1, "--workers", 1, "--threads", 1)
+    ran = cli("tune", "--trace", "article", "--manifest", e5, "--slo", "p95=5000", *few, "--json")
+    assert ran.json["tuning"]["sizing"]["basis"] == "served"
