@@ -16,13 +16,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness.core.errors import HarnessError, PolicyError
+from harness.core.errors import HarnessError
 from harness.core.words import flag_values
 from harness.machine.child import die_with
-from harness.machine.pulse import Pulse, say_farewell, start_pulse
+from harness.machine.pulse import LOOK_S, Pulse, beating
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _LEAVING_S = 3
 _SHOW_CURSOR = "\x1b[?25h\n"
 
@@ -52,31 +51,27 @@ def supervised(words: Sequence[str]) -> Iterator[None]:
     if not names_users_policy(words):
         yield
         return
-    (heard, told), (lifeline, held) = os.pipe(), os.pipe()
+    pulse, (lifeline, held) = Pulse(), os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     if child := os.fork():
-        os.close(told)
-        error = _supervise(child, Pulse(heard))
-        from harness.cli.app import fail
+        try:
+            os._exit(_supervise(child, pulse))
+        except HarnessError as error:
+            from harness.cli.app import fail
 
-        fail(error)
+            print(_SHOW_CURSOR if sys.stderr.isatty() else "", end="", file=sys.stderr)
+            fail(error)
     os.setsid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
-    os.close(heard)
     os.close(held)
     die_with(lifeline)
-    start_pulse(told)
-    status = 1
-    try:
-        yield
-    except SystemExit as ending:
-        status = int(ending.code or 0)
-        raise
-    finally:
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):
-                stream.flush()
-        say_farewell(told, status)
+    with beating(pulse.descriptor):
+        try:
+            yield
+        finally:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError):
+                    stream.flush()
 
 
 def _pass_on(child: int, number: int) -> None:
@@ -90,41 +85,28 @@ def _stop_together(child: int) -> None:
     _pass_on(child, signal.SIGCONT)
 
 
-def _supervise(child: int, pulse: Pulse) -> PolicyError:
-    """Returns only if a policy is at fault."""
+def _supervise(child: int, pulse: Pulse) -> int:
+    """Wait for the child's exit status. Raises PolicyError if a policy is at fault."""
     for number in _PASSED_ON:
         signal.signal(number, lambda number, _frame: _pass_on(child, number))
     signal.signal(signal.SIGTSTP, lambda _number, _frame: _stop_together(child))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
     leaves_by_s = math.inf
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        if pulse.farewell_status is not None:
+        if pulse.status is not None:
             leaves_by_s = min(leaves_by_s, time.monotonic() + _LEAVING_S)
             if time.monotonic() > leaves_by_s:  # A policy's own thread keeps it alive.
-                os._exit(pulse.farewell_status)
-        if pulse.ended:
-            time.sleep(0.01)
-        elif select.select([pulse], [], [], 1)[0] and (error := pulse.listen()):
+                return pulse.status
+        select.select([pulse], [], [], LOOK_S if pulse.status is None else 0.01)
+        try:
+            pulse.check(child)
+        except HarnessError:
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
-            print(_SHOW_CURSOR * sys.stderr.isatty(), end="", file=sys.stderr)
-            return error
+            raise
     for number in _PASSED_ON:
         signal.signal(number, signal.SIG_DFL)
-    while not pulse.ended and select.select([pulse], [], [], 0)[0]:
-        pulse.listen()
-    status = os.waitstatus_to_exitcode(ended[1])
-    if -status in _CRASHES:
-        return PolicyError(
-            f"the process crashed with {signal.Signals(-status).name}, most likely in policy "
-            f"{pulse.policy}. To see where, set PYTHONFAULTHANDLER=1."
-        )
+    pulse.check_ending(status := os.waitstatus_to_exitcode(ended[1]))
     if status < 0:
         os.kill(os.getpid(), -status)
-        status = 128 - status
-    elif pulse.farewell_status is None:
-        return PolicyError(
-            f"policy {pulse.policy} ended the process, with status {status}. "
-            "Take out its call of os._exit()."
-        )
-    os._exit(status)
+    return status if status >= 0 else 128 - status

@@ -1,23 +1,16 @@
 """Simulations on every CPU. Run as a module, it is one of the processes."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from harness.core.errors import HarnessError
-from harness.machine.child import Child, serve_parent
-from harness.machine.pulse import Pulse, start_pulse
+from harness.machine.child import serve_parent
+from harness.machine.pulse import LOOK_S, WatchedChild, beating
 
 Answers = Iterator[tuple[int, Any]]
 """Each with its task's place, as it comes."""
-
-
-class ProcessEnded(Exception):
-    def __init__(self, task: Any) -> None:
-        self.task = task
 
 
 @contextmanager
@@ -31,57 +24,44 @@ def in_processes(
     `abridge` makes what is sent of a task, given the one that the same process has just done.
     """
     with ExitStack() as stack:
-        started = dict(_spawn(stack) for _ in range(count))
-        for connection in started:
-            connection.send(start)
-        yield partial(_answers, started, abridge)
-
-
-def _spawn(stack: ExitStack) -> tuple[Connection, Pulse]:
-    heard, beaten = os.pipe()
-    pulse = stack.enter_context(closing(Pulse(heard)))
-    child = Child(__name__, [beaten])
-    stack.callback(child.kill)
-    os.close(beaten)
-    child.connection.send(beaten)
-    return child.connection, pulse
+        children = [
+            stack.enter_context(closing(WatchedChild(__name__, "a simulating process")))
+            for _ in range(count)
+        ]
+        for child in children:
+            child.send(start)
+        yield partial(_answers, children, abridge)
 
 
 def _answers(
-    pulses: dict[Connection, Pulse], abridge: Callable[[Any, Any], Any], tasks: Sequence[Any]
+    children: list[WatchedChild], abridge: Callable[[Any, Any], Any], tasks: Sequence[Any]
 ) -> Answers:
     waiting = list(enumerate(tasks))[::-1]
-    busy: dict[Connection, tuple[int, Any]] = {}
+    busy: dict[WatchedChild, tuple[int, Any]] = {}
 
-    def hand_out(connection: Connection, last: Any) -> None:
+    def hand_out(child: WatchedChild, last: Any) -> None:
         if waiting:
-            _, task = busy[connection] = waiting.pop()
-            connection.send(abridge(task, last))
+            _, task = busy[child] = waiting.pop()
+            child.send(abridge(task, last))
 
-    for connection in pulses:
-        hand_out(connection, None)
+    for child in children:
+        hand_out(child, None)
     while busy:
-        ready = wait([*busy, *(pulse.fileno() for pulse in pulses.values() if not pulse.ended)])
-        for pulse in pulses.values():
-            if pulse.fileno() in ready and (stuck := pulse.listen()):
-                raise stuck
-        for connection in [connection for connection in busy if connection in ready]:
-            place, done = busy.pop(connection)
-            try:
-                answer = connection.recv()
-            except EOFError:
-                raise ProcessEnded(done) from None
-            if isinstance(answer, HarnessError):
-                raise answer
-            hand_out(connection, done)
-            yield place, answer
+        ready = wait([child.connection for child in busy], LOOK_S)
+        for child, (place, task) in list(busy.items()):
+            child.check()
+            if child.connection in ready:
+                answer = child.receive()
+                del busy[child]
+                hand_out(child, task)
+                yield place, answer
 
 
 def _serve(parent: Connection) -> None:
-    start_pulse(parent.recv())
-    answer = parent.recv()()
-    while True:
-        parent.send(answer(parent.recv()))
+    with beating(parent.recv()):
+        answer = parent.recv()()
+        while True:
+            parent.send(answer(parent.recv()))
 
 
 if __name__ == "__main__":

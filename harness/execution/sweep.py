@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from harness.core.collector import without_collector
-from harness.core.errors import MachineError, PolicyError
 from harness.core.policy import Policy
 from harness.core.request import Request
-from harness.execution.parallel import ProcessEnded, in_processes
+from harness.execution.parallel import in_processes
 from harness.execution.replay import Timetable
 from harness.execution.workers.virtual import play_virtual, predicted_timing
 from harness.model.cost.model import CostModel
@@ -39,17 +38,9 @@ class Simulation:
 
 def play_all(simulations: Sequence[Simulation], processes: int) -> Iterator[tuple[int, Trial]]:
     """Each trial with its place, as it ends."""
-    try:
-        with in_processes(processes, _player, _abridged) as answers, without_collector():
-            for place, answer in answers(simulations):
-                yield place, msgspec.msgpack.decode(answer, type=Trial)
-    except ProcessEnded as ended:
-        raise PolicyError(
-            f"policy {ended.task.name}: its process ended. "
-            "Try it without --vary, and check the free memory."
-        ) from None
-    except (ConnectionError, BlockingIOError):
-        raise MachineError("a sweep's process does not answer. Check the free memory.") from None
+    with in_processes(processes, _player, _abridged) as answers, without_collector():
+        for place, answer in answers(simulations):
+            yield place, msgspec.msgpack.decode(answer, type=Trial)
 
 
 def _abridged(each: Simulation, last: Simulation | None) -> Simulation:

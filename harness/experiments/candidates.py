@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from harness.analysis.comparison import compare
 from harness.analysis.gates import against_limits, first_failure
 from harness.analysis.metrics import Objective
-from harness.core.errors import MachineError
 from harness.execution.contender import Costs, Lineup
-from harness.execution.parallel import ProcessEnded, in_processes
+from harness.execution.parallel import in_processes
 from harness.execution.workload import Workload
 from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.runners.simulator import Simulator
@@ -65,11 +64,8 @@ def judges(runner: ReplicaSimulator, setup: SearchSetup, apart: bool) -> Iterato
         return
     lineup = runner.model.manifest, runner.engine.name, runner.lineup.costs
     start = partial(_predictor, setup, *lineup, runner.cpus)
-    try:
-        with in_processes(min(max(int(available_cpus()), 1), AT_ONCE), start) as answers:
-            yield lambda proposals: [candidate for _, candidate in sorted(answers(proposals))]
-    except (ProcessEnded, ConnectionError, BlockingIOError):
-        raise MachineError("a search process ended unexpectedly. Check the free memory.") from None
+    with in_processes(min(max(int(available_cpus()), 1), AT_ONCE), start) as answers:
+        yield lambda proposals: [candidate for _, candidate in sorted(answers(proposals))]
 
 
 def _predictor(

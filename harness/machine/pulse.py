@@ -1,91 +1,178 @@
-"""A process that runs policies tells another, through a pipe, that it is well or where it is not.
+"""Watches a process that runs policies from outside it. The one sign of a hang is silence.
 
-Each second a thread writes a beat. While a policy is overdue it writes every thread's stack
-instead. If one C call holds the GIL that thread cannot run, and then `faulthandler`, whose timer
-needs no GIL, writes the stacks. Several sets of stacks with no beat between them are the end.
+The process writes a beat to a pipe each second, unless a policy is still in the same call. If a C
+call holds the GIL, or the process is stopped, it cannot beat either. After a silence the listener
+sends a signal, and `faulthandler`, which needs no GIL, answers with every thread's stack.
 """
 
 import faulthandler
-import math
+import json
 import os
 import re
+import signal
 import sys
 import threading
 import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from harness.core.errors import InputError, PolicyError
-from harness.machine import watchdog
+from harness.core.errors import HarnessError, InputError, MachineError, PolicyError
+from harness.machine import child, watchdog
 
-_BEAT, _FAREWELL, _NAME = b"\0", b"\1", b"\2"
-_OVERDUE = "overdue"
-"""It stands where `faulthandler` writes a time."""
-HELD_S = 2
+LOOK_S = 0.25
+GRACE_S = 2
+"""The process's own watchdog has this long to end a stuck policy first."""
+_SHOW_STACKS = signal.SIGURG  # It is ignored until there is a handler.
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _FRAME = re.compile(r'File "(.*)", line (\d+) in ')
 
 
-def start_pulse(descriptor: int) -> None:
-    def announce(name: str) -> None:
-        os.write(descriptor, _NAME + name.encode(errors="replace") + _BEAT)
+@contextmanager
+def beating(descriptor: int) -> Iterator[None]:
+    """Beat from now on. A beat holds the latest policy's name and, after the block, a status."""
+    state: dict[str, Any] = {"policy": "", "status": None}
+    in_order = threading.Lock()
 
-    watchdog.announce = announce
-    threading.Thread(target=_beat, args=[descriptor], name="pulse", daemon=True).start()
+    def beat(**news: object) -> None:
+        with in_order, suppress(OSError):
+            state.update(news)
+            os.write(descriptor, b"\0%b\n" % json.dumps(state).encode())
 
+    def keep_beating() -> None:
+        watches: dict[int, watchdog.Stopwatch] = defaultdict(watchdog.Stopwatch)
+        with suppress(InputError):  # The watchdog reports a bad limit.
+            while True:
+                if not sum(watches[n].waited_s(at) for n, at in sys._current_frames().items()):
+                    beat()
+                time.sleep(watchdog.look_every_s())
 
-def say_farewell(descriptor: int, status: int) -> None:
-    """This process is ending of our own accord."""
-    os.write(descriptor, _FAREWELL + b"%03d" % status)
-
-
-def _beat(descriptor: int) -> None:
-    stopwatches: dict[int, watchdog.Stopwatch] = defaultdict(watchdog.Stopwatch)
-    with suppress(OSError, InputError):
-        every_s = watchdog.Stopwatch().every_s
-        while True:
-            faulthandler.dump_traceback_later(HELD_S, repeat=True, file=descriptor)
-            if sum(stopwatches[n].overdue(frame) for n, frame in sys._current_frames().items()):
-                os.write(descriptor, f"Timeout ({_OVERDUE})!\n".encode())
-                faulthandler.dump_traceback(descriptor)
-            else:
-                os.write(descriptor, _BEAT)
-            time.sleep(every_s)
+    faulthandler.register(_SHOW_STACKS, descriptor)
+    watchdog.announce = lambda name: None if name == state["policy"] else beat(policy=name)
+    threading.Thread(target=keep_beating, name="pulse", daemon=True).start()
+    status = 1
+    try:
+        yield
+    except SystemExit as ending:
+        status = int(ending.code or 0)
+        raise
+    finally:
+        beat(status=status)
 
 
 class Pulse:
-    """The listening end. It closes `descriptor`."""
+    """The listening end. The process is given `descriptor`, for `beating`."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._heard = descriptor, b""
-        self.ended, self.policy = False, ""
-        self.farewell_status: int | None = None
+    def __init__(self) -> None:
+        self._pipe, self.descriptor = os.pipe()
+        os.set_blocking(self._pipe, False)
+        self._policy, self._stacks, self._looked_s = "", b"", time.monotonic()
+        self.silent_s = 0.0
+        self.status: int | None = None
+        """Its exit status, once it has left the block and so is ending of its own accord."""
 
     def fileno(self) -> int:
-        return self._descriptor
+        return self._pipe
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self._pipe)
+        os.close(self.descriptor)
 
-    def listen(self) -> PolicyError | None:
-        """Once the pipe is readable. Returns an error if a policy is stuck for good."""
-        data = os.read(self._descriptor, 1 << 16)
-        self.ended = not data
-        if _FAREWELL in data:
-            self.farewell_status = int(data.partition(_FAREWELL)[2][:3])
-        before, _, self._heard = (self._heard[-(1 << 20) :] + data).rpartition(_BEAT)
-        if _NAME in before:
-            self.policy = before.rpartition(_NAME)[2].partition(_BEAT)[0].decode(errors="replace")
-        # The last set may not have come whole yet.
-        sets = self._heard.decode("unicode_escape", errors="replace").split("Timeout (")[1:]
-        for thread in sets[-2].split("\n\n") if sets and len(sets) >= _last_stacks(sets) else ():
-            frames = [(file, int(line)) for file, line in _FRAME.findall(thread)]
-            if error := watchdog.stuck_error(self.policy, frames[::-1], "\n  ..." not in thread):
-                return error
-        return None
+    def check(self, pid: int) -> None:
+        """Raise PolicyError if a policy is stuck. A long gap between checks counts as a second."""
+        before_s, self._looked_s = self._looked_s, time.monotonic()
+        self.silent_s += min(self._looked_s - before_s, 1)
+        if not self._read() and self._stacks:  # They have come whole.
+            stacks, self._stacks = self._stacks.decode("unicode_escape", errors="replace"), b""
+            for stack in stacks.split("\n\n"):
+                frames = [(file, int(line)) for file, line in _FRAME.findall(stack)][::-1]
+                if error := watchdog.stuck_error(self._policy, frames, "\n  ..." not in stack):
+                    raise error
+            self.silent_s = 0  # It is alive, and busy with work of our own.
+        if not self._stacks and self.silent_s > GRACE_S and self.overdue_s > 0:
+            os.kill(pid, _SHOW_STACKS)
+
+    @property
+    def overdue_s(self) -> float:
+        """How much longer it has been silent than a policy may be."""
+        return self.silent_s - watchdog.patience_s() - GRACE_S
+
+    def check_ending(self, status: int) -> None:
+        """Raise PolicyError if this status shows that a policy crashed or ended the process."""
+        self._read()
+        if -status in _CRASHES:
+            raise PolicyError(
+                f"the process crashed with {signal.Signals(-status).name}, most likely in policy "
+                f"{self._policy}. To see where, set PYTHONFAULTHANDLER=1."
+            )
+        if status >= 0 and self.status is None and self._policy:
+            raise PolicyError(
+                f"policy {self._policy} ended the process, with status {status}. "
+                "Take out its call of os._exit()."
+            )
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._pipe, 1 << 20)
+        except BlockingIOError:
+            return False
+        _, beat, self._stacks = (self._stacks + data).rpartition(b"\0")
+        if beat:
+            state, _, self._stacks = self._stacks.partition(b"\n")
+            self._policy, self.status = json.loads(state).values()
+            self.silent_s = 0
+        return True
 
 
-def _last_stacks(sets: list[str]) -> int:
-    """An overdue policy has had its time. A C call is given as long."""
-    if sets[0].startswith(_OVERDUE):
-        return 3
-    return max(math.ceil(watchdog.patience_s() / HELD_S), 3)
+class WatchedChild(child.Child):
+    """A child that runs policies, within `beating(parent.recv())`. Errors call it `name`."""
+
+    def __init__(self, module: str, name: str, pass_fds: Sequence[int] = ()) -> None:
+        self.pulse, self._name = Pulse(), name
+        super().__init__(module, [*pass_fds, self.pulse.descriptor])
+        self.send(self.pulse.descriptor)
+
+    def close(self) -> None:
+        self.stop()
+        self.pulse.close()
+
+    def check(self) -> None:
+        """Raise if it hangs. Call it every `LOOK_S` or so, while waiting for a message."""
+        try:
+            self.pulse.check(self.pid)
+        except PolicyError:
+            self.kill()
+            raise
+        if self.pulse.silent_s >= child.SILENCE_S and self.pulse.overdue_s > GRACE_S:
+            raise self._silent()
+
+    def send(self, message: object) -> None:
+        try:
+            with suppress(ConnectionError):  # It has ended, and `receive` will say so.
+                self.connection.send(message)
+        except BlockingIOError:
+            raise self._silent() from None
+
+    def receive(self) -> Any:
+        try:
+            message = self.connection.recv()
+        except BlockingIOError:
+            raise self._silent() from None
+        except (EOFError, ConnectionError):
+            self.kill()
+            self.pulse.check_ending(self._process.returncode)
+            raise MachineError(
+                f"{self._name} ended unexpectedly. If the system killed it for memory, shorten the "
+                "trace."
+            ) from None
+        if isinstance(message, HarnessError):
+            raise message
+        return message
+
+    def _silent(self) -> MachineError:
+        self.kill()
+        return MachineError(
+            f"{self._name} gave no sign of life for {child.SILENCE_S} s. Check that nothing stops "
+            "its process."
+        )

@@ -5,6 +5,7 @@ or by sitting in one C call. Then only another process can stop it: see `pulse.p
 """
 
 import ctypes
+import math
 import os
 import signal
 import sys
@@ -36,8 +37,12 @@ def patience_s() -> float:
     raise InputError(f"{PATIENCE_VARIABLE} is {given!r}. Give a number of seconds, 1 or more.")
 
 
+def look_every_s() -> float:
+    return min(patience_s() / 5, 1)
+
+
 class Stopwatch:
-    """Looks at a thread's stack now and then, so that a decision itself pays nothing.
+    """Times a policy's call by looks at its thread's stack, so that a decision pays nothing.
 
     It counts its looks, so time in which the whole process was stopped does not count. Each module
     that a policy imports gets the time anew, since a large library takes long to load.
@@ -47,17 +52,16 @@ class Stopwatch:
         self._call: FrameType | None = None
         self._step: FrameType | None = None
         self._call_looks = self._step_looks = 0
-        self.every_s = min(patience_s() / 5, 1)
-        self._most = round(patience_s() / self.every_s)
 
-    def overdue(self, frame: FrameType | None) -> bool:
+    def waited_s(self, frame: FrameType | None) -> float:
+        """Take a look, and return how much of its patience the policy has used."""
         call, step = _policy_call(frame)
         self._call_looks = self._call_looks + 1 if call and call is self._call else 0
         self._step_looks = self._step_looks + 1 if call and step is self._step else 0
         self._call, self._step = call, step
-        return (
-            self._step_looks >= self._most or self._call_looks >= _TIMES_WITH_IMPORTS * self._most
-        )
+        if self._call_looks * look_every_s() >= _TIMES_WITH_IMPORTS * patience_s():
+            return math.inf
+        return self._step_looks * look_every_s()
 
 
 def stuck_error(
@@ -93,11 +97,12 @@ def policy_watchdog(
     if announce is not None:
         announce(name)
     thread, over, stopwatch = threading.get_ident(), threading.Event(), Stopwatch()
+    every_s, limit_s = look_every_s(), patience_s()
     is_main = threading.current_thread() is threading.main_thread()
 
     def watch() -> None:
-        while not over.wait(stopwatch.every_s):
-            if not stopwatch.overdue(frame := sys._current_frames().get(thread)):
+        while not over.wait(every_s):
+            if stopwatch.waited_s(frame := sys._current_frames().get(thread)) < limit_s:
                 continue
             stack = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(frame)]
             if on_stuck is not None and (error := stuck_error(name, stack[::-1])):

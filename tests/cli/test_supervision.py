@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("quick_model")
 # The command as it is, but with limits that a test can wait for.
 HASTY = """
 from harness.machine import child, pulse, watchdog
-watchdog.PATIENCE_S, pulse.HELD_S, child.SILENCE_S = 0.5, 0.2, {silence_s}
+watchdog.PATIENCE_S, pulse.GRACE_S, child.SILENCE_S = 0.5, 0.5, {silence_s}
 from harness.__main__ import main
 main()
 """
@@ -110,6 +110,8 @@ def test_a_stuck_policy_is_stopped_at_its_own_line(tmp_path, code, where):
             "crashed with SIGABRT, most likely in policy mine.py",
         ),
         ("run", "os._exit(0)  # here", "import", "ended the process, with status 0"),
+        ("run", "os._exit(0)  # here", "trial", "mine.py:Mine ended the process, with status 0"),
+        ("run", "os.abort()  # here", "trial", "SIGABRT, most likely in policy mine.py"),
     ],
 )
 def test_a_policy_that_exits_is_no_success(tmp_path, command, code, where, said):

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 import harness
@@ -51,8 +52,21 @@ def test_a_policy_that_ends_its_process_is_named(monkeypatch, tmp_path):
     (tmp_path / "ends.py").write_text(f"import os, harness\n{code}")
     monkeypatch.setattr(sweep, "_WORTH_PROCESSES_S", 0)
     monkeypatch.setattr(sweep, "available_cpus", lambda: 2)
-    with pytest.raises(harness.HarnessError, match=r"Ends:max_batch=\d: its process ended"):
+    with pytest.raises(harness.HarnessError, match=r"Ends:max_batch=\d ended the process"):
         points(policy="ends.py:Ends", vary="max_batch=1/2")
+
+
+@pytest.mark.slow
+def test_a_policy_that_holds_the_gil_in_a_sweep_is_named(monkeypatch, tmp_path):
+    code = "class Holds(harness.Policy):\n    def decide(self, waiting, now_ns): sum(range(10**13))"
+    (tmp_path / "holds.py").write_text(f"import harness\n{code}")
+    monkeypatch.setenv("BATCH_BUDGET_POLICY_TIMEOUT_S", "1")
+    monkeypatch.setattr(sweep, "_WORTH_PROCESSES_S", 0)
+    monkeypatch.setattr(sweep, "available_cpus", lambda: 2)
+    before = psutil.Process().children()
+    with pytest.raises(harness.HarnessError, match=r"Holds.*no answer in 1 s .*holds.py, line 3"):
+        points(policy="holds.py:Holds", vary="max_batch=1/2")
+    assert psutil.Process().children() == before
 
 
 def test_batching_passes_one_by_one_as_the_load_rises(tmp_path):

@@ -4,7 +4,6 @@ Alone, a trial runs in real time. Interleaved, the one whose clock is furthest b
 all meet the same requests on the same CPUs at nearly the same moment.
 """
 
-import os
 import select
 import time
 from collections.abc import Sequence
@@ -15,15 +14,13 @@ from statistics import fmean
 import psutil
 
 from harness.core.cost import Cost
-from harness.core.errors import HarnessError, MachineError
 from harness.core.progress import Tick
 from harness.core.request import NS_PER_MS, NS_PER_S
 from harness.execution.replay import Timetable
 from harness.execution.workers.messages import WorkerSetup
-from harness.machine.child import SILENCE_S, Child
 from harness.machine.cpus import quietest_cpus
 from harness.machine.health import HealthMeter, MemorySampler
-from harness.machine.pulse import Pulse
+from harness.machine.pulse import WatchedChild
 from harness.machine.yardstick import Yardstick
 from harness.records.plan import Conditions, PolicyInfo
 from harness.records.trial import Trial
@@ -35,6 +32,7 @@ _YARDSTICK_EVERY_S = 0.05
 _YARDSTICK_STEPS = 16
 _TICK_S = 0.5
 _NOTABLE_SILENCE_S = 3
+_DRIVER = "harness.experiments.runners.trial_process"
 
 
 @dataclass(frozen=True)
@@ -93,22 +91,14 @@ def interleave(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
 
 class _TrialProcess:
     def __init__(self, setup: TrialSetup, stack: ExitStack, tick: Tick) -> None:
-        heard, told = os.pipe()
-        self._pulse = stack.enter_context(closing(Pulse(heard)))
-        try:
-            self.child = Child(
-                "harness.experiments.runners.trial_process", [setup.vectors_fd, told]
-            )
-        finally:
-            os.close(told)
-        stack.callback(self.child.stop)
+        name = f"a trial of {setup.policy.spec}"
+        self.child = stack.enter_context(closing(WatchedChild(_DRIVER, name, [setup.vectors_fd])))
         self.memory = MemorySampler()
         self.meter: HealthMeter | None = None
         self.trial: Trial | None = None
         self.clock_ns = 0
         self._setup, self._tick, self._ticked_s = setup, tick, time.monotonic()
-        self._silent_ticks = 0
-        self._send((setup, told))
+        self.child.send(setup)
 
     def workers_cpus(self) -> list[int]:
         """Where they last ran, if the system says."""
@@ -117,7 +107,7 @@ class _TrialProcess:
         return []
 
     def go(self, message: object) -> None:
-        self._send(message)
+        self.child.send(message)
         self.watch()
 
     def watch(self) -> None:
@@ -129,29 +119,18 @@ class _TrialProcess:
                 self.memory.sample(self.clock_ns / NS_PER_MS + (now_s - started_s) * 1000)
             if now_s - self._ticked_s >= _TICK_S:
                 self._ticked_s = now_s
-                self._check_on_it()
+                self.child.check()
                 self._tick(*self._awaited(now_s - started_s))
             wait_s = SAMPLE_S - (time.monotonic() - started_s) % SAMPLE_S if self.meter else _TICK_S
             if select.select([self.child.connection], [], [], wait_s)[0] and self._receive():
                 return
-
-    def _check_on_it(self) -> None:
-        """Silence is counted in ticks, so time in which we too were stopped does not count."""
-        self._silent_ticks += 1
-        if select.select([self._pulse], [], [], 0)[0]:
-            self._silent_ticks = 0
-            if error := self._pulse.listen():
-                self.child.kill()
-                raise error
-        if self._silent_ticks * _TICK_S >= SILENCE_S:
-            raise self._silent()
 
     def _awaited(self, turn_s: float) -> tuple[str, float]:
         """What we wait for, and the share of the trace that has been played."""
         label, last_ns = self._setup.policy.label, self._setup.timetable.requests[-1].arrival_ns
         at_ns = self.clock_ns if self._setup.workers.cpu_clock else turn_s * NS_PER_S
         share = min(at_ns / max(last_ns, 1), 1) if self.meter else 0
-        if (silent_s := self._silent_ticks * _TICK_S) >= _NOTABLE_SILENCE_S:
+        if (silent_s := self.child.pulse.silent_s) >= _NOTABLE_SILENCE_S:
             return f"no sign of life from {label} for {silent_s:.0f} s", share
         if self.meter is None:
             return f"loading the model for {label}", share
@@ -159,34 +138,8 @@ class _TrialProcess:
             return f"{label}, {(at_ns - last_ns) / NS_PER_S:,.0f} s after the last arrival", share
         return f"running {label}", share
 
-    def _silent(self) -> MachineError:
-        self.child.kill()
-        return MachineError(
-            f"a trial of {self._setup.policy.spec} gave no sign of life for {SILENCE_S} s. Check "
-            "that nothing stops its process. The trials before it are stored."
-        )
-
-    def _send(self, message: object) -> None:
-        try:
-            self.child.connection.send(message)
-        except BlockingIOError:
-            raise self._silent() from None
-        except ConnectionError:
-            pass  # It has ended, and `_receive` will say so.
-
     def _receive(self) -> bool:
-        try:
-            message = self.child.connection.recv()
-        except BlockingIOError:
-            raise self._silent() from None
-        except (EOFError, ConnectionError):
-            raise MachineError(
-                f"a trial of {self._setup.policy.spec} ended unexpectedly. If the system killed it "
-                "for memory, shorten the trace. The trials before it are stored."
-            ) from None
-        match message:
-            case HarnessError():
-                raise message
+        match self.child.receive():
             case ("worker", pid):
                 with suppress(psutil.Error):
                     self.memory.workers.append(psutil.Process(pid))

@@ -19,7 +19,7 @@ from harness.experiments.runners.trial import TrialSetup
 from harness.files.frames import frame
 from harness.machine.child import serve_parent
 from harness.machine.cpus import pin
-from harness.machine.pulse import start_pulse
+from harness.machine.pulse import beating
 from harness.machine.watchdog import watched_call
 from harness.policies.load import load_policy, source_digest
 from harness.policies.spec import BUILT_IN, split_spec
@@ -29,9 +29,7 @@ _NEVER_MS = 1e11
 
 
 def run(parent: Connection) -> None:
-    setup: TrialSetup
-    setup, pulse = parent.recv()
-    start_pulse(pulse)
+    setup: TrialSetup = parent.recv()
     timetable, conditions = setup.timetable, setup.conditions
     spec = setup.policy.spec
     pickled = setup.instance
@@ -125,7 +123,8 @@ def sabotage(fault: Injection | None, deliver: Deliver, rows: Sequence[bytes]) -
 
 def _serve(parent: Connection) -> None:
     try:
-        run(parent)
+        with beating(parent.recv()):
+            run(parent)
     except ConnectionError:
         raise
     except OSError as error:
