@@ -17,7 +17,7 @@ from harness.live.calls import CLOSED, NotServed
 from harness.live.driver import Stats
 from harness.live.intake import Intake, OnLengths
 from harness.live.options import CallOptions, Side, check_ms
-from harness.live.setup import sharing_policy
+from harness.live.setup import default_policy
 from harness.model.cost.store import cost_in_words
 from harness.model.load import refuse_guesses
 from harness.model.manifest import Manifest
@@ -62,8 +62,7 @@ class Batcher:
         )
         (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
         lineup = Lineup(manifest, given.get("threads"), engine=engine)
-        if policy is None:
-            policy = sharing_policy(lineup.engine().model.manifest, engine)
+        policy = default_policy(lineup.engine()) if policy is None else policy
         self._contender = own = lineup.resolve(policy)
         if own.engine.applies_manifest:
             refuse_guesses(split_contender(own.spec)[1].manifest or manifest)

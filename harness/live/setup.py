@@ -1,23 +1,24 @@
 """Getting a policy and its workers ready for live callers, with no trace to go by."""
 
 from dataclasses import replace
+from typing import Any
 
 from harness.core.batch import Layout
-from harness.core.engine import DEFAULT_ENGINE, EngineSpec
+from harness.core.engine import DEFAULT_ENGINE
 from harness.core.request import NS_PER_S, Request, length_band
 from harness.execution.contender import Contender
 from harness.execution.workers.messages import Shape, WorkerSetup
-from harness.model.manifest import Manifest
-from harness.model.model import Model
+from harness.model.engines.engine import Engine
 from harness.records.plan import Conditions
 
 _REHEARSED_LENGTHS = (16, 256, 8, 64, 32, 128)
 _BURST = 18
 
 
-def sharing_policy(manifest: Manifest, engine: EngineSpec = DEFAULT_ENGINE) -> str:
-    """The default policy: `continuous`, in whole batches for a model that cannot be packed."""
-    if engine != DEFAULT_ENGINE or manifest.counts_words or not Model(manifest).why_not_packed:
+def default_policy(engine: Engine[Any]) -> str:
+    """Choose `continuous`, in whole batches for a model that cannot be packed."""
+    manifest = engine.model.manifest
+    if engine.name != DEFAULT_ENGINE or manifest.counts_words or not engine.model.why_not_packed:
         return "continuous"
     # A stock int8 graph's vectors depend on their batch.
     return "continuous:pack=false" + ",max_batch=1" * (manifest.dtype == "int8")

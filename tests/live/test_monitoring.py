@@ -63,10 +63,8 @@ def test_openais_client_retries_a_full_queue_and_not_a_passed_deadline(server):
 
 @pytest.mark.parametrize(
     ("reason", "tries"),
-    [(reason, 1) for reason in ("expired", "worker_stalled", "not_finite")]
-    + [
-        (reason, 3) for reason in ("queue_full", "worker_raised", "worker_died", "closed", "broken")
-    ],
+    [(reason, 1) for reason in ("expired", "worker_raised", "worker_stalled", "not_finite")]
+    + [(reason, 3) for reason in ("queue_full", "worker_died", "closed", "broken")],
 )
 def test_openais_client_retries_only_what_may_go_better(reason, tries, monkeypatch):
     error, sent = api_error(NotServed(reason)), []

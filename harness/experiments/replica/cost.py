@@ -24,7 +24,6 @@ from harness.experiments.calibrate import write_cost_model
 from harness.experiments.replica.simulator import ReplicaSimulator
 from harness.experiments.runners.simulator import Simulator
 from harness.live.batcher import Replica
-from harness.live.setup import sharing_policy
 from harness.machine.cpus import (
     allowed_cpus,
     cores_of,
@@ -100,8 +99,7 @@ def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, f
     engine, threads = own.engine.name, own.engine.threads
     make = partial(
         Replica,
-        sharing_policy(manifest, engine),
-        manifest,
+        manifest=manifest,
         threads=threads,
         engine=engine,
         prompt_name=measured_prompt(manifest),

@@ -2,13 +2,12 @@
 
 import math
 
-from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_DIED, WORKER_RAISED
+from harness.core.request import QUEUE_FULL, TOO_MANY_INPUTS, WORKER_DIED
 from harness.live.calls import BROKEN, CLOSED, EXPIRED, INVALID, BadInput, NotServed
 
 _STATUSES = {QUEUE_FULL: 429, TOO_MANY_INPUTS: 413, EXPIRED: 504, CLOSED: 503, BROKEN: 503}
 _WORTH_RETRYING = {
     QUEUE_FULL,
-    WORKER_RAISED,
     WORKER_DIED,
     CLOSED,
     BROKEN,
@@ -16,7 +15,7 @@ _WORTH_RETRYING = {
     "body_timeout",
 }
 """OpenAI's clients would retry every 5xx twice. After a passed deadline that triples an overload,
-and a text that stalled one worker would stall two more."""
+a text that stalled one worker would stall two more, and one that raised alone would again."""
 
 
 class ApiError(Exception):
