@@ -151,11 +151,16 @@ def free_memory_bytes() -> int:
     """What the system has available, capped by what the tightest cgroup has left."""
     limits = [int(psutil.virtual_memory().available)]
     for group in _groups("memory"):
-        most = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        stat = _words(group / "memory.stat")
-        used = dict(zip(stat[::2], stat[1::2], strict=False))
-        if most and most[0].isdigit():
-            limits.append(int(most[0]) - int(used.get("anon") or used.get("total_rss") or 0))
+        words = _words(group / "memory.stat")
+        stat = dict(zip(words[::2], words[1::2], strict=False))
+        # Above memory.high a process is throttled. Version 1 tells of ancestors that are hidden.
+        caps = [stat.get("hierarchical_memory_limit", "")]
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            caps += _words(group / name)
+        # Unlike the rest of the page cache, shared memory cannot be dropped to make room.
+        kinds = ("anon", "shmem") if "anon" in stat else ("total_rss", "total_shmem")
+        used = sum(int(stat.get(kind, 0)) for kind in kinds)
+        limits += [max(int(cap) - used, 0) for cap in caps if cap.isdigit()]
     return min(limits)
 
 

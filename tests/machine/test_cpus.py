@@ -70,8 +70,23 @@ def test_on_macos_an_ended_workers_time_is_not_taken_for_a_strangers(tmp_path, m
     assert health_of(tmp_path, monkeypatch, [0, 1], [0, 1], lambda _: 5).other_cpus is None
 
 
-def test_a_cgroup_caps_the_free_memory(tmp_path, monkeypatch):
-    files = {"membership": "0::/", "memory.max": "1000000", "memory.stat": "anon 400000 file 9"}
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"memory.max": "1000000", "memory.stat": "anon 400000 file 9"},
+        {"memory.max": "max", "memory.high": "1000000", "memory.stat": "anon 400000"},
+        {"memory.max": "1000000", "memory.high": "max", "memory.stat": "anon 1 shmem 399999"},
+        {
+            "membership": "4:memory:/hidden",
+            "memory/memory.limit_in_bytes": "9223372036854771712",
+            "memory/memory.stat": "shmem 7 hierarchical_memory_limit 1000000 "
+            "total_rss 300000 total_shmem 100000",
+        },
+    ],
+)
+def test_a_cgroup_caps_the_free_memory(tmp_path, monkeypatch, files):
+    files = {"membership": "0::/"} | files
+    (tmp_path / "memory").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(cpus, "CGROUP_ROOT", tmp_path)
