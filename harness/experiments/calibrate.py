@@ -3,10 +3,10 @@
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
 from statistics import fmean, median, pstdev
 from typing import Any
@@ -63,6 +63,30 @@ class Timed:
     wall_ns: int
 
 
+class _Rows:
+    """Makes a new text for each use, since an engine may have a cache that outlives a command."""
+
+    def __init__(self, engine: Engine[Any]) -> None:
+        self._engine, self._salts = engine, count(random.SystemRandom().getrandbits(48))
+        self._numbers, self._waiting = count(), dict[int, bytes]()
+
+    def make(self, widths: Sequence[int]) -> list[bytes]:
+        tokenizer = self._engine.model.tokenizer
+        texts = [tokenizer.text_of_length(width, next(self._salts)) for width in widths]
+        return list(map(self._engine.row, tokenizer.encode(texts)))
+
+    def job(self, shape: Shape) -> Job:
+        requests = tuple(Request("", width, 0, index=next(self._numbers)) for width in shape.widths)
+        indexes = (request.index for request in requests)
+        self._waiting.update(zip(indexes, self.make(shape.widths), strict=True))
+        job = Job(requests, shape.layout)
+        job.layers = shape.layers
+        return job
+
+    def take(self, request: Request) -> bytes:
+        return self._waiting.pop(request.index)
+
+
 def find_cost_model(engine: Engine[Any], observer: Observer, seconds: float = SECONDS) -> CostModel:
     """This machine's stored model, or else a new one."""
     if (model := cached_cost_model(engine)) is None:
@@ -88,10 +112,8 @@ def calibrate(engine: Engine[Any], seconds: float, observer: Observer) -> CostMo
         grids.append(_packed_grid(low, high))
     for grid in grids:
         engine.prepare(grid[0].layout)
-    # The members of a batch differ, since an engine may run equal texts once.
-    members = {(high, 0)} | {(n, at) for g in grids for s in g for at, n in enumerate(s.widths)}
-    rows = {key: engine.row(*tokenizer.encode([tokenizer.text_of_length(*key)])) for key in members}
-    warmups = [([rows[high, 0]], grid[0].layout) for grid in grids]
+    rows = _Rows(engine)
+    warmups = [(rows.make([high]), grid[0].layout) for grid in grids]
     if engine.layers:
         grids.append([replace(each, layers=engine.layers) for each in grids[-1][:_STEPPED_SHAPES]])
     by_cpu = not engine.foreign or _cpu_clock_holds(engine, rows, grids[0], observer)
@@ -99,13 +121,18 @@ def calibrate(engine: Engine[Any], seconds: float, observer: Observer) -> CostMo
     timeout_ms = CALL_TIMEOUT_MS if engine.foreign else 600_000
     with (
         Yardstick() as yardstick,
-        ProcessWorkers(setup, 1, timeout_ms, lambda each: rows[each.length, each.index]) as pool,
+        ProcessWorkers(setup, 1, timeout_ms, rows.take) as pool,
     ):
         cpus, pid, yardstick_ns = quietest_cpus(threads), pool.pids()[0], list[int]()
         pin(pid, cpus)
         machine = HealthMeter(psutil.Process(), [psutil.Process(pid)])
         timings = _time_passes(
-            pool, grids, seconds, observer, lambda: yardstick_ns.extend(yardstick.times_ns(cpus))
+            pool,
+            rows,
+            grids,
+            seconds,
+            observer,
+            lambda: yardstick_ns.extend(yardstick.times_ns(cpus)),
         )
         reasons = disturbances(machine.health(()), threads)
     for reason in reasons:
@@ -118,11 +145,11 @@ def calibrate(engine: Engine[Any], seconds: float, observer: Observer) -> CostMo
 
 
 def _cpu_clock_holds(
-    engine: Engine[Any], rows: dict[tuple[int, int], bytes], grid: list[Shape], observer: Observer
+    engine: Engine[Any], rows: _Rows, grid: list[Shape], observer: Observer
 ) -> bool:
     with closing(Direct(engine)) as direct:
         for shape in grid[:: len(grid) // 5 + 1]:
-            direct.encode([rows[n, at] for at, n in enumerate(shape.widths)], shape.layout)
+            direct.encode(rows.make(shape.widths), shape.layout)
         conduct = direct.conduct
     if conduct.needs_wall(engine.threads):
         allowed = f"works on {conduct.threads} threads, with {engine.threads} allowed"
@@ -162,6 +189,7 @@ def _packed_grid(low: int, high: int) -> list[Shape]:
 
 def _time_passes(
     pool: ProcessWorkers,
+    rows: _Rows,
     grids: list[list[Shape]],
     seconds: float,
     observer: Observer,
@@ -173,8 +201,9 @@ def _time_passes(
     while passes < _LEAST_PASSES or pool.now_ns() * (1 + 0.5 / passes) < seconds * NS_PER_S:
         calls = [call for grid in grids for call in _shuffled_calls(grid, draw)]
         positions = list(accumulate(sum(shape.widths) for shape, _ in calls))
-        for (shape, idle_ms), reached in zip(calls, positions, strict=True):
-            timed = _time(pool, shape, passes, idle_ms or 0)
+        jobs = [rows.job(shape) for shape, _ in calls]
+        for (shape, idle_ms), job, reached in zip(calls, jobs, positions, strict=True):
+            timed = _time(pool, shape, job, passes, idle_ms or 0)
             timings += [timed] * (idle_ms is not None)
             if pool.now_ns() >= due_ns:
                 measure_speed()
@@ -201,9 +230,7 @@ def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape,
     return [(grid[0], None), *calls]
 
 
-def _time(pool: ProcessWorkers, shape: Shape, grid_pass: int, idle_ms: float) -> Timed:
-    job = Job(tuple(Request("", n, 0, index=at) for at, n in enumerate(shape.widths)), shape.layout)
-    job.layers = shape.layers
+def _time(pool: ProcessWorkers, shape: Shape, job: Job, grid_pass: int, idle_ms: float) -> Timed:
     due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
     if idle_ms:
         time.sleep(idle_ms / 1000)

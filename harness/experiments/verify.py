@@ -53,7 +53,7 @@ def verify(experiment: Experiment, options: Options) -> Summary:
     changes = [*map(load_manifest, options.manifest[1:])]
     changes += [truncating(manifest, length) for length in options.truncate_at]
     retrieval = read_task(options, changes)
-    runner = ModelRunner(experiment.lineup(manifest))
+    runner = ModelRunner(experiment.lineup(manifest), keeps_texts=True)
     experiment = experiment.with_policies(runner, options.policies or default_policies(runner))
     policies = experiment.plan.policies
     tokenised = probes(runner, policies, options.seed) if trace is None else runner.admit(trace)

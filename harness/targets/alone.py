@@ -25,7 +25,8 @@ class Alone:
     ) -> None:
         self.target, self.name, self.tick, self._patience_s = target, name, tick, patience_s
         self.suffix = ""
-        """Added to an ordinary text, where that gets past a cache and changes no vector."""
+        """Added to a text, where that gets past a cache and changes no vector."""
+        self.takes_suffix: Callable[[str], bool] = is_ordinary
         self.errors: dict[str, Reply] = {}
         self.lost: tuple[str, Reply] | None = None
         """A call that got no reply. Nothing more is asked until this is cleared."""
@@ -61,7 +62,8 @@ class Alone:
         if self.lost:
             return []
         calls = [
-            Call((text + self.suffix * is_ordinary(text),), step) for step, text in enumerate(texts)
+            Call((text + self.suffix if self.takes_suffix(text) else text,), step)
+            for step, text in enumerate(texts)
         ]
         replies = self.target.play(calls, self._patience_s(calls), self.tick)
         for text, reply in zip(texts, replies, strict=True):

@@ -56,7 +56,7 @@ def sorts(texts):
 
 def misbehaves(texts):
     for text in texts:
-        if text.startswith("raise"):
+        if "raise" in text:
             raise ValueError(text)
         if text == "exit":
             sys.exit()

@@ -127,7 +127,7 @@ def test_a_stalled_thread_is_left_behind():
 
 
 def test_a_fault_stops_a_run_with_an_error_that_names_it(here, cli):
-    write_trace([*TEXTS, "raise on a secret"])
+    write_trace([*TEXTS, "at its end it says raise on a secret"])
     ran = cli(*RUN, "--engine", "svc.py:misbehaves", "--policy", "single")
     assert ran.status == 2
     assert "engine svc.py:misbehaves raised ValueError" in ran.err

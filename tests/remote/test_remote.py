@@ -40,11 +40,12 @@ def stored(tmp_path):
 
 
 HELLO = [{"text": "hello"}]
+START = "these four words change "
 
 
 async def as_told(_mock, request, texts):
-    """A text says what the server is to do with it."""
-    match texts[0].split():
+    """A text's end says what the server is to do with it."""
+    match texts[0].split()[4:]:
         case ["status", status]:
             return web.Response(status=int(status), text=texts[0], headers={"Location": "/embed"})
         case ["hang", *_]:
@@ -80,13 +81,15 @@ def test_each_kind_of_reply_gets_its_outcome_and_is_sent_once(run, tmp_path):
         ({"text": "hang 4", "arrival_ms": 500}, "unfinished", "in_flight"),
         ({"text": "the longest text warms the server up", "arrival_ms": 500}, "completed", None),
     ]
+    rows = [row | {"text": START + row["text"]} for row, *_ in cases]
     with serving(Mock(respond=as_told)) as mock:
-        ran = run([mock.url], [c[0] for c in cases], "--timeout-ms", 900, "--drain-ms", 500)
+        ran = run([mock.url], rows, "--timeout-ms", 900, "--drain-ms", 500)
     trial = stored(tmp_path)["trials"][0]
     assert ran.status == 0
     assert list(zip(trial["outcome"], trial["reason"], strict=True)) == [c[1:] for c in cases]
     assert [ns / NS_PER_MS for ns in trial["end_ns"][10:14]] == [900, 400, 400, 1000]
-    assert all(mock.calls.count([row["text"]]) == 1 for row, _, why in cases if why)
+    sent = [text.split()[4:] for (text,) in mock.calls]
+    assert all(sent.count(row["text"].split()) == 1 for row, _, why in cases if why)
     assert first_run(ran)["latency_ms"]["p50"] is None
     assert first_run(ran)["errors"] == 12
 
@@ -169,7 +172,7 @@ def test_servers_are_compared_in_interleaved_rounds_and_can_be_resumed(run, comm
         resumed = command("run", "--resume", "--out", "r")
     assert [policy["policy"] for policy in ran.json["policies"]] == urls
     assert one.bodies[0]["model"] == "a"
-    assert other.bodies[-1] == {"inputs": "hello"}
+    assert list(other.bodies[-1]) == ["inputs"]
     assert (changed.status, resumed.status) == (2, 0)
     assert stored(tmp_path)["trials"][:3] == result["trials"][:3]
     assert len(stored(tmp_path)["trials"]) == 6
@@ -178,7 +181,7 @@ def test_servers_are_compared_in_interleaved_rounds_and_can_be_resumed(run, comm
 def test_the_key_is_sent_and_never_kept(run, tmp_path, monkeypatch):
     async def guard(_mock, request, texts):
         sent = request.headers.get("Authorization")
-        if sent != "Bearer sk-right" or texts == ["private"]:
+        if sent != "Bearer sk-right" or texts[0].endswith("private"):
             return web.Response(status=401, text=f"{sent} may not embed {texts}")
         return None
 
@@ -188,7 +191,7 @@ def test_the_key_is_sent_and_never_kept(run, tmp_path, monkeypatch):
         monkeypatch.setenv("BATCH_BUDGET_API_KEY", "sk-two\nlines")
         broken = run([mock.url], HELLO)
         monkeypatch.setenv("BATCH_BUDGET_API_KEY", "sk-right\n")
-        right = run([mock.url], [*HELLO, {"text": "private"}])
+        right = run([mock.url], [*HELLO, {"text": f"{START}private"}])
     assert (wrong.status, broken.status, right.status) == (2, 2, 0)
     assert "BATCH_BUDGET_API_KEY" in wrong.err
     assert first_run(right)["reasons"] == {"rejected": {"http_401": 1}}
@@ -335,13 +338,13 @@ def test_servers_alternate_in_blocks_and_no_backlog_is_cut_short(monkeypatch):
 
 
 def test_a_traces_calls_go_out_whole(run):
-    rows = [{"text": text, "call": "both"} for text in ("a", "b")]
+    rows = [{"text": START + text, "call": "both"} for text in ("a", "b")]
     rows += [{"text": "sooner", "call": "both", "deadline_ms": 20_000}]
     rows += [{"text": "the longest one"}, {"text": "later", "call": "both", "arrival_ms": 5}]
     with serving(Mock()) as mock:
         ran = run([mock.url], rows)
     assert first_run(ran)["outcomes"]["completed"] == first_run(ran)["equality"]["compared"] == 5
-    assert [call for call in mock.calls if len(call) > 1] == [["a", "b"]]
+    assert [[text[-1] for text in call] for call in mock.calls if len(call) > 1] == [["a", "b"]]
 
 
 @pytest.mark.parametrize(

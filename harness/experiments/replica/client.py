@@ -11,6 +11,7 @@ from harness.core.progress import Tick
 from harness.core.request import NS_PER_S, Outcome
 from harness.execution.workload import Workload, text_of
 from harness.experiments.replica.server import Server
+from harness.experiments.runners.fresh import FreshTexts
 from harness.experiments.runners.server import post_of, recording
 from harness.machine.cpus import confined
 from harness.model.model import Model
@@ -42,6 +43,7 @@ class Client:
     def __init__(self, server: Server, model: Model, cpus: list[int], tick: Tick) -> None:
         self._route = _Unread(server.url, key=server.key)
         self._model, self._cpus, self._tick = model, cpus, tick
+        self._fresh = FreshTexts(model)
         self.used_cpus = 0.0
         """How much of a CPU it took in its last run."""
 
@@ -50,6 +52,7 @@ class Client:
         arrivals, refusals = workload.tokenised.trace.requests, workload.tokenised.refusals
         limit = self._model.manifest.max_length
         texts = [text_of(each, n, self._model.tokenizer, limit) for n, each in enumerate(arrivals)]
+        texts = self._fresh.like(texts)
         calls = defaultdict(list)
         for request in workload.timetable.requests:
             if request.index not in refusals:

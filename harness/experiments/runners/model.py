@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from harness.analysis.equality import Vectors, check_equality
@@ -19,9 +21,10 @@ from harness.execution.workers.direct import Direct
 from harness.execution.workers.memory import USABLE_MEMORY, check_room
 from harness.execution.workers.messages import CALL_TIMEOUT_MS, Sealed, Shape, WorkerSetup
 from harness.execution.workers.turns import IDLE_KEPT_NS
-from harness.execution.workload import TokenisedTrace, Workload
+from harness.execution.workload import TokenisedTrace, Workload, text_of
 from harness.experiments.runners.base import Entrant, LocalRunner, note_lengths
 from harness.experiments.runners.distance import from_float32
+from harness.experiments.runners.fresh import PROBE, FreshTexts, ends_in_a_word
 from harness.experiments.runners.trial import TrialSetup, interleave, replay
 from harness.files.vectors import Vector, VectorStore
 from harness.machine.cpus import available_cpus, free_memory_bytes
@@ -42,11 +45,14 @@ _KEPT_CHARACTERS = 64
 class ModelRunner(LocalRunner):
     basis: Basis = "measured"
 
-    def __init__(self, lineup: Lineup) -> None:
+    def __init__(self, lineup: Lineup, *, keeps_texts: bool = False) -> None:
+        """With `keeps_texts`, trials are for their vectors, and send the texts to the letter."""
         super().__init__(lineup)
+        self._keeps_texts = keeps_texts
         self._direct: dict[Engine[Any], Direct] = {}
         self._references: dict[Engine[Any], Reference] = {}
         self._distances: dict[Engine[Any], Distance | None] = {}
+        self._fresh: dict[Engine[Any], FreshTexts] = {}
         self._rehearsed: dict[str, tuple[WorkerSetup, int]] = {}
 
     def direct(self, engine: Engine[Any], timeout_ms: float = CALL_TIMEOUT_MS) -> Direct:
@@ -92,16 +98,19 @@ class ModelRunner(LocalRunner):
 
     def in_real_time(self, workload: Workload, policy: PolicyInfo, tick: Tick) -> Trial:
         store = VectorStore()
-        trial = replay(self._setup(workload, policy, store, cpu_clock=False), tick)
-        return self._checked(workload, policy, trial, store, tick)
+        setup = self._setup(workload, policy, store, cpu_clock=False)
+        return self._checked(workload, policy, setup.rows, replay(setup, tick), store, tick)
 
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         stores = [VectorStore() for _ in entries]
         setups = [self._setup(*e, s, cpu_clock=True) for e, s in zip(entries, stores, strict=True)]
         policies = [policy for _, policy in entries]
         if not self._needs_wall(policies):
-            each = zip(entries, interleave(setups, tick), stores, strict=True)
-            trials = [self._checked(*entry, trial, store, tick) for entry, trial, store in each]
+            each = zip(entries, setups, interleave(setups, tick), stores, strict=True)
+            trials = [
+                self._checked(*entry, setup.rows, trial, store, tick)
+                for entry, setup, trial, store in each
+            ]
             if not self._needs_wall(policies):  # The check has now seen it with every text.
                 return trials
         return [self.in_real_time(*entry, tick) for entry in entries]
@@ -134,26 +143,65 @@ class ModelRunner(LocalRunner):
         instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
         alone = replace(policy, spec=own.source if isinstance(own.source, str) else policy.spec)
         rows = met.tokenised.rows
+        if not self._keeps_texts:
+            rows = self._rows(own.engine, met.tokenised, range(len(rows)))
         return TrialSetup(
             alone, instance, own.cost, met.timetable, rows, met.conditions, workers, store.fileno()
         )
 
+    def _rows(
+        self, engine: Engine[Any], tokenised: TokenisedTrace, members: Sequence[int]
+    ) -> list[bytes]:
+        """Make rows for these requests. A user's engine may have a cache, so it gets new ones."""
+        given = [tokenised.rows[index] for index in members]
+        if engine.origin is None:
+            return given
+        tokenizer, requests = engine.model.tokenizer, tokenised.trace.requests
+        texts = {
+            row: text_of(requests[index], index, tokenizer, tokenised.max_length)
+            for row, index in zip(given, members, strict=True)
+            if row
+        }
+        # The new words must not be what truncation cuts off.
+        kept = [
+            tokens.kept_text() if tokens.cut_side == "left" else tokens.text
+            for tokens in tokenizer.encode(list(texts.values()))
+        ]
+        fresh = tokenizer.encode(self._texts_for(engine).like(kept))
+        rows = dict(zip(texts, map(engine.row, fresh), strict=True))
+        return [rows.get(row, row) for row in given]
+
+    def _texts_for(self, engine: Engine[Any]) -> FreshTexts:
+        return self._fresh.setdefault(engine, FreshTexts(engine.model))
+
+    def _ignores_a_last_space(self, engine: Engine[Any]) -> bool:
+        if engine.origin is None or not engine.takes_texts or type(engine).row is not Engine.row:
+            return False
+        (text,) = self._texts_for(engine).like([PROBE])
+        vector = self.reference(engine).vector
+        return np.array_equal(vector(text.encode()), vector(f"{text} ".encode()))
+
     def _checked(
-        self, workload: Workload, policy: PolicyInfo, trial: Trial, store: VectorStore, tick: Tick
+        self,
+        workload: Workload,
+        policy: PolicyInfo,
+        rows: list[bytes],
+        trial: Trial,
+        store: VectorStore,
+        tick: Tick,
     ) -> Trial:
-        """Against the one-by-one vectors of its own engine."""
+        """Compare a trial's vectors with the one-by-one vectors of its own engine."""
         own, met = self.as_met_by(workload, policy)
-        reference, rows, batches = (
-            self.reference(own.engine),
-            met.tokenised.rows,
-            trial.batches or [],
-        )
+        reference, batches = self.reference(own.engine), trial.batches or []
+        spaced = self._ignores_a_last_space(own.engine)
         store.scan()
 
         def expected(index: int) -> Vector:
             if index % 64 == 0:
                 tick("checking the vectors", 1)
-            return reference.vector(rows[index], batches[trial.batch[index] or 0].graph == "packed")
+            row = rows[index]
+            row += b" " if spaced and ends_in_a_word(row.decode()) else b""
+            return reference.vector(row, batches[trial.batch[index] or 0].graph == "packed")
 
         completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
         vectors = Vectors(completed, met.scenario.id, rows, store.get, expected)
@@ -171,12 +219,12 @@ class ModelRunner(LocalRunner):
         """A foreign engine is first tried on the warm-up, which shows how it behaves."""
         own, met = self.as_met_by(workload, policy)
         engine, conditions, cut_at = own.engine, met.conditions, None
-        shapes = warmups(
-            met.tokenised, dry.batches or [], own.model.manifest.warmups, engine.compiles
-        )
+        rows_of = partial(self._rows, engine, met.tokenised)
+        shapes_of = partial(warmups, met.tokenised.lengths, rows_of, dry.batches or [])
+        shapes = shapes_of(own.model.manifest.warmups, engine.compiles)
         direct = self.direct(engine, conditions.batch_timeout_ms)
         if engine.foreign and policy.label not in self._rehearsed:
-            for rows, layout in warmups(met.tokenised, dry.batches or [], 4):
+            for rows, layout in shapes_of(4):
                 _ = rows and direct.encode(rows, layout)
         if conditions.inject == "truncate":
             cut_at = 4 * max(max(map(len, met.tokenised.rows)) // 8, 1)
@@ -194,15 +242,19 @@ class ModelRunner(LocalRunner):
 
 
 def warmups(
-    tokenised: TokenisedTrace, batches: Sequence[BatchRecord], calls: int, compiles: bool = False
+    lengths: Sequence[int],
+    rows_of: Callable[[Sequence[int]], list[bytes]],
+    batches: Sequence[BatchRecord],
+    calls: int,
+    compiles: bool = False,
 ) -> list[Shape]:
     """For each graph that the policy uses: its largest shape, then its commonest ones."""
     shapes: list[Shape] = []
     for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
         shapes.append(([], Layout.packed() if graph == "packed" else Layout.own()))
-        ranked = _ranked(tokenised, [batch for batch in batches if batch.graph == graph])
+        ranked = _ranked(lengths, [batch for batch in batches if batch.graph == graph])
         shapes += [
-            ([tokenised.rows[index] for index in batch.members], batch.shape)
+            (rows_of(batch.members), batch.shape)
             for batch in (ranked * calls)[
                 : max(calls, min(len(ranked), _COMPILED_SHAPES) * compiles)
             ]
@@ -210,10 +262,10 @@ def warmups(
     return shapes
 
 
-def _ranked(tokenised: TokenisedTrace, batches: Sequence[BatchRecord]) -> list[BatchRecord]:
+def _ranked(lengths: Sequence[int], batches: Sequence[BatchRecord]) -> list[BatchRecord]:
     def shape(batch: BatchRecord) -> tuple[int, int]:
-        lengths = [tokenised.lengths[index] for index in batch.members]
-        return batch.shape.occupied_positions(lengths), len(lengths)
+        own = [lengths[index] for index in batch.members]
+        return batch.shape.occupied_positions(own), len(own)
 
     examples = {shape(batch): batch for batch in batches}
     uses, largest = Counter(map(shape, batches)), max(examples, default=None)

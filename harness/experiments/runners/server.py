@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
+import numpy as np
+
 from harness.core.progress import Tick, unheard
 from harness.core.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.execution.workload import TokenisedTrace, Workload
 from harness.experiments.runners.base import Entrant
+from harness.experiments.runners.fresh import PROBE, FreshTexts, ends_in_a_word
 from harness.experiments.runners.subjects import (
     IN_FLIGHT,
     Subject,
@@ -53,6 +56,7 @@ class ServerRunner:
         """Asks each server for one vector, so that a wrong address fails before any trial."""
         self._all = servers(options, note)
         self._subjects = {subject.info.label: subject for subject in self._all.each}
+        self._fresh = FreshTexts(self._all.contract)
 
     def provenance(self) -> Provenance:
         return self._all.provenance()
@@ -81,14 +85,27 @@ class ServerRunner:
         ]
         healths = [machine.health(lateness_ns) for lateness_ns in play_in_blocks(replays, tick)]
         for (exchange, *_), health in zip(ready, healths, strict=True):
+            self._ask_past_a_cache(exchange.subject)
             exchange.trial.health, exchange.trial.equality = health, _check(exchange, tick)
             exchange.trial.method = "alternated" if len(entries) > 1 else "real-time"
         return [exchange.trial for exchange, *_ in ready]
 
+    def _ask_past_a_cache(self, subject: Subject) -> None:
+        """Have a server's own reference add a space to each text, if that changes no vector."""
+        alone = subject.alone
+        if subject.judge.reference is alone and not alone.suffix:
+            (text,) = self._fresh.like([PROBE])
+            calls = [Call((text,)), Call((f"{text} ",), 1)]
+            replies = subject.target.play(calls, subject.pace.longest_s, unheard)
+            plain, spaced = (reply.vector for reply in replies)
+            if plain is not None and spaced is not None and np.array_equal(plain, spaced):
+                alone.suffix, alone.takes_suffix = " ", ends_in_a_word
+
     def _prepare(
         self, subject: Subject, workload: Workload
     ) -> tuple[Exchange, list[Post], Deliver]:
-        texts, refusals = self._all.texts(workload.tokenised.trace), workload.tokenised.refusals
+        given, refusals = self._all.texts(workload.tokenised.trace), workload.tokenised.refusals
+        texts = self._fresh.like(given)
         groups = sorted(calls_of(workload), key=max)
         if subject.target.traits.one_text:
             groups = [[index] for index in range(len(texts))]
@@ -97,9 +114,10 @@ class ServerRunner:
         received = VectorStore()
         trial, deliver = recording(workload, groups, received)
         # This warms the server up, and waits out the backlog that the last trial left in it.
-        longest = max((t for i, t in enumerate(texts) if i not in refusals), key=len, default="")
+        longest = max((t for i, t in enumerate(given) if i not in refusals), key=len, default="")
         warming = [
-            Call((text,), n) for n, text in enumerate((GREETING, longest or GREETING, GREETING))
+            Call(tuple(self._fresh.like([text])), n)
+            for n, text in enumerate((GREETING, longest or GREETING, GREETING))
         ]
         subject.target.play(warming, timeout_s, unheard)
         return Exchange(subject, workload, texts, trial, received), calls, deliver
@@ -112,6 +130,7 @@ def _check(exchange: Exchange, tick: Tick) -> Equality:
     completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
     alone.tick, alone.lost, alone.errors = tick, None, {}
     if judge.reference is alone:
+        alone.keep_only(texts)
         alone.learn(texts[index] for index in completed if index not in inputs.refusals)
 
     def mismatches() -> Iterator[Mismatch]:
