@@ -8,7 +8,6 @@ from harness.cli.options.traces import Encoding
 from harness.cli.output import Force, Json, output
 from harness.cli.progress import progress
 from harness.core.errors import InputError
-from harness.files.doubts import warn
 from harness.options.given import checked, complete
 
 
@@ -25,8 +24,16 @@ def command(
     ],
     out: Annotated[Path, typer.Option(help="The .npy file to write.", readable=False)],
     text_column: Annotated[
-        str | None, typer.Option(help="Read this column of CSV, TSV, JSON Lines, JSON or Parquet.")
+        list[str] | None,
+        typer.Option(
+            help="Read this column of CSV, TSV, JSON Lines, JSON or Parquet. Repeat it to join "
+            "several with a space."
+        ),
     ] = None,
+    missing_as_empty: Annotated[
+        bool,
+        typer.Option("--missing-as-empty", help="Take a missing text for the empty text."),
+    ] = False,
     id_column: Annotated[
         str | None, typer.Option(help="Write this column beside the vectors, as OUT.ids.txt.")
     ] = None,
@@ -56,7 +63,7 @@ def command(
     from harness.embed.file import embed_file
     from harness.embed.source import Source
     from harness.embed.texts import chosen_manifest
-    from harness.files.tabular import TABLE_SUFFIXES, suffix_of
+    from harness.files.tabular import TABLE_SUFFIXES
     from harness.policies.load import load_policy
     from harness.report.text import say
 
@@ -64,20 +71,16 @@ def command(
     policy = typed.get("policies")
     if out.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".parquet", ".npz"):
         raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
-    suffix = suffix_of(file)
-    if suffix == ".parquet" and not text_column:
-        raise InputError(f"{file} is a table. Name its column of texts with --text-column.")
-    if suffix in TABLE_SUFFIXES and not text_column:
-        warn(
-            f"each whole line of {file} is one text, with any header or other column. "
-            "To embed one column, name it with --text-column."
-        )
     path = Path("/dev/stdin") if str(file) == "-" else file
+    columns = text_column and (text_column[0] if len(text_column) == 1 else tuple(text_column))
+    source = Source(
+        path, columns or None, id_column, encoding, no_header, quoting, missing_as_empty
+    )
     with output(as_json) as printed:
         pinned = chosen_manifest(options)
         with progress("Embedding") as on_progress:
             embedded = embed_file(
-                Source(path, text_column, id_column, encoding, no_header, quoting),
+                source,
                 out,
                 pinned,
                 policy=None if policy is None else load_policy(policy),

@@ -11,6 +11,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 from harness.cli.output import remark
+from harness.core.errors import InputError
 from harness.files.doubts import InputWarning
 
 _UNITS = {"ms": "MS", "s": "SECONDS", "column": "NAME"}
@@ -19,13 +20,14 @@ _TYPES = {"int": "N", "float": "X", "path": "PATH"}
 
 class Subcommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuse a second value for a flag that takes one: the parser would drop the first."""
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         parameter: Any
         for parameter, times in Counter(given).items():
             if times > 1 and not (parameter.multiple or parameter.is_flag or parameter.count):
-                _warn(
-                    f"{parameter.opts[0]} takes one value and was given {times} times. "
-                    "Only the last counts."
+                raise InputError(
+                    f"{parameter.opts[0]} takes one value, and was given {times} times. "
+                    "Give it once."
                 )
         return super().parse_args(ctx, args)
 

@@ -8,6 +8,7 @@ import typer
 from harness.cli.options import traces as shared
 from harness.cli.options.flags import panel
 from harness.cli.output import Force, Json
+from harness.core.errors import InputError
 
 Unit = Literal["s", "ms", "us", "ns"]
 _reading, _pace = panel("Reading the log"), panel("Window and pace")
@@ -103,6 +104,8 @@ def command(
     from harness.workloads.lengths import parse_rule
     from harness.workloads.trace import Trace
 
+    if texts_encoding and not texts:
+        raise InputError("--texts-encoding is that of the files of --texts. Add --texts.")
     given = {each.name: context.params[each.name] for each in fields(Columns)}
     given["decimal"] = {"point": ".", "comma": ",", None: None}[decimal]
     given["where"] = tuple(where or ())

@@ -55,7 +55,7 @@ class Embedded:
     """From the first line read to the last row written. Loading the model comes before."""
     resumed_rows: int
     """Those that an earlier run had finished. They count in all figures but the time."""
-    text_column: str | None
+    text_column: str | tuple[str, ...] | None
     ids: str | None
     """The file of IDs."""
 

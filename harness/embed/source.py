@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.core.errors import InputError
-from harness.core.words import counted
 from harness.files.decode import iter_lines
-from harness.files.doubts import warn
 from harness.files.headers import NO_HEADER
 from harness.files.table import Query, Table, Unsettled
-from harness.files.tabular import JSON_SUFFIXES, read_steps, suffix_of
+from harness.files.tabular import JSON_SUFFIXES, TABLE_SUFFIXES, read_steps, suffix_of
 from harness.workloads.cells import read_strings
 
 _MOST_WAITING = 1_000_000
@@ -27,24 +25,38 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Source:
     path: Path
-    text_column: str | None = None
+    text_column: str | tuple[str, ...] | None = None
+    """The cells of several are joined with a space."""
     id_column: str | None = None
     encoding: str | None = None
     no_header: bool = False
     quoting: Literal["csv", "none"] | None = None
+    missing_as_empty: bool = False
 
     def __post_init__(self) -> None:
-        flags = {"id-column": self.id_column, "no-header": self.no_header, "quoting": self.quoting}
-        for flag, given in flags.items():
+        suffix = suffix_of(self.path)
+        if suffix in (*TABLE_SUFFIXES, ".parquet") and not self.text_column:
+            raise InputError(
+                f"{self.path} is a table. Name its column of texts with --text-column. To embed "
+                "each whole line instead, give - as the file, and feed it to standard input."
+            )
+        of_cells = {"--no-header": self.no_header, "--quoting": self.quoting}
+        of_tables = {"--id-column": self.id_column, "--missing-as-empty": self.missing_as_empty}
+        for flag, given in (of_cells | of_tables).items():
             if given and not self.text_column:
-                raise InputError(f"--{flag} needs a table. Name its texts too, with --text-column.")
-        if self.no_header and suffix_of(self.path) in (*JSON_SUFFIXES, ".parquet"):
-            raise InputError(f"--no-header is for CSV and TSV. {self.path} names its columns.")
-        for flag, name in (("text", self.text_column), ("id", self.id_column)):
+                raise InputError(f"{flag} needs a table. Name its texts too, with --text-column.")
+            if given and flag in of_cells and suffix in (*JSON_SUFFIXES, ".parquet"):
+                raise InputError(f"{flag} is for CSV and TSV, and {self.path} is neither. Drop it.")
+        for flag, name in (*(("text", name) for name in self._columns), ("id", self.id_column)):
             if self.no_header and name and not name.isdecimal():
                 raise InputError(
                     f"--{flag}-column {name}: with --no-header, give a position from 1."
                 )
+
+    @property
+    def _columns(self) -> tuple[str, ...]:
+        named = self.text_column or ()
+        return (named,) if isinstance(named, str) else named
 
     @property
     def noun(self) -> str:
@@ -52,28 +64,27 @@ class Source:
 
     def __iter__(self) -> Iterator[Entry]:
         if self.text_column:
-            return self._cells(self.text_column)
+            return self._cells()
         lines = enumerate(iter_lines(self.path, self.encoding), 1)
         return (Entry(f"line {number}", line) for number, line in lines)
 
-    def _cells(self, column: str) -> Iterator[Entry]:
-        """An empty cell keeps its row, so that the vectors line up with the table."""
-        empty, first_empty = 0, ""
-        for step in self._steps(column):
-            texts = read_strings(step, step.find(column, "--text-column"))
-            for row, (text, name) in enumerate(zip(texts, self._ids(step), strict=True)):
-                if text is None:
-                    empty, first_empty = empty + 1, first_empty or step.place(row)
-                yield Entry(step.place(row), text or "", name)
-        if empty:
-            warn(
-                f"{self.path}: {column} is missing in {counted(empty, 'row')}, first "
-                f"{first_empty}. Each gets the vector of the empty text."
-            )
+    def _cells(self) -> Iterator[Entry]:
+        """Give each row an entry, even an empty one, so that the vectors line up with the table."""
+        for step in self._steps():
+            keys = [step.find(column, "--text-column") for column in self._columns]
+            rows = zip(*(read_strings(step, key) for key in keys), strict=True)
+            for row, (cells, name) in enumerate(zip(rows, self._ids(step), strict=True)):
+                if None in cells and not self.missing_as_empty:
+                    raise step.fault(
+                        row,
+                        f"{self._columns[cells.index(None)]} is missing. Fill it in or remove the "
+                        "row, or say --missing-as-empty to take it for the empty text.",
+                    )
+                yield Entry(step.place(row), " ".join(filter(None, cells)), name)
 
-    def _steps(self, column: str) -> Iterator[Table]:
-        """In JSON, the first rows may lack the key, so they wait until a row shows it."""
-        wanted = list(filter(None, [column, self.id_column]))
+    def _steps(self) -> Iterator[Table]:
+        """In JSON, the first rows may lack a key, so they wait until a row shows it."""
+        wanted = list(filter(None, [*self._columns, self.id_column]))
         query = Query(
             wanted, "corpus", self.encoding, header=not self.no_header, quoting=self.quoting
         )
@@ -81,8 +92,9 @@ class Source:
         for step in read_steps(self.path, query):
             rows = waiting.extended(step)
             try:
-                if rows.names:
-                    rows.find(column, "--text-column")
+                if rows or rows.names:
+                    for column in self._columns:
+                        rows.find(column, "--text-column")
                     yield rows
                 waiting = Table(self.path, query)
             except Unsettled:

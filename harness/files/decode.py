@@ -1,8 +1,10 @@
-"""Text from a file however it was saved: any common encoding and line ending, gzipped or not.
+"""Text from a file, with any line ending, gzipped or not.
 
+It is UTF-8, or what its byte-order mark or the user says: a guess would misread with no error.
 A file is read once, from front to back, so pipes work.
 """
 
+import codecs
 import gzip
 import io
 import re
@@ -12,19 +14,19 @@ from functools import partial
 from pathlib import Path
 
 from harness.core.errors import InputError
-from harness.files.doubts import warn
 
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_DOCUMENT_CHARACTERS = 500_000_000
-SAMPLE_BYTES = 20_000_000
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-"""A byte-order mark shows these for certain."""
-_LIKELY = (
-    *(*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "iso8859-2"),
-    *("koi8-r", "cp932", "euc-jp", "cp949", "gb18030"),
+SAMPLE_BYTES = 100_000
+_MARKS = {  # UTF-32's comes first, since it starts with UTF-16's.
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_REMEDY = (
+    "Correct that line, or save the file as UTF-8 text (a workbook as CSV). For a trace or texts "
+    "that are wholly in another encoding, name it, as in --encoding cp1250 or utf-16-le."
 )
-_REMEDY = "Save it as UTF-8, or name its encoding, as in --encoding cp1250."
 
 
 def read_text(
@@ -45,22 +47,28 @@ def iter_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     try:
         with Path(path).open("rb") as file:
             source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            buffered = io.BufferedReader(source, SAMPLE_BYTES + 4)  # To a character's end.
+            buffered = io.BufferedReader(source, SAMPLE_BYTES)
             start = buffered.peek()
-            encoding = _encoding(start, path, encoding)
+            marked = (name for name, marks in _MARKS.items() if start.startswith(marks))
+            if not (encoding := next(marked, encoding)):
+                encoding = "utf-8"
+                # UTF-16 with no mark can be valid UTF-8, with a control code in every other byte.
+                if 3 * len(re.findall(rb"[\0-\x08]", start)) > len(start):
+                    raise UnicodeError
             # A lone CR ends a line only where most lines end so: a stray one shifts no row.
-            start = start[:100_000]
             sample = start.decode(encoding, "ignore")
             newline = "" if len(re.findall("\r(?!\r?\n)", sample)) > sample.count("\n") else "\n"
-            text = io.TextIOWrapper(buffered, encoding, newline=newline)
+            text = io.TextIOWrapper(buffered, encoding, "surrogateescape", newline)
             for piece in iter(partial(text.readline, MAX_LINE_CHARACTERS + 1), ""):
+                piece.encode()  # It fails on a byte that was escaped, and so on the very line.
                 lines += 1
                 yield piece
     except UnicodeError as error:
-        lines += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n") + 1
+        if isinstance(error, UnicodeDecodeError):  # UTF-16's bytes cannot all be escaped.
+            lines += error.object[: error.start].count(b"\n")
+        name = str(encoding).removesuffix("-sig")
         raise InputError(
-            f"{path}, line {lines}: the text is not in {encoding}. It may be damaged, mix "
-            f"encodings or be binary. {_REMEDY}"
+            f"{path}, line {lines + 1}: this is not text in {name}. {_REMEDY}"
         ) from None
     except FileNotFoundError:
         raise InputError(f"{path} does not exist. Check the path.") from None
@@ -71,32 +79,9 @@ def iter_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check its permissions.") from None
     except (LookupError, ValueError):
-        raise InputError(f"--encoding {encoding}: no such text encoding. {_REMEDY}") from None
-
-
-def _encoding(start: bytes, path: Path, named: str | None) -> str:
-    from chardet import detect  # Workers import this module, and read no text.
-
-    answer = detect(start, include_encodings=_LIKELY, max_bytes=SAMPLE_BYTES, compat_names=False)
-    found, kind = answer["encoding"], answer["mime_type"]
-    if found in _MARKED or (named and found and found.startswith(f"{named.lower()}-")):
-        return found
-    if named:
-        if found == "utf-8" and "utf" not in named.lower() and not start.isascii():
-            warn(f"{path} looks like UTF-8, but is read as {named}. Check --encoding.")
-        return named
-    if not found and kind != "application/octet-stream":
-        raise InputError(f"{path} is not text but {kind}. Unpack it, or save it as CSV or text.")
-    if not found or found in ("ascii", "utf-8") or (start.isascii() and "utf" not in found):
-        return "utf-8"
-    text = start.decode(found, "replace")
-    at = odd.start() if (odd := re.search(r"[^\0-\x7f]", text)) else 0
-    example = text[max(at - 20, text.rfind("\n", 0, at) + 1) : at + 20].split("\n")[0].strip()
-    warn(
-        f"{path} does not look like UTF-8, so it is read as {found}, as in {example!r}. That "
-        f"is a guess. {_REMEDY}"
-    )
-    return found
+        raise InputError(
+            f"--encoding {encoding}: no such text encoding. Give a name such as cp1250."
+        ) from None
 
 
 def can_read_twice(path: Path) -> bool:

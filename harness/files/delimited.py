@@ -11,7 +11,6 @@ from itertools import chain, islice, repeat, tee
 from harness.core.errors import InputError
 from harness.core.words import counted
 from harness.files.decode import MAX_LINE_CHARACTERS
-from harness.files.doubts import warn
 from harness.files.headers import Header, two_quotings
 from harness.files.table import ROWS_PER_STEP, Step, Table
 
@@ -50,8 +49,12 @@ def delimited_steps(
         rows = _either(table, lines, separator, header.end + 1, width)
     rows = _full(table, rows, header.names)
     last: list[str] = []
+    empty = "" if exact else None
     while kept and (step := list(islice(rows, ROWS_PER_STEP))):
-        cells = [(name, [row[index] or None for _, row in step]) for index, name in kept]
+        cells = [
+            (name, [(row[index] or empty) if row else None for _, row in step])
+            for index, name in kept
+        ]
         yield [place for place, _ in step], cells
         place, last = step[-1]
     filled = [cell.strip() for cell in last if cell.strip()]
@@ -110,8 +113,11 @@ def _likelier(table: Table, lines: Iterator[str], separator: str, start: int, wi
 
 
 def _full(table: Table, rows: Rows, names: list[str]) -> Rows:
-    """Each row that is not blank, with a cell for each name."""
-    exact, width, blank_line = table.query.kind == "corpus", len(names), 0
+    """Give each row that is not blank a cell for each name.
+
+    In a corpus of one column, a blank line between rows may be a row too. It comes with no cell.
+    """
+    exact, width, blank_lines = table.query.kind == "corpus", len(names), list[int]()
     # In a corpus, a short row may be half of a text with a line break.
     least = exact * max((number for number, name in enumerate(names, 1) if name), default=0)
     for place, cells in rows:
@@ -123,7 +129,8 @@ def _full(table: Table, rows: Rows, names: list[str]) -> Rows:
                 blank = text.strip() in ("", "```")
             # Quotes alone are how a table of one column tells an empty cell from a blank line.
             if blank and (width > 1 or cells != [""]):
-                blank_line = blank_line or place
+                if exact and width == 1:
+                    blank_lines.append(place)
                 continue
             if len(cells) < least or "".join(cells[width:]).strip("" if exact else None):
                 raise InputError(
@@ -132,7 +139,7 @@ def _full(table: Table, rows: Rows, names: list[str]) -> Rows:
                     f"{table.separator!r} or a line break."
                 )
             cells += [""] * (width - len(cells))
-        if blank_line > 0 and exact and width == 1:
-            warn(f'{table.path}, line {blank_line}: a blank line is no row. An empty text is "".')
-            blank_line = -1
+        if blank_lines:
+            yield from ((line, []) for line in blank_lines)
+            blank_lines = []
         yield place, cells

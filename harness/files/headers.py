@@ -60,19 +60,18 @@ def check_header(table: Table, header: Header, top: Sequence[str]) -> None:
     """In a corpus, a row must not pass for the header, nor the rows above it for a title."""
     width, wanted = len(header.names), table.query.wanted
     above = [_rows([line], header.separator)[0] for line in top[: header.end - 1]]
-    follows_row = above and sum(map(bool, above[-1])) == width
-    sure = header.known > 1 or (width == 1 and header.names[0] in wanted)
+    titles = [cells for cells in above if "".join(cells).strip() and cells[0][:4] != "sep="]
+    follows_row = titles if width == 1 else above and sum(map(bool, above[-1])) == width
     # pandas names columns 0 and 1 if they have no names.
     by_position = any(name.isdecimal() and int(name[:9]) <= width for name in wanted)
     if header.known and (
-        (follows_row and (by_position or not sure))
+        (follows_row and (by_position or header.known == 1))
         or (by_position and not all(name.isdecimal() for name in header.names if name))
     ):
         raise InputError(
             f"{table.path}, line {header.end}: {shown(top[header.end - 1].strip())} may be the "
             f"header, or a row. {NO_HEADER} If it is the header, remove the lines above it."
         )
-    titles = [cells for cells in above if "".join(cells).strip() and cells[0][:4] != "sep="]
     if titles and header.known:
         warn(
             f"{table.path}: line {header.end} is taken for the header, so the "

@@ -78,7 +78,10 @@ class Table:
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
     """Each row's number among all of the file's, from 1."""
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    """By key, or in a corpus by the wanted name. An empty or absent cell is None."""
+    """By key, or in a corpus by the wanted name. An absent cell is None.
+
+    So is an empty cell of CSV or TSV, except in a corpus, where it is the empty text.
+    """
     names: dict[str, str] = field(default_factory=dict)
     """The file's spelling of each key, for unwanted columns too."""
     separator: str | None = None
@@ -121,8 +124,11 @@ class Table:
         return key
 
     def require(self, key: str) -> None:
-        if None in self.columns[key]:
-            row = self.columns[key].index(None)
+        cells = self.columns[key]
+        if self.separator:
+            cells = [None if cell == "" else cell for cell in cells]
+        if None in cells:
+            row = cells.index(None)
             raise self.fault(row, f"{self.names[key]} is missing. Fill it in, or remove the row.")
 
     def extended(self, other: "Table") -> "Table":

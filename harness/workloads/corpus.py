@@ -49,6 +49,8 @@ class _Paragraph(msgspec.Struct):
 
 def read_corpus(path: Path, column: str | None = None, encoding: str | None = None) -> Corpus:
     if (path := Path(path)).is_dir():
+        if column:
+            raise InputError(f"--texts-column is for a table, and {path} is a folder. Drop it.")
         corpus = _folder(path, encoding)
     else:
         wanted = [*_TEXT_KEYS, *_RETRIEVAL_KEYS, "class", *filter(None, [column])]
@@ -89,6 +91,8 @@ def _by_class(table: Table, column: str | None) -> Corpus:
         lists = [[] if _is_tokenised(cells) else cells for cells in lists]
     table = table.select([row for row, cells in enumerate(lists) for _ in cells])
     table = table.with_column(found[0], [cell for cells in lists for cell in cells])
+    if not table.separator:  # In CSV a text can only be blank, and blank ones are skipped.
+        table.require(found[0])
     classes = read_classes(table, "class") if "class" in table.columns else [None] * len(table)
     corpus: Corpus = {}
     for name, text in zip(classes, read_strings(table, found[0]), strict=True):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from harness.core.errors import InputError
 from harness.core.words import counted
 from harness.files.doubts import warn
-from harness.files.logs.records import OPERATION
+from harness.files.logs.records import OPERATION, PARENT, SPAN
 from harness.files.table import Table, column_key
 from harness.workloads.clocks import find_clock
 from harness.workloads.layouts import NATIVE_TIME, Columns, content_columns
@@ -45,6 +45,7 @@ class RowFilter:
         self._only_embeddings = False
         self._unmatched = self._empty = 0
         self._first_empty = ("", "")
+        self._parents: dict[str, str | None] = {}
         for text in given.where:
             found = re.fullmatch(r"([^=]*?[^=<>~^$*\s])\s*(!?)==?(.*)", text, re.DOTALL)
             if not (found and (key := column_key(found[1]))):
@@ -60,6 +61,9 @@ class RowFilter:
         if step.layout == "opentelemetry" and not {operation, "name"} & set(self.conditions):
             self.conditions[operation] = _Condition(OPERATION, {"embeddings"})
             self._only_embeddings = True
+        spans, parents = (step.columns.get(column_key(name), ()) for name in (SPAN, PARENT))
+        if step.layout == "opentelemetry":
+            self._parents.update(zip(spans, parents, strict=False))
         for key, condition in self.conditions.items():
             cells = step.columns.get(key) or [None] * len(step)
             step = step.select([row for row, cell in enumerate(cells) if condition.admits(cell)])
@@ -100,6 +104,25 @@ class RowFilter:
         self._empty += len(empty)
         return table.select(sorted(set(range(len(table))).difference(empty)))
 
+    def outermost(self, table: Table) -> Table:
+        """Leave out each span that lies within another of the table: it is the same request."""
+        if not self._parents:
+            return table
+        spans = table.columns[column_key(SPAN)]
+        requests = set(spans)
+
+        def is_nested(span: str) -> bool:
+            passed = {span}
+            while (parent := self._parents.get(span)) and parent not in passed:
+                if parent in requests:
+                    return True
+                passed.add(span := parent)
+            return False
+
+        return table.select(
+            [row for row, span in enumerate(spans) if not span or not is_nested(span)]
+        )
+
     def check(self, table: Table) -> None:
         """Once reading has ended: each condition's column must exist, and some row must be left."""
         for condition in self.conditions.values():
@@ -107,6 +130,12 @@ class RowFilter:
         if self._empty and not table:
             names, place = self._first_empty
             raise InputError(f"{table.path}, {place}: {names} is missing, as in every row. {_DRAW}")
+        if self._empty and (column := self._given.text_column):
+            names, place = self._first_empty
+            raise InputError(
+                f"{table.path}, {place}: {names} is missing. Fill it in, or leave such rows out: "
+                f"trace import --where '{column}!='."
+            )
         if self._unmatched and not table:
             seen = [f"{c.name} is {_commonest(c.seen)}" for c in self.conditions.values() if c.seen]
             raise InputError(
@@ -128,7 +157,7 @@ class RowFilter:
             names = ", ".join(each.name for each in self.conditions.values())
             rules["where"] = f"{names}; left out {counted(self._unmatched, 'row')}"
         else:
-            _doubt_routes(table)
+            _check_routes(table, self._given)
         seen = self.conditions[column_key(OPERATION)].seen if self._only_embeddings else Counter()
         if others := seen.total() - seen["embeddings"]:
             warn(
@@ -154,21 +183,28 @@ def _commonest(seen: Counter[str]) -> str:
     return ", ".join(listed + ["..."] * (len(seen) > len(listed)))
 
 
-def _doubt_routes(table: Table) -> None:
-    """A server logs its health checks too, and a load tool writes a row for each metric."""
+def _check_routes(table: Table, given: Columns) -> None:
+    """Refuse a log whose rows are of several kinds, until the user says which are requests.
+
+    A server logs its health checks too, and a load tool writes a row for each metric.
+    """
     for key in (
         key for end in (*ROUTE_ENDINGS, *METRIC_KEYS) for key in table.columns if key.endswith(end)
     ):
         seen = Counter(cell.strip() for cell in table.columns[key] if isinstance(cell, str))
         if (table.layout and key in ("path", "route")) or key in METRIC_KEYS:
-            mixed = len(seen) > 1
+            mixed = len(seen) > 1 and not all("embed" in value for value in seen)
         else:
             embeds = {"embed" in value for value in seen if "/" in value[:-1]}
             mixed = len(embeds) > 1 or (len(seen) > 1 and any(map(_HOUSEKEEPING.search, seen)))
         if mixed:
             name = table.names[key]
-            warn(
-                f"{table.path}: every row is taken for a request, though {name} is "
-                f"{_commonest(seen)}. Choose rows with trace import --where {name}=VALUE."
+            doubt = (
+                f"{table.path}: not every row may be a request, since {name} is "
+                f"{_commonest(seen)}. Choose rows with trace import --where {name}=VALUE, or keep "
+                f"them all with --where '{name}!='."
             )
+            if find_clock(table, given).key != NATIVE_TIME:
+                raise InputError(doubt)
+            warn(doubt)  # In a trace, each row is a request by definition.
             return

@@ -32,6 +32,13 @@ def import_trace(
     if rate and load:
         raise InputError("--rate and --load both set the pace. Give one of them.")
     drawn = isinstance(contents, Lengths | Texts)
+    if columns and drawn and (columns.text_column or columns.length_column):
+        raise InputError(
+            "--text-column and --length-column read the log's own contents, which --texts or "
+            "--lengths would replace. Give one or the other; for --texts, say --texts-column."
+        )
+    if columns and columns.renumber and columns.id_column:
+        raise InputError("--renumber drops the IDs that --id-column reads. Give one of them.")
     trace = read_trace(source, columns, times_alone=drawn, around=window, seed=seed)
     if window:
         trace = cut(trace, window)

@@ -10,7 +10,6 @@ from statistics import fmean
 
 from harness.core.errors import InputError, suggest
 from harness.core.request import NS_PER_MS, NS_PER_S
-from harness.files.doubts import warn
 from harness.workloads.corpus import Corpus, read_corpus
 from harness.workloads.generate import Arrivals, Lengths, check_range, stream
 from harness.workloads.lengths import parse_shares
@@ -60,7 +59,9 @@ def load_texts(
         for class_name, texts in found.items():
             corpus.setdefault(class_name, []).extend(texts)
         if mix and len(files) > 1 and list(found) == [None]:
-            warn(f"--mix draws nothing from {file}. Give it a column named class, or drop --mix.")
+            raise InputError(
+                f"--mix draws nothing from {file}. Give it a column named class, or drop --mix."
+            )
     try:
         shares = parse_shares(mix) if mix else {}
     except ValueError as error:

@@ -11,8 +11,7 @@ import msgspec
 from harness.core.collector import without_collector
 from harness.core.errors import InputError
 from harness.files.decode import can_read_twice
-from harness.files.doubts import warn
-from harness.files.logs.records import OPERATION
+from harness.files.logs.records import OPERATION, PARENT, SPAN
 from harness.files.numbers import read_counts, read_numbers, times
 from harness.files.places import builtins, locate
 from harness.files.table import MAX_ROWS, Query, Table, Unsettled
@@ -40,7 +39,10 @@ from harness.workloads.times import (
 )
 from harness.workloads.trace import FORMAT, MAX_TOKENS, Arrival, Trace, arrivals
 
-_SIDE_NAMES = (*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS, OPERATION)
+_SIDE_NAMES = (
+    *(*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS),
+    *(OPERATION, SPAN, PARENT),
+)
 """Columns that bear on how the others are read."""
 
 
@@ -87,17 +89,17 @@ def _read_rows(
         also=[*_SIDE_NAMES, *(each.name for each in rows.conditions.values())],
         pattern=given.pattern,
     )
-    table, due, filled = Table(path, query), ROWS_PER_SIFT, False
+    table, due = Table(path, query), ROWS_PER_SIFT
     metas: list[_Meta] = []
     with closing(read_steps(path, query)) as steps:
         for step in steps:
-            if step and sieve.window != Window() and len(table) >= due:
+            # Only the end of the file shows which spans are nested, and so count for nothing.
+            sifts = sieve.window != Window() and step.layout != "opentelemetry"
+            if step and sifts and len(table) >= due:
                 try:
                     table = rows.requests(table)
-                    kept = sieve.sift(rough_arrivals_ns(table, given)) if table else []
-                    if filled := kept is None:
-                        break
-                    table = table.select(kept or [])
+                    if table:
+                        table = table.select(sieve.sift(rough_arrivals_ns(table, given)))
                 except Unsettled:
                     if len(table) > MAX_ROWS // 4:
                         raise
@@ -112,18 +114,12 @@ def _read_rows(
     if given.pattern and not table.rows_read:
         raise InputError(f"--pattern fits no line of {path}. Try a shorter one first.")
     if table or (table.names and not table.columns):
-        table = rows.requests(table)
+        table = rows.outermost(rows.requests(table))
     rows.check(table)
     if sieve.window.start_s and sieve.lost_rows(rough_arrivals_ns(table, given)):
         again = Sieve(sieve.window, sieve.margin_ns, True, sieve.lead_ns)
         return _read_rows(path, given, again, times_alone)
     rules = rows.conclude(table)
-    if filled:
-        rules["read"] = f"the first {table.rows_read:,} rows; the rest assumed to be in order"
-        warn(
-            f"{path}: the first {table.rows_read:,} rows are in order of time and fill the window. "
-            "The rest was left unread, and is assumed to be in order too. If not, sort the file."
-        )
     # Where traces were joined, no one's rules describe the whole.
     return table, metas[0] if len(metas) == 1 else _Meta(), rules
 

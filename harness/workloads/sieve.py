@@ -5,7 +5,6 @@ The sieve keeps every row that the window may need, and a few more. The exact cu
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 
 from harness.core.request import NS_PER_S
 from harness.files.table import ROWS_PER_STEP
@@ -13,7 +12,6 @@ from harness.workloads.generate import check_range
 from harness.workloads.trace import MAX_REQUESTS, MAX_TIME_NS
 
 ROWS_PER_SIFT = 2 * ROWS_PER_STEP
-"""So many are always read, which also gives disorder a chance to show."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +45,20 @@ class Sieve:
     """By how much the earliest arrival that is known precedes that of the first row."""
     assumed_lead_ns: float = math.inf
     """The same when rows before the window were first let go."""
-    in_order: bool = True
 
     def lost_rows(self, times_ns: list[int]) -> bool:
         """Whether an earlier arrival has moved the window, so that the log must be read again."""
         self.lead_ns = max(self.lead_ns, times_ns[0] - min(times_ns))
         return self.lead_ns > self.assumed_lead_ns
 
-    def sift(self, times_ns: list[int]) -> list[int] | None:
-        """The rows to keep. None if the window is full, unless the rest is out of order."""
+    def sift(self, times_ns: list[int]) -> list[int]:
+        """Choose the rows to keep."""
         self.lost_rows(times_ns)
         times = [time - times_ns[0] + self.lead_ns for time in times_ns]
-        self.in_order &= not self.lead_ns and all(one <= then for one, then in pairwise(times))
         margin, start, end = self.margin_ns, self.window.start_ns, self.window.end_ns
         within = sorted(time for time in times if time >= start + (margin if start else 0))
         if self.window.limit and len(within) >= self.window.limit:
             end = min(end, within[self.window.limit - 1])
-        if self.in_order and times[-1] > end + margin:
-            return None
         start = start if self.can_read_again else 0
         if any(margin < time < start - margin for time in times):
             self.assumed_lead_ns = min(self.assumed_lead_ns, self.lead_ns)

@@ -1,10 +1,12 @@
 """Inputs that were once refused or misread, each with its right value."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import harness
 from harness.analysis.retrieval import rank
 from harness.core.errors import InputError
 from harness.embed.source import Source
@@ -109,8 +111,67 @@ def test_text_from_a_pdf_keeps_its_nuls():
 
 @pytest.mark.parametrize("name", ["polish-cp1250.txt", "hungarian-cp1250.txt"])
 def test_central_european_text_is_read_in_its_own_encoding(name):
-    with pytest.warns(InputWarning, match="read as cp1250.*--encoding"):
-        assert texts(name) == (CASES / name).read_text("cp1250").splitlines()
+    with pytest.raises(InputError, match="--encoding"):
+        texts(name)
+    assert texts(name, encoding="cp1250") == (CASES / name).read_text("cp1250").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "words"),
+    [
+        ("stray-byte.txt", (), ("line 3", "--encoding")),
+        ("missing-key.jsonl", ("--text-column", "text"), ("line 2", "--missing-as-empty")),
+    ],
+)
+def test_what_would_change_a_vector_is_not_guessed(cli, tmp_path, name, flags, words):
+    ran = cli("embed", CASES / name, *flags, "--out", tmp_path / "v.npy")
+    assert ran.status == 2 and all(word in ran.err for word in words)
+    assert not (tmp_path / "v.npy").exists()
+
+
+def test_a_title_is_joined_to_its_text(cli, tmp_path):
+    columns = "--text-column", "title", "--text-column", "text"
+    ran = cli("embed", CASES / "title-and-text.jsonl", *columns, "--out", tmp_path / "v.npy")
+    joined = ["Pump P7 Inspect the bearing every week.", "Tank T2 Drain it before winter."]
+    assert ran.status == 0
+    assert np.allclose(np.load(tmp_path / "v.npy"), harness.embed(joined), atol=1e-5)
+
+
+def test_a_span_within_another_is_the_same_request():
+    spans = imported("nested-spans.json")
+    assert (times_ms(spans), {each.tokens for each in spans.requests}) == ([0, 1000, 2000], {12})
+
+
+def as_journal_json(said):
+    return json.dumps({"__REALTIME_TIMESTAMP": "1772532000000000", "MESSAGE": said})
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        *(
+            f"{prefix}: {{}}".format
+            for prefix in (
+                "Mar 03 10:00:00 box ollama[812]",
+                "Mär 03 10:00:00.123456 ollama[812]",
+                "2026-03-03T10:00:00+0100 box.example ollama[812]",
+                "2026-03-03T10:00:00.123456+01:00 box ollama",
+                "Tue 2026-03-03 10:00:00 CET box ollama.service[812]",
+                "[  812.123456] box ollama[812]",
+                "1772532000.123456 box ollama[812]",
+            )
+        ),
+        as_journal_json,
+        lambda said: as_journal_json(list(f"\x1b[0m{said}".encode())),
+    ],
+)
+def test_journalctls_envelope_is_taken_off(tmp_path, wrap):
+    given = (CASES / "ollama-journal.log").read_text().splitlines()
+    lines = ["-- Boot 1f2e --", *(wrap(line.partition("]: ")[2]) for line in given)]
+    (tmp_path / "log").write_text("\n".join(lines))
+    with pytest.warns(InputWarning, match="left out 1 line"):
+        wrapped, case = imported(tmp_path / "log", FIXED), imported("ollama-journal.log", FIXED)
+    assert times_ms(wrapped) == times_ms(case) == pytest.approx([0, 2900, 4912.345678])
 
 
 def texts(name, *columns, **flags):
@@ -180,15 +241,17 @@ def test_composes_prefix_is_taken_off():
         ("cloudrun.json", "httpRequest.requestUrl=https://embed.example/v1/embeddings"),
     ],
 )
-def test_mixed_paths_are_pointed_out_wherever_they_are(name, where):
-    with pytest.warns(InputWarning, match=f"--where {where.partition('=')[0]}=VALUE"):
-        assert len(imported(name, FIXED).requests) == 17
+def test_mixed_paths_are_refused_wherever_they_are(name, where):
+    column = where.partition("=")[0]
+    with pytest.raises(InputError, match=f"--where {column}=VALUE"):
+        imported(name, FIXED)
+    assert len(imported(name, FIXED, where=(f"{column}!=",)).requests) == 17
     assert times_ms(imported(name, FIXED, where=(where,))) == CALLS_MS
 
 
-def test_ollamas_log_is_read_with_its_two_doubts():
-    with pytest.warns(InputWarning) as caught:
-        trace = imported("ollama.log", FIXED)
-    paths, seconds = (str(each.message) for each in caught)
-    assert "--where path=" in paths and "whole seconds" in seconds
+def test_ollamas_log_is_read_once_its_paths_are_chosen():
+    with pytest.raises(InputError, match="--where path="):
+        imported("ollama.log", FIXED)
+    with pytest.warns(InputWarning, match="whole seconds"):
+        trace = imported("ollama.log", FIXED, where=("path!=",))
     assert (len(trace.requests), trace.origin["arrivals"]) == (17, "time less latency")

@@ -40,16 +40,27 @@ def test_show_needs_no_model_for_lengths(invoke, tmp_path, monkeypatch):
     assert ran.err.endswith("2 requests over 1.0 s, 1.0 a second, with 513 tokens in all.\n")
 
 
-def test_doubts_and_repeated_flags_are_warned_of_on_standard_error(invoke, tmp_path):
+def test_doubts_are_warned_of_on_standard_error(invoke, tmp_path):
     (tmp_path / "l.csv").write_text("ts,tokens,\x1b[31mlatency\n1772532000.5,7,1\n")
-    flags = "--seed=1 --seed 2 --where tokens=7 --where tokens=8 --force --force"
+    flags = "--where tokens=7 --where tokens=8 --force --force"
     ran = invoke(f"import l.csv --out t.jsonl {flags}")
-    repeated, doubt = ran.err.splitlines()
-    assert (
-        repeated == "Warning: --seed takes one value and was given 2 times. Only the last counts."
-    )
+    (doubt,) = ran.err.splitlines()
     assert doubt.startswith(r"Warning: l.csv: \x1b[31mlatency looks like a duration")
     assert ran.out.startswith("Wrote t.jsonl: 1 request")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--seed=1 --seed 2", "--seed takes one value"),
+        ("--texts-encoding cp1250", "Add --texts"),
+        ("--length-column n --lengths 16", "would replace"),
+        ("--id-column n --renumber", "--renumber drops"),
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(cli, flags, message):
+    ran = cli("trace", "import", "article", "--out", "t.jsonl", *flags.split())
+    assert ran.status == 2 and message in ran.err
 
 
 def test_a_pattern_reads_any_log(trace, tmp_path):

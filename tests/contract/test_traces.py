@@ -16,11 +16,12 @@ EMBEDDINGS = f"{DRAWN} --where path=/v1/embeddings"
 IMPORTS = {
     **dict.fromkeys(["nginx.log", "apache.log", "alb.log", "elb.log"], EMBEDDINGS),
     **dict.fromkeys(["tei.log", "tei.jsonl", "envoy.log", "nginx-msec.jsonl"], DRAWN),
-    **dict.fromkeys(["traefik.log", "traefik.jsonl"], DRAWN),
+    "traefik.log": DRAWN,
+    "traefik.jsonl": f"{DRAWN} --where RequestPath!=",
     **dict.fromkeys(["spans.jsonl", "otlp.json", "console-spans.json"], ""),
     **dict.fromkeys(["batch.jsonl", "batch-output.jsonl"], ""),
     **dict.fromkeys(["azure.csv", "mooncake.jsonl", "burstgpt.csv"], ""),
-    "ollama.log": f"{DRAWN} --limit 5",
+    "ollama.log": f"{DRAWN} --limit 5 --where path!=",
     "app.log": r"--pattern ^(?P<time>\S+)\s(?P<class>\w+):\s(?P<text>.*)",
 }
 AT = "2026-03-03T10:00:09.123456789Z"

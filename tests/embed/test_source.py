@@ -2,7 +2,6 @@
 
 import csv
 import json
-import warnings
 from random import Random
 
 import pytest
@@ -54,7 +53,6 @@ def separator_of(path, rng):
     ],
 )
 def test_any_texts_come_back_unchanged_or_are_refused(tmp_path, write, name, quoting, rounds):
-    warnings.filterwarnings("ignore", ".*is missing in")
     rng, path, refused = Random(0), tmp_path / name, 0
     pieces = PIECES
     if write is as_plain_rows:  # Such rows cannot hold a tab or a line break.
@@ -75,7 +73,7 @@ def test_any_texts_come_back_unchanged_or_are_refused(tmp_path, write, name, quo
         write(path, rows if bare else [names, *rows], rng)
         column = str(names.index("text") + 1) if bare else "text"
         expected = [row[names.index("text")] for row in rows]
-        # In a file of a few bytes, a NUL can pass for UTF-16, which brings a warning.
+        # In a file of a few bytes, a NUL can pass for UTF-16, which is refused.
         flags = {"no_header": bare, "encoding": "utf-8" if "\\x00" in repr(rows) else None}
         try:
             assert texts(path, column, **flags) == expected, path.read_bytes()
@@ -120,10 +118,20 @@ def test_a_title_is_left_out_with_a_word(read, title):
         assert read(f"{title}id,text\n1,a\n") == ["a"]
 
 
-def test_a_blank_line_between_lone_texts_is_pointed_out(read):
-    assert read("text\na\n\n") == ["a"]
-    with pytest.warns(InputWarning, match="line 3: a blank line is no row"):
-        assert read("text\na\n\nb\n") == ["a", "b"]
+def test_a_blank_line_between_lone_texts_is_a_missing_text(read):
+    assert read('text\na\n""\n\n') == ["a", ""]
+    with pytest.raises(InputError, match=r"line 3: text is missing.*--missing-as-empty"):
+        read("text\na\n\nb\n")
+    assert read("text\na\n\nb\n", missing_as_empty=True) == ["a", "", "b"]
+
+
+def test_several_columns_are_joined_and_each_must_be_there(read):
+    both = ("title", "text")
+    assert read("text,title\na,T\nb,\n,U\n", column=both) == ["T a", "b", "U"]
+    rows = '{"title": "T", "text": "a"}\n{"title": null, "text": "b"}'
+    with pytest.raises(InputError, match="line 2: title is missing"):
+        read(rows, "t.jsonl", both)
+    assert read(rows, "t.jsonl", both, missing_as_empty=True) == ["T a", "b"]
 
 
 def test_tabs_take_the_one_quoting_that_fits(read):
@@ -135,10 +143,13 @@ def test_pandas_numbers_are_names(read):
     assert read(",0,1\n0,a,b\n", column="1") == ["b"]
 
 
-def test_a_key_may_first_appear_late(read, monkeypatch):
+@pytest.mark.parametrize("row", ['{"n": 1}\n', "{}\n"])
+def test_a_key_may_first_appear_late(read, monkeypatch, row):
     monkeypatch.setattr(json_rows, "ROWS_PER_STEP", 2)
-    with pytest.warns(InputWarning, match="missing in 5 rows"):
-        assert read('{"n": 1}\n' * 5 + '{"text": "a"}', "t.jsonl") == [""] * 5 + ["a"]
+    rows = row * 5 + '{"text": "a"}'
+    assert read(rows, "t.jsonl", missing_as_empty=True) == [""] * 5 + ["a"]
+    with pytest.raises(InputError, match="line 1: text is missing"):
+        read(rows, "t.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +165,11 @@ def test_a_key_may_first_appear_late(read, monkeypatch):
         ("1;a,b\n", {"column": "2", "no_header": True}, "both ',' and ';'"),
         ("1,a\n", {"column": "3", "no_header": True}, "no column 3. Choose from: 1, 2"),
         ("1,a\n", {"no_header": True}, "give a position"),
-        ("1,a\n", {"column": None, "no_header": True}, "--no-header needs a table"),
+        ("1,a\n", {"name": "t", "column": None, "no_header": True}, "--no-header needs a table"),
+        ("a\n", {"name": "t", "column": None, "missing_as_empty": True}, "needs a table"),
+        ("id,text\n1,a\n", {"column": None}, "is a table.*--text-column"),
+        ('{"text": "a"}', {"name": "t.jsonl", "quoting": "none"}, "--quoting is for CSV"),
+        ("one\n\ntext\ntwo\n", {}, "line 3.*may be the header, or a row"),
     ],
 )
 def test_what_could_lose_a_text_is_refused(read, content, flags, message):

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from harness.core.errors import InputError
 from harness.files import decode
 from harness.files.decode import iter_lines, read_text
-from harness.files.doubts import InputWarning
 
 LINES = ["Grüße „Jürgen“ – 5 €", "", "last"]
 
@@ -19,20 +18,12 @@ def lines_of(folder, data, encoding=None):
     return list(iter_lines(folder / "f", encoding))
 
 
-@pytest.mark.filterwarnings("ignore:.*guess")
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-)
-def test_every_way_of_saving_gives_the_same_lines(tmp_path, encoding, ending, pack):
-    assert lines_of(tmp_path, pack((ending.join(LINES) + ending).encode(encoding))) == LINES
-
-
-def test_utf16_without_a_bom_is_found_in_chinese_too(tmp_path):
-    lines = ["泵在哪里检查轴承", "温度", ""]
-    with pytest.warns(InputWarning, match="read as utf-16-le"):
-        assert lines_of(tmp_path, "\n".join(lines).encode("utf-16-le")) == lines[:2]
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_byte_order_mark_gives_the_same_lines(tmp_path, encoding, ending, pack):
+    data = f"\ufeff{ending.join(LINES)}{ending}".encode(encoding)
+    assert lines_of(tmp_path, pack(data)) == LINES
 
 
 def test_only_line_endings_end_lines(tmp_path):
@@ -49,58 +40,29 @@ def test_lines_do_not_depend_on_where_the_sample_ends(tmp_path_factory, lines, s
         assert lines_of(tmp_path_factory.getbasetemp(), data)[1:] == lines
 
 
-def test_windows_1252_is_found_after_a_long_ascii_start(tmp_path):
-    with pytest.warns(InputWarning, match="read as cp1252, as in 'café'.*guess.*--encoding"):
-        assert lines_of(tmp_path, b"plain\n" * 100_000 + b"caf\xe9")[-1] == "café"
-
-
-def test_a_byte_that_does_not_fit_is_refused_by_its_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(decode, "SAMPLE_BYTES", 1000)
-    with pytest.raises(InputError, match=r"line 5001: the text is not in utf-8.*--encoding"):
-        lines_of(tmp_path, b"plain\n" * 5000 + b"caf\xe9\nmore\n")
-
-
-@pytest.mark.parametrize("data", ["Grüße\n".encode() + b"caf\xe9\n", b"caf\xe9\n" + "ü".encode()])
-def test_mixed_encodings_are_a_guess_unless_one_is_named(tmp_path, data):
-    with pytest.warns(InputWarning, match="not look like UTF-8.*guess"):
-        lines_of(tmp_path, data)
-    with pytest.raises(InputError, match="mix encodings"):
-        lines_of(tmp_path, data, "utf-8")
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "¿Dónde está la bomba? ¡Año tras año, 5 m³/h a 20 °C, nº 3!",
-        "Où est la pompe ? L’été, « déjà créée » – ça coûte £5 ou 6 €…",  # noqa: RUF001
-        "Það er dæla í húsinu, og þú átt að skoða nýju leguna.",
-        "Smør lejet på pumpen, før æblerne høstes. Hyvää päivää!",
-        "Così è più facile. A informação não está lá. Größe: ½ Maß.",
-    ],
-)
-def test_western_text_passes_as_windows_1252(tmp_path, text):
-    with pytest.warns(InputWarning, match="guess"):
-        assert lines_of(tmp_path, text.encode("cp1252")) == [text]
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("good", [2, 30_000])
+def test_a_byte_that_does_not_fit_is_refused_by_its_line(tmp_path, pack, ending, good):
+    data = ending.join([*["Größe".encode()] * good, b"caf\xe9", b"more"])
+    with pytest.raises(InputError, match=rf"line {good + 1}: .*not text in utf-8.*--encoding"):
+        lines_of(tmp_path, pack(data))
 
 
 @pytest.mark.parametrize(
     ("encoding", "text"),
     [
+        ("cp1252", "Où est la pompe ?"),
         ("cp1250", "Łożysko należy sprawdzać co tydzień."),
-        ("iso8859-2", "Zawór był otwarty, a łożysko ciągle się grzało."),
-        ("cp1250", "Ložisko se musí každý týden pečlivě změřit, a to může být příliš."),
-        ("cp1254", "Rulmanın sıcaklığını her hafta ölçün."),  # noqa: RUF001
-        ("cp1251", "Где мой кран? Вот наш цех, там вода."),
-        ("koi8-r", "Где находится насос"),
-        ("cp1253", "Πού είναι η αντλία"),
-        ("shift_jis", "ポンプはどこですか。毎週軸受を点検してください。"),
-        ("euc-kr", "펌프는 어디에 있습니까"),
-        ("gbk", "泵在哪里检查轴承"),
+        ("shift_jis", "ポンプはどこですか。"),
+        ("utf-16-le", "Where is the pump?"),
+        ("utf-16-be", "Где находится насос"),
+        ("utf-16-le", "泵在哪里检查轴承"),
     ],
 )
-def test_other_encodings_are_found_and_named(tmp_path, encoding, text):
-    with pytest.warns(InputWarning, match=r"read as \w+.*--encoding"):
-        assert lines_of(tmp_path, f"a\n{text}".encode(encoding)) == ["a", text]
+def test_another_encoding_is_read_only_if_it_is_named(tmp_path, encoding, text):
+    with pytest.raises(InputError, match=r"line 1: .*--encoding"):
+        lines_of(tmp_path, text.encode(encoding))
     assert lines_of(tmp_path, text.encode(encoding), encoding) == [text]
 
 
@@ -108,12 +70,11 @@ def test_a_named_encoding_is_checked(tmp_path):
     for name in ("klingon", "hex"):
         with pytest.raises(InputError, match=f"--encoding {name}: no such"):
             lines_of(tmp_path, b"a", name)
-    with pytest.raises(InputError, match="line 2: the text is not in utf-8"):
+    with pytest.raises(InputError, match="line 2: this is not text in utf-8"):
         lines_of(tmp_path, b"a\ncaf\xe9", "utf-8")
-    with pytest.warns(InputWarning, match="looks like UTF-8"):
-        lines_of(tmp_path, "Größe".encode(), "cp1250")
     assert lines_of(tmp_path, "泵".encode("utf-8-sig"), "cp1250") == ["泵"]
-    assert lines_of(tmp_path, "the pump".encode("utf-16-be"), "utf-16") == ["the pump"]
+    with pytest.raises(InputError, match="not text in utf-16"):
+        lines_of(tmp_path, "the pump".encode("utf-16-be"), "utf-16")
 
 
 @pytest.mark.parametrize("text", ["Item\0\n", "abc\0\nde\0\n", "A\x001 is it.\n" * 900])
@@ -132,9 +93,9 @@ def test_a_pipe_is_read():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (bytes(range(256)) * 4, "binary"),
-        (b"PK\x03\x04rest", "not text but application/zip.*save it as CSV"),
-        (b"%PDF-1.7\n1 0 obj", "not text but application/pdf"),
+        (bytes(range(256)) * 4, "not text"),
+        (b"PK\x03\x04\x14\0\0\0\x08\0rest", "not text.*a workbook as CSV"),
+        (b"%PDF-1.7\n%\xe2\xe3\n1 0 obj", "line 2: this is not text"),
         (gzip.compress(b"text" * 99, mtime=0)[:-9], "damaged gzip"),
     ],
 )

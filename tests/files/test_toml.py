@@ -21,10 +21,15 @@ def read(folder, text, encoding="utf-8"):
     return read_toml(folder / "s.toml", Settings)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_from_windows_is_read(tmp_path, encoding):
     text = 'format = 1\r\n[classes."groß"]\r\np95_ms = 50\r\n'
     assert read(tmp_path, text, encoding) == Settings(classes={"groß": Limit(50)})
+
+
+def test_a_files_encoding_is_not_guessed(tmp_path):
+    with pytest.raises(InputError, match=r"line 2: .*save the file as UTF-8"):
+        read(tmp_path, '\n[classes."groß"]\np95_ms = 50', "cp1252")
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ ENVELOPES = {
     "compose -t, tight": lambda line: f"embed-1  | {AT}{line}",
     "swarm": lambda line: f"embed.1.x7k2@node-3    | {line}",
     "kubectl": lambda line: f"[pod/embed-7d9c-x2/server] {AT[:-1]}+01:00 {line}",
+    "journalctl": lambda line: f"Mar 03 10:00:09 box embed[812]: {line}",
     "cri": lambda line: f"{AT[:23]}Z stdout F {line}",
     "cri, cut": lambda line: (
         f"{AT} stdout P {line[:30]}\n{AT} stderr F \n{AT} stdout F {line[30:]}"
@@ -59,8 +60,9 @@ def test_each_format_is_read_in_each_envelope(read, envelope):
     for name in [*logs, "cases/tei.log", "cases/envoy.log", "cases/ollama.log"]:
         lines = ["Starting, on port 80", *(TESTS / name).read_text().splitlines(), "Bye"]
         with warnings.catch_warnings(action="ignore"):
-            expected = read_trace(TESTS / name, times_alone=True)
-            found = read(*map(ENVELOPES[envelope], lines))
+            where = () if "tei" in name else ("path!=",)
+            expected = read_trace(TESTS / name, Columns(where=where), times_alone=True)
+            found = read(*map(ENVELOPES[envelope], lines), where=where)
         assert (found.requests, found.origin) == (expected.requests, expected.origin)
 
 

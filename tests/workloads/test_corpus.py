@@ -51,7 +51,7 @@ def test_several_files_are_joined_class_by_class(tmp_path):
     paths = sorted(tmp_path.iterdir())
     joined = load_texts(paths, encoding="cp1250").corpus
     assert joined == {"q": ["one", "łyk"], "p": ["two"], None: ["plain"]}
-    with pytest.warns(InputWarning, match=r"--mix draws nothing from .*c\.txt"):
+    with pytest.raises(InputError, match=r"--mix draws nothing from .*c\.txt"):
         load_texts(paths, "q=1", encoding="cp1250")
 
 
@@ -59,6 +59,17 @@ def test_each_document_of_a_folder_is_one_text(tmp_path):
     for name in ("b.md", "a.txt", ".hidden.txt", "c.png"):
         (tmp_path / name).write_text(f"{name}\nmore\n")
     assert read_texts(tmp_path) == ["a.txt\nmore", "b.md\nmore"]
+
+
+def test_a_column_of_a_folder_is_refused(beir):
+    with pytest.raises(InputError, match="--texts-column is for a table"):
+        read_corpus(beir, "title")
+
+
+def test_a_missing_text_is_refused(tmp_path):
+    (tmp_path / "t.jsonl").write_text('{"text": "a"}\n{"Body": "b"}\n')
+    with pytest.raises(InputError, match="line 2: text is missing"):
+        read_corpus(tmp_path / "t.jsonl")
 
 
 def test_an_unclear_column_is_asked_for(tmp_path):

@@ -85,6 +85,36 @@ def test_a_span_with_no_operation_is_a_request_only_if_it_shows_embedding(log):
         assert times_ms(log(*rows)) == [0, 200, 400]
 
 
+def test_a_span_is_nested_at_any_depth_and_in_any_order_within_its_trace(log):
+    def span(trace, own, parent, tenth, operation="embeddings", service="app"):
+        attributes = {"gen_ai.operation.name": operation, "service.name": service}
+        return {
+            "context": {"trace_id": trace, "span_id": own},
+            "parent_id": parent,
+            "kind": "CLIENT",
+            "attributes": attributes | {"gen_ai.usage.input_tokens": 5},
+            "start_time": f"2026-03-03T10:00:00.{tenth}Z",
+        }
+
+    path = log(
+        span("a", "3", "2", 2, service="server"),
+        span("a", "2", "1", 1, "http"),
+        span("a", "1", None, 0),
+        span("b", "3", "2", 5, service="server"),
+        span("c", "1", "1", 7),
+    )
+    with pytest.warns(InputWarning, match="left out 1 span"):
+        assert times_ms(path) == [0, 500, 700]
+        assert times_ms(path, where=("service.name=server",)) == [0, 300]
+
+
+def test_a_named_column_may_be_missing_only_in_rows_that_are_left_out(log):
+    path = log({"ts": EPOCH_S, "q": "a"}, {"ts": EPOCH_S + 0.5, "Query": "b"})
+    with pytest.raises(InputError, match=r"line 2: q is missing.*--where 'q!='"):
+        read_trace(path, Columns(text_column="q"))
+    assert len(read_trace(path, Columns(text_column="q", where=("q!=",))).requests) == 1
+
+
 def test_a_batch_file_arrives_at_once_with_texts_or_token_ids():
     trace = read_trace(LOGS / "batch.jsonl")
     assert [(each.id, each.text or each.tokens, each.call) for each in trace.requests] == [
@@ -229,12 +259,10 @@ def test_spreading_keeps_calls_whole_and_follows_the_seed_and_the_tick(log):
     assert read_trace(path, Columns(spread=True, renumber=True)).requests[2].call == "c2"
 
 
-def test_an_ordered_log_is_left_unread_once_the_window_is_full(log):
+def test_a_window_takes_from_each_of_several_joined_logs(log):
     rows = ["time_s,tokens", *(f"{n}.5,7" for n in range(20_000))]
-    with pytest.warns(InputWarning, match="unread, and is assumed to be in order"):
-        trace = import_trace(log(*rows, "not,even,a row"), window=Window(limit=300))
-    assert (len(trace.requests), trace.rate) == (300, 1)
-    assert "assumed to be in order" in trace.origin["read"]
+    trace = import_trace(log(*rows, "1.0,9"), window=Window(limit=3))
+    assert [each.tokens for each in trace.requests] == [7, 9, 7]
     rows[9], rows[8] = rows[8], rows[9]
     trace = import_trace(log(*rows, "0.1,9"), window=Window(limit=2))
     assert [(each.id, each.tokens) for each in trace.requests] == [("20001", 9), ("1", 7)]

@@ -8,6 +8,7 @@ from harness.files.table import Table
 
 Record = dict[str, Any]
 OPERATION = "gen_ai.operation.name"
+SPAN, PARENT = "otel.span", "otel.parent"
 
 
 def flatten_records(table: Table, steps: Iterable[Records]) -> Iterator[Records]:
@@ -59,6 +60,11 @@ def _span_row(attributes: Record, own: Record) -> Record:
     return row | own | {OPERATION: row.get(OPERATION) or _operation(row, own["name"])}
 
 
+def _lineage(trace: object, span: object, parent: object) -> Record:
+    """Name a span and its parent. An ID is unique only within its trace."""
+    return {key: f"{trace}/{own}" for key, own in ((SPAN, span), (PARENT, parent)) if own}
+
+
 def _operation(row: Record, span_name: object) -> str | None:
     """For instrumentation from before the operation's name was required.
 
@@ -79,6 +85,7 @@ def _otlp_spans(record: Record) -> Iterator[Record]:
         for scope in _objects(resource.get("scopeSpans")):
             for span in _objects(scope.get("spans")):
                 own = {"name": span.get("name"), "start_time_ns": span.get("startTimeUnixNano")}
+                own |= _lineage(span.get("traceId"), span.get("spanId"), span.get("parentSpanId"))
                 yield _span_row(shared | _attributes(span), own)
 
 
@@ -86,6 +93,8 @@ def _console_span(record: Record) -> Iterator[Record]:
     """As the Python SDK's console exporter prints one."""
     shared = _object(_object(record.get("resource")).get("attributes"))
     own = {"name": record.get("name"), "start_time": record.get("start_time")}
+    context = _object(record.get("context"))
+    own |= _lineage(context.get("trace_id"), context.get("span_id"), record.get("parent_id"))
     yield _span_row(shared | _object(record.get("attributes")), own)
 
 
