@@ -238,6 +238,12 @@ def test_head_gets_no_body_and_endless_headers_are_refused(cramped):
     assert b"headers are over" in rest(connect(cramped, HEAD + b"X: " + b"a" * 66_000))
 
 
+def test_large_headers_are_not_kept_after_their_reply(cramped):
+    large = b"".join(b"X-%d: %b\r\n" % (number, b"a" * 60_000) for number in range(3))
+    received = rest(connect(cramped, HEAD + large + SIZED))
+    assert statuses(received) == [200] and b"Connection: close" in received
+
+
 def test_mutated_requests_get_no_5xx_and_leave_no_connection(cramped):
     rng = Random(0)
     for sent, _ in list(SPOKEN.values()) * 15:

@@ -14,9 +14,8 @@ from msgspec.structs import replace
 
 from harness import Batcher
 from harness.live.server.access_log import AccessLog, LogEntry
-from harness.live.server.body import decode_body
 from harness.live.server.errors import ApiError
-from harness.live.server.fields import read_call
+from harness.live.server.fields import decode_body, read_call
 from harness.model.engines.reference import Reference
 from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
@@ -137,6 +136,12 @@ def test_a_key_that_cannot_be_honoured_is_refused_before_any_work(server, keys, 
     assert refusal(answered) == (400, "invalid_request")
     assert remedy in answered[1]["error"]["message"]
     assert server.metric("batches_total") == batches
+
+
+def test_a_key_in_the_url_is_refused_and_not_ignored(server):
+    answered = server.ask({"input": "a"}, "/v1/embeddings?api-version=1&prompt_name=query")
+    assert refusal(answered) == (400, "invalid_request")
+    assert "prompt_name is not read from the URL" in answered[1]["error"]["message"]
 
 
 def test_teis_routes_have_its_shapes_and_statuses(server):

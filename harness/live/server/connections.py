@@ -148,6 +148,7 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
             auto_decompress=False,  # It would go on inflating a body that was refused.
             keepalive_timeout=1e9,  # `shared` keeps the time.
             lingering_time=shared.timeout_s,
+            read_bufsize=len(_READ_BUFFER),
             max_line_size=_OWN_BYTES,
             max_field_size=_OWN_BYTES,
         )
@@ -186,7 +187,7 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
         """Stay open only to answer a GET. A caller who half-closes looks like one who has left."""
         self._half_closed = True
         self._wait(_GRACE_S)
-        return self._received_bytes > 0 and not self._in_call
+        return self._received_bytes > 0 and not (self._in_call or self._finished)
 
     def handle_error(
         self,
@@ -222,6 +223,8 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
                         raise too_large(max_bytes)
                     parts.append(part)  # One growing buffer would leave as much again in holes.
                     self.hold(_PART_BYTES)
+            if self._body_error is not None:  # It was refused just as its last part came.
+                raise TimeoutError
             return b"".join(parts)
         except TimeoutError:
             late = f"the body did not arrive in {timeout_s:g} s. Send it again."
@@ -253,12 +256,16 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
 
     async def send(self, request: web.BaseRequest, response: web.Response) -> None:
         """Send a reply, and give the turn back to the client."""
-        shared, is_whole = self._shared, request.content.is_eof()
-        # What is left of a body may never end. And when others wait for a place, this one yields.
-        yields = shared.draining or len(shared.open) >= shared.most
-        # HTTP/1.0 has no other way to end a reply of unknown length.
-        is_last = self._finished or self._half_closed or request.version < (1, 1)
-        if yields or is_last or not is_whole:
+        shared, is_whole, head_bytes = self._shared, request.content.is_eof(), _head_bytes(request)
+        if (
+            shared.draining
+            or self._half_closed
+            or self._finished
+            or not is_whole  # What is left of the body may never end.
+            or len(shared.open) >= shared.most  # Others wait for a place.
+            or head_bytes > _OWN_BYTES  # aiohttp would keep the headers until the next request.
+            or request.version < (1, 1)  # Nothing else would end a reply of unknown length.
+        ):
             response.force_close()
         self._wait(shared.timeout_s)
         self.hold(2 * (response.content_length or 0))
@@ -268,7 +275,8 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
             if not is_whole:  # aiohttp reads on and discards: closing could lose the reply.
                 self._finish()
                 self._stream.write_eof()
-        self._received_bytes = max(self._received_bytes - _size_of(request), 0)
+        # What came beyond this request's bytes is the next one's.
+        self._received_bytes -= min(head_bytes + request.content.total_bytes, self._received_bytes)
         self.hold(-self._call_bytes)
         self._wait(shared.keep_alive_s if is_whole else shared.timeout_s)
         self._idle, self._in_call = is_whole, False
@@ -300,9 +308,12 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
 
     def wind_up(self) -> None:
         """End a wait as the server closes. Whoever has just connected still means to call."""
+        waited_s = self.waited_s()
         patience_s = _GRACE_S if self._idle or self._finished else _LAST_CALL_S
-        is_spare = self.waited_s() > patience_s and not self._unsent_bytes
-        if not self._stop_body(NotServed(CLOSED)) and is_spare:
+        is_spare = waited_s > patience_s and not self._unsent_bytes
+        if not self._stop_body(NotServed(CLOSED)) and (
+            is_spare or waited_s > self._shared.timeout_s
+        ):
             self.drop()
 
     def drop(self) -> None:
@@ -328,10 +339,10 @@ class Connection(web.RequestHandler, asyncio.BufferedProtocol):
             self._shared.waiting[self] = None
 
 
-def _size_of(request: web.BaseRequest) -> int:
-    """About how many bytes a request took to send. What came beyond them is the next one's."""
+def _head_bytes(request: web.BaseRequest) -> int:
+    """Estimate, a little high, the size of a request's first line and headers."""
     headers = sum(len(name) + len(value) + 4 for name, value in request.raw_headers)
-    return 32 + len(request.raw_path) + headers + request.content.total_bytes
+    return 32 + len(request.raw_path) + headers
 
 
 def _invalid_http() -> ApiError:

@@ -1,4 +1,4 @@
-"""A call's JSON body. Every route takes the same keys, but for the one with the texts. No I/O.
+"""Reads a call's body. Every route takes the same keys, but for the one with the texts. No I/O.
 
 A key that would change the vector is honoured or refused. Only other keys, such as `user`, pass
 unread: clients add many of those.
@@ -6,6 +6,7 @@ unread: clients add many of those.
 
 import json
 import reprlib
+import zlib
 from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import lru_cache
@@ -15,7 +16,7 @@ import msgspec
 
 from harness.core.request import TOO_MANY_INPUTS
 from harness.live.calls import INVALID
-from harness.live.server.errors import ApiError, invalid
+from harness.live.server.errors import ApiError, invalid, too_large
 from harness.model.manifest import InputType
 
 _HONOURED = (
@@ -53,6 +54,7 @@ _FOREIGN: dict[str, tuple[Any, ...]] = {
 }
 _LONGEST_KEY = 32
 _MOST_KEYS = 64
+_MOST_GZIP_MEMBERS = 1024
 
 
 class ParsedCall(msgspec.Struct, frozen=True):
@@ -79,6 +81,29 @@ def read_call(
     options = _options(fields) | _truncation(fields)
     asked = {name: value for name, value in options.items() if value is not None}
     return ParsedCall(texts, model, encoding == "base64", asked)
+
+
+def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
+    """Inflate a body, within the limit on its size."""
+    if encoding not in ("gzip", "deflate", "br", "zstd", "compress"):
+        return body
+    # Some clients leave out zlib's header, which starts with an 8.
+    is_bare = encoding == "deflate" and not (body and body[0] & 15 == zlib.DEFLATED)
+    inflated = bytearray()
+    for _ in range(_MOST_GZIP_MEMBERS):
+        member = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else 32 + zlib.MAX_WBITS)
+        try:
+            inflated += member.decompress(body, max_bytes + 1 - len(inflated))
+        except zlib.error:
+            break
+        if len(inflated) > max_bytes:
+            raise too_large(max_bytes)
+        if not member.eof:
+            break
+        if not (body := member.unused_data):
+            return bytes(inflated)
+    remedy = "Check its encoding headers: gzip and deflate are supported."
+    raise ApiError(400, "invalid_body", f"the body cannot be decoded. {remedy}")
 
 
 def json_object(body: bytes, texts_key: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any, cast
 
 from aiohttp import web
@@ -16,10 +17,9 @@ from harness.core.request import SMALL_CALL
 from harness.live.batcher import Replica
 from harness.live.calls import BadInput, NotServed, check_class
 from harness.live.server.access_log import AccessLog, LogEntry
-from harness.live.server.body import decode_body
 from harness.live.server.connections import Connection, Connections
-from harness.live.server.errors import ApiError, api_error
-from harness.live.server.fields import read_call, served_name
+from harness.live.server.errors import ApiError, api_error, invalid
+from harness.live.server.fields import decode_body, known_key, read_call, served_name
 from harness.live.server.metrics import Exporter, what_runs
 from harness.live.server.protocols import (
     OPENAI,
@@ -188,6 +188,8 @@ class Routes:
         return web.Response(body=connection.paced(pieces()), headers=_JSON)
 
     async def _body(self, request: web.Request) -> bytes:
+        if key := next(filter(None, map(known_key, islice(request.query, 64))), None):
+            raise invalid(key, "is not read from the URL. Put it in the body.")
         max_bytes = self._limits.max_body_bytes
         body = await _connection(request).receive(request, max_bytes)
         return decode_body(body, request.headers.get("Content-Encoding", "").lower(), max_bytes)
