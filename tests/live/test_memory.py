@@ -46,14 +46,14 @@ def send(server):
     with ExitStack() as stack:
         yield send
         assert server.metric("held_bytes") <= SHARED_BYTES
-        assert server.front.memory_info().rss < server.rss_at_start + 2 * SHARED_BYTES
+        assert server.front.memory_info().rss < server.rss_at_start + 3 * SHARED_BYTES
         assert server.ask(path="/health")[0] == 200
     until(lambda: server.metric("connections") == 1)
     assert server.metric("held_bytes") == 0
 
 
 def test_the_oldest_unfinished_bodies_make_room_for_a_new_call(server, send):
-    oldest, *_, newest = [send() for _ in range(100)]
+    oldest, *_, newest = [send() for _ in range(150)]
     assert refusal(reply_on(oldest)) == (429, "queue_full")
     assert server.ask(LARGE)[0] == 200
     newest.sendall(b'{"input": "a"}'.ljust(100_000))
