@@ -86,6 +86,7 @@ def command(
                 policy=None if policy is None else load_policy(policy),
                 policy_name=policy,
                 engine=str(options.first_engine),
+                prompt_name=options.prompt_name,
                 threads=options.threads,
                 resume=resume,
                 force=force,

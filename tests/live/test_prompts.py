@@ -66,7 +66,7 @@ def test_embed_needs_a_choice_and_records_it(e5, expected, cli, tmp_path):
         harness.embed([TEXT], manifest=e5)
     for name, prompt in (("passage", "passage: "), ("none", "")):
         ran = cli(*command, "--prompt-name", name)
-        assert ran.json["prompt"] == prompt
+        assert (ran.json["prompt_name"], ran.json["prompt"]) == (name, prompt)
         assert np.load(tmp_path / "v.npy")[0] == expected[name]
 
 
