@@ -235,7 +235,7 @@ def test_a_client_that_asks_first_is_answered_without_waiting_for_its_body(cramp
 
 def test_head_gets_no_body_and_endless_headers_are_refused(cramped):
     assert rest(connect(cramped, LAST.replace(b"GET", b"HEAD"))).endswith(b"close\r\n\r\n")
-    assert b"headers are over" in rest(connect(cramped, HEAD + b"X: " + b"a" * 66_000))
+    assert b"over 128 lines of 64 KiB" in rest(connect(cramped, HEAD + b"X: " + b"a" * 66_000))
 
 
 def test_large_headers_are_not_kept_after_their_reply(cramped):

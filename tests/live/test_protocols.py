@@ -13,9 +13,9 @@ from huggingface_hub import InferenceClient
 from msgspec.structs import replace
 
 from harness import Batcher
-from harness.live.server.access_log import AccessLog, LogEntry
 from harness.live.server.errors import ApiError
 from harness.live.server.fields import decode_body, read_call
+from harness.live.server.recorder import AccessLog, LogEntry
 from harness.model.engines.reference import Reference
 from harness.model.engines.registry import open_engine
 from harness.model.load import load_manifest
@@ -207,7 +207,8 @@ def test_the_hubs_client_reads_the_info_and_an_error(server):
 
 def test_the_model_answers_to_its_aliases(server):
     listed = [entry["id"] for entry in server.ask(path="/v1/models")[1]["data"]]
-    assert listed == ["minilm", "acme/small", "text-embedding-3-small"]
+    names = ["minilm", "acme/small", "text-embedding-3-small"]
+    assert listed == [*names, *(f"{name}:query" for name in names)]
     for path in ("/v1/models/acme/small", "/v1/models/acme%2Fsmall"):
         assert server.ask(path=path)[1]["id"] == "acme/small"
     assert refusal(server.ask(path="/v1/models/large")) == (404, "model_not_found")

@@ -9,8 +9,7 @@ import pytest
 
 from harness.core.errors import InputError
 from harness.files.doubts import InputWarning
-from harness.live.server.access_log import LogEntry
-from harness.live.server.recorder import Recorder
+from harness.live.server.recorder import LogEntry, Recorder
 from harness.workloads.layouts import Columns
 from harness.workloads.reading import read_trace
 

@@ -349,6 +349,6 @@ def _invalid_http() -> ApiError:
     return ApiError(
         400,
         "invalid_http",
-        "the request is not valid HTTP/1.1, or its headers are over 128 lines or 64 KiB a line. "
-        "If it is HTTPS, use http://.",
+        "the request is not valid HTTP/1.1. Send a Host header, and see that the headers are not "
+        "over 128 lines of 64 KiB. If it is HTTPS, use http://.",
     )

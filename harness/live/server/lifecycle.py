@@ -14,9 +14,8 @@ from aiohttp import web
 from harness.core.errors import InputError, MachineError
 from harness.files.places import KEY_VARIABLE
 from harness.live.batcher import Replica
-from harness.live.server.access_log import AccessLog
 from harness.live.server.connections import Connections
-from harness.live.server.recorder import Recorder
+from harness.live.server.recorder import AccessLog, Recorder
 from harness.live.server.routes import ROUTE, Routes
 from harness.options.declared import Options
 

@@ -1,18 +1,132 @@
-"""A trace of what a server is offered: times, lengths, calls and classes, never text."""
+"""What a server writes down about its calls: the access log and a trace. Never their text."""
 
+import os
+import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from io import FileIO
 from pathlib import Path
+from queue import Full, Queue
+
+import msgspec
 
 from harness.core.errors import InputError
 from harness.core.request import NS_PER_MS
-from harness.live.server.access_log import write_whole
 from harness.workloads.trace import FORMAT, MAX_REQUESTS, Arrival
 from harness.workloads.writing import trace_line
 
+STANDARD_OUTPUT = Path("-")
+_LINES_KEPT = 10_000
+_LAST_LINES_S = 1
+DISCONNECTED = 499
+"""The status that nginx logs for a client that left before its answer."""
+
+
+@dataclass(slots=True)
+class LogEntry:
+    """What is known of an HTTP request so far."""
+
+    client: str | None
+    route: str | None
+    """As the server spells it. The path that a client sent could hold anything."""
+    status: int = DISCONNECTED
+    code: str = "disconnected"
+    class_name: str | None = None
+    deadline_ms: float | None = None
+    lengths: list[int] | None = None
+    _started_s: float = field(default_factory=time.monotonic)
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started_s
+
+    def line(self) -> bytes:
+        """Write the entry as JSON. Its keys are names that `trace import` knows."""
+        elapsed_s = self.elapsed_s
+        start = datetime.fromtimestamp(time.time() - elapsed_s, UTC)
+        duration_ms = round(elapsed_s * 1000, 3)
+        fields = {
+            "start_time": start.isoformat(timespec="microseconds"),
+            "client": self.client,
+            "route": self.route,
+            "status": self.status,
+            "code": self.code,
+            "duration_ms": duration_ms,
+            "tokens": self.lengths,
+            "class": self.class_name,
+            "deadline_ms": self.deadline_ms,
+            "cancel_ms": duration_ms if self.status == DISCONNECTED else None,
+        }
+        return msgspec.json.encode(fields) + b"\n"
+
+
+class AccessLog:
+    """Appends a JSON line for each call, opening the file anew so that it can be rotated.
+
+    A thread does the writing, so that a slow disk or a stalled reader cannot stop the server.
+    """
+
+    def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
+        self._path, self._warn, self._failing = path, warn, False
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._append(b"")
+        except OSError as error:
+            raise InputError(
+                f"--access-log {path} cannot be written: {error.strerror}. Name another file."
+            ) from None
+        self._lines: Queue[bytes | None] = Queue(_LINES_KEPT)
+        self._writer = threading.Thread(target=self._write, name="access-log", daemon=True)
+        self._writer.start()
+
+    def add(self, entry: LogEntry) -> None:
+        try:
+            self._lines.put_nowait(entry.line())
+        except Full:
+            self._missing("it is written more slowly than calls come")
+
+    def close(self) -> None:
+        with suppress(Full):
+            self._lines.put_nowait(None)
+        self._writer.join(_LAST_LINES_S)
+        if self._writer.is_alive():
+            self._warn(f"Warning: {self._path} is missing its last calls: writing is too slow.")
+
+    def _write(self) -> None:
+        while (line := self._lines.get()) is not None:
+            try:
+                self._append(line)
+            except OSError as error:
+                self._missing(error.strerror or str(error))
+            else:
+                self._failing = self._failing and not self._lines.empty()
+
+    def _missing(self, cause: str) -> None:
+        if not self._failing:
+            self._warn(f"Warning: {self._path} is missing calls: {cause}. Serving goes on.")
+        self._failing = True
+
+    def _append(self, line: bytes) -> None:
+        if self._path == STANDARD_OUTPUT:
+            os.write(1, line)
+            return
+        with self._path.open("ab", buffering=0) as file:
+            _write_whole(file, line)
+
+
+def _write_whole(file: FileIO, lines: bytes) -> None:
+    """Write all the lines, or raise OSError and leave no part of them."""
+    if (written := file.write(lines)) < len(lines):
+        with suppress(OSError):
+            file.truncate(file.tell() - written)
+        raise OSError("the disk is full")
+
 
 class Recorder:
-    """Writes whole lines at once, so that the file is a trace at any moment, even after a kill."""
+    """Writes the offered texts' lengths in whole lines, so the file is a trace after any kill."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self._path, self._warn = path, warn
@@ -23,7 +137,7 @@ class Recorder:
     def add(
         self, lengths: list[int], class_name: str | None = None, deadline_ms: float | None = None
     ) -> None:
-        """One call."""
+        """Record one call."""
         if self._file.closed:
             return
         if self._requests + len(lengths) > MAX_REQUESTS:
@@ -49,7 +163,7 @@ class Recorder:
             for number, length in enumerate(lengths, self._requests + 1)
         )
         try:
-            write_whole(self._file, lines)
+            _write_whole(self._file, lines)
         except OSError as error:
             self._give_up(error.strerror or str(error))
         else:

@@ -16,7 +16,6 @@ from msgspec.structs import replace
 from harness.core.request import SMALL_CALL
 from harness.live.batcher import Replica
 from harness.live.calls import BadInput, NotServed, check_class
-from harness.live.server.access_log import AccessLog, LogEntry
 from harness.live.server.connections import Connection, Connections
 from harness.live.server.errors import ApiError, api_error, invalid
 from harness.live.server.fields import decode_body, known_key, read_call, served_name
@@ -29,7 +28,7 @@ from harness.live.server.protocols import (
     tei_info,
     tei_tokens,
 )
-from harness.live.server.recorder import Recorder
+from harness.live.server.recorder import AccessLog, LogEntry, Recorder
 from harness.options.declared import Options
 
 ROUTE = "/v1/embeddings"
