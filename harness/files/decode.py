@@ -14,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.core.errors import InputError
+from harness.files.atomic import check_input
 
 MAX_LINE_CHARACTERS = 16_000_000
 MAX_DOCUMENT_CHARACTERS = 500_000_000
@@ -43,6 +44,7 @@ def iter_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 def iter_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
     """The lines with their endings. One that is over the limit comes in several pieces."""
+    check_input(path)
     lines = 0
     try:
         with Path(path).open("rb") as file:

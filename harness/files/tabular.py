@@ -12,6 +12,7 @@ from typing import Any
 
 from harness.core.errors import InputError, missing_extra
 from harness.core.groups import in_groups
+from harness.files.atomic import check_input
 from harness.files.decode import MAX_LINE_CHARACTERS, iter_pieces, joined, whole_lines
 from harness.files.delimited import delimited_steps
 from harness.files.headers import check_header, find_header, numbered_header
@@ -158,6 +159,7 @@ def _parquet_steps(table: Table) -> Iterator[Step]:
         exact = pyarrow.types.is_temporal(column.type) or pyarrow.types.is_decimal(column.type)
         return list((column.cast("string") if exact else column).to_pylist())
 
+    check_input(table.path)
     table.unit = "row"
     try:
         file = pyarrow.parquet.ParquetFile(table.path)

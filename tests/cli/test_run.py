@@ -156,7 +156,9 @@ def test_bad_input_is_a_clear_error_and_stores_nothing(cli, tmp_path, words, mes
     (tmp_path / "bad.py").write_text(source)
     write_rows(tmp_path / "twice.jsonl", [{"id": "a", "arrival_ms": 0, "tokens": 5}] * 2)
     write_rows(tmp_path / "tiny.jsonl", [{"arrival_ms": 0, "tokens": 1}])
-    ran = cli(*ONCE, *words)
+    usual = {"--trace": "t.jsonl", "--repeats": "1"}
+    others = [word for pair in usual.items() if pair[0] not in words for word in pair]
+    ran = cli("run", "--json", *others, *words)
     assert (ran.status, ran.out) == (2, "")
     assert message in ran.err
     assert not (tmp_path / "runs").exists()

@@ -169,9 +169,9 @@ def test_wrong_paths_are_refused_even_with_force(small, tmp_path, source, out, m
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl.gz", "t.ndjson"])
-def test_a_table_that_is_read_as_lines_gets_a_warning(cli, name):
+def test_a_table_is_not_read_as_lines(cli, name):
     ran = cli("embed", name, "--out", "v.npy")
-    assert f"each whole line of {name} is one text" in ran.err
+    assert ran.status == 2 and f"{name} is a table" in ran.err and "--text-column" in ran.err
 
 
 def test_the_last_batches_shrink_so_that_threads_finish_together():
