@@ -62,11 +62,6 @@ class Embedded:
     def sentences(self, manifest: Manifest) -> Iterator[str]:
         if self.not_packed_because and self.engine == DEFAULT_ENGINE:
             yield f"Manifest {self.manifest} cannot be packed: {self.not_packed_because}."
-        if self.policy and manifest.dtype == "int8" and self.batches < self.rows:
-            yield (
-                "Warning: a stock int8 graph's vectors may depend on their batch. "
-                "Leave out --policy for vectors that do not."
-            )
         if self.prompt:
             yield f"Put the prompt {self.prompt!r} before each text."
         if self.truncated:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -119,7 +120,7 @@ class Offline:
         engine = self._engine
         if not engine.model.always_packed and engine.why_not_packed:
             self.not_packed_because = engine.why_not_packed
-            return "one-by-one" if self._depends_on_batch() else "padded"
+            return "one-by-one" if self._depends_on_batch else "padded"
         self._direct.load(Layout.packed())
         return "packed"
 
@@ -130,6 +131,7 @@ class Offline:
             self._engine.row(each) for each in self._tokenizer.encode(texts) if not each.refusal
         ]
 
+    @cached_property
     def _depends_on_batch(self) -> bool:
         """Tried out, since a manifest's dtype does not say how its graph was quantised."""
         if len(rows := self._sample_rows()) < 2:
@@ -207,6 +209,13 @@ class Offline:
                 for at, n in enumerate(lengths[start : start + size], start)
             ]
             for batch in own.play(own.timetable(requests), _UNHURRIED).batches or ():
+                padded = len(batch.members) > 1 and batch.shape.kind not in ("own", "packed")
+                if padded and not self._engine.foreign and self._depends_on_batch:
+                    raise InputError(
+                        f"policy {own.spec} puts texts together, but under manifest "
+                        f"{self._manifest.name} a text's vector depends on its batch. Leave out "
+                        "--policy, so that each text runs alone."
+                    )
                 yield [start + at for at in batch.members], batch.shape
 
 

@@ -114,6 +114,14 @@ def test_a_policy_forms_the_batches_and_turns_no_line_away(embed, small, spec, b
     assert np.abs(vectors - np.tile(alone(small, *TINY_LINES), (20, 1))).max() <= 1e-5
 
 
+def test_a_policy_may_not_batch_vectors_that_depend_on_their_batch(embed):
+    manifest = load_manifest("minilm-int8")
+    with pytest.raises(InputError, match="depends on its batch"):
+        embed(LINES, manifest, policy=load_policy("longest"))
+    _, vectors = embed(LINES, manifest, policy=load_policy("single"))
+    assert np.array_equal(vectors, alone(manifest, *LINES))
+
+
 def test_a_policy_that_packs_never_falls_back(embed):
     with pytest.raises(InputError, match="already quantised"):
         embed(["a"], load_manifest("minilm-int8"), policy=load_policy("packed"))
