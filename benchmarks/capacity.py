@@ -10,20 +10,20 @@ import argparse
 from pathlib import Path
 
 from benchmarks.common import MANIFEST, full_request_ms, study, xquad_mix
-from harness.core.progress import Observer
-from harness.execution.contender import Lineup
-from harness.experiments.calibrate import find_cost_model
-from harness.experiments.capacity import find_capacity
-from harness.experiments.runners.simulator import Simulator
-from harness.options.declared import Options
-from harness.policies.spec import BUILT_IN
-from harness.records.plan import ClassLimits, Limits
-from harness.report.formats.terminal import show
-from harness.report.outline import page
+from harness.measuring.display.outline import page
+from harness.measuring.options import Options
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.runner import Simulator
 from harness.report.page import Place
+from harness.report.terminal import show
 from harness.report.text import make_console
-from harness.workloads.generate import Arrivals
-from harness.workloads.making import make_trace
+from harness.scheduling.limits import ClassLimits, Limits
+from harness.scheduling.specs import BUILT_IN
+from harness.system.messages import Observer
+from harness.tools.capacity.capacity import find_capacity
+from harness.tools.predict.calibrate import find_cost_model
+from harness.traces.generate import Arrivals
+from harness.traces.making import make_trace
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -35,8 +35,10 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path)
     options = parser.parse_args()
 
-    runner = Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer())))
-    unit_ms = full_request_ms(Lineup(MANIFEST, 1).engine())
+    runner = Simulator(
+        ContenderResolver(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))
+    )
+    unit_ms = full_request_ms(ContenderResolver(MANIFEST, 1).engine())
     classes = {
         "question": ClassLimits(p95_ms=2 * unit_ms),
         "passage": ClassLimits(p95_ms=4 * unit_ms),

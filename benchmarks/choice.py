@@ -15,8 +15,8 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.common import publish
-from harness.experiments.space import shapes
-from harness.machine.cpus import available_cpus
+from harness.system.cpus import available_cpus
+from harness.tools.tune.space import shapes
 
 LIMITS = "question:p95=50,passage:p95=1000"
 INGESTION_LIMITS = "query:p95=50,ingest:p95=5000"

@@ -10,14 +10,14 @@ from statistics import median
 
 import msgspec
 
-from harness.core.batch import Layout
-from harness.experiments.experiment import Experiment
-from harness.files.atomic import write_atomically
-from harness.machine.provenance import provenance
-from harness.model.load import load_manifest
-from harness.records.plan import Plan
+from harness.measuring.commands.experiment import Experiment
+from harness.measuring.records.provenance import provenance
+from harness.measuring.records.result import Plan
+from harness.model.model import load_manifest
 from harness.report.text import make_console, table
-from harness.workloads.making import load_texts
+from harness.scheduling.batch import Layout
+from harness.system.outputs import write_atomically
+from harness.traces.making import load_texts
 
 MANIFEST = load_manifest("minilm")
 

@@ -21,25 +21,27 @@ import aiohttp
 import msgspec
 
 from benchmarks.common import MANIFEST, full_request_ms, publish, study, xquad_mix
-from harness.analysis.metrics import Objective, running_spans
-from harness.analysis.statistics import paired_interval
-from harness.core.percentiles import spread
-from harness.core.progress import Observer
-from harness.execution.contender import Lineup
-from harness.experiments.calibrate import find_cost_model
-from harness.experiments.capacity import find_capacity
-from harness.experiments.loads import capacity_per_s
-from harness.experiments.run import run_on
-from harness.experiments.runners.model import ModelRunner
-from harness.experiments.runners.simulator import Simulator
-from harness.model.load import load_manifest
+from harness.measuring.commands.run import run_on
+from harness.measuring.metrics.metrics import running_spans
+from harness.measuring.metrics.objective import Objective
+from harness.measuring.options import Options
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.loads import capacity_per_s
+from harness.measuring.trials.model_runner import ModelRunner
+from harness.measuring.trials.runner import Simulator
+from harness.measuring.verdict.statistics import paired_interval
+from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
-from harness.options.declared import Options
-from harness.policies.spec import BUILT_IN
-from harness.records.plan import ClassLimits, Conditions, Limits
-from harness.workloads.corpus import read_retrieval
-from harness.workloads.generate import Arrivals
-from harness.workloads.making import make_trace
+from harness.scheduling.limits import ClassLimits, Limits
+from harness.scheduling.specs import BUILT_IN
+from harness.scheduling.trial import Conditions
+from harness.system.messages import Observer
+from harness.system.percentiles import spread
+from harness.tools.capacity.capacity import find_capacity
+from harness.tools.predict.calibrate import find_cost_model
+from harness.traces.corpus import read_retrieval
+from harness.traces.generate import Arrivals
+from harness.traces.making import make_trace
 
 QUERIES_A_SECOND = 5
 LONG_MODEL = "ibm-granite/granite-embedding-small-english-r2"
@@ -80,7 +82,9 @@ def saturation(_options):
 
 def capacity(options):
     """Every policy is predicted. `continuous`, `adaptive` and the next best are then measured."""
-    simulator = Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer())))
+    simulator = Simulator(
+        ContenderResolver(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))
+    )
     unit_ms, trace, rows = full_request_ms(RUNNER.engine), mix_at(100, 1500), []
     for name, share in (("T/3 and 4 T", 1 / 3), ("2 T and 4 T", 2)):
         p95_ms = {"question": share * unit_ms, "passage": 4 * unit_ms}
@@ -111,7 +115,9 @@ def capacity(options):
 def sharing(_options):
     """What sharing a step could save: how often a batch passes a layer at which another waits."""
     simulator, rows = (
-        Simulator(Lineup(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))),
+        Simulator(
+            ContenderResolver(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))
+        ),
         [],
     )
     step_ns = (
@@ -235,7 +241,7 @@ if __name__ == "__main__":
     parser.add_argument("--replay-s", type=float, default=10)
     parser.add_argument("--out")
     options = parser.parse_args()
-    RUNNER = ModelRunner(Lineup(MANIFEST, 1))
+    RUNNER = ModelRunner(ContenderResolver(MANIFEST, 1))
     MIX, data = (
         xquad_mix(options.xquad, RUNNER.model.tokenizer),
         read_retrieval(Path(options.xquad)),

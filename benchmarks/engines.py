@@ -22,16 +22,15 @@ from msgspec.structs import replace
 
 from benchmarks.common import publish
 from benchmarks.peers.report import paired_ratio
-from harness.analysis.retrieval import cosines
-from harness.core.batch import Layout
-from harness.embed.texts import BATCH_POSITIONS, cut_sorted
+from harness.measuring.metrics.equality import cosines
 from harness.model.batches import pad
 from harness.model.engines.onnxruntime import OnnxRuntime
 from harness.model.engines.openvino import runtime
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
-from harness.model.load import load_manifest
-from harness.model.model import Model
-from harness.workloads.corpus import read_retrieval
+from harness.model.model import Model, load_manifest
+from harness.scheduling.batch import Layout
+from harness.serving.embedding.texts import BATCH_POSITIONS, cut_sorted
+from harness.traces.corpus import read_retrieval
 
 MODELS = {
     "minilm": {"questions": (64, 0), "passages": (0, 6), "mix": (24, 6), "lone queries": (12, 0)},

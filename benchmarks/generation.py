@@ -12,17 +12,17 @@ import time
 from dataclasses import replace
 
 from benchmarks.common import publish
-from harness.generation.engine import Decoder
-from harness.generation.metrics import simulate
-from harness.generation.records import Serving
-from harness.generation.servers import plan_servers
-from harness.generation.traffic import Offer, plan_traffic
+from harness.tools.generation.engine import Decoder
+from harness.tools.generation.metrics import simulate
+from harness.tools.generation.records import Serving
+from harness.tools.generation.sweep import plan_servers
+from harness.tools.generation.traffic import OfferedTraffic, plan_traffic
 
 SIZES = (0.25, 0.5, 1, 4)
 REPEATS = 3
 
 
-def resized(offer: Offer, size: float) -> Offer:
+def resized(offer: OfferedTraffic, size: float) -> OfferedTraffic:
     lap_ns = offer.jobs[-1].arrival_ns
     laps = [
         replace(job, arrival_ns=job.arrival_ns + lap * lap_ns)
@@ -32,7 +32,7 @@ def resized(offer: Offer, size: float) -> Offer:
     return replace(offer, jobs=laps[: int(size * len(offer.jobs))])
 
 
-def microseconds_a_request(server: Decoder, offer: Offer) -> float:
+def microseconds_a_request(server: Decoder, offer: OfferedTraffic) -> float:
     best = float("inf")
     for _ in range(REPEATS):
         started = time.process_time()

@@ -16,8 +16,8 @@ import time
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from harness.workloads.importing import Window, import_trace
-from harness.workloads.reading import read_trace
+from harness.tools.logs.filters import Window
+from harness.tools.logs.reading import import_trace, read_trace
 
 START = datetime(2024, 5, 10)
 LAYOUTS = {

@@ -11,16 +11,15 @@ import random
 from statistics import median
 
 from benchmarks.common import publish
-from harness.analysis.comparison import compare
-from harness.analysis.metrics import Objective
-from harness.analysis.runs import assess
-from harness.core.cost import PositionCost
-from harness.core.request import Request, length_band
-from harness.execution.replay import Timetable
-from harness.execution.workers.virtual import exact_timing, play_virtual
-from harness.policies.load import load_policy
-from harness.records.plan import Plan, PolicyInfo
-from harness.records.result import Scenario
+from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.runs import assess
+from harness.measuring.records.result import Plan, PolicyInfo, Scenario
+from harness.measuring.verdict.comparison import compare
+from harness.scheduling.cost import PositionCost
+from harness.scheduling.loading import load_policy
+from harness.scheduling.replay import Timetable
+from harness.scheduling.request import Request, length_band
+from harness.scheduling.virtual import exact_timing, play_virtual
 
 POLICIES = ("single", "buckets", "adaptive")
 PAIRS = ((1, 0), (2, 0), (2, 1))

@@ -27,19 +27,19 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from harness.analysis.retrieval import cosines, rank
-from harness.core.batch import Layout
-from harness.files.atomic import write_atomically
-from harness.files.places import cache_folder
-from harness.machine.provenance import provenance
+from harness.measuring.metrics.equality import cosines
+from harness.measuring.records.provenance import provenance
 from harness.model.download import fetch
 from harness.model.engines.registry import open_engine
-from harness.model.load import load_manifest
-from harness.model.model import Model
+from harness.model.model import Model, load_manifest
 from harness.model.pooling import unit_length
 from harness.model.tensors import Tensors
 from harness.model.tokenizer import Tokenizer
-from harness.workloads.corpus import read_retrieval
+from harness.scheduling.batch import Layout
+from harness.system.outputs import write_atomically
+from harness.system.places import cache_folder
+from harness.tools.retrieval.scoring import rank
+from harness.traces.corpus import read_retrieval
 
 EMBEDDERS = [
     "sentence-transformers/all-MiniLM-L6-v2",

@@ -13,16 +13,16 @@ from statistics import median
 import numpy as np
 
 from benchmarks.common import MANIFEST, publish, study
-from harness.analysis.runs import trusted
-from harness.core.batch import Layout
-from harness.core.request import NS_PER_MS, Request
-from harness.core.scheduler import Scheduler
-from harness.execution.contender import Lineup
-from harness.experiments.run import run_on
-from harness.experiments.runners.model import ModelRunner
-from harness.policies.load import load_policy
-from harness.policies.spec import BUILT_IN
-from harness.workloads.reading import read_trace
+from harness.measuring.commands.run import run_on
+from harness.measuring.metrics.runs import trusted
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.model_runner import ModelRunner
+from harness.scheduling.batch import Layout
+from harness.scheduling.loading import load_policy
+from harness.scheduling.request import NS_PER_MS, Request
+from harness.scheduling.scheduler import Scheduler
+from harness.scheduling.specs import BUILT_IN
+from harness.tools.logs.reading import read_trace
 
 DECIDED = 4000
 TURN = 4
@@ -71,7 +71,7 @@ def stepping_ratio(run, rows, encoder):
 
 def overhead(policies, repeats):
     """In real time. A figure is the median of the valid rounds, beside the least and the most."""
-    runner, trace = ModelRunner(Lineup(MANIFEST, 1)), read_trace("article")
+    runner, trace = ModelRunner(ContenderResolver(MANIFEST, 1)), read_trace("article")
     summary = run_on(study(repeats=repeats, interleave=False), runner, policies, trace, 1)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     rows, tokens = [], runner.admit(trace).rows

@@ -25,13 +25,12 @@ import aiohttp
 import numpy as np
 import psutil
 
-from harness.machine.cpus import available_cpus, cpu_name
-from harness.model.engines.reference import Reference
+from harness.measuring.trials.reference import Reference
 from harness.model.engines.registry import open_engine
-from harness.model.load import load_manifest
-from harness.model.model import Model
+from harness.model.model import Model, load_manifest
 from harness.model.tokenizer import Tokenizer
-from harness.workloads.corpus import read_retrieval
+from harness.system.cpus import available_cpus, cpu_name
+from harness.traces.corpus import read_retrieval
 
 OVERLOAD, CALM = 3.0, 0.3
 CAPACITY_S, CAPACITY_CLIENTS, CALM_S, RECOVERY_S = 5, 64, 5, 8

@@ -10,17 +10,18 @@ from functools import partial
 from statistics import median
 
 from benchmarks.common import MANIFEST, publish, study, xquad_mix
-from harness.core.progress import Observer
-from harness.execution.contender import Lineup
-from harness.experiments.calibrate import find_cost_model
-from harness.experiments.loads import capacity_per_s, offered_per_s
-from harness.experiments.runners.simulator import Simulator
-from harness.experiments.simulate import simulate_on
-from harness.records.plan import Conditions
-from harness.workloads.generate import Arrivals
-from harness.workloads.importing import Window, import_trace
-from harness.workloads.making import make_trace
-from harness.workloads.reading import read_trace
+from harness.measuring.records.result import offered_per_s
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.loads import capacity_per_s
+from harness.measuring.trials.runner import Simulator
+from harness.scheduling.trial import Conditions
+from harness.system.messages import Observer
+from harness.tools.logs.filters import Window
+from harness.tools.logs.reading import import_trace, read_trace
+from harness.tools.predict.calibrate import find_cost_model
+from harness.tools.predict.simulate import simulate_on
+from harness.traces.generate import Arrivals
+from harness.traces.making import make_trace
 
 POLICIES = ("single", "longest", "buckets", "adaptive", "continuous")
 SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}
@@ -102,7 +103,10 @@ if __name__ == "__main__":
     if not (options.azure or options.engine):
         parser.error("give the Azure trace, or --engine")
     find_cost = partial(find_cost_model, observer=Observer())
-    runner, rows = Simulator(Lineup(MANIFEST, 1, find_cost, options.engine or "onnxruntime")), []
+    runner, rows = (
+        Simulator(ContenderResolver(MANIFEST, 1, find_cost, options.engine or "onnxruntime")),
+        [],
+    )
     for name, trace, spec, load, share in (engine_cases if options.engine else cases)(
         options, runner
     ):

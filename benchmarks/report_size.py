@@ -16,9 +16,9 @@ from statistics import median
 from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.common import publish
-from harness.analysis.summary import summarise
-from harness.report.formats.html import write_report
-from tests.report.made import make_result
+from harness.measuring.display.exports import write_report
+from harness.measuring.verdict.summary import summarise
+from tests.measuring.display.made import make_result
 
 SIZES = (1_000, 100_000)
 OPENINGS = 3

@@ -12,23 +12,24 @@ import resource
 import time
 
 from benchmarks.common import MANIFEST, publish
-from harness.core.progress import Observer
-from harness.core.request import NS_PER_S
-from harness.execution.contender import Lineup
-from harness.execution.workload import stage
-from harness.experiments.calibrate import find_cost_model
-from harness.experiments.loads import capacity_per_s
-from harness.experiments.runners.simulator import Simulator
-from harness.records.plan import Conditions, Plan
-from harness.workloads.generate import Arrivals
-from harness.workloads.lengths import parse_lengths
-from harness.workloads.making import make_trace
+from harness.measuring.records.result import Plan
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.loads import capacity_per_s
+from harness.measuring.trials.runner import Simulator
+from harness.measuring.trials.workload import stage
+from harness.scheduling.request import NS_PER_S
+from harness.scheduling.trial import Conditions
+from harness.system.messages import Observer
+from harness.tools.predict.calibrate import find_cost_model
+from harness.traces.generate import Arrivals
+from harness.traces.lengths import parse_lengths
+from harness.traces.making import make_trace
 
 LIKE_XQUAD = parse_lengths("mixed:8-22=0.8,70-225=0.2")
 
 
 def case(model, spec, requests, utilisation):
-    runner = Simulator(Lineup(MANIFEST), model)
+    runner = Simulator(ContenderResolver(MANIFEST), model)
     sample = runner.admit(make_trace(Arrivals("poisson", 1), LIKE_XQUAD, requests=1000))
     rate = utilisation * capacity_per_s(
         runner, sample, runner.describe(["single"])[0], Conditions()
@@ -53,7 +54,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out")
     options = parser.parse_args()
-    model = find_cost_model(Lineup(MANIFEST, 1).engine(), Observer())
+    model = find_cost_model(ContenderResolver(MANIFEST, 1).engine(), Observer())
     speed, scale = [], []
     for spec in ("single", "longest", "buckets", "adaptive"):
         seconds, _, replay_s = fresh(model, spec, 100_000, 0.7)

@@ -30,11 +30,10 @@ import numpy as np
 import psutil
 
 from benchmarks.overload import texts_with_vectors
-from harness.machine.cpus import available_cpus, cpu_name
-from harness.model.engines.reference import Reference
+from harness.measuring.trials.reference import Reference
 from harness.model.engines.registry import open_engine
-from harness.model.load import load_manifest
-from harness.model.model import Model
+from harness.model.model import Model, load_manifest
+from harness.system.cpus import available_cpus, cpu_name
 
 BULK_TEXTS = 48
 PATIENCE_S = 120
@@ -151,7 +150,7 @@ class Soak:
     def processes(self):
         """The server's own, and its workers."""
         found = [self.server, *self.server.children(recursive=True)]
-        workers = [each for each in found if "harness.execution.workers.process" in each.cmdline()]
+        workers = [each for each in found if "harness.measuring.workers.process" in each.cmdline()]
         return [each for each in found if each not in workers], workers
 
     async def kill_worker(self):

@@ -20,18 +20,20 @@ from statistics import fmean, median
 
 import harness
 from benchmarks.common import MANIFEST, busy_loops, publish, study
-from harness.analysis.comparison import standing_of
-from harness.analysis.drift import at_speed
-from harness.analysis.runs import assess
-from harness.analysis.statistics import paired_interval
-from harness.execution.contender import Lineup
-from harness.execution.workload import stage
-from harness.experiments.loads import capacity_per_s
-from harness.experiments.runners.model import ModelRunner
-from harness.records.plan import Conditions, Plan
-from harness.workloads.reading import read_trace
-from harness.workloads.trace import Arrival, Trace
-from harness.workloads.writing import write_trace
+from harness.measuring.metrics.runs import assess
+from harness.measuring.records.result import Plan
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.loads import capacity_per_s
+from harness.measuring.trials.model_runner import ModelRunner
+from harness.measuring.trials.workload import stage
+from harness.measuring.verdict.comparison import standing_of
+from harness.measuring.verdict.statistics import paired_interval
+from harness.scheduling.request import Arrival
+from harness.scheduling.trial import Conditions
+from harness.tools.compare.drift import at_speed
+from harness.tools.logs.reading import read_trace
+from harness.traces.format import write_trace
+from harness.traces.trace import Trace
 
 EXPERIMENTS = 5000
 FOLDER = Path(tempfile.mkdtemp())
@@ -46,7 +48,7 @@ def poisson(policy, count, long_share, load=0.6):
         at_s += draw.expovariate(1)
         tokens = draw.randint(100, 256) if draw.random() < long_share else draw.randint(8, 24)
         arrivals.append((str(number), at_s, tokens))
-    runner = ModelRunner(Lineup(MANIFEST, 1))
+    runner = ModelRunner(ContenderResolver(MANIFEST, 1))
     runner.interleave = True
     at_once = Trace("t", tuple(Arrival(name, 0, tokens=n) for name, _, n in arrivals))
     rate = load * capacity_per_s(
@@ -136,7 +138,7 @@ def reproduce(options):
 
 def bias(options):
     """Each interleaved trial over the real-time one beside it, both at one yardstick speed."""
-    runner, pairs = ModelRunner(Lineup(MANIFEST, 1)), []
+    runner, pairs = ModelRunner(ContenderResolver(MANIFEST, 1)), []
     plan = Plan(policies=runner.describe(["single", "buckets", "adaptive", "continuous"]))
     for trace in ("article", poisson("single", 150, 0.2, load=0.5)):
         workload = stage(runner.admit(read_trace(trace)), plan.conditions)

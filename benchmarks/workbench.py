@@ -24,15 +24,15 @@ import msgspec
 
 import harness
 from benchmarks.common import MANIFEST, publish
-from harness.core.progress import Observer
-from harness.execution.contender import Lineup
-from harness.execution.workload import stage
-from harness.experiments.bound import add_bounds
-from harness.experiments.calibrate import find_cost_model
-from harness.experiments.runners.simulator import Simulator
-from harness.records.plan import Conditions
-from harness.records.store import read_result
-from harness.workloads.reading import read_trace
+from harness.measuring.records.store import read_result
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.runner import Simulator
+from harness.measuring.trials.workload import stage
+from harness.scheduling.trial import Conditions
+from harness.system.messages import Observer
+from harness.tools.logs.reading import read_trace
+from harness.tools.predict.bound import add_bounds
+from harness.tools.predict.calibrate import find_cost_model
 
 POLICIES = ["single", "buckets", "token-budget", "packed", "adaptive", "continuous"]
 LOADS, CONFIRMED = [0.1, 0.3, 0.5, 0.7, 0.9, 1.1], [0.3, 0.7, 0.9]
@@ -109,7 +109,7 @@ def bound_share(folder, cost):
     started = time.process_time()
     harness.simulate(trace=trace, policies=["single"], repeats=1, out=out)
     whole_s = time.process_time() - started
-    runner, result = Simulator(Lineup(MANIFEST), cost), read_result(out)
+    runner, result = Simulator(ContenderResolver(MANIFEST), cost), read_result(out)
     workload = stage(runner.admit(read_trace(trace)), Conditions())
     started = time.process_time()
     add_bounds(result, runner, [workload])
@@ -172,7 +172,7 @@ if __name__ == "__main__":
     parser.add_argument("--before", type=Path)
     parser.add_argument("--out")
     options = parser.parse_args()
-    cost = find_cost_model(Lineup(MANIFEST).engine(), Observer())
+    cost = find_cost_model(ContenderResolver(MANIFEST).engine(), Observer())
     with tempfile.TemporaryDirectory() as name:
         given = Path(name), cost
         if options.job == "map":

@@ -6,8 +6,6 @@ The names exported here are the whole public Python interface. Submodules are pr
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from harness.embed import embed
-
 __all__ = [
     "BadInput",
     "Batch",
@@ -32,36 +30,44 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from harness.core.batch import Batch, Layout, Started
-    from harness.core.cost import Cost, PositionCost
-    from harness.core.errors import HarnessError
-    from harness.core.policy import Decision, Policy
-    from harness.core.request import Request
-    from harness.core.waiting import Waiting
-    from harness.experiments.result import load_result
-    from harness.experiments.run import run
-    from harness.experiments.simulate import simulate
-    from harness.experiments.verify import verify
-    from harness.live.batcher import Batcher
-    from harness.live.calls import BadInput, NotServed
+    from harness.measuring.commands.result import load_result
+    from harness.measuring.commands.run import run
+    from harness.measuring.commands.verify import verify
     from harness.model.engines.engine import Engine
-    from harness.workbench.play import play
+    from harness.scheduling.batch import Batch, Layout, Started
+    from harness.scheduling.cost import Cost, PositionCost
+    from harness.scheduling.play import play
+    from harness.scheduling.policy import Decision, Policy
+    from harness.scheduling.request import Request
+    from harness.scheduling.waiting import Waiting
+    from harness.serving.batcher import Batcher
+    from harness.serving.calls import BadInput, NotServed
+    from harness.serving.embedding.texts import embed
+    from harness.system.errors import HarnessError
+    from harness.tools.predict.simulate import simulate
 else:
     # Loaded on first use: a worker and `--help` need few of them, and Ctrl-C must work at once.
     _LAZY = {
-        **dict.fromkeys(["Batch", "Layout", "Started"], "core.batch"),
-        **dict.fromkeys(["Cost", "PositionCost"], "core.cost"),
-        **dict.fromkeys(["Decision", "Policy"], "core.policy"),
-        "HarnessError": "core.errors",
+        "BadInput": "serving.calls",
+        "Batch": "scheduling.batch",
+        "Batcher": "serving.batcher",
+        "Cost": "scheduling.cost",
+        "Decision": "scheduling.policy",
         "Engine": "model.engines.engine",
-        "Request": "core.request",
-        "Waiting": "core.waiting",
-        "Batcher": "live.batcher",
-        "BadInput": "live.calls",
-        "NotServed": "live.calls",
-        "load_result": "experiments.result",
-        "play": "workbench.play",
-        **{name: f"experiments.{name}" for name in ("run", "simulate", "verify")},
+        "HarnessError": "system.errors",
+        "Layout": "scheduling.batch",
+        "NotServed": "serving.calls",
+        "Policy": "scheduling.policy",
+        "PositionCost": "scheduling.cost",
+        "Request": "scheduling.request",
+        "Started": "scheduling.batch",
+        "Waiting": "scheduling.waiting",
+        "embed": "serving.embedding.texts",
+        "load_result": "measuring.commands.result",
+        "play": "scheduling.play",
+        "run": "measuring.commands.run",
+        "simulate": "tools.predict.simulate",
+        "verify": "measuring.commands.verify",
     }
 
     def __getattr__(name: str) -> object:

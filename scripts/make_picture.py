@@ -13,10 +13,10 @@ from pathlib import Path
 
 from playwright.sync_api import ViewportSize, sync_playwright
 
-from harness.analysis.summary import summarise
-from harness.core.errors import HarnessError
-from harness.records.store import read_result
-from harness.report.formats.html import write_report
+from harness.measuring.display.exports import write_report
+from harness.measuring.records.store import read_result
+from harness.measuring.verdict.summary import summarise
+from harness.system.errors import HarnessError
 
 SCREEN = ViewportSize(width=1000, height=1200)
 STILL = ".moves, .tabs, .view { display: none !important } body { background: white }"

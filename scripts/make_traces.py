@@ -4,12 +4,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from harness.core.request import NS_PER_MS
-from harness.workloads.generate import Arrivals, stream
-from harness.workloads.lengths import DEFAULT_LENGTHS, parse_lengths
-from harness.workloads.making import make_trace
-from harness.workloads.trace import Arrival, Trace
-from harness.workloads.writing import write_trace
+from harness.scheduling.request import NS_PER_MS, Arrival
+from harness.traces.format import write_trace
+from harness.traces.generate import Arrivals, stream
+from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
+from harness.traces.making import make_trace
+from harness.traces.trace import Trace
 
 # About 7 ms a request, one by one, with MiniLM on one thread.
 MIX = parse_lengths(DEFAULT_LENGTHS)

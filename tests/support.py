@@ -4,19 +4,18 @@ import json
 
 from msgspec.structs import replace
 
-from harness.core.cost import PositionCost
-from harness.core.request import Request, bulk_places, length_band
-from harness.execution.contender import Lineup
-from harness.execution.replay import Timetable
-from harness.execution.workers.virtual import exact_timing, play_virtual
-from harness.experiments.runners.base import LocalRunner
-from harness.machine.provenance import provenance
-from harness.model.cost.model import ReplicaCost
-from harness.model.cost.store import cost_key, open_cost_model
-from harness.model.load import load_manifest
-from harness.policies.load import load_policy
-from harness.records.plan import Conditions, Plan
-from harness.records.result import Result, Scenario
+from harness.measuring.records.provenance import provenance
+from harness.measuring.records.result import Plan, Result, Scenario
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.runner import LocalRunner
+from harness.model.cost import ReplicaCost, cost_key, open_cost_model
+from harness.model.model import load_manifest
+from harness.scheduling.cost import PositionCost
+from harness.scheduling.loading import load_policy
+from harness.scheduling.replay import Timetable
+from harness.scheduling.request import Request, bulk_places, length_band
+from harness.scheduling.trial import Conditions
+from harness.scheduling.virtual import exact_timing, play_virtual
 from tests.conftest import ROOT
 
 MS = 1_000_000
@@ -95,7 +94,9 @@ def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
             trial = play(spec, played, cost, **conditions)
             trial.policy, trial.round = number, round_
             trials.append(trial)
-    policies = LocalRunner(Lineup(manifest, 1, find_cost=lambda engine: None)).describe(specs)
+    policies = LocalRunner(ContenderResolver(manifest, 1, find_cost=lambda engine: None)).describe(
+        specs
+    )
     return Result(
         kind=kind,
         basis="measured",
@@ -111,7 +112,9 @@ def result(specs, arrivals, speeds=None, kind="run", conditions=None, **plan):
 def cost_model(manifest="minilm", threads=1):
     """The sample cost model, as if it had been made on this machine."""
     model = open_cost_model(SAMPLES / "cost-model-1.json")
-    return replace(model, key=cost_key(Lineup(manifest, threads).engine()), replica=REPLICA)
+    return replace(
+        model, key=cost_key(ContenderResolver(manifest, threads).engine()), replica=REPLICA
+    )
 
 
 def write_rows(path, rows):

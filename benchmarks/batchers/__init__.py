@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.files.atomic import write_atomically
+from harness.system.outputs import write_atomically
 
 ROOT = Path(__file__).parent.parent.parent
 

@@ -20,12 +20,12 @@ from statistics import median
 
 import harness
 from benchmarks.batchers import ROOT, figures, script_fails, store, stored
-from tests.targets import zoo
+from tests.tools.blackbox import zoo
 
 
 @contextlib.contextmanager
 def served(name):
-    words = [sys.executable, "-m", "tests.targets.zoo", name]
+    words = [sys.executable, "-m", "tests.tools.blackbox.zoo", name]
     server = subprocess.Popen(words, cwd=ROOT, stdout=subprocess.PIPE, text=True)
     try:
         yield server.stdout.readline().strip()

@@ -27,12 +27,12 @@ import psutil
 from benchmarks.peers.install import MODELS, OFFLINE, Texts, convert, model_folder, python_for
 from benchmarks.peers.report import FLOORS, OURS, compare, precision_of, show
 from benchmarks.peers.worker import CONTENDERS
-from harness.analysis.retrieval import cosines
-from harness.files.atomic import write_atomically
-from harness.files.places import cache_folder
-from harness.machine.cpus import allowed_cpus
+from harness.measuring.metrics.equality import cosines
 from harness.model.download import fetch
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
+from harness.system.cpus import allowed_cpus
+from harness.system.outputs import write_atomically
+from harness.system.places import cache_folder
 
 LIBRARIES = ("fastembed", "st-torch", "st-onnx")
 CONVERTED = ("ctranslate2", "openvino")

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.core.batch import Layout
-from harness.execution.contender import Lineup
-from harness.files.places import locate
+from harness.measuring.trials.contender import ContenderResolver
 from harness.model.download import fetch, hub_file
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
-from harness.workloads.corpus import read_retrieval
+from harness.scheduling.batch import Layout
+from harness.system.places import locate
+from harness.traces.corpus import read_retrieval
 
 MAX_LENGTH = 256
 QUERY_TOKENS = 15
@@ -148,7 +148,7 @@ class Texts:
 
     def __init__(self, xquad: Path, folder: Path) -> None:
         manifest = load_manifest(folder / "manifest.toml")
-        self._tokenizer, self._encoder = Tokenizer(manifest), Lineup(manifest).engine()
+        self._tokenizer, self._encoder = Tokenizer(manifest), ContenderResolver(manifest).engine()
         found = read_retrieval(xquad)
         self._questions, self._passages = map(self._shuffled, (found.questions, found.passages))
         self.calibration = self._questions[-100:] + self._passages[-28:]

@@ -22,12 +22,11 @@ import numpy as np
 def ours(folder, threads, quantize=None):
     from msgspec.structs import replace
 
-    from harness.core.batch import Layout
-    from harness.embed.texts import Offline
     from harness.model.engines.registry import open_engine
-    from harness.model.load import load_manifest
-    from harness.model.model import Model
+    from harness.model.model import Model, load_manifest
     from harness.model.tokenizer import Tokenizer
+    from harness.scheduling.batch import Layout
+    from harness.serving.embedding.texts import Offline
 
     manifest = load_manifest(folder / "manifest.toml")
     if quantize:
@@ -122,7 +121,7 @@ def onnxruntime_int8(folder, threads):
     import onnxruntime as ort
 
     from harness.model.download import fetch
-    from harness.model.load import load_manifest
+    from harness.model.model import load_manifest
 
     @cache
     def load(shared, *chosen):

@@ -34,24 +34,24 @@ from benchmarks.servers.install import (
     running,
 )
 from benchmarks.servers.rates import beyond_trials, estimates, next_rate
-from harness.analysis.metrics import latencies_ms
-from harness.analysis.runs import assess
-from harness.analysis.statistics import paired_interval
-from harness.core.percentiles import spread
-from harness.core.request import NS_PER_S
-from harness.execution.workload import stage
-from harness.experiments.runners.server import ServerRunner
-from harness.files.atomic import write_atomically
-from harness.files.places import cache_folder
-from harness.machine.provenance import provenance
+from harness.measuring.metrics.metrics import latencies_ms
+from harness.measuring.metrics.runs import assess, describe_invalid
+from harness.measuring.options import Options
+from harness.measuring.records.provenance import provenance
+from harness.measuring.records.result import Plan
+from harness.measuring.trials.workload import stage
+from harness.measuring.verdict.statistics import paired_interval
 from harness.model.engines.registry import open_engine
 from harness.model.model import Model
-from harness.options.declared import Options
-from harness.records.plan import Conditions, Plan
 from harness.report.text import make_console, say, table
-from harness.report.words.warnings import doubt
-from harness.workloads.corpus import read_retrieval
-from harness.workloads.trace import Arrival, Trace
+from harness.scheduling.request import NS_PER_S, Arrival
+from harness.scheduling.trial import Conditions
+from harness.system.outputs import write_atomically
+from harness.system.percentiles import spread
+from harness.system.places import cache_folder
+from harness.tools.blackbox.runner import ServerRunner
+from harness.traces.corpus import read_retrieval
+from harness.traces.trace import Trace
 
 OURS = "serve"
 LIMITS = {"strict": {"question": 2, "passage": 4}, "loose": {"question": 8, "passage": 16}}
@@ -150,7 +150,7 @@ def checks_of(run):
         "errors": run.metrics.errors,
         "wrong_vectors": equality.failed,
         "largest_difference": equality.max_abs_diff,
-        "invalid_because": [doubt(each) for each in run.doubts],
+        "invalid_because": [describe_invalid(each) for each in run.doubts],
     }
 
 

@@ -25,7 +25,7 @@ import numpy as np
 from benchmarks.common import MANIFEST, publish
 from benchmarks.servers.rates import beyond_trials, estimates, next_rate
 from harness.model.tokenizer import Tokenizer
-from harness.workloads.corpus import read_retrieval
+from harness.traces.corpus import read_retrieval
 
 ROOT = Path(__file__).parent.parent.parent
 EXAMPLE = ROOT / "examples/service"

@@ -7,12 +7,34 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.cli.experiment import EXPERIMENTS, experiment_command
-from harness.cli.help import Group, Subcommand
-from harness.core.blame import describe_exception
-from harness.core.errors import HarnessError, InputError, MachineError, PolicyError
+from harness.cli.flags import Function, Group, Subcommand, with_options
+from harness.cli.output import Full, Json, output, progress, remark
 from harness.report.text import printable
+from harness.system.errors import (
+    HarnessError,
+    InputError,
+    MachineError,
+    PolicyError,
+    describe_exception,
+)
+from harness.system.messages import Observer
+from harness.tool_table import experiments
 
+EXPERIMENTS = {
+    "reproduce": "Run the published experiment, and show it beside the published figures.",
+    "run": "Measure policies, or servers, on a trace, and say which to run.\n\n"
+    "With no --policy or --url it compares single, fixed, longest and buckets.",
+    "verify": "Check that each request gets its own vector.\n\n"
+    "By default: distinct texts on both sides of every lane bound, under every built-in policy. "
+    "Your own batcher, as --function or --url, gets callers who leave, refused and repeated "
+    "texts, and large calls. Use --url only on a server that you may overload.",
+    "review": "Take policies through the four release gates, at four loads.\n\n"
+    "The baseline (single, unless --policy is given), longest, fixed and buckets always take part.",
+    "simulate": "Predict what `run` would measure, on a virtual clock.",
+    "capacity": "Find the highest load at which each policy holds the limits.",
+    "tune": "Search policies, workers and threads on half a trace, and confirm on the other, "
+    "for real.",
+}
 # Any other command than an experiment has a module, with a function `command` or a group `app`.
 PANELS = {
     "Start here": ["reproduce", "run", "verify"],
@@ -20,6 +42,22 @@ PANELS = {
     "Decide and ship": ["review", "report", "compare", "serve"],
     "Predict and search": ["calibrate", "simulate", "capacity", "tune", "generation"],
 }
+
+
+def experiment_command(kind: str) -> Function:
+    def command(typed: dict[str, Any], full: Full = False, as_json: Json = False) -> None:
+        from harness.measuring.commands.result import show_result
+
+        job = getattr(import_module(experiments()[kind]), kind)
+        with output(as_json) as out:
+            with progress("Running") as advance:
+                result = job.carry_out(typed, Observer(remark, advance), sys.argv[1:])
+            show_result(out.console, result, full=full, logged=as_json)
+            out.document(result.to_dict)
+        raise typer.Exit(int(result.failed))
+
+    command.__doc__ = EXPERIMENTS[kind]
+    return with_options(kind)(command)
 
 
 def _show_version(asked: bool) -> None:

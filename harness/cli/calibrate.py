@@ -1,10 +1,9 @@
 from contextlib import nullcontext
 from typing import Any
 
-from harness.cli.options.flags import with_options
-from harness.cli.output import Json, output, remark
-from harness.cli.progress import progress
-from harness.options.given import checked, complete
+from harness.cli.flags import with_options
+from harness.cli.output import Json, output, progress, remark
+from harness.measuring.given_options import checked, complete
 
 
 @with_options("calibrate")
@@ -12,18 +11,19 @@ def command(typed: dict[str, Any], as_json: Json = False) -> None:
     """Time the real encoder, and store the cost model that predictions rest on."""
     import msgspec
 
-    from harness.core.progress import Observer
-    from harness.execution.contender import Lineup
-    from harness.experiments.calibrate import calibrate, write_cost_model
-    from harness.experiments.replica.cost import with_replica
-    from harness.files.atomic import own
-    from harness.report.formats.terminal import show
-    from harness.report.sections.calibration import calibration_blocks
+    from harness.measuring.trials.contender import ContenderResolver
+    from harness.report.terminal import show
+    from harness.system.messages import Observer
+    from harness.system.outputs import own
+    from harness.tools.predict.calibrate import calibrate, calibration_blocks, write_cost_model
+    from harness.tools.predict.replica_cost import with_replica
 
     options = complete("calibrate", checked("calibrate", typed, as_flags=True))
     out = options.out
     with own(out, options.force) if out else nullcontext(), output(as_json) as shown:
-        lineup = Lineup(options.first_manifest, options.threads, engine=options.first_engine)
+        lineup = ContenderResolver(
+            options.first_manifest, options.threads, engine=options.first_engine
+        )
         engine = lineup.engine()
         with progress("Calibrating") as advance:
             observer = Observer(remark, advance)

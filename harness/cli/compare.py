@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from harness.cli.output import Force, Json, output
-from harness.options.checks import SHARE
-from harness.options.declared import OPTIONS
-from harness.options.option import accepted
+from harness.measuring.options import OPTIONS
+from harness.system.checks import SHARE, accepted
 
 
 def command(
@@ -40,15 +39,14 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Set two stored results side by side, and exit 1 on a regression."""
-    from harness.analysis.changes import compare_results
-    from harness.files.atomic import own
-    from harness.records.store import read_result
-    from harness.report.comparison import page
-    from harness.report.formats.document import changes_document
-    from harness.report.formats.export import export, page_format
-    from harness.report.formats.terminal import show
+    from harness.measuring.display.exports import export, page_format
+    from harness.measuring.records.store import read_result
     from harness.report.page import Place
+    from harness.report.terminal import show, show_verdict
     from harness.report.text import say
+    from harness.system.outputs import own
+    from harness.tools.compare.changes import compare_results
+    from harness.tools.compare.report import changes_document, page
 
     format_ = out and page_format(out)
     with own(out, force) if out else nullcontext():
@@ -70,6 +68,6 @@ def command(
         console.print()
         if out is not None:
             say(console, f"Report: {out}", "dim")
-        say(console, report.verdict, "bold red" if failed else "bold")
+        show_verdict(console, report.verdict, failed, None)
         shown.document(lambda: changes_document(found) | {"a": str(a), "b": str(b)})
     raise typer.Exit(1 if failed else 0)

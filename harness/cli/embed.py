@@ -3,12 +3,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from harness.cli.options.flags import with_options
-from harness.cli.options.traces import Encoding
-from harness.cli.output import Force, Json, output
-from harness.cli.progress import progress
-from harness.core.errors import InputError
-from harness.options.given import checked, complete
+from harness.cli.flags import with_options
+from harness.cli.output import Force, Json, output, progress
+from harness.cli.trace import Encoding
+from harness.measuring.given_options import checked, complete
+from harness.system.errors import InputError
 
 
 @with_options("embed")
@@ -60,12 +59,12 @@ def command(
     """Embed a file: a float32 row for each line or cell, in order. A blank is the empty text."""
     from dataclasses import asdict
 
-    from harness.embed.file import embed_file
-    from harness.embed.source import Source
-    from harness.embed.texts import chosen_manifest
-    from harness.files.tabular import TABLE_SUFFIXES
-    from harness.policies.load import load_policy
     from harness.report.text import say
+    from harness.scheduling.loading import load_policy
+    from harness.serving.embedding.file import embed_file
+    from harness.serving.embedding.source import Source
+    from harness.serving.embedding.texts import chosen_manifest
+    from harness.traces.tables.reading import TABLE_SUFFIXES
 
     options = complete("embed", checked("embed", typed, as_flags=True))
     policy = typed.get("policies")

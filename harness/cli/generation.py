@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.cli.options.flags import panel
-from harness.cli.output import Force, Full, Json, output, remark
-from harness.cli.progress import progress
+from harness.cli.flags import panel
+from harness.cli.output import Force, Full, Json, output, progress, remark
 
 if TYPE_CHECKING:
-    from harness.generation.records import GenerationResult
+    from harness.tools.generation.records import GenerationResult
 
 app = typer.Typer(help="Simulate static against continuous batching for token generation.")
 
@@ -30,8 +29,8 @@ def steps(
     as_json: Json = False,
 ) -> None:
     """Count steps one by one, in static batches and in continuous batching, and draw the slots."""
-    from harness.generation.steps import count_steps
-    from harness.records.store import result_folder
+    from harness.measuring.records.store import result_folder
+    from harness.tools.generation.steps import count_steps
 
     with result_folder(out, "generation", force) if out else nullcontext() as folder:
         _deliver(count_steps(outputs, slots, sys.argv[1:]), folder, as_json)
@@ -110,11 +109,10 @@ def simulate(
     as_json: Json = False,
 ) -> None:
     """Sweep rates, seeds, policies and batch limits. With no flags, run the published study."""
-    from harness.generation.records import Serving
-    from harness.generation.servers import plan_servers
-    from harness.generation.sweep import sweep
-    from harness.generation.traffic import plan_traffic
-    from harness.records.store import result_folder
+    from harness.measuring.records.store import result_folder
+    from harness.tools.generation.records import Serving
+    from harness.tools.generation.sweep import plan_servers, sweep
+    from harness.tools.generation.traffic import plan_traffic
 
     settings = Serving(**{name: context.params[name] for name in Serving.__struct_fields__})
     servers = plan_servers(settings, policy or (), max_batch or ())
@@ -128,9 +126,9 @@ def simulate(
 def _deliver(
     result: "GenerationResult", folder: Path | None, as_json: bool, full: bool = True
 ) -> None:
-    from harness.generation.report import page, show_generation
-    from harness.records.store import write_record
-    from harness.report.formats.export import export
+    from harness.measuring.display.exports import export
+    from harness.measuring.records.store import write_record
+    from harness.tools.generation.report import page, show_generation
 
     if folder is not None:
         write_record(folder, result)

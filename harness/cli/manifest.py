@@ -61,8 +61,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Write a manifest for a model, and say what could not be inferred from its files."""
-    from harness.model.pin.init import parse_prompts, pin
-    from harness.report.sections.manifest import show_pinned
+    from harness.tools.pin.init import parse_prompts, pin, show_pinned
 
     with output(as_json) as to:
         document = pin(

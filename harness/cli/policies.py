@@ -3,8 +3,8 @@ from harness.cli.output import Json, output
 
 def command(as_json: Json = False) -> None:
     """List the policies that --policy knows by name, with their parameters."""
-    from harness.policies.load import catalogue
     from harness.report.text import say
+    from harness.scheduling.loading import catalogue
 
     with output(as_json) as out:
         entries = catalogue()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 import typer
 
 from harness.cli.output import Force, Full, Json, output, remark
-from harness.core.errors import InputError
+from harness.system.errors import InputError
 
 
 def command(
@@ -32,15 +32,15 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Show a stored result, and write it as a page, Markdown, CSV or a Chrome trace."""
-    from harness.analysis.summary import summarise
-    from harness.experiments.result import ExperimentResult, show_result
-    from harness.files.atomic import own
-    from harness.generation import report as generation
-    from harness.generation.records import GenerationResult
-    from harness.records.store import read_record
-    from harness.report.formats.export import choose_target, export
-    from harness.report.formats.html import is_report
-    from harness.report.outline import page
+    from harness.measuring.commands.result import ExperimentResult, show_result
+    from harness.measuring.display.exports import choose_target, export
+    from harness.measuring.display.outline import page
+    from harness.measuring.records.store import read_record
+    from harness.measuring.verdict.summary import summarise
+    from harness.report.html import is_report
+    from harness.system.outputs import own
+    from harness.tools.generation import report as generation
+    from harness.tools.generation.records import GenerationResult
 
     if request is not None:
         if out or format_:
@@ -57,7 +57,7 @@ def command(
             generation.show_generation(shown.console, record, full=full)
             shown.document(lambda: record)
         else:
-            summary = summarise(record)
+            summary = summarise(record, folder=result)
             export(page(summary), path, chosen)
             found = ExperimentResult(summary, {"result": result, "report": path})
             show_result(shown.console, found, full=full, logged=as_json)
@@ -65,11 +65,10 @@ def command(
 
 
 def _explain(result: Path, request: str, full: bool, as_json: bool) -> None:
-    from harness.analysis.story import stories
-    from harness.analysis.summary import summarise
-    from harness.records.store import read_result
-    from harness.report.formats.terminal import narrow, show
-    from harness.report.sections.story import story_blocks, story_document
+    from harness.measuring.display.story import stories, story_blocks, story_document
+    from harness.measuring.records.store import read_result
+    from harness.measuring.verdict.summary import summarise
+    from harness.report.terminal import narrow, show
 
     found = stories(summarise(read_result(result)), request)
     with output(as_json) as shown:

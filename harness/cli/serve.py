@@ -2,19 +2,21 @@
 
 import signal
 import sys
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import typer
 
-from harness.cli.options.flags import with_options
+from harness.cli.flags import with_options
 from harness.cli.output import remark
-from harness.core.errors import InputError, missing_extra
-from harness.options.declared import OPTIONS, Options
-from harness.options.given import checked, complete
+from harness.measuring.given_options import checked, complete
+from harness.measuring.options import OPTIONS, Options
 from harness.report.text import printable
+from harness.system.errors import InputError, missing_extra
+from harness.system.outputs import own
 
 if TYPE_CHECKING:
-    from harness.live.batcher import Replica
+    from harness.serving.batcher import Replica
 
 _SET_BY_RESULT = ("policies", "workers", "threads", "batch_timeout_ms")
 _ADMISSION = ("max_queue", "max_bulk_queue", "deadline_ms", "drain_ms")
@@ -28,16 +30,15 @@ def command(typed: dict[str, Any]) -> None:
     """
     options = complete("serve", checked("serve", typed, as_flags=True))
     try:
-        from harness.live.server.lifecycle import serve
-        from harness.live.server.recorder import check_destination
+        from harness.serving.server.lifecycle import serve
     except ModuleNotFoundError as error:
         raise missing_extra("serve", "http") from error
 
     if (record := options.record) is not None:
-        check_destination(record, options.force)
+        if record.suffix != ".jsonl":
+            raise InputError(f"--record {record}: a recording is JSON Lines. Name a .jsonl file.")
         if options.access_log is not None and options.access_log.resolve() == record.resolve():
             raise InputError(f"--record and --access-log both name {record}. Give each its own.")
-    batcher = _batcher(options, typed)
 
     def announce(url: str) -> None:
         remark(batcher.cost_model)
@@ -50,13 +51,15 @@ def command(typed: dict[str, Any]) -> None:
         is_logging = str(options.access_log) == "-"
         print(printable(served), file=sys.stderr if is_logging else sys.stdout, flush=True)
 
-    if serve(batcher, options, announce, remark) == signal.SIGINT:
-        raise typer.Exit(130)
+    with own(record, options.force, flag="--record") if record else nullcontext():
+        batcher = _batcher(options, typed)
+        if serve(batcher, options, announce, remark) == signal.SIGINT:
+            raise typer.Exit(130)
 
 
 def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
-    from harness.live.batcher import Replica
-    from harness.policies.contender import split_contender
+    from harness.scheduling.specs import split_contender
+    from harness.serving.batcher import Replica
 
     passed_on = (*_ADMISSION, "manifest", "engine", "prompt_name")
     keywords = {name: typed[name] for name in passed_on if name in typed}

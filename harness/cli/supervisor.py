@@ -16,10 +16,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness.core.errors import HarnessError
-from harness.core.words import flag_values
-from harness.machine.child import die_with
-from harness.machine.pulse import LOOK_S, Pulse, beating
+from harness.scheduling.pulse import LOOK_S, Pulse, beating
+from harness.system.errors import HarnessError
+from harness.system.messages import flag_values
+from harness.system.processes import die_with
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _LEAVING_S = 3
@@ -31,13 +31,13 @@ def names_users_policy(words: Sequence[str]) -> bool:
     specs = flag_values(words, "--policy")
     resumed = flag_values(words, "--out") if "--resume" in words else []
     for stored in flag_values(words, "--from") + [out for out in resumed if Path(out).is_dir()]:
-        from harness.records.store import read_result
+        from harness.measuring.records.store import read_result
 
         with suppress(HarnessError):
             specs += [policy.spec for policy in read_result(Path(stored)).plan.policies]
     if not specs and list(words[:1]) != ["policies"]:
         return False
-    from harness.policies.spec import BUILT_IN, named_policies, split_spec
+    from harness.scheduling.specs import BUILT_IN, named_policies, split_spec
 
     with suppress(HarnessError):
         names = {split_spec(spec)[0] for spec in specs} or named_policies().keys()

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.core.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, Pooler, Rows, token_ids
+from harness.scheduling.batch import BLOCK_TOKENS, LONG_TOKENS
 
 
 def pad(rows: Rows, width: int, manifest: Manifest) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:

@@ -10,10 +10,10 @@ from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-from harness.core.errors import MachineError
-from harness.files.atomic import atomic_writer
-from harness.files.places import cache_folder
 from harness.model.manifest import Manifest, PinnedFile
+from harness.system.errors import MachineError
+from harness.system.outputs import atomic_writer, check_input
+from harness.system.places import cache_folder
 
 _T = TypeVar("_T")
 _BUSY = (429, 500, 502, 503, 504)
@@ -46,6 +46,7 @@ def fetch_tokenizer(manifest: Manifest) -> Path:
 
 def sha256_of(path: Path) -> str:
     """A process reads a file once, unless it changes."""
+    check_input(path)
     stat = path.stat()
     # A file's times are coarse, so one that has just changed may change again and keep them.
     settled = time.time() - stat.st_ctime > _SETTLED_S

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
-from harness.core.errors import InputError, suggest
-from harness.files.toml import read_toml
+from harness.system.errors import InputError, suggest
+from harness.system.typed_files import read_toml
 
 FORMAT = 1
 MAX_LENGTH_LIMIT = 1 << 20

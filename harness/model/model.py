@@ -1,20 +1,23 @@
-"""A model: a manifest with its checked files, its tokenizer and its pooling."""
+"""Loading a model: its manifest, its checked files, its tokenizer and its pooling."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from harness.core.batch import Layout
 from harness.model.download import ModelFiles, fetch
-from harness.model.manifest import Manifest
+from harness.model.manifest import NO_MODEL, Manifest, is_repository_name, read_manifest
 from harness.model.packed import cache
 from harness.model.pooling import Pooler
+from harness.scheduling.batch import Layout
+from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec, needs_our_graphs
+from harness.system.places import locate
+from harness.tool_table import tool_module
 
 if TYPE_CHECKING:
     from harness.model.tokenizer import Tokenizer
-
 _RUNTIME_BYTES = 200 * 2**20
 
 
@@ -107,3 +110,27 @@ class Model:
     def __getstate__(self) -> dict[str, Any]:
         """A copy knows what has been checked, so no worker hashes the weights again."""
         return {key: part for key, part in vars(self).items() if key not in ("tokenizer", "pooler")}
+
+
+def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE) -> Manifest:
+    """A built-in manifest, a user's, or a repository's, which is pinned if `engine` can run it."""
+    if name_or_path == NO_MODEL.name:
+        return NO_MODEL
+    if _names_repository(name_or_path):
+        name_or_path = tool_module("pin.init").manifest_of(
+            str(name_or_path), any_architecture=not needs_our_graphs(engine)
+        )
+    return read_manifest(locate("manifest", name_or_path))
+
+
+def refuse_guesses(given: str | Path | Manifest) -> None:
+    """Refuse to make vectors that a user keeps from settings that nobody stated or wrote down."""
+    if not isinstance(given, Manifest) and _names_repository(given):
+        tool_module("pin.init").refuse_assumptions(str(given))
+
+
+def _names_repository(given: str | Path) -> bool:
+    """OWNER/NAME, unless it may be a path: a mistyped one should not be sent to the hub."""
+    owner, slash, name = str(given).partition("/")
+    is_path = owner == "manifests" or name.lower().endswith(".toml") or os.path.lexists(owner)
+    return bool(slash) and is_repository_name(str(given)) and not is_path

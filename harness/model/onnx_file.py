@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+from google.protobuf.message import DecodeError
 
-from harness.core.errors import InputError
 from harness.model.manifest import Dtype
+from harness.system.errors import InputError
 
 _DTYPES: dict[int, Dtype] = {
     onnx.TensorProto.FLOAT16: "float16",

@@ -1,21 +1,32 @@
-"""From a state for each token to a vector for each text.
+"""Turning a state for each token into a vector for each text: pooling, Dense layers, shortening."""
 
-A row has one entry for each token. Under `include_prompt = false`, the tokens that are not pooled
-stand in it as ~ID, which is negative, so that a row needs nothing beside it on its way here.
-"""
-
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.model.download import ModelFiles
-from harness.model.manifest import Manifest
+from harness.model.manifest import DenseActivation, Manifest, PinnedDense
+from harness.model.tensors import Tensors
+from harness.system.errors import InputError
 
 Floats = NDArray[np.float32]
 Row = NDArray[np.int32]
 Rows = Sequence[Row]
 _SMALLEST_NORM = 1e-12  # As in PyTorch: a zero vector stays zero.
+_WEIGHT, _BIAS, _RESIDUAL = "linear.weight", "linear.bias", "residual.weight"
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+_ACTIVATIONS: dict[DenseActivation, Callable[[Any], Any]] = {
+    "identity": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
 
 
 class Pooler:
@@ -23,8 +34,6 @@ class Pooler:
         self._manifest = manifest
         self.dense = []
         if manifest.dense:
-            from harness.model.dense import DenseModule
-
             self.dense = list(map(DenseModule, manifest.dense, files.dense))
 
     def pool(self, states: Iterable[Floats], rows: Rows) -> Floats:
@@ -68,3 +77,51 @@ def unit_length(vectors: Floats) -> Floats:
     norms = np.sqrt(np.square(vectors).sum(axis=-1, keepdims=True))
     scaled: Floats = vectors / np.maximum(norms, _SMALLEST_NORM)
     return scaled
+
+
+class DenseModule:
+    def __init__(self, pinned: PinnedDense, path: Path) -> None:
+        weights, self._path = Tensors(path), path
+        shape = weights.shapes.get(_WEIGHT, ())
+        if len(shape) != 2:
+            raise InputError(f"{path} has no matrix {_WEIGHT}. Pin a Dense module's weights.")
+        self.outputs, self.inputs = shape
+        self._weight = weights.read(_WEIGHT, *shape)
+        self._bias = weights.read(_BIAS, self.outputs) if _BIAS in weights.shapes else 0
+        self._activate, self._residual = _ACTIVATIONS[pinned.activation], pinned.residual
+        resized = pinned.residual and self.inputs != self.outputs
+        self._resize = weights.read(_RESIDUAL, *shape) if resized else None
+
+    def apply(self, vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+        if vectors.shape[1] != self.inputs:
+            raise InputError(
+                f"tensor {_WEIGHT} in {self._path} takes {self.inputs} dimensions, and gets "
+                f"{vectors.shape[1]}. Pin the model's own Dense modules, in their order."
+            )
+        return np.array([self._apply(vector) for vector in vectors], np.float32)
+
+    def _apply(self, vector: NDArray[np.float32]) -> Any:
+        """One vector at a time and without BLAS: the same bits in any batch, and no threads."""
+        result = self._activate(np.einsum("oi,i->o", self._weight, vector) + self._bias)
+        if self._resize is not None:
+            return result + np.einsum("oi,i->o", self._resize, vector)
+        return result + vector if self._residual else result
+
+
+def check_dimensions(dimensions: object, size: int, manifest: Manifest) -> None:
+    """Refuse a request's `dimensions` before any work is done."""
+    if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= size):
+        raise InputError(
+            f"dimensions is {repr(dimensions)[:40]}, and manifest {manifest.name} has vectors of "
+            f"{size}. Give a whole number from 1 to {size}, or leave it out."
+        )
+
+
+def shorten(vectors: Floats, dimensions: int | None, manifest: Manifest) -> Floats:
+    """The first components of a vector or of each row, rescaled if the manifest normalises."""
+    size = vectors.shape[-1]
+    check_dimensions(dimensions, size, manifest)
+    if dimensions in (None, size):
+        return vectors
+    cut = vectors[..., :dimensions]
+    return unit_length(cut) if manifest.normalize else cut.copy()

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from harness.core.errors import InputError, MachineError, suggest
 from harness.model.batches import Piece, pad
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, Pooler, Rows
+from harness.system.errors import InputError, MachineError, suggest
 
 _FATAL_ONLY = 4  # Every error also arrives as an exception, which gets a message of our own.
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")

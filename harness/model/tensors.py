@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Importing it teaches NumPy bfloat16.
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from harness.core.errors import InputError
+from harness.system.errors import InputError
 
 INDEX_SUFFIX = ".index.json"
 _FLOATS = ("F64", "F32", "F16", "BF16")

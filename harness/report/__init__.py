@@ -1,1 +1,1 @@
-"""Terminal tables, charts and exports: pure functions of a stored result."""
+"""Tables, sentences and charts that any job can use, and the formats that they are written in."""

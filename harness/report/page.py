@@ -1,16 +1,113 @@
-"""A report: a heading, a verdict, and one list of sections from which every format is drawn."""
+"""What a report is made of: tables and sentences, in sections from which every format is drawn."""
 
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import Generic, Literal
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from harness.analysis.provenance import Facts
-from harness.report.blocks import Block, Sentence, T
-from harness.report.charts.gallery import Gallery
+import msgspec
 
+from harness.report.chart import Chart
+from harness.system.messages import without_flags
+
+T = TypeVar("T")
+Tone = Literal["plain", "heading", "warning", "failure", "note", "step", "command", "listing"]
+GridColumns = Mapping[str, Callable[[T], str]]
+"""From each header to what makes its cells."""
+Facts = dict[tuple[str, str], str]
+"""From a topic and a name to a value."""
 _LONGEST_FACT = 200
+
+
+@dataclass(frozen=True)
+class RequestLink:
+    """A request that a page can show in its timeline."""
+
+    policy: int
+    request: int
+    details: str
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    headers: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: int = 1
+    """How many columns hold words. The rest hold figures."""
+    links: Sequence[RequestLink] = ()
+    """One for each row, in a table of requests."""
+    sketch: bool = False
+    """Its cells draw a picture, and so need characters of one width."""
+
+
+@dataclass(frozen=True)
+class Sentence:
+    text: str
+    tone: Tone = "plain"
+    """A command is for pasting, so it is never broken across lines. A listing keeps its lines."""
+    why: str = ""
+    """A step's reason, which follows it with less weight."""
+
+    def __str__(self) -> str:
+        return f"{self.text} {self.why}" if self.why else self.text
+
+
+Block = Grid | Sentence
+
+
+def grid(title: str, items: Iterable[T], columns: GridColumns[T], left: int = 1) -> Grid:
+    """A row for each item."""
+    rows = [[cell(item) for cell in columns.values()] for item in items]
+    return Grid(title, list(columns), rows, left)
+
+
+def warn(text: str) -> Sentence:
+    return Sentence(f"Warning: {text}", "warning")
+
+
+@dataclass(frozen=True)
+class Tab:
+    """One scenario's charts."""
+
+    name: str
+    description: str
+    charts: list[Chart]
+    slowest: Grid
+
+
+@dataclass(frozen=True)
+class Gallery:
+    overall: list[Chart]
+    tabs: list[Tab]
+    colours: dict[str, str]
+    """By each policy's label."""
+
+
+def flat_facts(topics: Mapping[str, object]) -> Facts:
+    return {
+        (topic, name): value
+        for topic, tree in topics.items()
+        for name, value in _leaves("", msgspec.to_builtins(tree))
+    }
+
+
+def _leaves(name: str, tree: object) -> Iterator[tuple[str, str]]:
+    if isinstance(tree, Mapping):
+        for key, branch in tree.items():
+            if key != "format":
+                yield from _leaves(f"{name}.{key}" if name else key, branch)
+    elif tree not in (None, "", [], ()):
+        yield name, _spell(tree)
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(_spell, value))
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
 class Place(Flag):
@@ -31,6 +128,27 @@ class Place(Flag):
     DETAIL = FULL | FIGURES
 
 
+class Fields(NamedTuple):
+    """A verdict. `next` is a sentence, or a command to paste."""
+
+    run: str
+    why: str
+    how_sure: str
+    cost: str
+    next: str
+
+    def labelled(self) -> list[tuple[str, str, bool]]:
+        """Each field's label, its text, and whether that is a command."""
+        return [
+            (
+                name.replace("_", " ").capitalize(),
+                text,
+                name == "next" and text.startswith("batch-budget "),
+            )
+            for name, text in self._asdict().items()
+        ]
+
+
 @dataclass(frozen=True)
 class Section(Generic[T]):
     make: Callable[[T], Iterable[Block]]
@@ -46,7 +164,8 @@ class Page(Generic[T]):
     title: str
     subtitle: str
     basis: str
-    verdict: str
+    verdict: Fields | str
+    """A comparison of two results has a sentence alone."""
     mood: Literal["settled", "open", "failed"]
     facts: Facts
     words: Sequence[str]
@@ -74,11 +193,6 @@ class Page(Generic[T]):
     @property
     def command(self) -> str:
         """Without the flags that would make a repeat refuse, resume or replace this very result."""
-        words, kept = iter(self.words), []
-        for word in words:
-            if word == "--out":
-                next(words, None)
-            elif word not in ("--force", "--resume") and not word.startswith("--out="):
-                kept.append(word)
+        kept = without_flags(self.words, {"--out": True, "--force": False, "--resume": False})
         named = kept[:1] in (["batch-budget"], ["python"])
         return shlex.join(kept if named else ["batch-budget", *kept])

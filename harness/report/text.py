@@ -60,13 +60,20 @@ def joined(parts: Sequence[str]) -> str:
 
 
 def say(
-    console: Console, sentence: str, style: str = "", *, wrap: bool | None = None, indent: str = ""
+    console: Console,
+    sentence: str,
+    style: str = "",
+    *,
+    wrap: bool | None = None,
+    indent: str = "",
+    label: str = "",
 ) -> None:
-    """A sentence. Unless told, it stays on one line in a pipe, so that it can be searched for."""
+    """Print a sentence. Unless told, it stays on one line in a pipe, to be searched for."""
     text = printable(sentence)
     if console.is_terminal if wrap is None else wrap:
-        text = _wrap(text, console.width, indent)
-    console.print(Text(text, style), soft_wrap=True)
+        text = _wrap(text, console.width - len(label), indent)
+    text = text.replace("\n", "\n" + " " * len(label))
+    console.print(Text.assemble((label, "bold"), (text, style)), soft_wrap=True)
 
 
 def joints(spec: str) -> list[str]:
@@ -163,8 +170,22 @@ def percent(share: float | None, digits: int = 1) -> str:
 
 
 def milliseconds(value: float | None) -> str:
-    return NEVER if value == math.inf else number(value)
+    return NEVER if value == math.inf else number(value, 0 if (value or 0) >= 1000 else 1)
 
 
 def difference(value: float | None) -> str:
     return NOTHING if value is None else f"{value:.2g}"
+
+
+def per_second(rate: float | None) -> str:
+    return f"{rate:.2g}" if rate and rate < 1 else number(rate)
+
+
+def never_or(value: float | None) -> str:
+    """A stored latency, in which None stands for a request that never completed."""
+    return NEVER if value is None else number(value)
+
+
+def from_to(ends: tuple[float | None, float | None]) -> str:
+    low, high = map(never_or, ends)
+    return low if ends[0] is None else f"{low}–{high}"

@@ -7,17 +7,16 @@ import numpy as np
 import pytest
 
 import harness
-from harness.analysis.retrieval import rank
-from harness.core.errors import InputError
-from harness.embed.source import Source
-from harness.files.decode import iter_lines
-from harness.files.doubts import InputWarning
-from harness.workloads.corpus import read_retrieval
-from harness.workloads.importing import import_trace
-from harness.workloads.layouts import Columns
-from harness.workloads.lengths import parse_lengths
+from harness.serving.embedding.source import Source
+from harness.system.errors import InputError, InputWarning
+from harness.system.inputs import iter_lines
+from harness.tools.logs.columns import Columns
+from harness.tools.logs.reading import import_trace
+from harness.tools.retrieval.scoring import rank
+from harness.traces.corpus import read_retrieval
+from harness.traces.lengths import parse_lengths
 
-pytestmark = pytest.mark.filterwarnings("error::harness.files.doubts.InputWarning")
+pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
 CASES = Path(__file__).parent
 FIXED = parse_lengths("16")
 

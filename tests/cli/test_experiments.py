@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 
-from harness.files.places import builtins
+from harness.system.places import builtins
 from tests.support import SHORT_FIRST, cost_model, write_rows
 
 
@@ -23,7 +23,7 @@ def inputs(tmp_path, quick_model):
 def test_reproduce_computes_the_published_figures(cli, is_real, miniature, monkeypatch):
     if not is_real:
         shipped = {"minilm": miniature, **builtins("trace")}
-        monkeypatch.setattr("harness.experiments.reproduce.builtins", lambda kind: shipped)
+        monkeypatch.setattr("harness.measuring.commands.reproduce.builtins", lambda kind: shipped)
     ran = cli("reproduce", "--repeats", "1", "--json", "--full")
     found = ran.json["reproduction"]
     exact = {figure["name"]: figure for figure in found["exact"]}
@@ -41,7 +41,7 @@ def test_reproduce_computes_the_published_figures(cli, is_real, miniature, monke
 
 
 def test_review_takes_a_challenger_through_the_loads_and_the_gates(cli, inputs, monkeypatch):
-    monkeypatch.setattr("harness.experiments.review.REQUIRED", ("longest",))
+    monkeypatch.setattr("harness.tools.review.review.REQUIRED", ("longest",))
     ran = cli("review", *inputs, "--slo", "slo.toml", "--repeats", 1, "--out", "out")
     single, longest = ran.json["policies"]
     assert (ran.status, single["passed"], longest["passed"]) == (0, True, True)

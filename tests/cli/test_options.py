@@ -10,10 +10,9 @@ import typer
 import harness
 from harness import HarnessError
 from harness.cli.app import build_app
-from harness.options.declared import OPTIONS, Options
-from harness.options.given import checked, complete, taken_by
-from harness.options.stored import given_in
-from harness.records.store import read_result
+from harness.measuring.given_options import checked, complete, given_in, taken_by
+from harness.measuring.options import OPTIONS, Options
+from harness.measuring.records.store import read_result
 from tests.support import SAMPLES, write_rows
 
 MEANINGLESS = [

@@ -39,7 +39,7 @@ def test_a_second_command_cannot_write_a_result_that_is_being_made(tmp_path, qui
 
     def embed(texts):
         second.append(run_cli(*GENERATE, "--force", cwd=tmp_path))
-        return None
+        raise OSError
 
     with pytest.raises(harness.HarnessError):
         harness.verify(function=embed, out="out")

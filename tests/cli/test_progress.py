@@ -1,9 +1,9 @@
 import harness
-from harness.cli.progress import describe
-from harness.core.progress import Observer
-from harness.execution.contender import Lineup
-from harness.experiments import calibrate
-from harness.experiments.runners import trial
+from harness.cli.output import describe
+from harness.measuring.trials import watching
+from harness.measuring.trials.contender import ContenderResolver
+from harness.system.messages import Observer
+from harness.tools.predict import calibrate
 from tests.conftest import ROOT
 
 
@@ -13,8 +13,10 @@ def test_only_what_is_done_shows_as_100_percent():
 
 
 def test_progress_follows_the_work_and_not_its_estimate(monkeypatch, tmp_path, quick_model):
-    monkeypatch.setattr(trial, "_TICK_S", 0.02)
-    monkeypatch.setattr("harness.experiments.runners.model.ModelRunner.rehearse", lambda *_: 0.01)
+    monkeypatch.setattr(watching, "_TICK_S", 0.02)
+    monkeypatch.setattr(
+        "harness.measuring.trials.model_runner.ModelRunner.rehearse", lambda *_: 0.01
+    )
     heard = []
     keywords = {"trace": ROOT / "tests/samples/trace-1.jsonl", "policy": "single", "repeats": 2}
     observer = Observer(advance=lambda done, total, awaited="": heard.append((done, awaited)))
@@ -30,6 +32,6 @@ def test_a_calibration_that_cannot_keep_its_time_says_so_and_counts_its_work(
     monkeypatch.setattr(calibrate, "_widths", lambda low, high: [4, 8, 12])
     notes, shares = [], []
     observer = Observer(notes.append, lambda done, total, awaited: shares.append(done / total))
-    calibrate.calibrate(Lineup("minilm").engine(), 0.001, observer)
+    calibrate.calibrate(ContenderResolver("minilm").engine(), 0.001, observer)
     assert any("and not 0.001" in note for note in notes)
     assert shares == sorted(shares) and shares.count(1) == 1 and 0.5 in shares

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import harness
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
 from tests.conftest import ROOT
 from tests.support import write_rows

@@ -11,15 +11,16 @@ import pytest
 
 import harness
 from harness.cli.supervisor import names_users_policy
-from harness.core.errors import PolicyError
-from harness.machine import watchdog
-from harness.policies.load import load_policy
+from harness.scheduling import watchdog
+from harness.scheduling.loading import load_policy
+from harness.system.errors import PolicyError
 
 pytestmark = pytest.mark.usefixtures("quick_model")
 
 # The command as it is, but with limits that a test can wait for.
 HASTY = """
-from harness.machine import child, pulse, watchdog
+from harness.scheduling import pulse, watchdog
+from harness.system import processes as child
 watchdog.PATIENCE_S, pulse.GRACE_S, child.SILENCE_S = 0.5, 0.5, {silence_s}
 from harness.__main__ import main
 main()
@@ -37,7 +38,7 @@ def policy_file(folder, code, where):
         "lane": f"    def lane(self, request):\n{body}",
         "max_open": f"    @property\n    def max_open(self):\n{body}",
         "trial": f"    def lane(self, request):\n        if not IN_TRIAL: return\n{body}"
-        "IN_TRIAL = 'trial_process' in sys.argv[0]\n",
+        "IN_TRIAL = 'driver' in sys.argv[0]\n",
     }.get(where)
     (folder / "mine.py").write_text(source)
     return next(n for n, line in enumerate(source.split("\n"), 1) if "# here" in line)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from harness.cli.options.traces import Ruler
-from harness.workloads.reading import read_trace
+from harness.cli.trace import Ruler
+from harness.tools.logs.reading import read_trace
 
 
 @pytest.fixture

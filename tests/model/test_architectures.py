@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from harness.analysis.retrieval import cosines
-from harness.core.batch import Layout
+from harness.measuring.metrics.equality import cosines
 from harness.model import batches, sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
-from harness.model.load import load_manifest
 from harness.model.manifest import Quantize
+from harness.model.model import load_manifest
 from harness.model.packed import attention, cache
-from harness.model.pin.init import pin
 from harness.model.tokenizer import Tokenizer
+from harness.scheduling.batch import Layout
+from harness.tools.pin.init import pin
 from tests.model.tiny import SAVED, engine_for, expected_of, in_steps, rows_of
 
 pytestmark = pytest.mark.usefixtures("shared_builds")

@@ -10,18 +10,18 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from harness.core.batch import Layout
-from harness.core.errors import InputError
-from harness.model.dimensions import check_dimensions, shorten
 from harness.model.download import sha256_of
-from harness.model.load import load_manifest
 from harness.model.manifest import Manifest, read_manifest
-from harness.model.pin import int8
-from harness.model.pin.infer import infer
-from harness.model.pin.init import pin
-from harness.model.pin.settings import Setting
-from harness.model.pin.source import open_source
+from harness.model.model import load_manifest
+from harness.model.pooling import check_dimensions, shorten
 from harness.model.tokenizer import Tokenizer
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError
+from harness.tools.pin import init as int8
+from harness.tools.pin.infer import infer
+from harness.tools.pin.init import pin
+from harness.tools.pin.settings import Setting
+from harness.tools.pin.source import open_source
 from tests.model.tiny import SAVED, engine_for, expected_of, write_graph
 
 SENTENCE, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"

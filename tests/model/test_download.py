@@ -8,20 +8,20 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from harness.core.batch import Layout
-from harness.core.errors import MachineError
-from harness.files.places import locate
 from harness.model.download import fetch, fetch_tokenizer, sha256_of
-from harness.model.load import load_manifest
-from harness.model.pin.init import pin
+from harness.model.model import load_manifest
+from harness.scheduling.batch import Layout
+from harness.system.errors import MachineError
+from harness.system.places import locate
+from harness.tools.pin.init import pin
 from tests.model.hub import REVISION, serving
 from tests.model.tiny import engine_for, expected_states, write_model
 
 FETCH = """
 import sys
-from harness.core.errors import MachineError
+from harness.system.errors import MachineError
 from harness.model.download import fetch
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
 try:
     print(fetch(load_manifest(sys.argv[1])).model)
 except MachineError as error:

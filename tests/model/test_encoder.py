@@ -8,17 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from harness.core.batch import Layout
-from harness.core.errors import InputError
-from harness.execution.workers.messages import WorkerSetup
-from harness.execution.workers.process import Worker
+from harness.measuring.workers.messages import WorkerSetup
+from harness.measuring.workers.process import Worker
 from harness.model.batches import pad
 from harness.model.download import fetch
-from harness.model.load import load_manifest
-from harness.model.model import Model
-from harness.model.pin.init import pin
+from harness.model.model import Model, load_manifest
 from harness.model.sessions import PaddedSession, open_session
 from harness.model.tokenizer import Tokenizer
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError
+from harness.tools.pin.init import pin
 from tests.model.tiny import engine_for, expected_states, golden, rows_of, write_graph, write_model
 
 MINILM = load_manifest("minilm")
@@ -198,11 +197,11 @@ import sys
 heavy = {"numpy", "onnxruntime", "onnx", "tokenizers", "huggingface_hub"}
 report = lambda: print(*sorted(heavy & set(sys.modules)))
 from harness.model.download import fetch
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
 manifest = load_manifest("minilm")
 fetch(manifest)
 report()
-from harness.execution.workers.process import Layout
+from harness.measuring.workers.process import Layout
 from harness.model.engines.registry import Model, open_engine
 report()
 open_engine(Model(manifest)).load(Layout.own())

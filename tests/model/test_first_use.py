@@ -10,9 +10,9 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from harness import Batcher
-from harness.core.errors import InputError
-from harness.model.load import load_manifest
-from harness.model.pin import first_use
+from harness.model.model import load_manifest
+from harness.system.errors import InputError
+from harness.tools.pin import init as first_use
 from tests.model.hub import REVISION, serving
 from tests.model.tiny import SAVED, expected_of
 

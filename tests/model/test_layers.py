@@ -8,13 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from harness import Batcher
-from harness.core.batch import Layout
 from harness.model import sessions
 from harness.model.batches import PackedBatch
 from harness.model.engines.registry import open_engine
-from harness.model.load import load_manifest
-from harness.model.model import Model
-from harness.model.pin.init import pin
+from harness.model.model import Model, load_manifest
+from harness.scheduling.batch import Layout
+from harness.tools.pin.init import pin
 from tests.model.tiny import SAVED, engine_for, finished
 
 pytestmark = pytest.mark.usefixtures("shared_builds")
@@ -128,6 +127,6 @@ def test_a_long_text_can_pause_after_each_block_and_lose_its_neighbours(
 def test_a_worker_that_is_busy_with_a_long_text_has_not_stalled(policy, tmp_path):
     pinned = pin(str(SAVED / "qwen3"), out=tmp_path / "m.toml", given={"max_length": 8192})
     text = Model(pinned.manifest).tokenizer.text_of_length(8002, 0)
-    with Batcher(policy, manifest=pinned.path, batch_timeout_ms=20) as batcher:
+    with Batcher(policy, manifest=pinned.path, batch_timeout_ms=20, prompt_name="none") as batcher:
         assert np.isfinite(batcher.embed_blocking([text])).all()
         assert batcher.stats().restarts == 0

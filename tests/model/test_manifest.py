@@ -6,10 +6,10 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import InputError
-from harness.files.places import locate
-from harness.model.load import load_manifest
 from harness.model.manifest import Manifest
+from harness.model.model import load_manifest
+from harness.system.errors import InputError
+from harness.system.places import locate
 
 MINILM = load_manifest("minilm")
 TEXT = locate("manifest", "minilm").read_text()

@@ -19,17 +19,16 @@ if not find_spec("openvino"):  # `importorskip` would import it with its usage r
     pytest.skip("needs the openvino extra", allow_module_level=True)
 
 import harness
-from harness.analysis.retrieval import cosines
-from harness.core.batch import Layout
-from harness.core.errors import InputError, MachineError
+from harness.measuring.metrics.equality import cosines
 from harness.model import batches
 from harness.model.download import sha256_of
 from harness.model.engines.openvino import engine, graphs, layers, runtime
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
-from harness.model.load import load_manifest
 from harness.model.manifest import Manifest, PinnedFile
-from harness.model.model import Model
-from harness.model.pin.init import pin
+from harness.model.model import Model, load_manifest
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError, MachineError
+from harness.tools.pin.init import pin
 from tests.model.test_packed_bert import ROWS, write_bert
 from tests.model.tiny import SAVED, engine_for, expected_of, golden, in_steps, write_model
 

@@ -11,13 +11,13 @@ import pytest
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
-from harness.core.batch import Layout
 from harness.model.download import fetch
-from harness.model.load import load_manifest
-from harness.model.pin.graph import EXPORT_SETUP, export_command
-from harness.model.pin.init import pin
+from harness.model.model import load_manifest
 from harness.model.pooling import unit_length
 from harness.model.tokenizer import Tokenizer
+from harness.scheduling.batch import Layout
+from harness.tools.pin.init import pin
+from harness.tools.pin.weights import EXPORT_SETUP, export_command
 from tests.model.tiny import engine_for, golden
 
 pytestmark = pytest.mark.slow

@@ -14,19 +14,17 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from msgspec.structs import replace
 
-from harness.analysis.retrieval import cosines
-from harness.core.batch import Layout
-from harness.files.places import builtins
+from harness.measuring.metrics.equality import cosines
 from harness.model.architectures.network import UnknownArchitecture
 from harness.model.download import sha256_of
-from harness.model.load import load_manifest
-from harness.model.model import Model
+from harness.model.model import Model, load_manifest
 from harness.model.packed.cache import NotPackable
-from harness.model.packed.calibration import TEXTS_FILE
-from harness.model.packed.int8 import quantize_weight
+from harness.model.packed.int8 import TEXTS_FILE, quantize_weight
 from harness.model.packed.weights import read_bert
 from harness.model.tokenizer import Tokenizer
-from harness.workloads.corpus import read_retrieval
+from harness.scheduling.batch import Layout
+from harness.system.places import builtins
+from harness.traces.corpus import read_retrieval
 from tests.conftest import ROOT
 from tests.model.tiny import engine_for, in_steps, write_graph
 
@@ -171,7 +169,7 @@ def test_int8_stable_holds_on_a_cpu_without_vnni(minilm, stable, tokenizer):
     code = f"""
 import numpy as np
 from harness import Layout
-from harness.execution.contender import Lineup
+from harness.measuring.trials.contender import ContenderResolver as Lineup
 engine = Lineup("{stable.model.manifest.name}").engine()
 rows = [np.array(row, np.int32) for row in {[row.tolist() for row in rows]}]
 print([engine.encode(rows, layout).tolist() for layout in (Layout.packed(), Layout.own())])

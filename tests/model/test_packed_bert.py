@@ -10,14 +10,14 @@ import pytest
 from msgspec.structs import replace
 from onnx import TensorProto, helper, numpy_helper
 
-from harness.core.batch import Layout
-from harness.core.errors import InputError, MachineError
 from harness.model import sessions
 from harness.model.download import sha256_of
 from harness.model.manifest import Manifest, PinnedFile
 from harness.model.model import Model
 from harness.model.packed import cache, writer
 from harness.model.packed.cache import NotPackable
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError, MachineError
 from tests.model.tiny import engine_for
 
 HIDDEN, INNER, WORDS, POSITIONS = 48, 80, 400, 24

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from harness.core.errors import InputError
 from harness.model.download import fetch
-from harness.model.load import load_manifest
+from harness.model.model import load_manifest
 from harness.model.onnx_file import read_graph
-from harness.model.pin import source as pin_source
-from harness.model.pin.init import pin
+from harness.system.errors import InputError
+from harness.tools.pin import source as pin_source
+from harness.tools.pin.init import pin
 from tests.model.tiny import write_graph, write_model
 
 

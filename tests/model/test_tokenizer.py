@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from tokenizers import implementations
 
-from harness.core.errors import InputError
-from harness.core.request import NOT_TEXT, OVERLONG
 from harness.model.download import fetch_tokenizer, sha256_of
-from harness.model.load import load_manifest
 from harness.model.manifest import PinnedFile
+from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
+from harness.scheduling.request import NOT_TEXT, OVERLONG
+from harness.system.errors import InputError
 
 MINILM = load_manifest("minilm")
 SENTENCE = "Inspect the bearing temperature. "

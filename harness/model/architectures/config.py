@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from harness.core.errors import InputError
 from harness.model.architectures.network import (
     Activation,
     Dense,
@@ -16,6 +15,7 @@ from harness.model.architectures.network import (
 )
 from harness.model.pooling import Floats
 from harness.model.tensors import Tensors
+from harness.system.errors import InputError
 
 Size = Annotated[int, Meta(ge=1, lt=1 << 31)]
 Positive = Annotated[float, Meta(gt=0)]

@@ -8,16 +8,13 @@ from typing import Any
 
 import msgspec
 
-from harness.core.errors import InputError
-from harness.model.architectures.bert import Bert
+from harness.model.architectures.bert import Bert, DistilBert, MPNet, Roberta
 from harness.model.architectures.config import Config, Weights
-from harness.model.architectures.distilbert import DistilBert
 from harness.model.architectures.modernbert import ModernBert
-from harness.model.architectures.mpnet import MPNet
 from harness.model.architectures.network import Layer, Network, UnknownArchitecture
 from harness.model.architectures.qwen3 import Qwen3
-from harness.model.architectures.roberta import Roberta
 from harness.model.tensors import Tensors
+from harness.system.errors import InputError
 
 ARCHITECTURES: Mapping[str, type[Config]] = {
     "bert": Bert,

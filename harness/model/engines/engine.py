@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, cas
 
 import numpy as np
 
-from harness.core.batch import Layout, LayoutKind
-from harness.core.errors import InputError, NotVectors
 from harness.model.batches import Pass
 from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
 from harness.model.pooling import Floats
+from harness.scheduling.batch import Layout, LayoutKind
+from harness.system.errors import InputError, NotVectors
 
 if TYPE_CHECKING:
     from harness.model.tokenizer import Tokens

@@ -2,12 +2,12 @@
 
 from functools import cached_property
 
-from harness.core.batch import Layout
 from harness.model.batches import OPENING_STAGES, PackedBatch, Pass
 from harness.model.engines.engine import Engine
 from harness.model.packed.cache import GRAPH_FILE, steps_in
 from harness.model.pooling import Floats, Row
 from harness.model.sessions import PackedSession, PaddedSession
+from harness.scheduling.batch import Layout
 
 
 class OnnxRuntime(Engine[Row]):

@@ -3,11 +3,11 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from harness.core.engine import DEFAULT_ENGINE, EngineSpec, engine_name
-from harness.core.errors import InputError, suggest
 from harness.model.engines.engine import Engine
 from harness.model.engines.users import UsersCode
 from harness.model.model import Model
+from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec, engine_name
+from harness.system.errors import InputError, suggest
 
 ENGINES = {
     "onnxruntime": "harness.model.engines.onnxruntime:OnnxRuntime",

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core.batch import Layout
-from harness.core.errors import InputError, MachineError, missing_extra
 from harness.model.download import hub_folder
 from harness.model.engines.engine import Engine
 from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokens, lowercase_first
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError, MachineError, missing_extra
 
 TRUST = "BATCH_BUDGET_TRUST_REMOTE_CODE"
 """No manifest or result can ask for this, since they are shared."""

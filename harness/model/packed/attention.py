@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from harness.core.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.model.architectures.network import Attention, Network
 from harness.model.packed.writer import GraphWriter, Operand
+from harness.scheduling.batch import BLOCK_TOKENS, LONG_TOKENS
 
 _UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
 _SEEN = np.float32(0)

@@ -9,10 +9,6 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from harness.core.blame import describe_exception
-from harness.core.errors import HarnessError, InputError, MachineError
-from harness.files.atomic import write_atomically
-from harness.machine.child import serve_parent
 from harness.model.architectures.network import Network, UnknownArchitecture
 from harness.model.architectures.registry import read_network
 from harness.model.batches import PackedBatch
@@ -23,6 +19,9 @@ from harness.model.packed.graph import calibrate, write_graphs
 from harness.model.packed.weights import read_bert
 from harness.model.pooling import Pooler, Rows
 from harness.model.sessions import CannotLoad, PackedSession, PaddedSession, release_freed_memory
+from harness.system.errors import HarnessError, InputError, MachineError, describe_exception
+from harness.system.outputs import write_atomically
+from harness.system.processes import serve_parent
 
 MIN_INT8_COSINE = 0.98
 """On random tokens, which quantise worse than text does. A wrong graph stays far below it."""

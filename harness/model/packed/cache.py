@@ -12,12 +12,12 @@ from pathlib import Path
 
 import msgspec
 
-from harness.core.batch import LONG_TOKENS
-from harness.core.errors import HarnessError, InputError, MachineError
-from harness.files.places import cache_folder
-from harness.machine.child import Child
 from harness.model.download import ModelFiles, sha256_of
 from harness.model.manifest import Manifest
+from harness.scheduling.batch import LONG_TOKENS
+from harness.system.errors import HarnessError, InputError, MachineError
+from harness.system.places import cache_folder
+from harness.system.processes import Child
 
 BUILDER_VERSION = 11
 """Raised whenever the same source would give another graph."""

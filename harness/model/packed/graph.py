@@ -1,12 +1,5 @@
-"""A network's graphs. Every dense layer is one product over all tokens, and only attention loops.
-
-The packed graph takes `ids` and `positions` for each token, and `groups`, a pair (texts, length)
-for each run of equally long texts. It gives a row for each token, or under CLS pooling for each
-text. A stage is the same nodes, cut out before two attentions. The padded graph has the inputs and
-the output of an export.
-
-States are never three-dimensional, which keeps ONNX Runtime from fusing a sum and a layer norm
-into SkipLayerNormalization: that kernel takes five times as long as the two apart.
+"""Writing a network's graphs. Each dense layer is one product over all tokens; only attention
+loops.
 """
 
 from collections.abc import Callable
@@ -18,20 +11,24 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper
 
-from harness.files.atomic import atomic_writer, write_atomically
-from harness.model.architectures.network import Attention, Layer, Network, Norm
+from harness.model.architectures.network import Attention, Dense, FeedForward, Layer, Network, Norm
 from harness.model.batches import PackedBatch
 from harness.model.manifest import Manifest
 from harness.model.packed.attention import AttentionWriter
 from harness.model.packed.cache import GRAPH_FILE, PADDED_FILE, WEIGHTS_FILE, Recipe, step_file
-from harness.model.packed.calibration import Calibration, Channels, LayerInputs, sample_rows
-from harness.model.packed.floats import FloatLayers
-from harness.model.packed.int8 import Int8Layers
-from harness.model.packed.int8_calibrated import CalibratedLayers, fold
+from harness.model.packed.int8 import (
+    CalibratedLayers,
+    Calibration,
+    Channels,
+    Int8Layers,
+    LayerInputs,
+    fold,
+    sample_rows,
+)
 from harness.model.packed.writer import GraphWriter
 from harness.model.sessions import open_session
+from harness.system.outputs import atomic_writer, write_atomically
 
-DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
 _value = helper.make_tensor_value_info
 _PACKED_INPUTS = (
     _value("ids", TensorProto.INT32, ["tokens"]),
@@ -42,6 +39,55 @@ _PADDED_INPUTS = (
     _value("input_ids", TensorProto.INT32, ["texts", "length"]),
     _value("attention_mask", TensorProto.BOOL, ["texts", "length"]),
 )
+
+
+class FloatLayers:
+    """Dense layers as matrix products or, if `blocked`, as 1 × 1 convolutions over a row of pixels.
+
+    ONNX Runtime's blocked convolution adds the bias in the same pass, and for a handful of tokens
+    it streams the weights a fifth faster than MatMul does.
+    """
+
+    def __init__(self, op: GraphWriter, blocked: bool) -> None:
+        self._op, self._blocked = op, blocked
+        self.inputs: list[str] = []
+        """What each product so far has read, for calibration. Products may share an input."""
+
+    def project(self, states: str, denses: list[Dense]) -> list[str]:
+        entered = self._enter(states, denses[0])
+        return [self._leave(self._dense(entered, dense), dense) for dense in denses]
+
+    def mix(self, context: str, output: Dense) -> str:
+        return self.project(context, [output])[0]
+
+    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
+        entered = self._enter(states, block.up)
+        inner = self._op.activate(self._dense(entered, block.gate or block.up), block.activation)
+        if block.gate:
+            inner = self._op("Mul", inner, self._dense(entered, block.up))
+        return self._leave(self._dense(inner, block.down), block.down)
+
+    def _dense(self, values: str, dense: Dense) -> str:
+        if values not in self.inputs:
+            self.inputs.append(values)
+        if self._blocked:
+            return self._op("Conv", values, dense.weight.T[:, :, None, None], dense.bias)
+        return self._op("Gemm", values, dense.weight, dense.bias)
+
+    def _enter(self, rows: str, first: Dense) -> str:
+        if not self._blocked:
+            return rows
+        pixels = self._op("Reshape", rows, [1, 1, -1, first.weight.shape[0]])
+        return self._op("Transpose", pixels, perm=[0, 3, 1, 2])
+
+    def _leave(self, values: str, last: Dense) -> str:
+        if not self._blocked:
+            return values
+        pixels = self._op("Transpose", values, perm=[0, 2, 3, 1])
+        return self._op("Reshape", pixels, [-1, last.weight.shape[1]])
+
+
+DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,36 @@
-"""`int8-per-token`: dense layers with a scale for each token and one for each column of weights.
+"""Dense layers in int8 whose result does not depend on the batch.
 
-Integer sums are exact and no scale looks beyond its own row, so no row depends on another.
-Users store these vectors, so a recipe that rounds otherwise needs a new value of `quantize`.
+`int8-per-token` has a scale for each token and one for each column of weights. `int8-calibrated`
+has a fixed scale for each channel of its input, found on a fixed sample of texts.
 """
 
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from harness.model.architectures.network import Dense, FeedForward, Norm
+from harness.model.architectures.network import Dense, FeedForward, Layer, Network, Norm
+from harness.model.manifest import Manifest
 from harness.model.packed.writer import CONTRIB, GraphWriter
-from harness.model.pooling import Floats
+from harness.model.pooling import Floats, Rows
+from harness.model.tokenizer import Tokenizer
 
 TINY = np.float32(1e-12)
 SIGNED_ZERO = 128
 _ACTIVATION_ZERO = 16
 """An activation is never below GELU's least value, so nearly all steps go to the positive side."""
 _LEAST_ACTIVATION = -0.171
+TEXTS_FILE = Path(__file__).with_name("calibration.txt")
+_LONGEST = 256
+_RANDOM_LENGTHS = (1,) * 32 + (2,) * 16 + (4,) * 8 + (8, 32, 64)
+"""Attention averages least over the shortest rows, so those give its largest outputs."""
+_ROOM_OVER_PEAK = 1.25
+_ROOM_OVER_MEDIAN = 2.0
+"""Other texts go beyond the sample's peaks, above all in channels that were quiet in the sample."""
 
 
 class Int8Layers:
@@ -94,3 +109,129 @@ def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
     largest = np.maximum(np.abs(weight).max(axis=0), np.abs(pairs).max(axis=0))
     scales = np.maximum(largest, TINY) / np.float32(127)
     return np.rint(weight / scales).astype(np.int8), scales
+
+
+class Channels(NamedTuple):
+    """Of one value in the graph: each channel's largest magnitude, and its mean."""
+
+    peak: Floats
+    mean: Floats
+    in_steps: bool = False
+    """The value has been scaled for rounding already."""
+
+    @classmethod
+    def of(cls, rows: Floats) -> "Channels":
+        return cls(np.abs(rows).max(axis=0), rows.mean(axis=0))
+
+
+class LayerInputs(NamedTuple):
+    """The inputs of a layer's dense layers, in the order in which they run."""
+
+    attention: Channels
+    context: Channels
+    feed_forward: Channels
+    inner: Channels
+
+
+Calibration = Sequence[LayerInputs]
+
+
+def sample_rows(manifest: Manifest, network: Network) -> Rows:
+    """The texts, and some rows of random tokens, which stand for text that is unlike them.
+
+    Of the manifest only the tokenizer counts, so that manifests with other prompts share graphs.
+    """
+    longest, vocabulary = min(network.max_length, _LONGEST), len(network.words)
+    plain = replace(
+        manifest,
+        prefix="",
+        prompts={},
+        lowercase=False,
+        split_whitespace=False,
+        added_tokens=(),
+        max_length=longest,
+        overlong="truncate",
+        truncation_side="right",
+    )
+    texts = Tokenizer(plain).encode(TEXTS_FILE.read_text(encoding="utf-8").splitlines())
+    # NumPy promises that this generator's numbers never change.
+    draw = np.random.RandomState(1).randint
+    rows = [draw(vocabulary, size=min(n, longest), dtype=np.int32) for n in _RANDOM_LENGTHS]
+    return rows + [text.ids % np.int32(vocabulary) for text in texts if not text.refusal]
+
+
+class CalibratedLayers:
+    def __init__(self, op: GraphWriter, rows: str, inputs: LayerInputs) -> None:
+        """For a layer that `fold` returned, and inputs with as many rows as the value `rows`."""
+        self._op, self._inputs, self._per_token = op, inputs, Int8Layers(op, rows)
+
+    def project(self, states: str, denses: list[Dense]) -> list[str]:
+        return self._multiply(states, self._inputs.attention, denses)
+
+    def mix(self, context: str, output: Dense) -> str:
+        return self._multiply(context, self._inputs.context, [output])[0]
+
+    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
+        op, denses = self._op, [block.gate, block.up] if block.gate else [block.up]
+        first, *gated = self._multiply(states, self._inputs.feed_forward, denses)
+        inner = op.activate(first, block.activation)
+        return self._per_token.down(op("Mul", inner, *gated) if gated else inner, block)
+
+    def _multiply(self, rows: str, channels: Channels, denses: list[Dense]) -> list[str]:
+        """The products share one rounded input. A value beyond its channel's range is clipped."""
+        op, one, zero = self._op, np.float32(1), np.uint8(SIGNED_ZERO)
+        if not channels.in_steps:
+            gains = _gains(channels)
+            rows, channels = op("Mul", rows, gains), _in_steps(channels)
+            denses = [undoing(dense, gains) for dense in denses]
+        steps = op("QuantizeLinear", rows, one, zero, domain=CONTRIB)
+        products = []
+        for dense in denses:
+            whole, scales = quantize_weight(dense.weight)
+            operands = (steps, whole, one, scales, zero, None, _corrected_bias(dense, channels))
+            products.append(op("MatMulIntegerToFloat", *operands, domain=CONTRIB))
+        return products
+
+
+def fold(layer: Layer, inputs: LayerInputs, norm_first: bool) -> tuple[Layer, LayerInputs]:
+    """The same layer in fewer passes: a gain and a bias move into existing weights."""
+    attention, block, norm = layer.attention, layer.feed_forward, layer.attention_norm
+    if attention.key_heads == attention.heads:  # Each channel of the context has its own value.
+        gains, value = _gains(inputs.context), attention.value
+        value = Dense(value.weight * gains, None if value.bias is None else value.bias * gains)
+        attention = dataclasses.replace(
+            attention, value=value, output=undoing(attention.output, gains)
+        )
+        inputs = inputs._replace(context=_in_steps(inputs.context))
+    bias = _corrected_bias(block.down, inputs.inner)
+    block = dataclasses.replace(block, down=Dense(block.down.weight, bias))
+    if not norm_first and not block.gate and norm and norm.bias is not None:
+        # The norm's result is added to the block's, so it can carry the bias if `up` takes it off.
+        norm, up = dataclasses.replace(norm, bias=norm.bias + bias), block.up
+        extra = (bias[:, None] * up.weight).sum(axis=0)
+        up = Dense(up.weight, -extra if up.bias is None else up.bias - extra)
+        block = dataclasses.replace(block, up=up, down=Dense(block.down.weight, None))
+        seen = inputs.feed_forward
+        inputs = inputs._replace(feed_forward=Channels(seen.peak + np.abs(bias), seen.mean + bias))
+    return dataclasses.replace(
+        layer, attention=attention, attention_norm=norm, feed_forward=block
+    ), inputs
+
+
+def _gains(channels: Channels) -> Floats:
+    """What turns each channel's values into steps, from -127 to 127."""
+    least = np.median(channels.peak) * _ROOM_OVER_MEDIAN + TINY
+    gains: Floats = 127 / np.maximum(channels.peak * _ROOM_OVER_PEAK, least)
+    return gains
+
+
+def _in_steps(channels: Channels) -> Channels:
+    gains = _gains(channels)
+    return Channels(channels.peak * gains, channels.mean * gains, in_steps=True)
+
+
+def _corrected_bias(dense: Dense, channels: Channels) -> Floats:
+    """It makes up for what rounding the weights does to the mean input."""
+    whole, scales = quantize_weight(dense.weight)
+    lost: Floats = (channels.mean[:, None] * (dense.weight - whole * scales)).sum(axis=0)
+    return lost if dense.bias is None else dense.bias + lost

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from harness.core.batch import Layout
-from harness.core.errors import InputError, MachineError, missing_extra
 from harness.model.batches import Pass, pad
 from harness.model.engines.engine import Engine
 from harness.model.engines.openvino.store import StoredNetwork, prepare_store
 from harness.model.model import Model
 from harness.model.pooling import Floats, Row
+from harness.scheduling.batch import Layout
+from harness.system.errors import InputError, MachineError, missing_extra
 
 if TYPE_CHECKING:
     from harness.model.engines.openvino.layers import Layers

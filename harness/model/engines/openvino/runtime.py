@@ -6,8 +6,8 @@ from importlib import import_module
 from threading import Lock
 from typing import Any, Literal
 
-from harness.core.errors import MachineError
 from harness.model.pooling import Floats
+from harness.system.errors import MachineError
 
 Precision = Literal["f32", "bf16"]
 _REPORTER = "openvino_telemetry"

@@ -14,11 +14,11 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 import numpy as np
 
-from harness.files.atomic import atomic_writer, write_atomically
-from harness.files.places import cache_folder
 from harness.model.architectures.network import Layer, Network
 from harness.model.download import sha256_of
 from harness.model.model import Model
+from harness.system.outputs import atomic_writer, write_atomically
+from harness.system.places import cache_folder
 
 _VERSION = 1
 """Raised whenever the same model would give another file."""

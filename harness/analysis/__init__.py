@@ -1,1 +1,0 @@
-"""Metrics, checks, statistics and verdicts: pure functions of records."""

@@ -1,1 +1,0 @@
-"""The one loop that feeds the scheduler, and what it needs: traffic, clocks and workers."""

@@ -1,1 +1,0 @@
-"""Workers for the loop. Each kind brings its clock."""

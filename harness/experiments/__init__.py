@@ -1,1 +1,0 @@
-"""Fresh-process trials, their provenance, and searches over them."""

@@ -1,1 +1,0 @@
-"""Reading and writing users' files: encodings, TOML, atomic writes, built-in names."""

@@ -1,1 +1,0 @@
-"""Servers' logs as rows of named cells. What the cells mean is for `workloads` to say."""

@@ -1,1 +1,0 @@
-"""The HTTP layer on the live batcher."""

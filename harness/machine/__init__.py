@@ -1,1 +1,0 @@
-"""CPUs, quotas, child processes, health and provenance: the machine that a trial runs on."""

@@ -1,0 +1,1 @@
+"""Running policies on a trace, and judging them: `reproduce`, `run` and `verify --policy`."""

@@ -1,0 +1,1 @@
+"""The core's three commands, and what every experiment shares."""

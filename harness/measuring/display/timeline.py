@@ -1,0 +1,389 @@
+"""The workers over time: each batch with its members and its padding, and each request's wait."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.measuring.metrics.metrics import batch_end_ns, running_spans
+from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.runs import Run
+from harness.measuring.records.result import Scenario
+from harness.report.chart import (
+    FAILURE,
+    INK,
+    MUTED,
+    PADDING,
+    PAUSED,
+    Chart,
+    Key,
+    Look,
+    Panel,
+    Plotly,
+)
+from harness.report.plot import Bars, axis, frame, literal, scatter
+from harness.report.text import number, percent, printable, shorten
+from harness.scheduling.request import NS_PER_MS, Outcome
+from harness.scheduling.trial import BatchRecord, Pause
+from harness.system.messages import counted
+
+_REQUESTS_IN_VIEW = 16
+_ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
+_BUSY_SPANS, _BUSY_SPANS_OF_A_WAIT = 500, 50
+_BEFORE_A_SLOW_ONE = 7
+_MOST_MEMBERS = 1024
+_CLASS_MARKS = {
+    "dot": "circle",
+    "hollow": "circle-open",
+    "diamond": "diamond",
+    "triangle": "triangle-up",
+}
+"""From a legend's shape to Plotly's."""
+
+
+def describe_pause(run: Run, batch: BatchRecord, pause: Pause) -> str:
+    """Plain text, where the others are Plotly's markup."""
+    passing = [
+        index
+        for other in run.trial.batches or ()
+        if other.worker == batch.worker and pause.start_ns <= other.dispatch_ns < pause.end_ns
+        for index in other.members
+    ]
+    return (
+        f"The batch of {_named(run, batch.members)} paused for "
+        f"{(pause.end_ns - pause.start_ns) / NS_PER_MS:,.1f} ms, with "
+        f"{counted(pause.layers_done, 'layer')} done, while "
+        f"{_named(run, passing) if passing else 'another paused batch'} ran."
+    )
+
+
+def _named(run: Run, members: list[int]) -> str:
+    scenario, (first, *others) = run.scenario, members
+    own = f"{shorten(scenario.class_name[first], 32)}, {scenario.length[first]:,} tokens"
+    named = f"request {shorten(scenario.id[first], 48)} ({own})"
+    return named + f" and {len(others)} more" * bool(others)
+
+
+def describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
+    scenario, trial = run.scenario, run.trial
+    arrival_ns, length = scenario.arrival_ns[index], scenario.length[index]
+    size = f"{literal(scenario.class_name[index], 32)}, {length} tokens"
+    if batch and batch.width and batch.width > length:
+        size += f" padded to {batch.width}"
+    ending = f"{trial.outcome[index]} after {run.took_ms(index):,.1f} ms"
+    if reason := trial.reason[index]:
+        ending += f" ({literal(reason.replace('_', ' '))})"
+    waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""
+    if batch and batch.pauses:
+        paused_ms = sum(pause.end_ns - pause.start_ns for pause in batch.pauses) / NS_PER_MS
+        waited += f"paused {paused_ms:,.1f} ms in {counted(len(batch.pauses), 'pause')},<br>"
+    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}{_note(batch)}"
+
+
+def describe_batch(run: Run, batch: BatchRecord, took_ms: float) -> str:
+    used = sum(run.scenario.length[index] for index in batch.members)
+    shape = f"of {batch.width * len(batch.members):,} positions" if batch.width else "tokens"
+    failure = f"<br>{literal(batch.failure.replace('_', ' '))}" if batch.failure else ""
+    told = f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"
+    return told + _note(batch)
+
+
+def _note(batch: BatchRecord | None) -> str:
+    lines = textwrap.wrap(f"Note: {printable(batch.note)}", 44) if batch and batch.note else []
+    return "".join(f"<br>{literal(line)}" for line in lines)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A batch, or a request that was in none. It keeps its rows from `start_ns` to `end_ns`."""
+
+    members: list[int]
+    start_ns: int
+    end_ns: int
+    batch: BatchRecord | None
+
+
+def timeline_chart(
+    runs: Sequence[tuple[Look, Run]], most_requests: int, objective: Objective
+) -> Chart:
+    scenario = runs[0][1].scenario
+    size = len(scenario.id)
+    focus = _busiest(scenario)
+    first = max(0, min(focus.start - most_requests // 4, size - most_requests))
+    window = range(first, min(size, first + most_requests))
+    focus = range(focus.start, min(focus.stop, window.stop))
+    # At first a typical policy's batches fill the view, whatever the slowest one does.
+    views = sorted((_extent_ms([run], focus) for _, run in runs), key=lambda ends: ends[1])
+    view = views[len(views) // 2]
+    drawn = [_blocks(run, window, most_requests) for _, run in runs]
+    every = [block for blocks in drawn for block in blocks]
+    span = _with_margin_ms(min(b.start_ns for b in every), max(b.end_ns for b in every))
+    view = max(view[0], span[0]), min(view[1], span[1])
+    batched = any(run.trial.batches is not None for _, run in runs)
+
+    legend = [Key("until the answer", "block")]
+    caption = "A client sees no batches: each bar is a request, from its arrival to its answer."
+    if batched:
+        legend = [
+            Key("waiting", "wait", MUTED),
+            Key("tokens, in the policy's colour", "block", runs[0][0].colour),
+            Key("padding", "block", PADDING),
+        ]
+        caption = (
+            "Each box is a batch, as long as it took, with a row for each member. "
+            "The dotted line before a row is that request's wait. Rows that only wait are squeezed."
+        )
+    if any(run.metrics.pauses for _, run in runs):
+        legend.append(Key("paused between layers", "block", PAUSED))
+    legend += [Key(f"{name} answered", shape) for name, shape in _class_shapes(scenario).items()]
+    if any(run.metrics.outcomes[Outcome.COMPLETED] < size for _, run in runs):
+        legend.append(Key("not completed", "cross", FAILURE))
+    if len(window) < size:
+        if batched:
+            legend.append(Key("busy with requests that are not drawn", "pale", runs[0][0].colour))
+        caption += (
+            f" Only requests {window.start + 1:,} to {window.stop:,} of {size:,} are drawn, around "
+            "the densest arrivals, and each policy's slowest. The Chrome trace has them all."
+        )
+    panels = [
+        _panel(look, run, blocks, window, view, objective)
+        for (look, run), blocks in zip(runs, drawn, strict=True)
+    ]
+    return Chart("timeline", "Timeline", caption, panels, legend, runs[0][0].predicted, span)
+
+
+def _busiest(scenario: Scenario) -> range:
+    """The first stretch whose arrivals are about as dense as any."""
+    arrival = np.array(scenario.arrival_ns)
+    count = min(_REQUESTS_IN_VIEW, len(arrival))
+    took = arrival[count - 1 :] - arrival[: len(arrival) - count + 1]
+    start = int(np.argmax(took <= 1.1 * took.min()))
+    return range(start, start + count)
+
+
+def _extent_ms(runs: Sequence[Run], requests: range) -> tuple[float, float]:
+    """Until the last of them completes: one that never does would squeeze all else flat."""
+    start_ns = runs[0].scenario.arrival_ns[requests.start]
+    ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for run in runs for i in requests]
+    completed = [end_ns for end_ns, outcome in ends if outcome is Outcome.COMPLETED]
+    end_ns = max(completed or [end_ns for end_ns, _ in ends])
+    return _with_margin_ms(start_ns, end_ns)
+
+
+def _with_margin_ms(start_ns: int, end_ns: int) -> tuple[float, float]:
+    margin_ns = max(end_ns - start_ns, NS_PER_MS) / 80
+    return (start_ns - margin_ns) / NS_PER_MS, (end_ns + margin_ns) / NS_PER_MS
+
+
+def _blocks(run: Run, window: range, most_requests: int) -> list[_Block]:
+    """The slowest requests and the window's, in whole batches, in the order in which they ran."""
+    trial, arrival_ns = run.trial, run.scenario.arrival_ns
+    before = [i for slow in run.slowest for i in range(max(slow - _BEFORE_A_SLOW_ONE, 0), slow)]
+    blocks, seen, room = [], set(), 2 * most_requests
+    for index in dict.fromkeys([*run.slowest, *window, *before]):
+        place = trial.batch[index]
+        if place is None or trial.batches is None:
+            blocks.append(_Block([index], arrival_ns[index], trial.end_ns[index], None))
+        elif place not in seen and (room > 0 or index in run.slowest):
+            seen.add(place)
+            batch = trial.batches[place]
+            members = sorted(
+                sorted(batch.members, key=lambda i: i not in run.slowest)[:_MOST_MEMBERS]
+            )
+            room -= 0 if index in run.slowest else len(members)
+            end_ns = max(batch_end_ns(trial, batch), *(trial.end_ns[i] for i in members))
+            blocks.append(_Block(members, arrival_ns[members[0]], end_ns, batch))
+    return sorted(blocks, key=lambda b: b.batch.dispatch_ns if b.batch else b.start_ns)
+
+
+def _top_rows(blocks: Sequence[_Block]) -> list[int]:
+    """For each block, the highest place where it covers no other."""
+    free_from_ns: list[int] = []
+    tops = []
+    for block in blocks:
+        top, size = 0, len(block.members)
+        for row, free_ns in enumerate(free_from_ns):
+            if row - top == size:
+                break
+            if free_ns > block.start_ns:
+                top = row + 1
+        free_from_ns[top : top + size] = [block.end_ns] * size
+        tops.append(top)
+    return tops
+
+
+def _panel(
+    look: Look,
+    run: Run,
+    blocks: Sequence[_Block],
+    window: range,
+    view: tuple[float, float],
+    objective: Objective,
+) -> Panel:
+    traces, pauses = _request_traces(look, run, blocks)
+    workers = 1 + max((batch.worker for batch in run.trial.batches or ()), default=-1)
+    strip_px = min(workers * _WORKER_PX, _MOST_WORKERS_PX)
+    strip = strip_px / (strip_px + _ROWS_PX)
+    layout = frame(
+        axis(range=view, ticksuffix=" ms", tickangle=0),
+        axis(
+            "requests",
+            domain=[0, 1 - strip - 0.04 * bool(workers)],
+            showticklabels=False,
+            showgrid=False,
+            fixedrange=True,
+            range=[_REQUESTS_IN_VIEW, -1],  # The page fits it to the rows in view.
+        ),
+        _ROWS_PX + strip_px + _AXIS_PX,
+        margin={"l": 62, "r": 8, "t": 2, "b": _AXIS_PX - 6},
+        dragmode="pan",
+        meta={"strip": strip_px, "pauses": pauses},
+    )
+    if workers:
+        named = range(0, workers, -(-workers * _WORKER_PX // strip_px))
+        layout["yaxis2"] = axis(
+            domain=[1 - strip, 1],
+            range=[workers - 0.5, -0.5],
+            showgrid=False,
+            fixedrange=True,
+            tickvals=list(named),
+            ticktext=[f"worker {n + 1}" for n in named],
+        )
+        traces += _worker_traces(look, run, blocks, window)
+    metrics = run.metrics
+    figures = [
+        f"{figure.name} {figure.cell(value)}" + f" {figure.unit}" * (value < np.inf)
+        for figure in dict.fromkeys([objective, Objective("p95")])
+        if (value := figure.of(metrics)) is not None and figure.unit != "share"
+    ]
+    if metrics.padding_share is not None:
+        figures += [
+            f"{percent(metrics.padding_share)} padding",
+            f"mean batch {number(metrics.mean_batch_size)}",
+        ]
+    if not run.valid:
+        figures.append("invalid trial")
+    if left_out := len(set(window).difference(*(block.members for block in blocks))):
+        figures.append(f"{left_out:,} requests in later batches are not drawn")
+    note = f"in this run: {' · '.join(figures)}"
+    return Panel(look.label, traces, layout, note, look.colour, look.number)
+
+
+def _request_traces(
+    look: Look, run: Run, blocks: Sequence[_Block]
+) -> tuple[list[Plotly], list[str]]:
+    """And a sentence for each pause, to which its bars point."""
+    scenario, trial, shapes = run.scenario, run.trial, _class_shapes(run.scenario)
+    answers, symbols = list[tuple[float, int]](), list[str]()
+    pauses, pause_of_bar = list[str](), list[int]()
+    waits: list[tuple[float | None, int]] = []
+    tokens = Bars(look.fill())
+    padding = Bars({"color": PADDING, "line": {"width": 0}})
+    paused = Bars({"color": PAUSED, "line": {"width": 0}})
+    boxes = Bars({"color": "rgba(0,0,0,0)", "line": {"color": INK, "width": 0.7}})
+    targets = Bars({"color": "rgba(0,0,0,0)", "line": {"width": 0}})
+    lost: list[tuple[float, int]] = []
+    for block, top in zip(blocks, _top_rows(blocks), strict=True):
+        batch = block.batch
+        end = (batch_end_ns(trial, batch) if batch else block.end_ns) / NS_PER_MS
+        start = cursor = batch.dispatch_ns / NS_PER_MS if batch else end
+        total = sum(scenario.length[index] for index in block.members)
+        for row, index in enumerate(block.members, top):
+            arrival, length = scenario.arrival_ns[index] / NS_PER_MS, scenario.length[index]
+            targets.add(
+                arrival,
+                max(end, trial.end_ns[index] / NS_PER_MS),
+                row,
+                1,
+                describe_request(run, index, batch),
+            )
+            if trial.outcome[index] is not Outcome.COMPLETED:
+                lost.append((trial.end_ns[index] / NS_PER_MS, row))
+            elif shape := shapes.get(scenario.class_name[index]):
+                answers.append((round(end, 3), row))
+                symbols.append(_CLASS_MARKS[shape])
+            if trial.batches is None:
+                tokens.add(arrival, end, row, 0.7)
+                continue
+            waits += [(round(arrival, 3), row), (round(start, 3), row), (None, row)]
+            if batch and batch.width:
+                used_until = start + (end - start) * length / batch.width
+                tokens.add(start, used_until, row, 0.84)
+                padding.add(used_until, end, row, 0.84)
+            elif batch and batch.pauses:  # Its members go through each layer together.
+                for since_ns, until_ns in running_spans(trial, batch):
+                    tokens.add(since_ns / NS_PER_MS, until_ns / NS_PER_MS, row, 0.84)
+                for place, pause in enumerate(batch.pauses, len(pauses)):
+                    pause_of_bar.append(place)
+                    paused.add(pause.start_ns / NS_PER_MS, pause.end_ns / NS_PER_MS, row, 0.84)
+            elif batch:  # Nothing is padded: the members run end to end.
+                share = (end - start) * length / max(total, 1)
+                tokens.add(cursor, cursor + share, row, 0.84)
+                cursor += share
+        if batch:
+            size = len(block.members)
+            boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
+            pauses += [describe_pause(run, batch, pause) for pause in batch.pauses]
+    cross = {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}}
+    dotted = {"color": MUTED, "width": 1, "dash": "1.5px,2px"}
+    return [
+        _marks("waits", waits, mode="lines", line=dotted, opacity=0.6),
+        tokens.trace(name="tokens"),
+        padding.trace(name="padding"),
+        paused.trace(name="pauses", customdata=pause_of_bar),
+        boxes.trace(name="batches"),
+        targets.trace(name="rows", customdata=[i for block in blocks for i in block.members]),
+        _marks("lost", lost, marker=cross),
+        _marks("answers", answers, marker={"symbol": symbols, "color": INK}),
+    ], pauses
+
+
+def _class_shapes(scenario: Scenario) -> dict[str, str]:
+    """For the first few classes, unless there is only one."""
+    names = dict.fromkeys(scenario.class_name)
+    return dict(zip(names, _CLASS_MARKS, strict=False)) if len(names) > 1 else {}
+
+
+def _marks(name: str, places: Sequence[tuple[float | None, int]], **more: object) -> Plotly:
+    times, rows = [time for time, _ in places], [row for _, row in places]
+    return scatter(times, rows, name=name, hoverinfo="skip", **more)
+
+
+def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range) -> list[Plotly]:
+    """Batches outside the window show as pale spans, so that a busy worker never looks idle."""
+    batches = Bars(look.fill() | {"line": {"color": INK, "width": 0.3}})
+    for block in blocks:
+        if (batch := block.batch) is not None:
+            spans = _spans_ms(run, batch)
+            told = describe_batch(run, batch, sum(end - start for start, end in spans))
+            for start, end in spans:
+                batches.add(start, end, batch.worker, 0.8, told)
+    drawn = {id(block.batch) for block in blocks}
+    busy: dict[int, list[list[float]]] = {}
+    undrawn = [batch for batch in run.trial.batches or () if id(batch) not in drawn]
+    # Spans are joined across gaps too small to see: in the whole run, or where a reader zooms in.
+    arrival_ns, end_ns = run.scenario.arrival_ns, run.trial.end_ns
+    zooms = [(0.0, max(end_ns) / NS_PER_MS, _BUSY_SPANS), (*_extent_ms([run], window), _BUSY_SPANS)]
+    zooms += [
+        (*_with_margin_ms(arrival_ns[i], end_ns[i]), _BUSY_SPANS_OF_A_WAIT) for i in run.slowest
+    ]
+    for start, end, worker in sorted((*s, b.worker) for b in undrawn for s in _spans_ms(run, b)):
+        joined = busy.setdefault(worker, [])
+        if joined and all(
+            start - joined[-1][1] < (until - since) / parts
+            for since, until, parts in zooms
+            if since <= start and joined[-1][1] <= until
+        ):
+            joined[-1][1] = end
+        else:
+            joined.append([start, end])
+    others = Bars({"color": look.colour, "opacity": 0.3})
+    for worker, joined in busy.items():
+        for start, end in joined:
+            others.add(start, end, worker, 0.8, "Busy with requests that are not drawn")
+    return [others.trace(yaxis="y2"), batches.trace(yaxis="y2", name="workers")]
+
+
+def _spans_ms(run: Run, batch: BatchRecord) -> list[tuple[float, float]]:
+    return [(start / NS_PER_MS, end / NS_PER_MS) for start, end in running_spans(run.trial, batch)]

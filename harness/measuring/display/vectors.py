@@ -1,0 +1,130 @@
+"""Whether each request got its own vector: the tables, and the verdict of `verify`."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.measuring.display.tables import STATUS_WORDS, outcome_table
+from harness.measuring.metrics.equality import ROUNDING, excuse, excuses, mismatch
+from harness.measuring.metrics.runs import Run, equalities
+from harness.measuring.records.result import Result
+from harness.measuring.verdict.advice import next_steps
+from harness.measuring.verdict.answer import unfinished_fields, what_to_run
+from harness.measuring.verdict.coverage import probe_coverage
+from harness.measuring.verdict.gates import answered
+from harness.measuring.verdict.ranking import Answer, Assessment
+from harness.measuring.verdict.summary import Summary, Tool
+from harness.report.page import Block, Fields, Grid, Place, Section, Sentence
+from harness.report.text import NOTHING, difference, joined, number
+from harness.system.messages import counted
+
+_MISMATCHES_SHOWN = 5
+
+
+def equality(summary: Summary) -> Iterator[Block]:
+    runs = [run for contender in summary.contenders for run in contender.timed_runs]
+    rows = [
+        [
+            summary.labels[run.trial.policy]
+            + _part(run.scenario.name, summary.result.scenarios[0].name),
+            _graphs(summary, run),
+            STATUS_WORDS[found.passed if run.vectors_checked else None],
+            number(found.compared, 0),
+            number(found.failed, 0),
+            difference(found.max_abs_diff),
+            number(found.min_cosine, 6),
+        ]
+        for run in runs
+        if (found := run.trial.equality)
+    ]
+    figures = ("compared", "failed", "largest difference", "smallest cosine")
+    headers = ["policy", "graph", "status", *figures]
+    if _is_blackbox(summary):  # Nobody outside sees a graph.
+        headers, rows = ["target", *headers[2:]], [[row[0], *row[2:]] for row in rows]
+    yield Grid("Vectors, by request ID", headers, rows, left=len(headers) - len(figures))
+    if runs and (first := runs[0].trial.equality):
+        told = f"Reference: {first.reference}; tolerance {first.tolerance:g}. "
+        if first.hidden_swaps:
+            pairs = first.compared * (first.compared - 1) // 2
+            told += f"Equal texts hide {first.hidden_swaps:,} of the {pairs:,} possible swaps."
+        elif not _is_blackbox(summary):
+            told += "All texts differ, so no swap can hide."
+        if summary.result.provenance.manifest and (
+            refused := runs[0].metrics.not_counted["refused"]
+        ):
+            told += f" The manifest refused {counted(refused, 'request')}, overlong or not text."
+        yield Sentence(told.strip(), "warning" if first.hidden_swaps else "note")
+    groups = [(contender.info, contender.runs) for contender in summary.contenders]
+    if any(run.trial.batches is None or run.metrics.errors for _, own in groups for run in own):
+        yield outcome_table(groups)
+
+
+def _graphs(summary: Summary, run: Run) -> str:
+    """An engine that pads by itself runs none of ours."""
+    is_ours = not summary.result.plan.policies[run.trial.policy].padding_assumed
+    return ", ".join(run.metrics.graphs) if run.metrics.graphs and is_ours else NOTHING
+
+
+def _part(name: str, first: str) -> str:
+    return name.removeprefix(first) if name.startswith(first) else f", {name}"
+
+
+def mismatches(summary: Summary) -> Iterator[Block]:
+    for contender in () if summary.verifies and _is_blackbox(summary) else summary.contenders:
+        if failed := next((each for each in equalities(contender.runs) if not each.passed), None):
+            wrong = [found for found in failed.mismatches if found.problem != ROUNDING]
+            told = [*map(mismatch, wrong[:_MISMATCHES_SHOWN])]
+            if (more := failed.failed - failed.rounded - len(told)) > 0:
+                told.append(f"and {more:,} more")
+            heading = f"{'Wrong' if wrong else 'Beyond the tolerance'} under {contender.info.label}"
+            clauses = "; ".join([*told, *map(excuse, excuses(failed))])
+            yield Sentence(f"{heading}: {clauses}.", "failure")
+
+
+def _is_blackbox(summary: Summary) -> bool:
+    return summary.result.engine_of(0) is None
+
+
+def _decide(_result: Result, contenders: Sequence[Assessment]) -> Answer:
+    """No speed is measured, so those that pass keep the order in which they were given."""
+    ranking = sorted(contenders, key=lambda each: each.faults[:3])
+    chosen = None if ranking[0].failures else ranking[0]
+    if not all(each.timed_runs for each in contenders):
+        return Answer("inconclusive", ranking, chosen)
+    return Answer(
+        "none_passes" if not chosen else "adopt" if chosen.number else "keep", ranking, chosen
+    )
+
+
+def explain_vectors(summary: Summary) -> Fields:
+    if not all(each.timed_runs for each in summary.contenders):
+        return unfinished_fields(summary)
+    checked = equalities(run for each in summary.contenders for run in each.runs)
+    compared = sum(each.compared for each in checked)
+    largest = max((each.max_abs_diff or 0 for each in checked), default=0)
+    why = f"Each request got its own vector under {joined(summary.labels)}: {compared:,} compared, "
+    why += f"largest difference {largest:.2g}."
+    step = "To compare speeds, use `batch-budget run`."
+    if failing := [each for each in summary.contenders if each.failures]:
+        names = joined([each.label for each in failing])
+        why = f"Verification failed for {names}: {failing[0].failures[0].evidence}."
+        step = next((f"For {s.policy}, {s.change}." for s in next_steps(summary)), step)
+    sure = f"{counted(compared, 'vector')} of {joined(summary.labels)} were compared by request ID."
+    return Fields(
+        what_to_run(summary), why, sure, "`verify` measures no speed, and so no cost.", step
+    )
+
+
+TOOL = Tool(
+    checks=lambda _result, _policy, runs: [answered(runs)],
+    compares=False,
+    decide=_decide,
+    explain=explain_vectors,
+    sections=[
+        Section(equality, Place.FIRST_SCREEN | Place.FULL),
+        Section(
+            lambda summary: probe_coverage(summary).blocks(),
+            Place.TERMINAL | Place.SUMMARY,
+            lambda summary: not _is_blackbox(summary),
+        ),
+    ],
+    document=lambda summary: probe_coverage(summary).document(),
+)

@@ -1,0 +1,1 @@
+"""The figures of a trial: pure functions of its record."""

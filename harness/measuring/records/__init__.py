@@ -1,0 +1,1 @@
+"""The stored result: its schema, its files and its provenance."""

@@ -1,0 +1,1 @@
+"""Running one policy on one trace: on the real model, or in the simulator."""

@@ -1,0 +1,277 @@
+"""Trials on the real model, each checked against one-by-one vectors."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from harness.measuring.metrics.equality import Vector, Vectors, check_equality
+from harness.measuring.records.result import Basis, Plan, PolicyInfo
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
+from harness.measuring.trials.reference import Reference, from_float32
+from harness.measuring.trials.runner import Entrant, LocalRunner, Simulator, note_lengths
+from harness.measuring.trials.vector_store import VectorStore
+from harness.measuring.trials.watching import TrialSetup, interleave, replay
+from harness.measuring.trials.workload import TokenisedTrace, Workload, text_of
+from harness.measuring.workers.direct import Direct
+from harness.measuring.workers.messages import CALL_TIMEOUT_MS, Sealed, Shape, WorkerSetup
+from harness.measuring.workers.pool import USABLE_MEMORY, check_room
+from harness.measuring.workers.turns import IDLE_KEPT_NS
+from harness.model.engines.engine import Engine
+from harness.scheduling.batch import Layout
+from harness.scheduling.loading import portable
+from harness.scheduling.request import NS_PER_S, Outcome
+from harness.scheduling.trial import BatchRecord, Distance, Trial
+from harness.system.cpus import available_cpus, free_memory_bytes
+from harness.system.engine_names import DEFAULT_ENGINE
+from harness.system.errors import InputError
+from harness.system.messages import Tick
+
+START_UP_S = 1.2
+_REHEARSED_REQUESTS = 5000
+_COMPILED_SHAPES = 128
+_KEPT_CHARACTERS = 64
+"""By `--inject truncate`, at most: an engine that takes texts may cut long ones itself."""
+
+
+class ModelRunner(LocalRunner):
+    basis: Basis = "measured"
+
+    def __init__(self, lineup: ContenderResolver, *, keeps_texts: bool = False) -> None:
+        """With `keeps_texts`, trials are for their vectors, and send the texts to the letter."""
+        super().__init__(lineup)
+        self._keeps_texts = keeps_texts
+        self._direct: dict[Engine[Any], Direct] = {}
+        self._references: dict[Engine[Any], Reference] = {}
+        self._distances: dict[Engine[Any], Distance | None] = {}
+        self._fresh: dict[Engine[Any], FreshTexts] = {}
+        self._rehearsed: dict[str, tuple[WorkerSetup, int]] = {}
+
+    def direct(self, engine: Engine[Any], timeout_ms: float = CALL_TIMEOUT_MS) -> Direct:
+        return self._direct.setdefault(engine, Direct(engine, timeout_ms))
+
+    def reference(self, engine: Engine[Any]) -> Reference:
+        if engine not in self._references:
+            self._references[engine] = Reference(engine, self.direct(engine).encode)
+        return self._references[engine]
+
+    def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
+        dry = self.dry_run(workload, policy)
+        workers = policy.conditions(workload.conditions).workers
+        if policy.label not in self._rehearsed:
+            own = self._worker_setup(workload, policy, dry, cpu_clock=False), workers
+            baseline = list(self._rehearsed.values())[: self.interleave]
+            check_room([*baseline, own])
+            self._rehearsed[policy.label] = own
+        self.interleave = self.interleave and not self._needs_wall([policy])
+        at_once = min(workers, max(available_cpus(), 1))
+        start_s = START_UP_S * workers / at_once
+        if not self.interleave:
+            return start_s + max(workload.scenario.duration_ns, *dry.end_ns) / NS_PER_S
+        batches, size = dry.batches or [], len(workload.timetable.requests)
+        idle_ns = min(IDLE_KEPT_NS * len(batches) / 2, max(dry.end_ns))
+        work_ns = sum(batch.busy_ns for batch in batches) / at_once
+        return start_s + (work_ns + idle_ns) * size / len(dry.end_ns) / NS_PER_S
+
+    def room(self, plan: Plan) -> int:
+        """As many as fit if the largest come together, and never fewer than a pair."""
+        needs = [
+            policy.conditions(plan.conditions).workers
+            * self.direct(self.lineup.contender(policy.spec).engine).worker_bytes
+            for policy in plan.policies
+        ]
+        free = USABLE_MEMORY * free_memory_bytes()
+        return max(sum(total <= free for total in accumulate(sorted(needs, reverse=True))), 2)
+
+    def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
+        if self.interleave:
+            return self.together([(workload, policy)], seed, tick)[0]
+        return self.in_real_time(workload, policy, tick)
+
+    def in_real_time(self, workload: Workload, policy: PolicyInfo, tick: Tick) -> Trial:
+        store = VectorStore()
+        setup = self._setup(workload, policy, store, cpu_clock=False)
+        return self._checked(workload, policy, setup.rows, replay(setup, tick), store, tick)
+
+    def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
+        stores = [VectorStore() for _ in entries]
+        setups = [self._setup(*e, s, cpu_clock=True) for e, s in zip(entries, stores, strict=True)]
+        policies = [policy for _, policy in entries]
+        if not self._needs_wall(policies):
+            each = zip(entries, setups, interleave(setups, tick), stores, strict=True)
+            trials = [
+                self._checked(*entry, setup.rows, trial, store, tick)
+                for entry, setup, trial, store in each
+            ]
+            if not self._needs_wall(policies):  # The check has now seen it with every text.
+                return trials
+        return [self.in_real_time(*entry, tick) for entry in entries]
+
+    def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
+        """Turns would not do either: what an engine waits for goes on during the others'."""
+        engines = [self.lineup.contender(policy.spec).engine for policy in policies]
+        return any(self.direct(engine).conduct.needs_wall(engine.threads) for engine in engines)
+
+    def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
+        """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
+        own, met = self.as_met_by(workload, policy)
+        if own.engine.takes_texts and met.conditions.inject in ("no-mask", "wrong-resume"):
+            raise InputError(
+                f"--inject {met.conditions.inject} cannot strike engine {own.engine.name}, which "
+                "pads by itself and never pauses. Try swap, stale, nan, drop or truncate."
+            )
+        start = dataclasses.replace(
+            met.timetable, requests=met.timetable.requests[:_REHEARSED_REQUESTS]
+        )
+        return own.rehearse(start, replace(met.conditions, faults=()))
+
+    def _setup(
+        self, workload: Workload, policy: PolicyInfo, store: VectorStore, *, cpu_clock: bool
+    ) -> TrialSetup:
+        own, met = self.as_met_by(workload, policy)
+        dry = self.dry_run(workload, policy)
+        workers = self._worker_setup(workload, policy, dry, cpu_clock=cpu_clock)
+        workers = dataclasses.replace(workers, engine=Sealed(own.engine))
+        instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
+        alone = replace(policy, spec=own.source if isinstance(own.source, str) else policy.spec)
+        rows = met.tokenised.rows
+        if not self._keeps_texts:
+            rows = self._rows(own.engine, met.tokenised, range(len(rows)))
+        return TrialSetup(
+            alone, instance, own.cost, met.timetable, rows, met.conditions, workers, store.fileno()
+        )
+
+    def _rows(
+        self, engine: Engine[Any], tokenised: TokenisedTrace, members: Sequence[int]
+    ) -> list[bytes]:
+        """Make rows for these requests. A user's engine may have a cache, so it gets new ones."""
+        given = [tokenised.rows[index] for index in members]
+        if engine.origin is None:
+            return given
+        tokenizer, requests = engine.model.tokenizer, tokenised.trace.requests
+        texts = {
+            row: text_of(requests[index], index, tokenizer, tokenised.max_length)
+            for row, index in zip(given, members, strict=True)
+            if row
+        }
+        # The new words must not be what truncation cuts off.
+        kept = [
+            tokens.kept_text() if tokens.cut_side == "left" else tokens.text
+            for tokens in tokenizer.encode(list(texts.values()))
+        ]
+        fresh = tokenizer.encode(self._texts_for(engine).like(kept))
+        rows = dict(zip(texts, map(engine.row, fresh), strict=True))
+        return [rows.get(row, row) for row in given]
+
+    def _texts_for(self, engine: Engine[Any]) -> FreshTexts:
+        return self._fresh.setdefault(engine, FreshTexts(engine.model))
+
+    def _ignores_a_last_space(self, engine: Engine[Any]) -> bool:
+        if engine.origin is None or not engine.takes_texts or type(engine).row is not Engine.row:
+            return False
+        (text,) = self._texts_for(engine).like([PROBE])
+        vector = self.reference(engine).vector
+        return np.array_equal(vector(text.encode()), vector(f"{text} ".encode()))
+
+    def _checked(
+        self,
+        workload: Workload,
+        policy: PolicyInfo,
+        rows: list[bytes],
+        trial: Trial,
+        store: VectorStore,
+        tick: Tick,
+    ) -> Trial:
+        """Compare a trial's vectors with the one-by-one vectors of its own engine."""
+        own, met = self.as_met_by(workload, policy)
+        reference, batches = self.reference(own.engine), trial.batches or []
+        spaced = self._ignores_a_last_space(own.engine)
+        store.scan()
+
+        def expected(index: int) -> Vector:
+            if index % 64 == 0:
+                tick("checking the vectors", 1)
+            row = rows[index]
+            row += b" " if spaced and ends_in_a_word(row.decode()) else b""
+            return reference.vector(row, batches[trial.batch[index] or 0].graph == "packed")
+
+        completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
+        vectors = Vectors(completed, met.scenario.id, rows, store.get, expected)
+        trial.equality = check_equality(vectors, own.engine.tolerance)
+        engine = own.engine
+        trial.engine_waits, trial.engine_threads = self.direct(engine).conduct
+        if engine.name != DEFAULT_ENGINE and engine not in self._distances:
+            self._distances[engine] = from_float32(self.direct(engine), met.tokenised.trace)
+        trial.from_float32 = self._distances.get(engine)
+        return note_lengths(trial, workload, met)
+
+    def _worker_setup(
+        self, workload: Workload, policy: PolicyInfo, dry: Trial, *, cpu_clock: bool
+    ) -> WorkerSetup:
+        """A foreign engine is first tried on the warm-up, which shows how it behaves."""
+        own, met = self.as_met_by(workload, policy)
+        engine, conditions, cut_at = own.engine, met.conditions, None
+        rows_of = partial(self._rows, engine, met.tokenised)
+        shapes_of = partial(warmups, met.tokenised.lengths, rows_of, dry.batches or [])
+        shapes = shapes_of(own.model.manifest.warmups, engine.compiles)
+        direct = self.direct(engine, conditions.batch_timeout_ms)
+        if engine.foreign and policy.label not in self._rehearsed:
+            for rows, layout in shapes_of(4):
+                _ = rows and direct.encode(rows, layout)
+        if conditions.inject == "truncate":
+            cut_at = 4 * max(max(map(len, met.tokenised.rows)) // 8, 1)
+            cut_at = min(cut_at, _KEPT_CHARACTERS) if engine.takes_texts else cut_at
+        return WorkerSetup(
+            engine,
+            shapes,
+            in_layers=bool(own.layers),
+            cpu_clock=cpu_clock,
+            inject=conditions.inject,
+            cut_at=cut_at,
+            timeout_ms=conditions.batch_timeout_ms,
+            strict=not conditions.faults,
+        )
+
+
+def warmups(
+    lengths: Sequence[int],
+    rows_of: Callable[[Sequence[int]], list[bytes]],
+    batches: Sequence[BatchRecord],
+    calls: int,
+    compiles: bool = False,
+) -> list[Shape]:
+    """For each graph that the policy uses: its largest shape, then its commonest ones."""
+    shapes: list[Shape] = []
+    for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
+        shapes.append(([], Layout.packed() if graph == "packed" else Layout.own()))
+        ranked = _ranked(lengths, [batch for batch in batches if batch.graph == graph])
+        shapes += [
+            (rows_of(batch.members), batch.shape)
+            for batch in (ranked * calls)[
+                : max(calls, min(len(ranked), _COMPILED_SHAPES) * compiles)
+            ]
+        ]
+    return shapes
+
+
+def _ranked(lengths: Sequence[int], batches: Sequence[BatchRecord]) -> list[BatchRecord]:
+    def shape(batch: BatchRecord) -> tuple[int, int]:
+        own = [lengths[index] for index in batch.members]
+        return batch.shape.occupied_positions(own), len(own)
+
+    examples = {shape(batch): batch for batch in batches}
+    uses, largest = Counter(map(shape, batches)), max(examples, default=None)
+    return [examples[key] for key in sorted(uses, key=lambda key: (key != largest, -uses[key]))]
+
+
+def measuring(runner: Simulator, plan: Plan) -> ModelRunner:
+    """For trials on the real model, of the same policies with the same cost model."""
+    real = ModelRunner(runner.lineup)
+    real.interleave = plan.interleave
+    return real

@@ -1,0 +1,230 @@
+"""The verdict in words: what to run, why, how sure that is, its cost, and what to do next.
+
+Each sentence names its policy, and stands by itself.
+"""
+
+import math
+import shlex
+from collections.abc import Iterator
+
+from harness.measuring.given_options import repeat_command, taken_by
+from harness.measuring.metrics.objective import LOST, Objective, latency_limits
+from harness.measuring.metrics.runs import by_load, cpus, lost_share, trusted, typical
+from harness.measuring.records.result import Verdict
+from harness.measuring.verdict.advice import next_steps
+from harness.measuring.verdict.comparison import Comparison, bounds, times
+from harness.measuring.verdict.gates import failures
+from harness.measuring.verdict.ranking import Assessment, score, separate
+from harness.measuring.verdict.summary import Summary
+from harness.report.page import Block, Fields, Sentence
+from harness.report.text import joined, percent
+from harness.system.messages import counted
+
+NOTABLE = 1.2
+"""A figure counts as a cost once it is this many times the baseline's."""
+NOTHING_TO_RUN = "Nothing"
+_OPENINGS = {
+    "adopt": "Adopt {}.",
+    "keep": "Keep {}.",
+    "inconclusive": "Inconclusive: run {} for now.",
+    "none_passes": "No policy passes.",
+}
+
+
+def fields(summary: Summary) -> Fields:
+    explain = next((t.explain for t in reversed(summary.tools) if t.explain), usual_fields)
+    return explain(summary)
+
+
+def verdict(summary: Summary) -> Verdict:
+    """The one place that makes a verdict, so that its sentence cannot say another thing."""
+    answer, told = summary.answer, fields(summary)
+    opening = _OPENINGS[answer.decision].format(answer.chosen.label if answer.chosen else "nothing")
+    parts = [told.why] if summary.verifies else [opening, told.why, told.how_sure, told.cost]
+    if summary.result.basis == "predicted":
+        parts.insert(0, "Predicted, not measured.")
+    if engine := summary.result.engine_of(summary.chosen or 0):
+        parts.append(f"Engine: {engine}.")
+    return Verdict(answer.decision, answer.policy, " ".join(parts))
+
+
+def usual_fields(summary: Summary) -> Fields:
+    answer, result = summary.answer, summary.result
+    if not all(each.timed_runs for each in summary.contenders):
+        return unfinished_fields(summary)
+    if answer.chosen is None:
+        return _none_passes(summary)
+    baseline, best, *_ = summary.contenders[0], *answer.ranking
+    rival = answer.challenger if answer.chosen is baseline else baseline
+    if rival is None:
+        why = under(summary, baseline, summary.objective)
+        sure = f"{baseline.label} had no challenger, so no gain was tested."
+    else:
+        lead = answer.lead or separate(result, baseline, rival)
+        why = " ".join(under(summary, each, lead.figure, lead) for each in (answer.chosen, rival))
+        if failed := [check for check in rival.failures if check.figure is None]:
+            own = under(summary, answer.chosen, summary.objective)
+            why = f"{own} Under {rival.label}, {failed[0].finding}."
+        pair = (answer.challenger or rival, baseline) if answer.lead else (baseline, rival)
+        sure = _certainty(lead, *pair, _caution(summary))
+        if {best, second := answer.ranking[1]} != set(pair):
+            sure += f" {_certainty(separate(result, best, second), best, second)}"
+    return Fields(what_to_run(summary), why, sure, cost_of(summary, answer.chosen), _next(summary))
+
+
+def what_to_run(summary: Summary) -> str:
+    if (chosen := summary.answer.chosen) is None:
+        return NOTHING_TO_RUN
+    engine = summary.result.engine_of(chosen.number)
+    predicted = " (predicted, not measured)" if summary.result.basis == "predicted" else ""
+    return f"{chosen.label}{f', on {engine}' if engine else ''}{predicted}"
+
+
+def unfinished_fields(summary: Summary) -> Fields:
+    result = summary.result
+    again = repeat_command(result)
+    if "resume" in taken_by(result.kind) and summary.folder:
+        again = shlex.join(["batch-budget", result.kind, "--resume", "--out", str(summary.folder)])
+    why, sure = "Not every policy has run yet.", "Nothing is proven until they all have."
+    return Fields(what_to_run(summary), why, sure, "The cost is not known yet.", again)
+
+
+def under(
+    summary: Summary, each: Assessment, figure: Objective, on: Comparison | None = None
+) -> str:
+    """A sentence with a contender's figure, at the load of a comparison or else over them all."""
+    runs, where = each.timed_runs, ""
+    if on and on.rounds and len(on.values) < len(summary.loads):
+        scenario = on.rounds[0][0][0].trial.scenario
+        runs, where = each.runs_at(scenario), f" at {summary.loads[scenario].name}"
+    elif len(summary.loads) > 1:
+        where = f" over {len(summary.loads)} loads"
+    value = lost_share(trusted(runs)) if figure == LOST else score(figure, runs)
+    # A mean over loads says nothing of a limit, which holds at each of them.
+    limits = latency_limits(summary.result.plan.limits if len(by_load(runs)) == 1 else None)
+    if not any(run.metrics.counted for run in runs):
+        return f"Under {each.label}, every request is refused or cancelled."
+    return f"Under {each.label}, {figure.statement(value, where, limits.get(figure))}."
+
+
+def cost_of(summary: Summary, chosen: Assessment) -> str:
+    """What gets worse under it than under the baseline, and how its worst request fares."""
+    result, baseline = summary.result, summary.contenders[0]
+    largest: dict[str | None, str] = {}
+    for figure, old, new in sorted(_rises(chosen, baseline), key=lambda rise: rise[1] / rise[2]):
+        rise = f"the {figure.words} rises from {figure.amount(old)} to {figure.amount(new)}"
+        largest.setdefault(figure.class_name, rise if new < math.inf else figure.statement(new))
+    told = list(largest.values())[:2]
+    if (ours := cpus(result.plan, chosen.number)) > (theirs := cpus(result.plan, 0)):
+        told.append(f"a replica takes {ours} CPUs instead of {theirs}")
+    if (
+        result.provenance_of(chosen.number).manifest_digest
+        != result.provenance_of(0).manifest_digest
+    ):
+        told.append("the vectors change, since it has another manifest")
+    first = f"Under {chosen.label}, {joined(told or [f'no class gets {NOTABLE - 1:.0%} slower'])}."
+    if chosen is baseline:
+        first = f"Nothing changes, since {chosen.label} is the baseline."
+    if chosen.lost:
+        return f"{first} Under {chosen.label}, {LOST.amount(chosen.lost)} of the requests are lost."
+    slowest = Objective("max")
+    values = [typical(runs, slowest.of) for runs in by_load(chosen.runs)]
+    if (worst := max(filter(None, values), default=None)) is None:
+        return first
+    return f"{first} The slowest request under {chosen.label} takes {slowest.amount(worst)}."
+
+
+def command_to_use(summary: Summary) -> str:
+    """What to do with an answer that stands: measure a prediction, or serve a measurement."""
+    result = summary.result
+    if result.basis == "predicted":
+        return repeat_command(result, "run")
+    if result.engine_of(summary.chosen or 0) is None:
+        return f"Send your traffic to {summary.answer.policy}."
+    return f"batch-budget serve --from {shlex.quote(str(summary.folder or 'RESULT'))}"
+
+
+def other_traffic(summary: Summary) -> Iterator[Block]:
+    """Whether the gain that decided would hold on other traffic."""
+    lead, who = summary.answer.lead, summary.answer.challenger
+    if not (lead and who and lead.standing == "wins" and (traffic := lead.traffic_interval)):
+        return
+    ratio = f"{bounds(traffic) or 'anything'} times that of {summary.labels[0]}"
+    told = f"On other traffic like this, the {lead.figure.words} of {who.label} may be {ratio}."
+    if lead.may_be_luck and not isinstance(lead.resampled, str):
+        needed = lead.resampled.requests_to_settle(traffic.ratio)
+        told += " So the gain is shown for this trace alone"
+        told += f"; about {needed:,} requests would settle it." if needed else "."
+    yield Sentence(told, "note")
+
+
+def _rises(ours: Assessment, theirs: Assessment) -> Iterator[tuple[Objective, float, float]]:
+    for runs in by_load(ours.runs):
+        figures = [Objective(s, name) for name in runs[0].metrics.classes for s in ("p50", "p95")]
+        for figure in (*figures, Objective("encoder-time"), Objective("peak-rss")):
+            old = typical(theirs.runs_at(runs[0].trial.scenario), figure.of)
+            if old and (new := typical(runs, figure.of)) and new / old >= NOTABLE:
+                yield figure, old, new
+
+
+def _none_passes(summary: Summary) -> Fields:
+    best, steps = summary.answer.ranking[0], next_steps(summary)
+    check = (failures(summary.shared_checks) or best.failures)[0]
+    why = f"No policy passes the gates. Under {best.label}, the best of them, {check.finding}."
+    rounds = counted(len({run.trial.round for run in best.runs}), "round")
+    sure = f"That is from {rounds} of {best.label}."
+    if not best.valid_at_every_load:
+        sure = f"{best.label} has no valid trial, so that may be the machine's doing."
+    step = next((f"For {s.policy}, {s.change}." for s in steps if s.policy == best.label), None)
+    cost = "Any of these policies would fail a gate."
+    return Fields(NOTHING_TO_RUN, why, sure, cost, step or repeat_command(summary.result))
+
+
+def _caution(summary: Summary) -> str:
+    """Why a challenger that looks better is not, or not yet, shown to be."""
+    answer, lead = summary.answer, summary.answer.lead
+    if answer.decision == "inconclusive":
+        return ", so that is inconclusive"
+    if answer.decision == "adopt" or lead is None or lead.shown is None or lead.shown.ratio >= 1:
+        return ""
+    if lead.standing == "wins":
+        return ", which may be this trace's luck"
+    return f", short of the {summary.result.plan.min_gain:.0%} that a change needs"
+
+
+def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "") -> str:
+    """One sentence on how `a` did against `b`, round by round."""
+    ratio, rounds = found.shown, len(found.rounds)
+    if not rounds:
+        return f"No round is valid for both {a.label} and {b.label}{caution}."
+    way, count = "lower", found.rounds_lower
+    if ratio and ratio.ratio > 1:
+        way, count = "higher", sum(sum(own) > 0 for own in found.logs)
+    told = f"The {found.figure.words} was {way} under {a.label} than under {b.label} in "
+    told += f"{count} of {counted(rounds, 'round')}"
+    if ratio is None or found.note or not all(map(all, found.values)):
+        return f"{told}{caution}."
+    if not ratio.bounded:
+        return f"{told}, too few for an interval{caution}."
+    near, far = sorted(r if way == "higher" else 1 / r for r in (ratio.low, ratio.high))
+    if near >= 2:
+        gap = f"by {near:,.{1 if near < 10 else 0}f} to {far:,.{1 if near < 10 else 0}f} times"
+    elif near > 1 and far < 10:
+        gaps = sorted(abs(1 - end) for end in (ratio.low, ratio.high))
+        gap = "by " + " to ".join(percent(each, 0 if each >= 0.01 else 1) for each in gaps)
+    else:
+        gap = f"at {times(ratio.low)} to {times(ratio.high)} times the value"
+    return f"{told}, {gap} (95% interval){caution}."
+
+
+def _next(summary: Summary) -> str:
+    result, answer, lead = summary.result, summary.answer, summary.answer.lead
+    if answer.decision != "inconclusive" or result.basis == "predicted":
+        return command_to_use(summary)
+    if not all(run.valid for each in summary.contenders for run in each.timed_runs):
+        return "Remove the cause of the invalid trials, and repeat the command."
+    if lead and (rounds := lead.rounds_to_settle(anytime=False)):
+        return repeat_command(
+            result, without=["repeats", "budget_s"], more=["--repeats", str(rounds)]
+        )
+    return command_to_use(summary)

@@ -1,1 +1,0 @@
-"""Writing a manifest from a model's own files."""

@@ -1,1 +1,0 @@
-"""What can be asked of a command or a `Batcher`. It stays light, since `--help` reads it."""

@@ -1,1 +1,0 @@
-"""Built-in policies, real servers' rules, and loading a policy from its spec."""

@@ -1,1 +1,0 @@
-"""The stored result: its schema, versions, reading and writing."""

@@ -1,1 +1,0 @@
-"""Somebody else's server: its protocols, a client, and checks of its answers."""

@@ -1,1 +1,0 @@
-"""The wording of each finding. Nothing reads these sentences back."""

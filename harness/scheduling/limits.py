@@ -1,0 +1,104 @@
+"""Latency limits, and reading them from `--slo`: a TOML file, or as in `query:p95=50`."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from harness.system.errors import InputError
+from harness.system.inputs import read_text
+from harness.system.percentiles import STATISTICS
+from harness.system.typed_files import read_toml
+
+Milliseconds = Annotated[float, Meta(gt=0)]
+LATENCIES = (*STATISTICS, *(f"call_{statistic}" for statistic in STATISTICS))
+"""Of texts, and of whole calls."""
+_BUDGET = "error_budget"
+
+
+class ClassLimits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    p50_ms: Milliseconds | None = None
+    p95_ms: Milliseconds | None = None
+    p99_ms: Milliseconds | None = None
+    max_ms: Milliseconds | None = None
+    call_p50_ms: Milliseconds | None = None
+    call_p95_ms: Milliseconds | None = None
+    call_p99_ms: Milliseconds | None = None
+    call_max_ms: Milliseconds | None = None
+
+    def given(self) -> dict[str, float]:
+        """The limits that are set, keyed by statistic: `{"p95": 50.0}`."""
+        return {key[:-3]: ms for key, ms in asdict(self).items() if key.endswith("_ms") and ms}
+
+
+class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
+    """The `--slo` file. A limit outside `classes` is on all requests together."""
+
+    format: int = 1
+    error_budget: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    classes: dict[str, ClassLimits] = {}
+
+    def every_ms(self) -> list[float]:
+        """Each limit on a latency, whatever its class and statistic."""
+        return [ms for each in (self, *self.classes.values()) for ms in each.given().values()]
+
+
+def read_limits(given: str | Path) -> Limits:
+    return _inline(str(given)) if is_typed(given) else _from_file(Path(given))
+
+
+def is_typed(given: str | Path) -> bool:
+    """Whether these are the limits themselves. A file of that name comes first."""
+    text = str(given)
+    typed = ("=" in text or ":" in text) and not text.endswith(".toml")
+    with suppress(OSError):  # Many limits are too long for a file's name.
+        typed = typed and not Path(text).exists()
+    return typed
+
+
+def _from_file(path: Path) -> Limits:
+    limits = read_toml(path, Limits)
+    if limits == Limits() and _BUDGET not in read_text(path):
+        raise InputError(f"{path} sets no limit. Add p95_ms = 50, alone or under [classes.short].")
+    for name, wanted in limits.classes.items():
+        if not wanted.given():
+            raise InputError(
+                f"{path}: [classes.{name}] sets no limit. Add one, such as p95_ms = 50."
+            )
+    return limits
+
+
+def _inline(text: str) -> Limits:
+    classes: dict[str, dict[str, float]] = {}
+    shared: dict[str, float] = {}
+    for item in text.split(","):
+        key, equals, value = (part.strip() for part in item.rpartition("="))
+        name, _, statistic = (part.strip() for part in key.rpartition(":"))
+        if not equals or not (key == _BUDGET or statistic in LATENCIES):
+            raise InputError(
+                f"--slo {text}: {item.strip()!r} is neither a file nor a limit. Write "
+                f"STATISTIC=MS or CLASS:STATISTIC=MS with one of {', '.join(LATENCIES)}, as in "
+                f"query:p95=50,ingest:call_p95=5000, or {_BUDGET}=0.01."
+            )
+        timed = key != _BUDGET
+        target = classes.setdefault(name, {}) if name else shared
+        if (field := f"{statistic}_ms" if timed else key) in target:
+            raise InputError(f"--slo {text}: {key} is given twice. Keep one.")
+        number = target[field] = _number(value.removesuffix("ms") if timed else value)
+        if not (0 < number < math.inf if timed else 0 <= number <= 1):
+            wanted = (
+                "milliseconds above 0, as in 50" if timed else "a share from 0 to 1, as in 0.01"
+            )
+            raise InputError(f"--slo {text}: {key} cannot be {value!r}. Give {wanted}.")
+    return msgspec.convert({**shared, "classes": classes}, Limits)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,1 @@
+"""The built-in policies. Each uses the public interface and nothing else."""

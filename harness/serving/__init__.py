@@ -1,0 +1,1 @@
+"""Running a policy for live callers: `Batcher`, the server and `embed`."""

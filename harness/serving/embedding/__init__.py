@@ -1,0 +1,1 @@
+"""Texts in, vectors out, with no clock to meet."""

@@ -1,0 +1,1 @@
+"""The HTTP server of `serve`, on top of a batcher."""

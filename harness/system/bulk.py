@@ -1,0 +1,31 @@
+"""Working on millions of items in bounded memory and linear time."""
+
+import gc
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """For work that makes no cycles, whose rows the collector would walk again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def in_groups(texts: Iterable[str], most_texts: int, most_characters: int) -> Iterator[list[str]]:
+    """A group ends with the text that takes it to either bound."""
+    group: list[str] = []
+    characters = 0
+    for text in texts:
+        group.append(text)
+        characters += len(text) if isinstance(text, str) else 0
+        if len(group) == most_texts or characters >= most_characters:
+            yield group
+            group, characters = [], 0
+    if group:
+        yield group

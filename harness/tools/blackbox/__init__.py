@@ -1,0 +1,1 @@
+"""Verifying and measuring somebody else's batcher: a function or a URL."""

@@ -1,0 +1,1 @@
+"""Finding the highest rate at which each policy holds the limits."""

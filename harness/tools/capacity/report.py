@@ -1,0 +1,242 @@
+"""The verdict of a capacity search, and its tables."""
+
+from collections.abc import Iterator, Sequence
+
+from harness.measuring.display.document import with_specs
+from harness.measuring.given_options import repeat_command
+from harness.measuring.metrics.runs import Run
+from harness.measuring.records.result import Decision, Result
+from harness.measuring.verdict.answer import (
+    NOTHING_TO_RUN,
+    command_to_use,
+    unfinished_fields,
+    what_to_run,
+)
+from harness.measuring.verdict.comparison import bounds
+from harness.measuring.verdict.gates import TOLERANCE, Check
+from harness.measuring.verdict.ranking import Answer, Assessment
+from harness.measuring.verdict.statistics import Interval, standing_above
+from harness.measuring.verdict.summary import Advice, Caveat, Summary, Tool
+from harness.measuring.verdict.warnings import busy_machine
+from harness.report.chart import Chart, Look
+from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, grid
+from harness.report.text import NOTHING, from_to, never_or, number, per_second
+from harness.system.messages import counted
+from harness.tools.capacity.charts import capacity_charts
+from harness.tools.capacity.record import (
+    CAPACITY,
+    LoadPoint,
+    PolicyCapacity,
+    fastest_first,
+    first_break,
+    points_of,
+)
+
+_CURVE_POINTS = 8
+
+
+def _rows(result: Result) -> list[PolicyCapacity]:
+    capacity = CAPACITY.of(result)
+    return capacity.policies if capacity else []
+
+
+def _checks(result: Result, policy: int, _runs: Sequence[Run]) -> Iterator[Check]:
+    for row in _rows(result)[policy : policy + 1]:
+        if not all(point.vectors_equal for point in row.points):
+            yield Check(3, TOLERANCE, False, "a replay gave wrong vectors")
+        if not row.load and result.finished:
+            broke = first_break(row, result.plan.limits) or "it misses the limits"
+            yield Check(0, "highest rate", False, f"even at the lowest rate, {broke}")
+
+
+def _decide(result: Result, contenders: Sequence[Assessment]) -> Answer:
+    """The usual rule, with the highest rate for the objective."""
+    rows = _rows(result)
+    rates = [row.rate_per_s or 0 for row in rows] or [0] * len(contenders)
+    ranking = sorted(contenders, key=lambda each: (each.faults, -rates[each.number]))
+    best, baseline = ranking[0], contenders[0]
+    if not result.finished or best.failures:
+        decision: Decision = "none_passes" if result.finished else "inconclusive"
+        return Answer(decision, ranking, None if best.failures else best)
+    standing = "wins" if baseline.failures else "loses"
+    if best is not baseline and not baseline.failures:
+        standing = standing_above(_gain(result, rows[best.number], rows[0]), result.plan.min_gain)
+    if standing == "open" or not all(point.valid for row in rows for point in _at_the_edge(row)):
+        return Answer("inconclusive", ranking, best if baseline.failures else baseline)
+    return (
+        Answer("adopt", ranking, best) if standing == "wins" else Answer("keep", ranking, baseline)
+    )
+
+
+def _gain(result: Result, ours: PolicyCapacity, theirs: PolicyCapacity) -> Interval:
+    """The ratio of two rates, with what the search could have got wrong."""
+    assert ours.rate_per_s and theirs.rate_per_s and ours.range_per_s and theirs.range_per_s
+    ratio = ours.rate_per_s / theirs.rate_per_s
+    if result.basis == "measured":
+        (low, high), (least, most) = ours.range_per_s, theirs.range_per_s
+        return Interval(ratio, low / most, high / least)
+    slack = 1 + result.provenance.fit_error  # The machine's drift moves both alike.
+    return Interval(ratio, ratio / slack, ratio * slack)
+
+
+def _at_the_edge(row: PolicyCapacity) -> list[LoadPoint]:
+    held = [point for point in points_of(row, passed=True) if point.load == row.load]
+    return held + points_of(row, passed=False)[:1]
+
+
+def _explain(summary: Summary) -> Fields:
+    result, chosen, rows = summary.result, summary.answer.chosen, _rows(summary.result)
+    if not result.finished:
+        return unfinished_fields(summary)
+    if chosen is None:
+        best = summary.answer.ranking[0]
+        why = f"No policy holds the limits. Under {best.label}, {best.failures[0].finding}."
+        sure = f"{best.label} was tried at {counted(len(rows[best.number].points), 'rate')}."
+        cost = "More replicas would not help any of these policies."
+        return Fields(NOTHING_TO_RUN, why, sure, cost, repeat_command(result, "simulate"))
+
+    def holds(each: Assessment) -> str:
+        if each.failures:
+            return f"Under {each.label}, {each.failures[0].finding}."
+        rate = per_second(rows[each.number].rate_per_s)
+        return f"{each.label} holds the limits up to {rate} requests a second."
+
+    row, others = rows[chosen.number], [e for e in summary.answer.ranking if e is not chosen]
+    rivals = [summary.contenders[0]] if chosen.number else others[:1]
+    sure = (
+        f"The rate of {chosen.label} lies in {from_to(row.range_per_s or (None, None))} a second."
+    )
+    for rival in (each for each in rivals if not each.failures):
+        gain = _gain(result, row, rows[rival.number])
+        caution = ", which is inconclusive" if summary.answer.decision == "inconclusive" else ""
+        sure += f" {chosen.label} holds {bounds(gain)} times the rate of {rival.label}{caution}."
+    broke = first_break(row, result.plan.limits)
+    cost = f"Above that rate under {chosen.label}, {broke or 'the queue grows without end'}."
+    if row.workers_needed and (capacity := CAPACITY.of(result)):
+        workers = counted(row.workers_needed, "worker")
+        cost += f" For {capacity.target_rate_per_s:g} a second, {chosen.label} needs {workers}."
+    step = (
+        command_to_use(summary)
+        if result.basis == "measured"
+        else repeat_command(result, more=["--measure"])
+    )
+    return Fields(what_to_run(summary), " ".join(map(holds, [chosen, *rivals])), sure, cost, step)
+
+
+def _next_steps(summary: Summary) -> list[Advice]:
+    change = "run `simulate` with the same trace and limits, to find the requests at fault"
+    return [
+        Advice(each.label, each.failures[0].finding, "more replicas would not help", change)
+        for each in summary.contenders
+        if each.failures
+    ]
+
+
+def _warnings(summary: Summary) -> Iterator[Caveat]:
+    rows = _rows(summary.result)
+    for row in rows:
+        missed, held = points_of(row, passed=False), points_of(row, passed=True)
+        if missed and held and missed[0].load < held[-1].load:
+            yield Caveat(
+                f"{summary.labels[row.policy]} holds the limits at {held[-1].rate_per_s:,.2f} "
+                f"requests a second, but not at the lower rate of {missed[0].rate_per_s:,.2f}."
+            )
+    if not all(point.valid for row in rows for point in _at_the_edge(row)):
+        yield Caveat("A replay that sets a rate was invalid. Run it again on a quiet machine.")
+    if summary.result.plan.interleave:
+        yield from busy_machine(
+            [p.waited_share for row in rows for p in row.points if p.waited_share is not None]
+        )
+
+
+def highest_rates(summary: Summary) -> Iterator[Block]:
+    result = summary.result
+    if (capacity := CAPACITY.of(result)) is None:
+        return
+
+    def what_breaks(row: PolicyCapacity) -> str:
+        if row.open_ended and row.load:
+            return "saturation"
+        return first_break(row, result.plan.limits) or NOTHING
+
+    columns = {
+        "policy": lambda row: summary.labels[row.policy],
+        "what breaks first": what_breaks,
+        "req/s": lambda row: "none" if row.rate_per_s is None else number(row.rate_per_s),
+        "range": lambda row: from_to(row.range_per_s) if row.range_per_s else NOTHING,
+        "load": lambda row: number(row.load, 2),
+    }
+    if result.basis == "measured":
+        columns["predicted"] = lambda row: number(row.predicted_rate_per_s)
+        if capacity.replica_cpus:
+            columns["with the front"] = lambda row: number(row.replica_rate_per_s)
+    if target := capacity.target_rate_per_s:
+        columns[f"workers for {target:g}/s"] = lambda row: number(row.workers_needed, 0)
+    title = f"The highest rate that holds the limits, {result.basis}"
+    yield grid(title, fastest_first(capacity), columns, left=2)
+    includes = "These rates leave out the front process, which tokenises and speaks HTTP."
+    if cpus := capacity.replica_cpus:
+        front = f"the front process, which shares {cpus:g} CPU{'s' * (cpus != 1)} with the workers"
+        includes = f"These rates include {front}."
+        if result.basis == "measured":
+            includes = f"The replays leave out {front}. What that costs is predicted."
+    if any(row.workers_needed for row in capacity.policies):
+        includes += (
+            " The count of workers is for replicas like this one, each with CPUs of its own and "
+            "traffic of this shape. It has no margin: `tune` confirms a rate on the real server."
+        )
+    yield Sentence(includes, "note")
+
+
+def curves(summary: Summary) -> Iterator[Block]:
+    result = summary.result
+    classes = list(result.plan.limits.classes) if result.plan.limits else []
+    capacity = CAPACITY.of(result)
+    rows = [
+        [
+            summary.labels[row.policy],
+            "holds" if point.passed else "misses" if point.vectors_equal else "WRONG vectors",
+            number(point.rate_per_s) + ("" if point.valid else " (invalid)"),
+            never_or(point.p50_ms),
+            *(
+                never_or(point.class_p95_ms[c]) if c in point.class_p95_ms else NOTHING
+                for c in classes
+            ),
+        ]
+        for row in (fastest_first(capacity) if capacity else ())
+        for point in _curve(row)
+    ]
+    headers = ["policy", "limits", "requests a second", "p50", *(f"{c} p95" for c in classes)]
+    yield Grid(f"Latency against load, {result.basis}, ms", headers, rows, left=2)
+
+
+def _curve(row: PolicyCapacity) -> list[LoadPoint]:
+    """Every measured point; of the predicted ones, a few up to and around the edge."""
+    points = [point for point in row.points if point.basis == row.basis]
+    spaced = points[:1]
+    for point in points[1:]:
+        if row.basis == "measured" or point.load == row.load or point.load >= 1.3 * spaced[-1].load:
+            spaced.append(point)
+    return spaced[-_CURVE_POINTS:] if row.basis == "predicted" else spaced
+
+
+def _charts(summary: Summary, looks: list[Look]) -> list[Chart]:
+    capacity = CAPACITY.of(summary.result)
+    return capacity_charts(capacity, summary.result.plan.limits, looks) if capacity else []
+
+
+TOOL = Tool(
+    parts=[CAPACITY],
+    checks=_checks,
+    compares=False,
+    decide=_decide,
+    explain=_explain,
+    next_steps=_next_steps,
+    warnings=_warnings,
+    sections=[
+        Section(highest_rates, Place.FIRST_SCREEN | Place.FULL),
+        Section(curves, Place.DETAIL),
+    ],
+    charts=_charts,
+    document=lambda s: {"capacity": with_specs(CAPACITY.of(s.result), s.result.plan)},
+)

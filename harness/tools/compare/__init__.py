@@ -1,0 +1,1 @@
+"""Judging one stored result against another."""

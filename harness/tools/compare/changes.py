@@ -1,0 +1,327 @@
+"""What changed from one stored result, A, to another, B.
+
+The two were measured apart, so their runs are not paired, and an interval holds only the noise
+within each result. The machine's drift between them is taken out by the yardstick. A regression
+mirrors a challenger's win: the estimate is beyond the threshold, and the whole interval is on the
+worse side.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import fmean, geometric_mean, median
+from typing import Literal
+
+from msgspec import Struct
+
+from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.runs import Run, by_load, runs_of, trusted, typical
+from harness.measuring.records.provenance import facts, method_of, topic_of
+from harness.measuring.records.result import Result
+from harness.measuring.verdict import statistics
+from harness.measuring.verdict.comparison import BEYOND_NOISE, EXTRA_LOSS, for_a_ratio
+from harness.measuring.verdict.statistics import Interval, Standing, unpaired_interval
+from harness.system.errors import InputError
+from harness.tools.capacity.record import CAPACITY, PolicyCapacity
+from harness.tools.compare.drift import at_speed
+
+Direction = Literal["worse", "better", "same", "open"]
+Note = Literal["no_valid_trial", "never_completed", "too_few_rounds", "no_rate"]
+
+
+class SetupDifference(Struct, frozen=True):
+    """A way in which the two results differ that can mislead, with what each side has."""
+
+    kind: Literal[
+        "lone", "unfinished", "basis", "predicted", "traffic", "cpu", "method", "yardstick"
+    ]
+    a: str = ""
+    b: str = ""
+    """For `lone` and `unfinished`, `a` names the side. For `lone`, `b` has its policies."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    topic: str
+    name: str
+    a: str | None
+    b: str | None
+
+
+def unlike_jobs(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
+    def job(result: Result, side: int) -> dict[str, object]:
+        loads = [s for s in result.scenarios if s.role == "load"]
+        inputs = [(s.trace_digest, s.inputs_digest, s.utilisation or s.load) for s in loads]
+        manifests = [result.provenance_of(pair[side]).manifest_digest for pair in pairs]
+        engines = [result.engine_of(pair[side]) for pair in pairs]
+        return {"manifest": manifests, "engine": engines, "inputs": inputs}
+
+    return [name for name, value in job(a, 0).items() if value != job(b, 1)[name]]
+
+
+def differences(a: Result, b: Result) -> list[Difference]:
+    before, after = facts(a), facts(b)
+    # A policy that only one result has is named in a warning, and not setting by setting.
+    lone = set(map(topic_of, a.plan.policies)) ^ set(map(topic_of, b.plan.policies))
+    return [
+        Difference(*key, before.get(key), after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key) and key != ("result", "created") and key[0] not in lone
+    ]
+
+
+def unlikenesses(
+    a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool
+) -> Iterator[SetupDifference]:
+    def differ(read: Callable[[Result], object]) -> bool:
+        return read(a) != read(b)
+
+    for side, (name, result) in enumerate((("A", a), ("B", b))):
+        paired = {pair[side] for pair in pairs}
+        if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
+            yield SetupDifference("lone", name, ", ".join(lone))
+        if not result.finished:
+            yield SetupDifference("unfinished", name)
+    if predicted := "predicted" in (a.basis, b.basis):
+        yield SetupDifference("predicted" if a.basis == b.basis else "basis", a.basis, b.basis)
+    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
+        yield SetupDifference("traffic")
+    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
+        yield SetupDifference("cpu")
+    if not corrected and not predicted:
+        (ours, _), (theirs, _) = method_of(a), method_of(b)
+        yield SetupDifference("yardstick" if ours == theirs else "method", ours, theirs)
+
+
+class EveryRunHigher(Struct, frozen=True):
+    factor: float
+
+
+@dataclass(frozen=True)
+class Change:
+    """The field names are the keys of `--json`."""
+
+    policy: str
+    scenario: str
+    figure: str
+    unit: str
+    """ms, MB, share, positions, vectors or a second."""
+    a: float | None
+    b: float | None
+    ratio: float | None = None
+    """B over A."""
+    interval: tuple[float, float] | None = None
+    standing: Direction = "open"
+    """`same` is shown to be within the threshold, and `open` could be either."""
+    judged: bool = True
+    """Whether it decides the exit status."""
+    note: EveryRunHigher | Note | None = None
+
+
+@dataclass(frozen=True)
+class Changes:
+    threshold: float
+    differences: list[Difference]
+    changes: list[Change]
+    warnings: list[SetupDifference]
+    unlike: list[str]
+    """Which of manifest, engine and inputs changed: then the two did not do the same job."""
+    drift: float | None
+    """B's yardstick time over A's, where times were corrected by it."""
+
+    def judged(self, standing: Direction) -> list[Change]:
+        return [change for change in self.changes if change.judged and change.standing == standing]
+
+    @property
+    def decision(self) -> Literal["regression", "inconclusive", "no_regression"]:
+        if self.judged("worse"):
+            return "regression"
+        return "inconclusive" if self.judged("open") else "no_regression"
+
+
+def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence[str]) -> Changes:
+    """With no `objectives`, A's own is judged."""
+    judged = [Objective.parse(text) for text in objectives or [a.plan.objective]]
+    pairs = _pair(
+        [info.label for info in a.plan.policies], [info.label for info in b.plan.policies]
+    )
+    if not pairs:
+        held = [", ".join(info.label for info in result.plan.policies) for result in (a, b)]
+        raise InputError(
+            f"the results share no policy: A has {held[0]}, and B has {held[1]}. "
+            "To compare policies with each other, give them all to one `run`."
+        )
+    changes, speeds = [], _yardsticks_ns(a, b)
+    for one, other in pairs:
+        label = " → ".join(
+            dict.fromkeys((a.plan.policies[one].label, b.plan.policies[other].label))
+        )
+        changes += _capacity(label, _capacity_of(a, one), _capacity_of(b, other), threshold)
+        before, after = (
+            runs_of(result, (trial for trial in result.trials if trial.policy == policy))
+            for result, policy in ((a, one), (b, other))
+        )
+        if "verify" not in (a.kind, b.kind):
+            loads = [
+                by_load([at_speed(result.plan, run, speeds[0]) for run in runs] if speeds else runs)
+                for result, runs in ((a, before), (b, after))
+            ]
+            for i, j in _pair(
+                *([runs[0].scenario.name for runs in side] for side in loads), by_place=True
+            ):
+                changes += _load_changes(label, loads[0][i], loads[1][j], judged, threshold)
+        changes += _vectors(label, before, after)
+    if not changes:
+        raise InputError(
+            f"the results hold no like runs to compare: A is from `{a.kind}`, and B from "
+            f"`{b.kind}`. Give two finished results of one command."
+        )
+    for objective in judged:
+        wanted = objectives or any(change.scenario for change in changes)
+        if wanted and not any(change.figure == _name(objective) for change in changes):
+            raise InputError(
+                f"the two results do not both hold {objective.words}. Give another --objective."
+            )
+    drift = speeds[1] / speeds[0] if speeds else None
+    warnings = list(unlikenesses(a, b, pairs, corrected=bool(speeds)))
+    return Changes(threshold, differences(a, b), changes, warnings, unlike_jobs(a, b, pairs), drift)
+
+
+def _yardsticks_ns(a: Result, b: Result) -> list[float]:
+    """Each one's median; or nothing, where the two cannot be brought to one speed."""
+    times = [[trial.yardstick_ns or 0 for trial in result.trials] for result in (a, b)]
+    alike = {(method_of(result), result.provenance.versions.get("numpy")) for result in (a, b)}
+    usable = len(alike) == 1 and all(side and all(side) for side in times)
+    return [median(side) for side in times] if usable else []
+
+
+def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list[tuple[int, int]]:
+    """By name. Failing that, two lone entries pair up; with `by_place`, lists of one length."""
+    named = [(place, b.index(name)) for place, name in enumerate(a) if name in b]
+    alike = len(a) == len(b) and (by_place or len(a) == 1)
+    return named or [(place, place) for place in range(len(a) * alike)]
+
+
+def _name(objective: Objective) -> str:
+    return (
+        f"{objective.class_name}:{objective.figure}" if objective.class_name else objective.figure
+    )
+
+
+def _load_changes(
+    label: str, before: list[Run], after: list[Run], judged: list[Objective], threshold: float
+) -> Iterator[Change]:
+    scenario = " → ".join(dict.fromkeys(runs[0].scenario.name for runs in (before, after)))
+    make = partial(Change, label, scenario)
+    classes = sorted(before[0].metrics.largest_classes())
+    figures = [Objective("p50"), Objective("p95"), Objective("p99")]
+    figures += [Objective("p95", name) for name in classes if len(classes) > 1]
+    figures += [Objective("encoder-time"), Objective("peak-rss")]
+    figures += [Objective("padding"), Objective("occupied-positions")]
+    valid = all(any(run.valid for run in runs) for runs in (before, after))
+    for figure in dict.fromkeys([*figures, *judged]):
+        a, b = (
+            [
+                value
+                for run in trusted(runs)
+                if (value := figure.of(run.metrics)) or (value == 0 and figure.is_counted)
+            ]
+            for runs in (before, after)
+        )
+        if a and b:
+            centre = fmean if figure.is_counted else _centre
+            change = make(_name(figure), figure.unit, centre(a), centre(b), judged=figure in judged)
+            a, b = ([for_a_ratio(figure, value) for value in side] for side in (a, b))
+            exact = figure.is_counted and len(set(a)) == len(set(b)) == 1
+            if not (valid or exact):
+                yield replace(change, note="no_valid_trial")
+            elif (change.a == 0) == (change.b == 0):
+                yield _weigh(change, a, b, threshold, exact)
+            else:
+                yield _without_ratio(_weigh(change, a, b, threshold, exact))
+    lost_a, lost_b = (typical(runs, lambda m: m.error_share) or 0 for runs in (before, after))
+    if lost_a or lost_b:
+        change = make("not completed", "share", lost_a, lost_b)
+        standing = _by_margin(lost_b - lost_a, EXTRA_LOSS)
+        yield (
+            replace(change, standing=standing) if valid else replace(change, note="no_valid_trial")
+        )
+
+
+def _centre(values: list[float]) -> float:
+    """The geometric mean, on which the interval is centred; infinite if the median run is."""
+    finite = [value for value in values if value < math.inf]
+    return geometric_mean(finite) if 2 * len(finite) > len(values) else math.inf
+
+
+def _without_ratio(change: Change) -> Change:
+    """From or to zero, `LEAST_SHARE` gives the right standing, but a ratio that means nothing."""
+    note = change.note if change.standing == "open" else None
+    return replace(change, ratio=None, interval=None, note=note)
+
+
+def _weigh(change: Change, a: list[float], b: list[float], threshold: float, exact: bool) -> Change:
+    if math.inf in a + b:
+        standing = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
+        standing = "open" if standing == "same" else standing
+        return replace(change, standing=standing, note="never_completed")
+    ratio = b[0] / a[0]
+    found = Interval(ratio, ratio, ratio) if exact else unpaired_interval(b, a)
+    # With one round on a side, only a far larger factor is beyond noise.
+    gross = max(BEYOND_NOISE * (1 if min(len(a), len(b)) > 1 else 2), 1 + threshold)
+    if min(b) >= gross * max(a) and found.low <= 1:
+        note = EveryRunHigher(min(b) / max(a))
+        return replace(change, ratio=found.ratio, standing="worse", note=note)
+    if not found.bounded:
+        return replace(change, ratio=found.ratio, note="too_few_rounds")
+    standing = _direction(
+        statistics.standing_above(found, threshold), statistics.standing(found, threshold)
+    )
+    return replace(change, ratio=found.ratio, interval=(found.low, found.high), standing=standing)
+
+
+def _direction(worsening: Standing, improving: Standing) -> Direction:
+    if "wins" in (worsening, improving):
+        return "worse" if worsening == "wins" else "better"
+    return "same" if worsening == "loses" else "open"
+
+
+def _by_margin(rise: float, margin: float) -> Direction:
+    return "worse" if rise > margin else "better" if rise < -margin else "same"
+
+
+def _vectors(label: str, before: list[Run], after: list[Run]) -> list[Change]:
+    a, b = (
+        [run.trial.equality.failed for run in runs if run.trial.equality and run.vectors_checked]
+        for runs in (before, after)
+    )
+    if not b or not (a or any(b)):
+        return []
+    change = Change(label, "", "wrong vectors", "vectors", sum(a) if a else None, sum(b))
+    return [replace(change, standing="worse" if any(b) else "better" if any(a) else "same")]
+
+
+def _capacity_of(result: Result, policy: int) -> PolicyCapacity | None:
+    found = capacity.policies if (capacity := CAPACITY.of(result)) else []
+    return next((each for each in found if each.policy == policy), None)
+
+
+def _capacity(
+    label: str, a: PolicyCapacity | None, b: PolicyCapacity | None, threshold: float
+) -> list[Change]:
+    """Its interval spans the two results' ranges. Here lower is worse."""
+    if a is None or b is None:
+        return []
+    rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
+    change = Change(label, "", "capacity", "a second", rate_a, rate_b)
+    if not rate_a or not rate_b:
+        return [replace(change, standing=_by_margin(rate_a - rate_b, 0), note="no_rate")]
+    low_a, high_a = a.range_per_s or (rate_a, rate_a)
+    low_b, high_b = b.range_per_s or (rate_b, rate_b)
+    ratio, low, high = rate_b / rate_a, low_b / high_a, high_b / low_a if low_a else math.inf
+    found = Interval(ratio, low, high)
+    standing = _direction(
+        statistics.standing(found, threshold), statistics.standing_above(found, threshold)
+    )
+    return [replace(change, ratio=ratio, interval=(low, high), standing=standing)]

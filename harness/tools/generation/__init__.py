@@ -1,0 +1,1 @@
+"""Simulating static against continuous batching for token generation. It needs no model."""

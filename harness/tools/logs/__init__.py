@@ -1,0 +1,1 @@
+"""Reading a request log as a trace: `trace import`."""

@@ -1,0 +1,322 @@
+"""Reading a request log as a trace, and changing it as `trace import` asks.
+
+Each change records its rule in the trace's origin, which results then carry.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from harness.scheduling.request import NS_PER_S, Arrival
+from harness.system.bulk import without_collector
+from harness.system.errors import InputError
+from harness.system.inputs import can_read_twice
+from harness.system.places import locate
+from harness.tools.logs.clocks import KNOWN_DURATIONS, TIME_NAMES, find_clock
+from harness.tools.logs.columns import (
+    CONTENT_NAMES,
+    NATIVE_TIME,
+    UNIT_NS,
+    Columns,
+    content_columns,
+    find_column,
+    unit_in_name,
+)
+from harness.tools.logs.filters import (
+    METRIC_KEYS,
+    ROUTE_ENDINGS,
+    ROWS_PER_SIFT,
+    RowFilter,
+    Window,
+    WindowFilter,
+)
+from harness.tools.logs.formats import OPERATION, PARENT, SPAN
+from harness.tools.logs.times import (
+    EXTRA_KEYS,
+    TICK_NS,
+    check_span,
+    read_arrivals,
+    rough_arrivals_ns,
+)
+from harness.traces.format import Description, trace_name
+from harness.traces.generate import Lengths, check_range
+from harness.traces.lengths import Rescale
+from harness.traces.making import Texts, fill
+from harness.traces.tables.cells import (
+    read_classes,
+    read_names,
+    read_strings,
+    unpack_calls,
+    with_lists,
+)
+from harness.traces.tables.numbers import read_counts, read_numbers, times
+from harness.traces.tables.reading import read_steps
+from harness.traces.tables.table import MAX_ROWS, Query, Table, Unsettled
+from harness.traces.trace import FORMAT, MAX_TIME_NS, MAX_TOKENS, TokenCounter, Trace, arrivals
+
+_SIDE_NAMES = (
+    *(*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS),
+    *(OPERATION, SPAN, PARENT),
+)
+"""Columns that bear on how the others are read."""
+
+
+def read_trace(
+    name_or_path: str | Path,
+    columns: Columns | None = None,
+    *,
+    times_alone: bool = False,
+    around: Window | None = None,
+    seed: int = 0,
+) -> Trace:
+    """With `times_alone`, the caller has its own lengths or texts, and the file's are not read.
+
+    With `around`, requests that this window does not need may be missing. `seed` is for spreading.
+    """
+    path, given = locate("trace", name_or_path), columns or Columns()
+    margin_ns = 2 * max(TICK_NS.values()) if given.spread else 0
+    with without_collector():
+        sieve = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
+        table, meta, rules = _read_rows(path, given, sieve, times_alone)
+        calls = _calls(table, given)
+        arrivals_ns, time_rules = read_arrivals(table, given, calls, seed)
+        requests = _requests(table, given, arrivals_ns, calls, times_alone)
+        return Trace(trace_name(path), requests, meta.origin | time_rules | rules, meta.utilisation)
+
+
+def _read_rows(
+    path: Path, given: Columns, sieve: WindowFilter, times_alone: bool
+) -> tuple[Table, Description, dict[str, str]]:
+    """The rows that are requests, what the file says of itself, and the rules that chose them."""
+    rows = RowFilter(given, times_alone)
+    named = [value for flag, value in vars(given).items() if flag.endswith("_column") and value]
+    query = Query(
+        [*named, *TIME_NAMES, *CONTENT_NAMES, "meta"],
+        "log",
+        given.encoding,
+        unnamed=[given.time_column or "time"],
+        also=[*_SIDE_NAMES, *(each.name for each in rows.conditions.values())],
+        pattern=given.pattern,
+    )
+    table, due = Table(path, query), ROWS_PER_SIFT
+    metas: list[Description] = []
+    with closing(read_steps(path, query)) as steps:
+        for step in steps:
+            # Only the end of the file shows which spans are nested, and so count for nothing.
+            sifts = sieve.window != Window() and step.layout != "opentelemetry"
+            if step and sifts and len(table) >= due:
+                try:
+                    table = rows.requests(table)
+                    if table:
+                        table = table.select(sieve.sift(rough_arrivals_ns(table, given)))
+                except Unsettled:
+                    if len(table) > MAX_ROWS // 4:
+                        raise
+                due = 2 * len(table) + ROWS_PER_SIFT
+            metas = [*metas, *_metas(step)][:2]
+            table = table.extended(with_lists(rows.matching(step)))
+    if table.layout == "tei" and not table.rows_read:
+        raise InputError(
+            f"{path} is a log of TEI in which no call has a total_time. Log at the level info and "
+            "without --disable-spans."
+        )
+    if given.pattern and not table.rows_read:
+        raise InputError(f"--pattern fits no line of {path}. Try a shorter one first.")
+    if table or (table.names and not table.columns):
+        table = rows.outermost(rows.requests(table))
+    rows.check(table)
+    if sieve.window.start_s and sieve.lost_rows(rough_arrivals_ns(table, given)):
+        again = WindowFilter(sieve.window, sieve.margin_ns, True, sieve.lead_ns)
+        return _read_rows(path, given, again, times_alone)
+    rules = rows.conclude(table)
+    # Where traces were joined, no one's rules describe the whole.
+    return table, metas[0] if len(metas) == 1 else Description(), rules
+
+
+def _metas(step: Table) -> Iterable[Description]:
+    """It may ride on any row, so that a trace survives being sorted by other tools."""
+    for row, cell in enumerate(step.columns.get("meta", ())):
+        if isinstance(cell, dict) and isinstance(cell.get("format"), int):
+            if cell["format"] > FORMAT:
+                raise InputError(
+                    f"{step.path} has format {cell['format']}, from a newer release; this one "
+                    f"reads format {FORMAT}. Upgrade batch-budget."
+                )
+            try:
+                # By way of JSON, since it must be fit to be written again.
+                yield msgspec.json.decode(msgspec.json.encode(cell), type=Description)
+            except ValueError as error:
+                raise step.fault(row, f"meta is damaged ({error}). Correct or remove it.") from None
+
+
+def _calls(table: Table, given: Columns) -> list[str | None]:
+    key = find_column(table, given, "call")
+    calls: list[str | None] = read_names(table, key) if key else [None] * len(table)
+    if not given.renumber:
+        return calls
+    numbers: dict[str, str] = {}
+    return [call and numbers.setdefault(call, f"c{len(numbers) + 1}") for call in calls]
+
+
+def _requests(
+    table: Table, given: Columns, arrivals_ns: list[int], calls: list[str | None], times_alone: bool
+) -> tuple[Arrival, ...]:
+    id_key = None if given.renumber else find_column(table, given, "id")
+    names = read_names(table, id_key) if id_key else repeat(None)
+    ids = [name or str(number) for name, number in zip(names, table.numbers, strict=False)]
+    text, length = content_columns(table, given)
+    if unpacked := unpack_calls(table, text, length):
+        rows, _, texts, lengths = map(list, zip(*unpacked, strict=True))
+        ids = [f"{ids[row]}.{member}" if member else ids[row] for row, member, *_ in unpacked]
+        calls = [
+            calls[row] or (n and f"row{table.numbers[row]}") or None for row, n, *_ in unpacked
+        ]
+        arrivals_ns = [arrivals_ns[row] for row in rows]
+        # Token IDs give lengths, so a column for them is needed even where the file has none.
+        text, length = text or "text", length or "tokens"
+        table = table.select(rows).with_column(length, lengths).with_column(text, texts)
+        for row, pair in enumerate(zip(texts, lengths, strict=True)):
+            if pair in ((None, None), (None, "")) and not times_alone:
+                raise table.fault(row, "a list of inputs has a gap. Fill it in, or remove it.")
+    if id_key and len(set(ids)) < len(ids):
+        first_rows: dict[str, int] = {}
+        row = next(row for row, name in enumerate(ids) if first_rows.setdefault(name, row) != row)
+        raise table.fault(
+            row,
+            f"the id {ids[row][:60]!r} is also that of {table.place(first_rows[ids[row]])}. Give "
+            "each request its own, or number them afresh: trace import --renumber.",
+        )
+
+    def optional(key: str | None, read: Callable[[Table, str], list[Any]]) -> Iterable[Any]:
+        return read(table, key) if key else repeat(None)
+
+    def counts(table: Table, key: str) -> list[int | None]:
+        return read_counts(table, key, MAX_TOKENS, given.decimal)
+
+    return arrivals(
+        len(ids),
+        ids,
+        arrivals_ns,
+        optional(None if times_alone else text, read_strings),
+        optional(None if times_alone else length, counts),
+        optional(find_column(table, given, "class"), read_classes),
+        _delays_ns(table, given, "deadline"),
+        _delays_ns(table, given, "cancel"),
+        optional(find_column(table, given, "output"), counts),
+        calls,
+    )
+
+
+def _delays_ns(table: Table, given: Columns, role: str) -> Iterable[int | None]:
+    bare = role if find_clock(table, given).key == NATIVE_TIME else ""
+    for name in filter(None, map(table.names.get, (bare, f"{role}s"))):
+        if not unit_in_name(name):
+            raise InputError(f"{table.path}: the column {name} has no unit. Call it {role}_ms.")
+    if not (key := find_column(table, given, role)):
+        return repeat(None)
+    unit_ns = UNIT_NS[unit_in_name(table.names[key]) or "ms"]
+    numbers = read_numbers(table, key, given.decimal)
+    delays = [None if number is None else times(number, unit_ns) for number in numbers]
+    check_span(table, key, delays, "It counts from the request's arrival.")
+    return delays
+
+
+def import_trace(
+    source: str | Path,
+    columns: Columns | None = None,
+    window: Window | None = None,
+    *,
+    contents: Lengths | Texts | Rescale | None = None,
+    rate: float | None = None,
+    load: float | None = None,
+    strip_with: TokenCounter | None = None,
+    seed: int = 0,
+) -> Trace:
+    """Read, cut, change the pace, change the contents, and strip the texts, in that order."""
+    check_range("--rate", rate, 1e-6, 1e9)
+    check_range("--load", load, 1e-6, 1e9)
+    if rate and load:
+        raise InputError("--rate and --load both set the pace. Give one of them.")
+    drawn = isinstance(contents, Lengths | Texts)
+    if columns and drawn and (columns.text_column or columns.length_column):
+        raise InputError(
+            "--text-column and --length-column read the log's own contents, which --texts or "
+            "--lengths would replace. Give one or the other; for --texts, say --texts-column."
+        )
+    if columns and columns.renumber and columns.id_column:
+        raise InputError("--renumber drops the IDs that --id-column reads. Give one of them.")
+    trace = read_trace(source, columns, times_alone=drawn, around=window, seed=seed)
+    if window:
+        trace = cut(trace, window)
+    if rate:
+        if not trace.rate:
+            raise InputError("--rate: all the requests arrive at one instant. Use a wider window.")
+        trace = speed_up(trace, rate / trace.rate).noting("rate", f"{rate:g}")
+    if load:
+        trace = speed_up(trace, load)
+    if isinstance(contents, Lengths | Texts):
+        trace = fill(trace, contents, seed)
+    if strip_with:
+        trace = strip_texts(trace, strip_with)
+    return rescale_lengths(trace, contents) if isinstance(contents, Rescale) else trace
+
+
+def cut(trace: Trace, window: Window) -> Trace:
+    """A window that starts later than the trace is moved to time zero."""
+    settings = [f"{key}={value:.10g}" for key, value in vars(window).items() if value is not None]
+    if not settings:
+        return trace
+    first_ns = trace.requests[0].arrival_ns
+    start_ns, end_ns = first_ns + window.start_ns, first_ns + window.end_ns
+    kept = [each for each in trace.requests if start_ns <= each.arrival_ns < end_ns][: window.limit]
+    if not kept:
+        raise InputError(
+            f"no request of {trace.name} arrives in the window; the trace lasts "
+            f"{trace.duration_ns / NS_PER_S:,.1f} s. Lower --start-s, or raise --duration-s."
+        )
+    if window.start_s:
+        kept = [replace(each, arrival_ns=each.arrival_ns - kept[0].arrival_ns) for each in kept]
+    return replace(trace, requests=tuple(kept)).noting("window", ",".join(settings))
+
+
+def speed_up(trace: Trace, load: float) -> Trace:
+    """Deadlines and cancellations stay: a caller is no less patient in a busy hour."""
+    if trace.requests[-1].arrival_ns / load > MAX_TIME_NS:
+        raise InputError("the trace would last over ten years. Raise --rate or --load.")
+    requests = tuple(
+        replace(each, arrival_ns=round(each.arrival_ns / load)) for each in trace.requests
+    )
+    # The user has now set the pace, so a run must not set it again.
+    return replace(trace, requests=requests, utilisation=None).noting("load", f"{load:.6g}")
+
+
+def strip_texts(trace: Trace, counter: TokenCounter) -> Trace:
+    """Lengths in place of texts. The digest of a corpus goes too, since it could identify one."""
+    if all(each.text is None for each in trace.requests):
+        return trace
+    requests = []
+    for each in trace.requests:
+        tokens = each.tokens if each.text is None else counter.count(each.text)
+        if each.text and not tokens:
+            raise InputError(
+                f"--strip-texts: request {each.id} has no length, because its text is not valid "
+                "Unicode. Correct it, or remove the row."
+            )
+        requests.append(replace(each, text=None, tokens=tokens))
+    origin = trace.origin | {"texts": "stripped to lengths"}
+    return replace(trace, requests=tuple(requests), origin=origin)
+
+
+def rescale_lengths(trace: Trace, rule: Rescale) -> Trace:
+    if any(each.text is not None for each in trace.requests):
+        raise InputError(
+            f"--lengths {rule} changes lengths, but {trace.name} has texts. Add --strip-texts, "
+            'or set overlong = "truncate" in the manifest.'
+        )
+    requests = tuple(replace(each, tokens=rule.apply(each.tokens or 0)) for each in trace.requests)
+    return replace(trace, requests=requests).noting("lengths", str(rule))

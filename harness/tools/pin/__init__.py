@@ -1,0 +1,1 @@
+"""Writing a manifest from a model's own files: `manifest init`."""

@@ -1,0 +1,260 @@
+"""Pinning a model: for `manifest init`, or at the first use of `--manifest OWNER/NAME`."""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import tomli_w
+from rich.console import Console
+
+from harness.model.engines.registry import open_engine
+from harness.model.manifest import FORMAT, Manifest, PinnedFile, read_manifest
+from harness.model.model import Model
+from harness.report.text import say, table
+from harness.scheduling.batch import Layout
+from harness.system.engine_names import DEFAULT_ENGINE, needs_our_graphs
+from harness.system.errors import InputError
+from harness.system.outputs import own, write_atomically
+from harness.system.places import cache_folder
+from harness.tools.pin.infer import Inferred, infer, name_of
+from harness.tools.pin.settings import Setting
+from harness.tools.pin.source import open_source
+
+_SHOWN_DEFAULTS = ("tolerance", "threads", "inter_op_threads", "spinning", "warmups")
+_MOST_POINTS = 1
+RECALL_AT_10: dict[str, tuple[float, float]] = {
+    # all-MiniLM-L6-v2
+    "53aa51172d142c89d9012cce15ae4d6cc0ca6895895114379cacb4fab128d9db": (99.0, 99.0),
+    # e5-small-v2
+    "45bfa60070649aae2244fbc9d508537779b93b6f353c17b0f95ceccb1c5116c1": (99.7, 99.7),
+    # paraphrase-multilingual-MiniLM-L12-v2
+    "eaa086f0ffee582aeb45b36e34cdd1fe2d6de2bef61f8a559a1bbc9bd955917b": (96.6, 96.5),
+    # all-mpnet-base-v2
+    "78c0197b6159d92658e319bc1d72e4c73a9a03dd03815e70e555c5ef05615658": (99.0, 99.1),
+    # granite-embedding-small-english-r2
+    "dcbfaf2ee50d358763cbc0c08e5b045ecbf6aeb02dc0e86ffb910029bf9ebb5f": (99.5, 99.4),
+    # distilbert-base-uncased
+    "5e3f1108e3cb34ee048634875d8482665b65ac713291a7e32396fb18f6ff0063": (96.1, 95.7),
+    # roberta-base
+    "5bde1d28afb363d0103324efeb5afc8b2b397fe5e04beabb9b1ef355255ade81": (36.3, 35.6),
+    # xlm-roberta-base
+    "6fd4797bc397c3b8b55d6bb5740366b57e6a3ce91c04c77f22aafc0c128e6feb": (24.4, 22.5),
+}
+"""By the weights' SHA-256: percent in float32 and in int8, from benchmarks/models.py."""
+_LONGEST_TRIAL = 512  # Attention over a limit of 32,768 tokens would take minutes.
+_HARMLESS = ("Assumed prefix:", "Assumed max_length:")
+"""A prompt has a rule of its own, and a text that is over the limit is refused."""
+
+
+def as_toml(inferred: Inferred, folder: Path) -> bytes:
+    """Local files are named from `folder`, where the manifest will lie."""
+    manifest = inferred.manifest
+    parts = [_comment(f" that {assumption}") for assumption in inferred.assumptions]
+    parts += [tomli_w.dumps({"format": FORMAT, "name": manifest.name}), "\n"]
+    for key, setting in inferred.settings.items():
+        if setting.assumed:
+            parts.append(_comment(f" {key}: {setting.origin}"))
+        if key not in ("prompts", "added_tokens"):
+            parts.append(tomli_w.dumps({key: setting.value}))
+    rest = {key: getattr(manifest, key) for key in _SHOWN_DEFAULTS}
+    tables = {
+        "prompts": manifest.prompts,
+        "added_tokens": msgspec.to_builtins(manifest.added_tokens),
+        "model": _table(manifest.model, folder),
+        "config": manifest.config and _table(manifest.config, folder),
+        "dense": [_table(module, folder) for module in manifest.dense],
+        "tokenizer": _table(manifest.tokenizer, folder),
+    }
+    rest |= {name: table for name, table in tables.items() if table}
+    return "".join([*parts, "\n", tomli_w.dumps(rest)]).encode()
+
+
+def _table(pinned: PinnedFile, folder: Path) -> dict[str, Any]:
+    table: dict[str, Any] = msgspec.to_builtins(pinned)
+    return table if pinned.repository else table | {"file": os.path.relpath(pinned.file, folder)}
+
+
+def _comment(rest: str) -> str:
+    return f"# Assumed{rest.encode('unicode_escape').decode()}.\n"
+
+
+def int8_note(manifest: Manifest) -> str:
+    advice = "`batch-budget verify --retrieval` measures it on your own data."
+    if manifest.quantize != "int8-per-token" or manifest.model.sha256 not in RECALL_AT_10:
+        return f"What int8 costs this model in recall has not been measured; {advice}"
+    exact, rounded = RECALL_AT_10[manifest.model.sha256]
+    figures = f"on XQuAD, recall@10 is {rounded:.1f}% in int8 and {exact:.1f}% in float32"
+    if exact - rounded > _MOST_POINTS:
+        return f"Int8 costs this model more than a point of recall: {figures}. Prefer float32."
+    return f"Int8 costs this model less than a point of recall: {figures}."
+
+
+@dataclass(frozen=True)
+class WrittenManifest:
+    path: Path
+    manifest: Manifest
+    settings: dict[str, Setting]
+    notes: list[str]
+    doubts: list[str]
+    """Those of the notes that are assumptions."""
+    dimensions: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "path": str(self.path),
+            "digest": self.manifest.digest,
+            "dimensions": self.dimensions,
+            "manifest": self.manifest.as_dict(),
+            "origins": {key: setting.origin for key, setting in self.settings.items()},
+            "assumed": [key for key, setting in self.settings.items() if setting.assumed],
+            "notes": self.notes,
+            "doubts": self.doubts,
+        }
+
+
+def pin(
+    model: str,
+    *,
+    out: Path | None = None,
+    force: bool = False,
+    revision: str | None = None,
+    onnx_file: str | None = None,
+    settings_from: str | None = None,
+    given: Mapping[str, object] = {},
+    engine: str = DEFAULT_ENGINE,
+) -> WrittenManifest:
+    """Write a manifest for a repository or a folder. `given` holds flags, by manifest key."""
+    source = open_source(model, revision)
+    out = out or Path(f"{name_of(source)}.toml")
+    with own(out, force):
+        inferred = infer(source, onnx_file, settings_from, given, not needs_our_graphs(engine))
+        manifest = inferred.manifest
+        dimensions, difference = _try(manifest, engine)
+        write_atomically(out, as_toml(inferred, out.resolve().parent))
+    doubts = [f"Assumed that {each}." for each in inferred.assumptions]
+    notes = [*inferred.notes, *doubts]
+    if manifest.quantize:
+        notes.append(int8_note(manifest))
+    if difference > manifest.tolerance:
+        notes.append(
+            f"In a trial batch a vector differed from its one-by-one value by {difference:.2g}, "
+            f"above the tolerance of {manifest.tolerance:g}: expect `verify` to fail."
+        )
+    return WrittenManifest(out, manifest, inferred.settings, notes, doubts, dimensions)
+
+
+def parse_prompts(flags: list[str]) -> dict[str, str]:
+    """From --prompt NAME=TEXT."""
+    prompts: dict[str, str] = {}
+    for flag in flags:
+        name, equals, text = flag.partition("=")
+        if not (name and equals) or name in prompts:
+            raise InputError(
+                f"--prompt {flag!r}: give NAME=TEXT, as in 'query=query: ', and each name once."
+            )
+        prompts[name] = text
+    return prompts
+
+
+def _try(manifest: Manifest, name: str) -> tuple[int, float]:
+    """The vectors' size, and how far a padded batch is from one by one."""
+    model = Model(manifest)
+    tokenizer, engine = model.tokenizer, open_engine(model, spec=name)
+    longest = min(manifest.max_length, _LONGEST_TRIAL)
+    (tokens,) = tokenizer.encode(["a b c"])
+    ids = tokens.ids if tokens.refusal is None else tokenizer.encode([""])[0].ids
+    rows = [ids, np.pad(ids, (0, longest - min(len(ids), longest)), mode="edge")]
+    if engine.takes_texts:
+        rows = [engine.input(engine.row(each)) for each in tokenizer.encode(["a", "a b c"])]
+    alone, together = (engine.encode(rows, how) for how in (Layout.own(), Layout.longest()))
+    if not np.isfinite([alone, together]).all():
+        raise InputError(f"{manifest.name} gave NaN or infinite vectors. Try another --onnx-file.")
+    return alone.shape[1], float(np.abs(alone - together).max())
+
+
+def manifest_of(repository: str, any_architecture: bool = False) -> Path:
+    """The repository's manifest. Only the first use needs the network."""
+    path = _path_of(repository)
+    if not path.is_file():
+        _pin(repository, path, any_architecture)
+    _repeat_assumptions(repository, path)
+    return path
+
+
+def refuse_assumptions(repository: str) -> None:
+    """Refuse a pinned repository whose files leave open which vector a text gets."""
+    found = [line for line in _assumptions(_path_of(repository)) if not line.startswith(_HARMLESS)]
+    if found:
+        raise InputError(
+            f"the files of {repository} do not settle its vectors. {' '.join(found)} Write a "
+            f"manifest with `batch-budget manifest init {repository}`, check it against the "
+            "model's card, and give that file as the manifest."
+        )
+
+
+def _path_of(repository: str) -> Path:
+    return cache_folder() / "manifests" / f"{repository.replace('/', '--')}.toml"
+
+
+def _assumptions(path: Path) -> list[str]:
+    lines = path.read_text("utf-8", "replace").split("\n")
+    return [line.removeprefix("# ") for line in lines if line.startswith("# Assumed")]
+
+
+def _pin(repository: str, path: Path, any_architecture: bool) -> None:
+    from harness.model.tokenizer import Tokenizer
+    from harness.tools.pin.infer import infer
+    from harness.tools.pin.source import open_repository
+
+    source = open_repository(repository)
+    inferred = infer(source, any_architecture=any_architecture)
+    Tokenizer(inferred.manifest)  # A manifest that cannot tokenise is not worth keeping.
+    write_atomically(path, as_toml(inferred, path.parent))
+    lines = [f"Pinned {inferred.manifest.model.file} of {repository} at commit {source.revision}:"]
+    for key, setting in inferred.settings.items():
+        origin = "assumed" if setting.assumed else setting.origin
+        lines.append(f"  {key} = {json.dumps(setting.value, ensure_ascii=False)} ({origin})")
+    lines += inferred.notes
+    lines.append(f"Kept as {path}. For other settings: batch-budget manifest init {repository}")
+    print("\n".join(lines), file=sys.stderr)
+
+
+@cache
+def _repeat_assumptions(repository: str, path: Path) -> None:
+    """Once in each process: its comments are its assumptions, and nobody reads them in a cache."""
+    for line in _assumptions(path):
+        if not (line.startswith("Assumed prefix:") and read_manifest(path).needs_prompt_name):
+            print(f"{repository}: {line}", file=sys.stderr)
+
+
+def show_pinned(console: Console, pinned: Mapping[str, Any]) -> None:
+    manifest, origins, assumed = pinned["manifest"], pinned["origins"], pinned["assumed"]
+    values = {key: json.dumps(manifest[key], ensure_ascii=False) for key in origins}
+    rows = [(key, values[key], "assumed" if key in assumed else origins[key]) for key in origins]
+    files = [(key, manifest[key]) for key in ("model", "config", "tokenizer") if key in manifest]
+    for key, file in (*files, *(("dense", module) for module in manifest.get("dense", ()))):
+        place = f"commit {file['revision'][:12]}" if "revision" in file else "the folder"
+        rows.append((key, file["file"], place))
+    console.print(table(("Key", "Value", "From"), rows, left=3))
+    console.print()
+    for note in pinned["notes"]:
+        say(console, note, "yellow" if note in pinned["doubts"] else "")
+    for key in assumed:
+        say(console, f"Could not infer {key}, and assumed {values[key]}: {origins[key]}.", "yellow")
+    path = shlex.quote(pinned["path"])
+    first = f"Check {', '.join(assumed)} against the model's card, then run" if assumed else "Next"
+    say(
+        console,
+        f"Wrote {path}, for vectors of {pinned['dimensions']} dimensions. "
+        f"{first}: batch-budget verify --manifest {path}",
+        "bold",
+    )

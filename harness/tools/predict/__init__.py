@@ -1,0 +1,1 @@
+"""Predicting with a cost model: `calibrate` and `simulate`."""

@@ -1,0 +1,152 @@
+"""What `run` would measure, predicted; and on request, that prediction against real replays."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+from typing import cast
+
+from msgspec.structs import replace
+
+from harness.measuring.commands.command import Command, manifest_of, trace_of
+from harness.measuring.commands.experiment import Experiment, at_own_load
+from harness.measuring.commands.rounds import conclude
+from harness.measuring.display.article import POLICIES
+from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.runs import Run, trusted, typical
+from harness.measuring.options import Options
+from harness.measuring.records.result import Plan, finite
+from harness.measuring.records.store import REPLAYS
+from harness.measuring.trials.model_runner import measuring
+from harness.measuring.trials.runner import Simulator
+from harness.measuring.trials.workload import Workload, stage
+from harness.measuring.verdict.summary import Summary
+from harness.model.cost import read_cost_model
+from harness.model.model import load_manifest
+from harness.scheduling.cost import batch_ns
+from harness.scheduling.loading import load_policy
+from harness.scheduling.policy import Policy
+from harness.scheduling.specs import split_contender
+from harness.tool_table import tool_module
+from harness.tools.predict.bound import add_bounds
+from harness.tools.predict.calibrate import SECONDS, find_cost_model
+from harness.tools.predict.record import PREDICTIONS, Prediction, Range, Replayed
+from harness.traces.trace import Trace
+
+_SEEDS = 5
+_P50, _P95 = Objective("p50").of, Objective("p95").of
+
+
+@Command
+def simulate(experiment: Experiment, options: Options) -> Summary:
+    """Predict what `run` would measure, on a virtual clock."""
+    trace, specs = trace_of(options), options.policies or POLICIES
+    if options.vary:
+        make_runner = partial(simulator, experiment, options)
+        return cast(
+            Summary, tool_module("sweep.run").sweep(experiment, options, trace, make_runner)
+        )
+    runner = simulator(experiment, options)
+    return simulate_on(experiment, runner, specs, trace, options.load, options.validate)
+
+
+def simulator(
+    experiment: Experiment, options: Options, calibration_s: float = SECONDS
+) -> Simulator:
+    for spec in options.policies:  # A mistyped one should not have to wait for a calibration.
+        policy, own = split_contender(spec) if isinstance(spec, str) else (spec, None)
+        load_policy(policy)
+        if own and own.manifest:
+            load_manifest(own.manifest)
+    find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
+    lineup = experiment.lineup(manifest_of(options), find_cost)
+    engine, path = lineup.engine(), options.cost_model
+    return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))
+
+
+def simulate_on(
+    experiment: Experiment,
+    runner: Simulator,
+    specs: Sequence[str | Policy],
+    trace: Trace,
+    load: float,
+    validate: bool,
+) -> Summary:
+    experiment = experiment.with_policies(runner, specs)
+    workload = at_own_load(experiment, runner, trace, load)
+    summary = dataclasses.replace(experiment, folder=None).conduct(runner, [workload])
+    result, predictions = summary.result, []
+    for number, contender in enumerate(summary.contenders):
+        runs = contender.runs
+        p95_ms = [run.metrics.latency_ms.p95 for run in runs]
+        error = runner.cost(contender.info).error
+        for scale in (1 / (1 + error), 1 + error):
+            skewed = runner.run(experiment.plan, workload, number, experiment.plan.seed, scale)
+            p95_ms.append(skewed.metrics.latency_ms.p95)
+        predictions.append(
+            Prediction(
+                policy=number,
+                utilisation=typical(runs, lambda metrics: metrics.utilisation) or 0.0,
+                p50_ms=finite(typical(runs, _P50)),
+                p95_ms=finite(typical(runs, _P95)),
+                p95_range_ms=_range(p95_ms),
+            )
+        )
+    add_bounds(result, runner, [workload])
+    PREDICTIONS.put(result, predictions)
+    runs = [run for contender in summary.contenders for run in contender.runs]
+    if validate:
+        experiment.save(result)
+        real = _replay(experiment, runner, trace, workload).contenders
+        predictions[:] = [
+            replace(found, replayed=_replayed(own.runs, runner, experiment.plan, workload))
+            for found, own in zip(predictions, real, strict=True)
+        ]
+    return conclude(result, experiment.save, runs)
+
+
+def _replay(
+    experiment: Experiment, runner: Simulator, trace: Trace, simulated: Workload
+) -> Summary:
+    """The same trials for real, stored as a result of their own inside the prediction's folder."""
+    real, scenario = measuring(runner, experiment.plan), simulated.scenario
+    workload = stage(
+        real.admit(trace),
+        simulated.conditions,
+        load=scenario.load,
+        utilisation=scenario.utilisation,
+    )
+    folder = experiment.folder and experiment.folder / REPLAYS
+    return dataclasses.replace(experiment, kind="run", folder=folder).conduct(real, [workload])
+
+
+def _replayed(runs: Sequence[Run], runner: Simulator, plan: Plan, workload: Workload) -> Replayed:
+    model = runner.cost(plan.policies[runs[0].trial.policy])
+    drift, corrected = None, []
+    if model.yardstick_ns:
+        drift = fmean(run.trial.yardstick_ns or 0 for run in trusted(runs)) / model.yardstick_ns
+        seeds = [plan.seed * 1000 + round_ for round_ in range(plan.repeats or _SEEDS)]
+        corrected = [runner.run(plan, workload, runs[0].trial.policy, s, drift) for s in seeds]
+    p50, p95 = ([figure(run.metrics) for run in trusted(runs)] for figure in (_P50, _P95))
+    ran = [(b, run) for run in trusted(runs) for b in run.trial.batches or () if b.busy_ns]
+    modelled_ns = fmean(model.noise) * sum(
+        batch_ns(model, [run.scenario.length[i] for i in b.members], b.shape) for b, run in ran
+    )
+    return Replayed(
+        cost_ratio=sum(batch.busy_ns for batch, _ in ran) / modelled_ns if ran else None,
+        p50_ms=finite(typical(runs, _P50)),
+        p95_ms=finite(typical(runs, _P95)),
+        p50_range_ms=_range(p50),
+        p95_range_ms=_range(p95),
+        drift=drift,
+        corrected_p50_ms=finite(typical(corrected, _P50)),
+        corrected_p95_ms=finite(typical(corrected, _P95)),
+        valid_runs=sum(run.valid for run in runs),
+        vectors_equal=all(run.vectors_equal for run in runs),
+    )
+
+
+def _range(figures: Sequence[float | None]) -> Range:
+    """A run in which no request is counted has no figure."""
+    known = [figure for figure in figures if figure is not None]
+    return finite(min(known, default=None)), finite(max(known, default=None))

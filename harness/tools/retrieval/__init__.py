@@ -1,0 +1,1 @@
+"""Scoring retrieval under each policy and each change of contract: `--retrieval`."""

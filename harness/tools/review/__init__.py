@@ -1,0 +1,1 @@
+"""Taking policies through the four release gates."""

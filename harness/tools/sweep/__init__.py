@@ -1,0 +1,1 @@
+"""Trying every combination of some values: `--vary`."""

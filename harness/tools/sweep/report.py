@@ -1,0 +1,196 @@
+"""A sweep's verdict and its tables."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from harness.measuring.display.document import run_document
+from harness.measuring.display.tables import STATUS_WORDS
+from harness.measuring.given_options import repeat_command
+from harness.measuring.metrics.objective import Objective, limits_on
+from harness.measuring.metrics.runs import Run
+from harness.measuring.records.result import Result
+from harness.measuring.verdict.answer import (
+    NOTHING_TO_RUN,
+    cost_of,
+    under,
+    unfinished_fields,
+    what_to_run,
+)
+from harness.measuring.verdict.summary import Summary, Tool
+from harness.report.page import Block, Fields, Place, Section, grid
+from harness.report.text import NOTHING, joined, per_second
+from harness.system.messages import counted
+from harness.tools.predict.record import BOUNDS
+from harness.tools.predict.report import as_multiple, bound_of, distance
+from harness.tools.sweep.charts import sweep_gallery
+from harness.tools.sweep.points import (
+    SWEEP,
+    Point,
+    crossovers,
+    decide_sweep,
+    spelled,
+    sweep_values,
+    swept,
+)
+
+_P95, _PADDING = Objective("p95"), Objective("padding")
+_ROWS_IN_BRIEF, _BEST_ROWS, _CROSSOVERS_IN_BRIEF = 30, 12, 6
+
+
+def is_long(summary: Summary) -> bool:
+    return len(swept(summary).points) > _ROWS_IN_BRIEF
+
+
+def every_point(summary: Summary) -> Iterator[Block]:
+    """By contest, and each point once, though it may stand in several."""
+    found = swept(summary)
+    rows = {id(p): p for cell, _ in found.contests for p in found.points if p.meets(cell)}
+    yield _table(summary, "", list(rows.values()))
+
+
+def best_points(summary: Summary) -> Iterator[Block]:
+    contests = swept(summary).contests
+    each = max(_BEST_ROWS // len(contests), 1)
+    best = {id(point): point for _, rivals in contests for point in rivals[:each]}
+    where = f" at each {' and '.join(contests[0][0])}" if contests[0][0] else ""
+    title = f"The best {each}{where}, of {len(swept(summary).points):,} points"
+    yield _table(summary, title.replace("best 1 ", "best "), list(best.values()))
+
+
+def _table(summary: Summary, title: str, points: list[Point]) -> Block:
+    result, objective = summary.result, summary.objective
+    names = sweep.varied if (sweep := SWEEP.of(result)) else ()
+
+    limited = [*limits_on(result.plan.limits, result.scenarios[0])]
+
+    def value(name: str) -> Callable[[Point], str]:
+        return lambda point: spelled(point.values.get(name, NOTHING))
+
+    def figure(which: Objective) -> Callable[[Point], str]:
+        return lambda point: which.cell(point.figure(which))
+
+    columns: dict[str, Callable[[Point], str]] = {
+        "policy": lambda point: point.policy,
+        **{name: value(name) for name in names},
+        **({"requests a second": lambda p: per_second(p.rate_per_s)} if "load" in names else {}),
+        **{
+            each.name + f", {each.unit}" * (not each.is_counted): figure(each)
+            for each in dict.fromkeys(
+                [objective, *limited[:2], _P95, Objective("p50"), _PADDING][: 4 + len(limited[:1])]
+            )
+        },
+    }
+    if BOUNDS.of(result):
+        columns["p95 / bound"] = lambda point: as_multiple(distance(result, point.runs, _P95))
+    if result.plan.limits or not all(point.holds for point in points):
+        columns["gates"] = lambda point: STATUS_WORDS[point.holds]
+    return grid(title, points, columns)
+
+
+def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iterator[Block]:
+    """Those of the contenders that lead somewhere come first."""
+    found, plan = swept(summary), summary.result.plan
+    leaders = {rivals[0].label for _, rivals in found.contests}
+    crossed = sorted(
+        crossovers(found, plan.min_gain),
+        key=lambda each: (-len({each.ahead_below, each.ahead_above} & leaders), each.load),
+    )
+    if not crossed:
+        return
+    first = found.points[0]
+    per_load = (first.rate_per_s or 0) / float(first.values.get("load") or 1)
+    shown = crossed[: most or 100]
+    part = f" ({len(shown)} of {len(crossed):,})" * (len(shown) < len(crossed))
+    yield grid(
+        f"Crossovers{part}, where a lead of over {plan.min_gain:.0%} changes sides",
+        shown,
+        {
+            "ahead below": lambda each: each.ahead_below,
+            "ahead above": lambda each: each.ahead_above,
+            "near load": lambda each: f"{each.load:.3g}",
+            "requests a second": lambda each: per_second(each.load * per_load),
+            "between": lambda each: " and ".join(map(spelled, each.between)),
+        },
+        left=2,
+    )
+
+
+def _explain(summary: Summary) -> Fields:
+    found, objective = swept(summary), summary.objective
+    if not all(each.timed_runs for each in summary.contenders):
+        return unfinished_fields(summary)
+    best, *others = found.ranking
+    points = [point for point in found.points if point.label == best.label]
+    size = counted(len(found.points), "point")
+    if found.chosen is None:
+        why = f"None of the {size} holds the limits with right vectors."
+        step = "Try lower loads, or more workers."
+        sure = f"No setting of {joined(list(dict.fromkeys(p.policy for p in found.points)))} did."
+        return Fields(NOTHING_TO_RUN, why, sure, "Any of these settings would fail a gate.", step)
+    leads = [
+        point for _, (point, *_) in found.contests if point.label == best.label and point.holds
+    ]
+    at = max(leads or [p for p in points if p.holds], key=lambda point: point.rate_per_s or 0)
+    why = " ".join(under(summary, each, objective) for each in (best, *others[:1]))
+    if others and len(points) > 1:
+        rates = [point.rate_per_s or 0 for point in leads]
+        span = " to ".join(dict.fromkeys(per_second(end(rates, default=0)) for end in (min, max)))
+        where = (
+            "every rate" if len(leads) == len(points) else f"{len(leads)} of {len(points)} rates"
+        )
+        why = f"{best.label} ranks first over all {len(points)} rates together."
+        why += f" {best.label} also leads at {where}, at {span} requests a second." if leads else ""
+    sure = f"A sweep proves no winner, since {best.label} was picked from {size} after the fact."
+    if missed := [point for point in points if not point.holds]:
+        sure += (
+            f" {best.label} fails a gate at {per_second(missed[0].rate_per_s)} requests a second."
+        )
+    # The first contender sets the scale of a load, so it comes first again.
+    rivals = dict.fromkeys([summary.contenders[0], best, *others[: 1 if best.number == 0 else 0]])
+    more = [word for each in rivals for word in ("--policy", each.info.spec)]
+    more += ["--load", spelled(at.values["load"])] if "load" in at.values else []
+    step = repeat_command(summary.result, "run", ["vary", "policies", "repeats"], more)
+    return Fields(what_to_run(summary), why, sure, cost_of(summary, best), step)
+
+
+def _columns(result: Result, run: Run) -> dict[str, Any]:
+    sweep = SWEEP.of(result)
+    return dict.fromkeys(sweep.varied) | sweep_values(sweep, run) if sweep else {}
+
+
+def _document(summary: Summary) -> dict[str, Any]:
+    result, found = summary.result, swept(summary)
+
+    def entry(point: Point) -> dict[str, Any]:
+        bound = bound_of(result, point.runs[0])
+        return {
+            "policy": point.policy,
+            "spec": point.spec,
+            "values": point.values,
+            "rate_per_s": point.rate_per_s,
+            "passed": point.holds,
+            "bound": bound and {"p50_ms": bound.p50_ms, "p95_ms": bound.p95_ms},
+            "runs": list(map(run_document, point.runs)),
+        }
+
+    crossed = list(crossovers(found, result.plan.min_gain))
+    return {"sweep": list(map(entry, found.points)), "crossovers": crossed}
+
+
+TOOL = Tool(
+    parts=[SWEEP],
+    compares=False,
+    decide=decide_sweep,
+    explain=_explain,
+    sections=[
+        Section(every_point, Place.FIRST_SCREEN | Place.FULL, lambda s: not is_long(s)),
+        Section(best_points, Place.FIRST_SCREEN, is_long),
+        Section(every_point, Place.DETAIL, is_long),
+        Section(crossings, Place.FIRST_SCREEN),
+        Section(partial(crossings, most=None), Place.DETAIL),
+    ],
+    gallery=sweep_gallery,
+    document=_document,
+    columns=_columns,
+)

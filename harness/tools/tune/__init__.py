@@ -1,0 +1,1 @@
+"""Choosing a policy, workers and threads, and promising a rate."""

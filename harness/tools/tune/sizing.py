@@ -1,0 +1,239 @@
+"""Finding the rate that one replica of `tune`'s choice holds: predicted, and then served."""
+
+import dataclasses
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+
+from msgspec.structs import replace
+
+from harness.measuring.metrics.objective import latency_limits
+from harness.measuring.metrics.runs import Run, assess, disturbances
+from harness.measuring.records.result import Plan, finite, offered_per_s
+from harness.measuring.trials.health import HealthMeter
+from harness.measuring.trials.loads import LoadSearch, capacity_per_s
+from harness.measuring.trials.runner import Runner
+from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
+from harness.measuring.verdict.gates import against_limits, first_failure
+from harness.scheduling.limits import Limits
+from harness.scheduling.request import NS_PER_MS, NS_PER_S
+from harness.scheduling.trial import Trial
+from harness.serving.batcher import Replica
+from harness.system.cpus import measured_cpus, split_cpus
+from harness.system.errors import HarnessError
+from harness.system.messages import Observer, unheard
+from harness.tools.capacity.capacity import predict_capacity
+from harness.tools.predict.replica import ReplicaSimulator
+from harness.tools.predict.replica_cost import has_http
+from harness.tools.tune.promise import find_edge, promise
+from harness.tools.tune.record import Offer, Served, Sizing
+from harness.traces.trace import Trace, part
+
+_WEIGHED = 32
+_RUN_SHARE = 0.6
+"""Of `--replay-s`: about how long a run at the edge lasts. Short runs miss a trace's bursts."""
+_LEAST_REQUESTS = 100
+_WARM_UP_REQUESTS = 24
+_LEAST_SLACK_MS = 250
+_BACKLOG_SHARE = 0.1
+"""A replica that is still at work for this much longer than the traffic lasted has not kept up."""
+
+
+def window_of(runner: Runner, plan: Plan, whole: TokenisedTrace, size: int) -> Trace:
+    """About `size` requests in whole calls, with each class that has a limit, and usual lengths."""
+    trace = whole.trace
+    requests, total = trace.requests, len(trace.requests)
+    if 3 * size > 2 * total:
+        return _repeated(trace, max(round(size / total), 1))
+    near = runner.admit(part(trace, 0, total := min(total, 8 * size)))
+    classes = stage(near, plan.conditions).scenario.class_name
+    judged = {figure.class_name for figure in latency_limits(plan.limits)} & set(classes)
+    calls = [request.call or n for n, request in enumerate(requests[:total])]
+    cuts = [0, *(n for n in range(1, total) if calls[n] != calls[n - 1]), total]
+    spans = [
+        (start, stop)
+        for start in cuts[:: len(cuts) // _WEIGHED + 1]
+        if (stop := next((n for n in cuts if n >= start + size), 0))
+        and judged <= set(classes[start:stop])
+        and requests[start].arrival_ns < requests[stop - 1].arrival_ns
+    ]
+    if not spans:
+        return window_of(runner, plan, whole, 2 * size)
+    usual = fmean(whole.lengths)
+    return part(trace, *min(spans, key=lambda s: abs(fmean(near.lengths[slice(*s)]) - usual)))
+
+
+def opening(runner: Runner, workload: Workload, duration_ns: float) -> Workload:
+    """The whole, if its opening would lack one of its classes."""
+    scenario = workload.scenario
+    size = bisect_right(scenario.arrival_ns, duration_ns)
+    if size == len(scenario.id) or set(scenario.class_name[:size]) != set(scenario.class_name):
+        return workload
+    tokenised = runner.admit(part(workload.tokenised.trace, 0, size))
+    return stage(tokenised, workload.conditions, load=scenario.load)
+
+
+def _repeated(trace: Trace, times: int) -> Trace:
+    instants = len(set(trace.arrival_ns))
+    period_ns = math.ceil(trace.duration_ns * instants / (instants - 1))
+    requests = (
+        dataclasses.replace(
+            each,
+            id=f"{turn} {each.id}",
+            arrival_ns=each.arrival_ns + turn * period_ns,
+            call=each.call and f"{turn} {each.call}",
+        )
+        for turn in range(times)
+        for each in trace.requests
+    )
+    return dataclasses.replace(trace, requests=tuple(requests))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizer:
+    plan: Plan
+    policy: int
+    runner: ReplicaSimulator
+    sample: TokenisedTrace
+    """The traffic that a promise is about."""
+    held_out: Trace
+    own: Workload
+    """The held-out traffic at its own rate, as the finalists met it."""
+    replay_s: float
+
+    def predicted(self) -> Sizing:
+        once, replica = replace(self.plan, repeats=1), self.runner.replica
+        rate = predict_capacity(once, self.runner, self.sample, self.policy, False).rate_per_s
+        runs = [self.runner.run(self.plan, self.own, self.policy, seed) for seed in range(3)]
+        return Sizing(
+            policy=self.policy,
+            rate_per_s=rate,
+            target_rate_per_s=None,
+            replicas=None,
+            predicted_rate_per_s=rate,
+            predicted_ms=[finite(ms) for _, ms, _ in against_limits(self.plan.limits, runs)],
+            front_rss_mb=replica.front_rss_mb if replica else None,
+        )
+
+    def served(self, predicted: Sizing, folder: Path, observer: Observer) -> Sizing:
+        """On the server that `serve --from folder` starts, if there can be one."""
+        if not has_http():
+            return replace(predicted, not_served="the server needs the 'http' extra")
+        from harness.tools.predict.loopback import Client, measured_prompt, serving
+
+        conditions = self.plan.conditions_of(self.policy)
+        server_cpus, client_cpus = split_cpus(conditions.workers * conditions.threads)
+        shared, cpus = server_cpus == client_cpus, measured_cpus(server_cpus)
+        confined = dataclasses.replace(self, runner=self.runner.changed(cpus))
+        own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
+        tick = observer.during("confirming on the real server")
+        observer.note("Confirming the choice on the real server, over HTTP on loopback.")
+        prompt_name = measured_prompt(own.model.manifest)
+        make = partial(Replica.from_result, folder, prompt_name=prompt_name, warn=unheard)
+        try:
+            with serving(make, server_cpus, tick) as server:
+                client = Client(server, own.model, client_cpus, tick)
+                machine = HealthMeter(server.front)
+                rate, found = confined.confirm(
+                    predicted.rate_per_s,
+                    client.offer,
+                    lambda: shared * client.used_cpus / cpus.time,
+                )
+                busy = disturbances(machine.health(()), len({*server_cpus, *client_cpus}))
+                front_rss_mb = server.front_rss_mb
+        except HarnessError as error:
+            return replace(predicted, not_served=f"the server failed: {str(error).rstrip('.')}")
+        found = replace(
+            found, server_cpus=server_cpus, client_cpus=client_cpus, disturbed=bool(busy)
+        )
+        return replace(
+            predicted, basis="served", rate_per_s=rate, served=found, front_rss_mb=front_rss_mb
+        )
+
+    def confirm(
+        self,
+        predicted_per_s: float | None,
+        offer: Callable[[Workload], Trial],
+        clients_share: Callable[[], float],
+    ) -> tuple[float | None, Served]:
+        """The promise. `clients_share` is what the last run's client took of the server's CPUs."""
+        plan, runner, own_s = self.plan, self.runner, self.own.scenario.duration_ns / NS_PER_S
+        trace = self.held_out if self.held_out.duration_ns else self.sample.trace
+        own_per_s = offered_per_s(trace.arrival_ns) * self.own.scenario.load
+        start, sample, info = predicted_per_s or own_per_s, self.sample, plan.policies[self.policy]
+        size = max(start * self.replay_s * _RUN_SHARE, min(_LEAST_REQUESTS, start * self.replay_s))
+        window = runner.admit(window_of(runner, plan, sample, max(round(size), 2)))
+        slack_ns, offers = self._slowest_ns(window, start / 10), list[Offer]()
+
+        def real(workload: Workload) -> Run:
+            met = runner.as_met_by(workload, info)[1]
+            trial = offer(met)
+            trial.policy = self.policy
+            return assess(plan, met.scenario, trial)
+
+        def simulated(stretch: TokenisedTrace, rate: float, scale: float = 1) -> bool:
+            workload = self._staged(stretch, rate, slack_ns)
+            return self._holds(runner.run(plan, workload, self.policy, plan.seed, scale))
+
+        expected = _highest(partial(simulated, window), start) or start
+        longest_ns = 2 * len(window.rows) / expected * NS_PER_S
+
+        def holds(rate: float) -> bool:
+            workload = opening(runner, self._staged(window, rate, slack_ns), longest_ns)
+            offers.append(Offer(rate, self._holds(real(workload))))
+            return offers[-1].held
+
+        warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
+        real(stage(warm_up, plan.conditions, load=start / offered_per_s(sample.trace.arrival_ns)))
+        own_runs = [real(self.own)]
+        edge = find_edge(holds, expected)
+        rate = None
+        if any(each.held for each in offers):
+            # The simulator, made to agree with these runs, says where the edge lies for the whole
+            # sample. A rate that is kept up for ever cannot be above the greatest throughput.
+            lasting = edge
+            if scale := _highest(partial(simulated, window, edge), 1):
+                agreeing = runner.changed(runner.cpus, scale)
+                top = capacity_per_s(agreeing, sample, info, plan.conditions)
+                lasting = min(_highest(partial(simulated, sample, scale=scale), edge) or edge, top)
+            rate = promise(holds, edge, lasting / edge / (1 - min(clients_share(), 0.5)))
+        # Apart from the first, so that one slow spell does not set the figures.
+        own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
+        figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
+        return rate, Served(
+            server_cpus=[],
+            client_cpus=[],
+            own_rate_per_s=len(self.own.scenario.id) / own_s if own_s else own_per_s,
+            held_own_rate=first_failure(self.plan.limits, own_runs) is None,
+            latency_ms=[finite(median(ms for _, ms, _ in each)) for each in figures],
+            edge_per_s=rate and edge,
+            offers=offers,
+            disturbed=False,
+        )
+
+    def _staged(self, window: TokenisedTrace, rate: float, slack_ns: float) -> Workload:
+        load = rate / offered_per_s(window.trace.arrival_ns)
+        drain_ns = slack_ns + _BACKLOG_SHARE * window.trace.duration_ns / load
+        return stage(
+            window, replace(self.plan.conditions, drain_ms=drain_ns / NS_PER_MS), load=load
+        )
+
+    def _holds(self, run: Run) -> bool:
+        limits = self.plan.limits or Limits()
+        return first_failure(limits, [run]) is None
+
+    def _slowest_ns(self, window: TokenisedTrace, rate: float) -> float:
+        """How long a request may take with no backlog to blame."""
+        load = rate / offered_per_s(window.trace.arrival_ns)
+        workload = stage(window, self.plan.conditions, load=load)
+        run = self.runner.run(self.plan, workload, self.policy, self.plan.seed)
+        slowest_ms = run.metrics.completed_only_latency_ms.max or 0
+        return max(2 * slowest_ms, _LEAST_SLACK_MS) * NS_PER_MS
+
+
+def _highest(holds: Callable[[float], bool], near: float) -> float | None:
+    search = LoadSearch(start=near, lowest=near / 20, highest=near * 20, step=1.16, precision=1.02)
+    return search.run(holds)

@@ -1,0 +1,248 @@
+"""Searches configurations on one part of a trace, and judges the best on another, for real."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import accumulate, count
+
+from msgspec.structs import replace
+
+from harness.measuring.commands.command import Command, manifest_of, retrieval_task, trace_of
+from harness.measuring.commands.experiment import Experiment, at_own_load
+from harness.measuring.metrics.metrics import left_queue_ns
+from harness.measuring.metrics.objective import Objective, latency_limits
+from harness.measuring.metrics.runs import Run
+from harness.measuring.options import QUEUE, Options
+from harness.measuring.records.result import Plan, offered_per_s
+from harness.measuring.trials.loads import capacity_per_s
+from harness.measuring.trials.model_runner import ModelRunner, measuring
+from harness.measuring.trials.reference import paired_cosines
+from harness.measuring.trials.runner import Simulator
+from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
+from harness.measuring.verdict.answer import verdict
+from harness.measuring.verdict.gates import first_failure
+from harness.measuring.verdict.summary import Summary
+from harness.measuring.workers.direct import Direct
+from harness.model.manifest import Manifest
+from harness.model.model import load_manifest
+from harness.scheduling.policies.servers import Preset
+from harness.scheduling.request import NS_PER_S, SMALL_CALL
+from harness.system.errors import InputError
+from harness.tools.predict.replica import ReplicaSimulator
+from harness.tools.predict.replica_cost import whole_replica
+from harness.tools.predict.simulate import simulator
+from harness.tools.tune.record import TUNING, Candidate, ContractChange, Sizing, Tuning
+from harness.tools.tune.search import (
+    SearchSetup,
+    finalists,
+    front,
+    judges,
+    may_lead_by_luck,
+    place,
+    plainest,
+    search,
+)
+from harness.tools.tune.sizing import Sizer
+from harness.tools.tune.space import families
+from harness.traces.trace import Trace, busiest_stretch, densest_requests, part
+
+SEARCHED_REQUESTS = 20_000
+CALIBRATION_S = 20
+"""Shorter than `calibrate`'s: there are several, and real replays have the last word."""
+_SIZED_REQUESTS = 3000
+_LEAST_REQUESTS = 16
+_NEAR_SATURATION = 0.9
+_SPARE = 1.5
+
+
+@Command
+def tune(experiment: Experiment, options: Options) -> Summary:
+    """Search policies, workers and threads on half a trace, and confirm on the other, for real."""
+    trace, baseline = trace_of(options), str(next(iter(options.policies), "single"))
+    if len(trace.requests) < _LEAST_REQUESTS:
+        raise InputError(
+            f"trace {trace.name} has {len(trace.requests)} requests, too few to search on one half "
+            f"and judge on the other. Give at least {_LEAST_REQUESTS}."
+        )
+    changes = [load_manifest(name) for name in options.manifest[1:]]
+    retrieval = retrieval_task(options, manifest_of(options))
+    workers_alone = simulator(experiment, options, CALIBRATION_S)
+    runner = whole_replica(workers_alone, options, experiment.observer)
+    experiment = experiment.with_policies(runner, [baseline])
+    whole = at_own_load(experiment, workers_alone, trace, options.load)
+    experiment.begin(runner, [whole])  # A wrong objective is refused now, not after the search.
+    conditions, load = experiment.plan.conditions, whole.scenario.load
+    halves = split(whole, experiment.plan)
+    first, second = halves or (trace, trace)
+
+    searched = stage(
+        runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
+    )
+    candidates = _candidates(experiment, runner, options, searched, whole)
+    by_luck = partial(may_lead_by_luck, runner, SearchSetup(experiment.plan, searched))
+    best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
+    pareto = front(candidates)
+    experiment.observer.note(
+        f"Simulated {len(candidates)} settings on {len(searched.tokenised.lengths):,} requests. "
+        f"Measuring the best {len(best)} against {baseline}, on "
+        f"{'the half of the trace that the search did not see' if halves else 'the same trace'}."
+    )
+
+    real = measuring(runner, experiment.plan)
+    experiment = experiment.with_policies(real, [baseline, *best])
+    sample = runner.admit(part(trace, 0, min(len(trace.requests), _SIZED_REQUESTS)))
+    bounds = queue_bounds(experiment.plan, runner, sample, load) if trace.duration_ns else {}
+    conditions = replace(conditions, **bounds)
+    plan = replace(experiment.plan, conditions=conditions)
+    experiment = dataclasses.replace(experiment, plan=plan)
+    name = f"{trace.name}, held out" if halves else trace.name
+    judged = _judged_classes(plan) & set(whole.scenario.class_name)
+    for doublings in count():  # A replay that lacked a class would pass its limits unseen.
+        replayed = busiest_stretch(second, 2**doublings * options.replay_s * NS_PER_S * load)
+        workload = stage(real.admit(replayed), conditions, name=name, load=load)
+        if judged <= set(workload.scenario.class_name):
+            break
+    result = experiment.begin(real, [workload])
+    server_flags = {}
+    for own in (runner.lineup.contender(info.spec) for info in experiment.plan.policies):
+        if isinstance(own.policy, Preset):
+            server_flags[own.spec] = own.policy.flags()
+            if warning := own.policy.warning(own.model.manifest.max_length):
+                experiment.observer.note(f"{own.spec}: {warning}")
+    tuning = Tuning(
+        searched_requests=len(searched.tokenised.lengths),
+        held_out=halves is not None,
+        candidates=[
+            replace(c, on_front=c.passed and place(c) in pareto, finalist=c.spec in best)
+            for c in candidates
+        ],
+        server_flags=server_flags,
+        contracts=[contract_change(real, manifest, trace) for manifest in changes],
+        chosen_bounds=list(bounds),
+    )
+    TUNING.put(result, tuning)
+    if retrieval:
+        retrieval.score(result, real, experiment.plan.policies[:1], experiment.observer)
+    summary = experiment.finish(real, [workload], result)
+    if summary.chosen is not None and sample.trace.duration_ns:
+        sizer = Sizer(
+            result.plan, summary.chosen, runner, sample, second, workload, options.replay_s
+        )
+        for sizing in _sizings(sizer, experiment, options, tuning):
+            TUNING.put(result, replace(tuning, sizing=_counted(sizing, options.target_rate)))
+            result.verdict = verdict(summary)
+            experiment.save(result)
+    return summary
+
+
+def split(whole: Workload, plan: Plan) -> tuple[Trace, Trace] | None:
+    """Two halves, with no call cut in two. None if one would lack a class that is judged."""
+    trace, requests = whole.tokenised.trace, whole.timetable.requests
+    size = len(requests)
+    cuts = [n for n in range(1, size) if requests[n].call != requests[n - 1].call]
+    cut = min(cuts, key=lambda n: abs(n - size // 2), default=0)
+    classes, judged = whole.scenario.class_name, _judged_classes(plan)
+    if min(cut, size - cut) < size // 4 or judged & (set(classes[:cut]) ^ set(classes[cut:])):
+        return None
+    return part(trace, 0, cut), part(trace, cut, size)
+
+
+def _judged_classes(plan: Plan) -> set[str | None]:
+    return {f.class_name for f in (*latency_limits(plan.limits), Objective.parse(plan.objective))}
+
+
+def _candidates(
+    experiment: Experiment,
+    runner: ReplicaSimulator,
+    options: Options,
+    workload: Workload,
+    whole: Workload,
+) -> list[Candidate]:
+    tokenised, plan = workload.tokenised, experiment.plan
+    lengths = tokenised.admitted_lengths or [tokenised.max_length]
+    baseline = plan.policies[0].spec
+    largest_call = max(Counter(request.call for request in whole.timetable.requests).values())
+    space = families(runner, options, baseline, lengths, largest_call)
+    named = all(isinstance(engine, str) for engine in options.engine)
+    with judges(runner, SearchSetup(plan, workload), apart=named) as judge:
+        return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
+
+
+def _sizings(
+    sizer: Sizer, experiment: Experiment, options: Options, tuning: Tuning
+) -> Iterator[Sizing]:
+    """The prediction comes first, so that it is stored if the rest is interrupted."""
+    yield (predicted := sizer.predicted())
+    if options.quick or experiment.folder is None:
+        yield replace(predicted, not_served="--quick starts no server")
+    elif sizer.plan.policies[sizer.policy].spec in tuning.server_flags:
+        yield replace(predicted, not_served="it is for another server, which `run --url` measures")
+    else:
+        yield sizer.served(predicted, experiment.folder, experiment.observer)
+
+
+def _counted(sizing: Sizing, target: float | None) -> Sizing:
+    replicas = math.ceil(target / sizing.rate_per_s) if target and sizing.rate_per_s else None
+    return replace(sizing, target_rate_per_s=target, replicas=replicas)
+
+
+def queue_bounds(
+    plan: Plan, runner: Simulator, tokenised: TokenisedTrace, load: float
+) -> dict[str, int]:
+    """Those that the plan leaves open, wide enough for each of its contenders.
+
+    A text that waits behind more than a replica clears within its limit is late anyway, so it is
+    better refused. But no burst of this trace is refused at a rate that the replica can hold.
+    """
+    if plan.conditions.max_queue is not None:
+        return {}
+    own = stage(tokenised, plan.conditions, load=load)
+    scenario, everything = own.scenario, range(len(tokenised.lengths))
+    bounds = {}
+    for name, places in (
+        ("max_queue", sorted(set(everything) - set(scenario.bulk))),
+        ("max_bulk_queue", scenario.bulk),
+    ):
+        if name == "max_queue" or (places and plan.conditions.max_bulk_queue is None):
+            classes = {None, *(scenario.class_name[place] for place in places)}
+            limits_ms = [
+                ms for f, ms in latency_limits(plan.limits).items() if f.class_name in classes
+            ]
+            # A small call is judged by the small calls that wait, and a bulk call by all.
+            bounds[name] = (
+                max(limits_ms, default=None),
+                places if name == "max_queue" else everything,
+            )
+    found = dict.fromkeys(bounds, SMALL_CALL)
+    for number, policy in enumerate(plan.policies):
+        clears_per_s = capacity_per_s(runner, tokenised, policy, plan.conditions)
+        busy_load = _NEAR_SATURATION * clears_per_s / offered_per_s(tokenised.trace.arrival_ns)
+        runs = [runner.run(plan, stage(tokenised, plan.conditions, load=busy_load), number, 0)]
+        if first_failure(plan.limits, [run := runner.run(plan, own, number, 0)]) is None:
+            runs.append(run)
+        for name, (limit_ms, waiting) in bounds.items():
+            in_time = QUEUE if limit_ms is None else clears_per_s * limit_ms / 1000
+            bursts = _SPARE * max(_deepest(run, waiting) for run in runs)
+            found[name] = math.ceil(max(found[name], in_time, bursts))
+    return found
+
+
+def _deepest(run: Run, places: Iterable[int]) -> int:
+    """The most of these requests that waited at once."""
+    arrived_ns, left_ns = run.scenario.arrival_ns, left_queue_ns(run.trial)
+    steps = sorted(step for n in places for step in ((arrived_ns[n], 1), (left_ns[n], -1)))
+    return max(accumulate(change for _, change in steps), default=0)
+
+
+def contract_change(runner: ModelRunner, manifest: Manifest, trace: Trace) -> ContractChange:
+    """It needs no labels. Both manifests get the same texts, evenly from the trace."""
+    other = runner.lineup.engine_for(manifest)
+    found = paired_cosines(runner.direct(runner.engine), Direct(other), trace)
+    return ContractChange(
+        manifest=manifest.name,
+        texts=len(found),
+        min_cosine=float(found.min()) if len(found) else None,
+        mean_cosine=float(found.mean()) if len(found) else None,
+    )

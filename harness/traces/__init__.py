@@ -1,0 +1,1 @@
+"""Traces: the format, and making, reading and showing one."""

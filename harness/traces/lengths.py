@@ -1,0 +1,179 @@
+"""What `--lengths` takes: a distribution to draw from, or a rule for the lengths that a log has."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.system.errors import InputError, suggest
+from harness.traces.generate import Bin, Histogram, Lengths, Lognormal, check_range
+from harness.traces.tables.numbers import is_number, read_counts, read_numbers
+from harness.traces.tables.reading import read_table
+from harness.traces.tables.table import Query, Table, shown
+from harness.traces.trace import MAX_TOKENS
+
+DEFAULT_LENGTHS = "mixed:8-24=0.8,80-220=0.2"
+"""Four queries to each passage."""
+EXAMPLES = {
+    "fixed": "fixed:32",
+    "lognormal": "lognormal:median=40,sigma=0.8,max=256",
+    "mixed": "mixed:8-24=0.8,160=0.2",
+    "histogram": "histogram:lengths.csv",
+}
+_RULE_EXAMPLES = {"keep": "keep", "clip": "clip:256", "scale": "scale:0.1,max=256"}
+# Room for two special tokens and a short prefix, so that common models can make such a text.
+_LEAST = 4
+_LENGTH_KEYS = ("tokens", "length", "mintokens", "min", "from", "bin")
+_UPPER_KEYS = ("maxtokens", "max", "to")
+_WEIGHT_KEYS = ("count", "requests", "weight", "share", "frequency", "probability")
+
+
+@dataclass(frozen=True)
+class Rescale:
+    """Multiply each length, then move it into the bounds. With a factor of 1, it clips."""
+
+    factor: float
+    least: int
+    most: int
+
+    def apply(self, length: int) -> int:
+        return min(max(round(length * self.factor), self.least), self.most)
+
+    def __str__(self) -> str:
+        if self.factor == 1:
+            return f"clip:{self.most},min={self.least}"
+        most = f",max={self.most}" if self.most < MAX_TOKENS else ""
+        return f"scale:{self.factor:g},min={self.least}{most}"
+
+
+def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Lengths:
+    """A distribution. A bare number is a fixed length. `least` is a lognormal's default bound."""
+    kind, _, rest = spec.strip().partition(":")
+    if kind.isdecimal() and not rest:
+        kind, rest = "fixed", kind
+    if kind not in EXAMPLES:
+        raise InputError(f"{flag} {spec}: no such distribution. {suggest(kind, EXAMPLES)}")
+    if kind == "histogram" and rest:
+        return read_histogram(Path(rest).expanduser())
+    try:
+        if kind == "lognormal":
+            given = _settings(rest, median=None, sigma=0.6, min=least, max=MAX_TOKENS)
+            check_range(f"{flag}: median", given["median"], 1, MAX_TOKENS)
+            check_range(f"{flag}: sigma", given["sigma"], 0, 10)
+            return Lognormal(given["median"], given["sigma"], *_bounds(given))
+        shares = parse_shares(rest) if kind == "mixed" else {rest: 1}
+        return Histogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
+    except ValueError as error:
+        raise InputError(f"{flag} {spec}: {error}. Write it like {EXAMPLES[kind]}.") from None
+
+
+def parse_rule(spec: str) -> Lengths | Rescale | None:
+    """A distribution, or a change to the given lengths; None keeps them."""
+    kind, _, rest = spec.strip().partition(":")
+    if kind in EXAMPLES or kind.isdecimal():
+        return parse_lengths(spec)
+    if kind not in _RULE_EXAMPLES:
+        remedy = suggest(kind, _RULE_EXAMPLES | EXAMPLES)
+        raise InputError(f"--lengths {spec}: no such rule. {remedy}")
+    try:
+        if kind == "clip":
+            return Rescale(1, *_bounds(_settings(rest, max=None, min=_LEAST)))
+        if kind == "scale":
+            given = _settings(rest, factor=None, min=_LEAST, max=MAX_TOKENS)
+            check_range("--lengths: factor", given["factor"], 1e-6, 1e6)
+            return Rescale(given["factor"], *_bounds(given))
+        _settings(rest)
+    except ValueError as error:
+        example = _RULE_EXAMPLES[kind]
+        raise InputError(f"--lengths {spec}: {error}. Write it like {example}.") from None
+    return None
+
+
+def parse_shares(text: str) -> dict[str, float]:
+    """`a=0.8,b=0.2`. Shares need not sum to one. Raises ValueError."""
+    shares: dict[str, float] = {}
+    for item in text.split(","):
+        name, equals, share = (part.strip() for part in item.rpartition("="))
+        if not equals or name in shares:
+            raise ValueError(f"{item!r} needs a name of its own and a share")
+        shares[name] = _number(share)
+    if not any(shares.values()):
+        raise ValueError("all shares are zero")
+    return shares
+
+
+def read_histogram(path: Path) -> Histogram:
+    """Rows of a length or a range of lengths, and a count."""
+    wanted = (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS)
+    table = read_table(path, Query(wanted, unnamed=["tokens", "count"]))
+    length, upper, weight = (
+        next((key for key in keys if key in table.columns), None)
+        for keys in (_LENGTH_KEYS, _UPPER_KEYS, _WEIGHT_KEYS)
+    )
+    if not (length and weight):
+        remedy = "Give it tokens and count, or min_tokens, max_tokens and count."
+        raise table.lacks("histogram of lengths", remedy)
+    table.require(weight)
+    weights = read_numbers(table, weight, whole=weight in ("count", "requests"))
+    ends = [_lengths_as_text(table, key) for key in (length, upper) if key]
+    bins = []
+    for row, span in enumerate(map("-".join, zip(*ends, strict=True))):
+        try:
+            # Histograms often start at zero, where no request can lie.
+            moved, from_zero = re.subn(r"^\s*0\s*(?=[-–])", "1", span)
+            least, most = _span(moved)
+        except ValueError as error:
+            remedy = "Give a length such as 32, or a range such as 33-64."
+            raise table.fault(row, f"{error}. {remedy}") from None
+        if weights[row]:
+            bins.append(Bin(min(_LEAST, most) if from_zero else least, most, float(weights[row])))
+    if not bins:
+        raise InputError(f"{path} counts no requests. Give some length a count above zero.")
+    return Histogram(tuple(bins))
+
+
+def _lengths_as_text(table: Table, key: str) -> list[str]:
+    table.require(key)
+    cells = table.columns[key]
+    return list(
+        map(str, read_counts(table, key, MAX_TOKENS) if all(map(is_number, cells)) else cells)
+    )
+
+
+def _number(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < 1e18:
+            return float(text)
+    raise ValueError(f"{shown(text)} is not a number of zero or more")
+
+
+def _span(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*(\d{1,12})\s*(?:[-–]\s*(\d{1,12})\s*)?", text)
+    if not found:
+        raise ValueError(f"{shown(text)} is not a length")
+    return _bounds({"min": int(found[1]), "max": int(found[2] or found[1])})
+
+
+def _bounds(given: dict[str, float]) -> tuple[int, int]:
+    least, most = given["min"], given["max"]
+    if least % 1 or most % 1 or not 1 <= least <= most <= MAX_TOKENS:
+        raise ValueError(
+            f"lengths from {least:g} to {most:g} are not whole numbers in rising order "
+            f"between 1 and {MAX_TOKENS:,}"
+        )
+    return int(least), int(most)
+
+
+def _settings(text: str, **defaults: float | None) -> dict[str, float]:
+    """`key=value,...`, where the first key may be left out and None marks a required one."""
+    given = {key: value for key, value in defaults.items() if value is not None}
+    for index, item in enumerate(filter(None, text.split(","))):
+        key, equals, value = (part.strip() for part in item.rpartition("="))
+        if not equals and index == 0:
+            key = next(iter(defaults), "")
+        if key not in defaults:
+            raise ValueError(f"{item!r} sets none of: {', '.join(defaults) or '(no settings)'}")
+        given[key] = _number(value)
+    if missing := [key for key in defaults if key not in given]:
+        raise ValueError(f"{missing[0]} is missing")
+    return given

@@ -1,0 +1,1 @@
+"""Reading files of rows: CSV, TSV, JSON, JSON Lines and Parquet."""

@@ -1,1 +1,0 @@
-"""Trying a policy out, with no model."""

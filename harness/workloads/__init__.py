@@ -1,1 +1,0 @@
-"""The trace format, generators, importers and text corpora."""

@@ -1,1 +1,0 @@
-from tests.targets.quick import only  # noqa: F401

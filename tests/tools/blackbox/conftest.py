@@ -1,0 +1,1 @@
+from tests.tools.blackbox.quick import only  # noqa: F401

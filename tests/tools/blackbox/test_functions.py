@@ -1,0 +1,212 @@
+"""Functions as people hand them over, and what `verify` says and stores of them."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+import harness
+from harness.model import model
+from harness.tools.blackbox.scenarios import SCENARIOS
+from tests.tools.blackbox import batchers, zoo
+from tests.tools.blackbox.batchers import alone
+from tests.tools.blackbox.quick import run_script
+
+
+@pytest.fixture(autouse=True)
+def few_topics(only):
+    only("lone_calls", "similar_texts")
+
+
+def swaps(texts):
+    return alone(texts)[::-1]
+
+
+def problems(result):
+    return [defect["problem"] for defect in result.to_dict()["verifications"][0]["defects"]]
+
+
+async def awaited(texts):
+    return np.array(alone(texts))
+
+
+def on_the_loop(texts):
+    answer = asyncio.get_running_loop().create_future()
+    answer.set_result(alone(texts))
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("function", "can_leave"),
+    [
+        (lambda texts: [row.tolist() for row in alone(texts)], False),
+        (lambda texts: map(batchers.vector_of, texts), False),
+        (partial(awaited), True),
+        (lambda texts: awaited(texts), True),
+        (on_the_loop, True),
+        (partial(ThreadPoolExecutor(2).submit, alone), True),
+    ],
+)
+def test_any_kind_of_callable_will_do_and_no_model_is_fetched(
+    only, monkeypatch, function, can_leave
+):
+    only("lone_calls", *["cancellation"] * (not can_leave))
+    monkeypatch.setattr(model, "fetch", None)
+    document = harness.verify(function=function).to_dict()
+    assert document["verdict"]["decision"] == "keep"
+    assert document["provenance"]["manifest"] is None
+    assert ("cancellation" in document["not_tested"]) != can_leave
+    assert {"worker_death", "drain", "task_quality"} <= set(document["not_tested"])
+
+
+def test_in_a_running_loop_it_reaches_a_worker_of_that_loop_and_hands_the_loop_back():
+    async def notebook():
+        queue, ran = asyncio.Queue(), []
+
+        async def work():
+            while True:
+                texts, answer = await queue.get()
+                answer.set_result(alone(texts))
+
+        async def embed(texts):
+            queue.put_nowait((texts, answer := asyncio.get_running_loop().create_future()))
+            return await answer
+
+        async def beside():
+            await asyncio.sleep(0)
+            ran.append(True)
+
+        worker, other = asyncio.create_task(work()), asyncio.create_task(beside())
+        await asyncio.sleep(0)
+        result = harness.verify(function=embed)
+        await other
+        assert (result.failed, ran, len(await embed(["after"]))) == (False, [True], 1)
+        worker.cancel()
+
+    asyncio.run(notebook(), debug=True)
+
+
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_function_that_blocks_its_loop_is_a_finding_and_no_hang(only, in_a_loop):
+    only("similar_texts", hangs=True)
+    released = threading.Event()
+
+    async def blocks(texts):
+        if len(texts) > 1:
+            released.wait()
+        return alone(texts)
+
+    async def notebook():
+        result = harness.verify(function=blocks)
+        await asyncio.sleep(0.01)
+        return result
+
+    result = asyncio.run(notebook()) if in_a_loop else harness.verify(function=blocks)
+    if not in_a_loop:
+        released.set()
+    assert problems(result) == ["timeout"]
+
+
+@pytest.mark.slow
+def test_a_file_that_prints_leaves_threads_and_ends_its_process_gets_a_finding(cli, tmp_path):
+    (tmp_path / "svc.py").write_text(
+        "import os, threading\n"
+        "threading.Thread(target=threading.Event().wait).start()\n"
+        "print('loading')\n"
+        "def embed(texts):\n"
+        "    return [[len(t), 1] for t in texts] if len(texts) < 2 else os._exit(0)\n"
+    )
+    ran = cli("verify", "--function", "svc.py:embed", "--json")
+    assert (ran.status, ran.json["reproducer"]["problem"]) == (1, "process_ended")
+
+
+def test_a_model_whose_weights_change_with_its_process_is_judged_by_the_new_ones(cli, tmp_path):
+    (tmp_path / "svc.py").write_text(
+        "import os, random\n"
+        "def embed(texts):\n"
+        "    draws = [random.Random(f'{os.getpid()}{text}') for text in reversed(texts)]\n"
+        "    return [[draw.random() - 0.5 for _ in range(8)] for draw in draws]\n"
+    )
+    document = cli("verify", "--function", "svc.py:embed", "--json").json
+    assert [each["problem"] for each in document["verifications"][0]["defects"]] == ["misplaced"]
+    assert document["reproducer"]["owner"] == [0, 1]
+
+
+def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):
+    only("lone_calls")
+
+    def other_model(texts):
+        return alone([f"query: {text}" for text in texts])
+
+    assert not harness.verify(function=other_model).failed
+    result = harness.verify(function=other_model, reference=alone)
+    assert problems(result) == ["different"]
+    assert "EXPECTED = [" in result.to_dict()["reproducer"]["script"]
+
+
+def test_a_difference_of_scale_is_named_so_and_hides_no_swap():
+    def unscaled(texts):
+        return [row * (2 + len(text)) for text, row in zip(texts, alone(texts), strict=True)]
+
+    scaled = harness.verify(function=alone, reference=unscaled)
+    assert problems(scaled) == ["scale"]
+    assert "`normalize`" in scaled.verdict.sentence
+    assert "batching" not in json.dumps(scaled.to_dict()["next_steps"])
+    assert problems(harness.verify(function=swaps, reference=unscaled)) == ["misplaced", "scale"]
+
+
+def test_the_users_texts_reach_no_output_and_no_script(cli, tmp_path):
+    rows = [{"arrival_ms": n, "text": f"secret number {n}"} for n in range(9)]
+    flags = "--function", f"{zoo.__file__}:DoesNotSortBack", "--trace", "t.jsonl", "--out", "r"
+    rows[2]["text"] += " and more"
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    ran = cli("verify", *flags, "--json")
+    assert ran.json["verifications"][0]["defects"][0]["topic"] == "own_texts"
+    assert cli("report", "r").status == 0
+    written = "".join(path.read_text() for path in (tmp_path / "r").iterdir())
+    assert "STEPS = [" in (tmp_path / "r/report.html").read_text()
+    assert "secret number" not in ran.out + ran.err + written
+    assert run_script(tmp_path / "r/reproducer.py")[0] == 1
+
+
+def test_a_seed_gives_the_same_calls_again_and_another_seed_others():
+    def sent(seed):
+        calls = []
+        harness.verify(function=lambda texts: calls.append(texts) or alone(texts), seed=seed)
+        return {text for call in calls for text in call if "running" not in text}
+
+    assert len(sent(1) & sent(1)) > 20 > len(sent(1) & sent(2))
+
+
+@pytest.mark.slow
+def test_our_own_batcher_passes(only, miniature):
+    only(*SCENARIOS)
+    with harness.Batcher("continuous", miniature) as batcher:
+        result = harness.verify(function=batcher.embed, manifest=miniature)
+    assert not result.failed, result
+
+
+@pytest.mark.parametrize(
+    ("keywords", "words"),
+    [
+        ({"function": batchers.Sound}, "batcher.embed"),
+        ({"function": lambda: 1}, "raised TypeError"),
+        ({"function": lambda texts: batchers.vector_of(texts[0])}, "no list of vectors"),
+        ({"function": lambda texts: {"vectors": []}}, "no list of vectors"),
+        ({"function": "absent.py:embed"}, "no file absent.py"),
+        ({"function": "svc.py"}, "FILE.py:NAME"),
+        ({"function": f"{batchers.__file__}:alon"}, "Did you mean alone"),
+        ({"function": alone, "url": "http://127.0.0.1:1"}, "does not go with --url"),
+        ({"function": alone, "policy": "single"}, "does not go with --function"),
+        ({"function": alone, "reference": alone, "manifest": "minilm"}, "give one of them"),
+        ({"function": alone, "request": {"texts": "$texts"}}, "Add --url"),
+        ({"reference": alone}, "Add --url or --function"),
+    ],
+)
+def test_a_mistake_is_named(keywords, words):
+    with pytest.raises(harness.HarnessError, match=words):
+        harness.verify(**keywords)
