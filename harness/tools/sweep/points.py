@@ -120,7 +120,7 @@ def decide_sweep(result: Result, contenders: Sequence[Assessment]) -> Swept:
     held = Counter(point.label for point in points if point.holds)
     ranking = sorted(rank(result, contenders), key=lambda e: (e.has_wrong_vectors, -held[e.label]))
     chosen = ranking[0] if held[ranking[0].label] and not ranking[0].has_wrong_vectors else None
-    return Swept("inconclusive", ranking, contenders[0], points=points, contests=contests)
+    return Swept("inconclusive", ranking, chosen, points=points, contests=contests)
 
 
 def sweep_values(sweep: Sweep, run: Run) -> Values:
