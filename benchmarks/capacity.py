@@ -22,8 +22,7 @@ from harness.scheduling.specs import BUILT_IN
 from harness.system.messages import Observer
 from harness.tools.capacity.capacity import find_capacity
 from harness.tools.predict.calibrate import find_cost_model
-from harness.traces.generate import Arrivals
-from harness.traces.making import make_trace
+from harness.traces.making import Arrivals, make_trace
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -40,8 +40,7 @@ from harness.system.percentiles import spread
 from harness.tools.capacity.capacity import find_capacity
 from harness.tools.predict.calibrate import find_cost_model
 from harness.traces.corpus import read_retrieval
-from harness.traces.generate import Arrivals
-from harness.traces.making import make_trace
+from harness.traces.making import Arrivals, make_trace
 
 QUERIES_A_SECOND = 5
 LONG_MODEL = "ibm-granite/granite-embedding-small-english-r2"

@@ -25,7 +25,7 @@ from benchmarks.peers.report import paired_ratio
 from harness.measuring.metrics.equality import cosines
 from harness.model.batches import pad
 from harness.model.engines.onnxruntime import OnnxRuntime
-from harness.model.engines.openvino import runtime
+from harness.model.engines.openvino import graphs
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
 from harness.model.model import Model, load_manifest
 from harness.scheduling.batch import Layout
@@ -49,7 +49,7 @@ PAIRS = [
 
 def stock(model, precision):
     options = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": 1, "NUM_STREAMS": 1}
-    compiled = runtime.core().compile_model(model.stock_graph(), "CPU", options)
+    compiled = graphs.core().compile_model(model.stock_graph(), "CPU", options)
     request, types = compiled.create_infer_request(), {i.any_name: i for i in compiled.inputs}
 
     def run(rows, layout):
@@ -66,9 +66,9 @@ def stock(model, precision):
 
 def contenders_of(model):
     """Each is a function of a batch, and the layout that its batches are cut for."""
-    kinds = [OnnxRuntime, OpenVino, *[OpenVinoBfloat16] * runtime.has_bfloat16()]
+    kinds = [OnnxRuntime, OpenVino, *[OpenVinoBfloat16] * graphs.has_bfloat16()]
     found = {kind.name: (kind(model, 1).run, Layout.packed()) for kind in kinds}
-    for precision in ["f32", *["bf16"] * runtime.has_bfloat16()]:
+    for precision in ["f32", *["bf16"] * graphs.has_bfloat16()]:
         found[f"stock {precision}"] = stock(model, precision), Layout.longest()
     return found
 
@@ -133,10 +133,10 @@ def main():
                 for ours, other in PAIRS
                 if ours in times
             ]
-    setting = {"openvino": runtime.ov.__version__, "bfloat16": runtime.has_bfloat16()}
+    setting = {"openvino": graphs.ov.__version__, "bfloat16": graphs.has_bfloat16()}
     setting |= {"rounds": args.rounds, "clock": "cpu" if args.cpu_clock else "wall"}
     publish(args.out, setting=[setting], turns=turns, speed=ratios)
-    if not runtime.has_bfloat16():
+    if not graphs.has_bfloat16():
         print("This CPU has no bfloat16, so openvino-bf16 is left out.")
 
 

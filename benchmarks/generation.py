@@ -12,9 +12,8 @@ import time
 from dataclasses import replace
 
 from benchmarks.common import publish
-from harness.tools.generation.engine import Decoder
-from harness.tools.generation.metrics import simulate
-from harness.tools.generation.records import Serving
+from harness.tools.generation.engine import Decoder, simulate
+from harness.tools.generation.records import ServerSettings
 from harness.tools.generation.sweep import plan_servers
 from harness.tools.generation.traffic import OfferedTraffic, plan_traffic
 
@@ -48,8 +47,8 @@ def main() -> None:
     arguments = parser.parse_args()
     traffic = plan_traffic(arguments.trace)
     offers = [resized(traffic.offers(traffic.rates[0])[0], size) for size in SIZES]
-    servers = {server.policy: server for server in plan_servers(Serving(), max_batches=[32])}
-    chunked = Serving(prompt_token_ms=0.05, max_num_batched_tokens=512)
+    servers = {server.policy: server for server in plan_servers(ServerSettings(), max_batches=[32])}
+    chunked = ServerSettings(prompt_token_ms=0.05, max_num_batched_tokens=512)
     cases = {**servers, "continuous, chunked prefill": Decoder("continuous", 32, chunked)}
     rows = []
     for name, server in cases.items():

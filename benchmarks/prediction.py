@@ -20,8 +20,7 @@ from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace, read_trace
 from harness.tools.predict.calibrate import find_cost_model
 from harness.tools.predict.simulate import simulate_on
-from harness.traces.generate import Arrivals
-from harness.traces.making import make_trace
+from harness.traces.making import Arrivals, make_trace
 
 POLICIES = ("single", "longest", "buckets", "adaptive", "continuous")
 SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}

@@ -21,9 +21,8 @@ from harness.scheduling.request import NS_PER_S
 from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
 from harness.tools.predict.calibrate import find_cost_model
-from harness.traces.generate import Arrivals
 from harness.traces.lengths import parse_lengths
-from harness.traces.making import make_trace
+from harness.traces.making import Arrivals, make_trace
 
 LIKE_XQUAD = parse_lengths("mixed:8-22=0.8,70-225=0.2")
 

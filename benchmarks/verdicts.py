@@ -30,10 +30,9 @@ from harness.measuring.verdict.comparison import standing_of
 from harness.measuring.verdict.statistics import paired_interval
 from harness.scheduling.request import Arrival
 from harness.scheduling.trial import Conditions
-from harness.tools.compare.drift import at_speed
+from harness.tools.compare.changes import at_speed
 from harness.tools.logs.reading import read_trace
-from harness.traces.format import write_trace
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, write_trace
 
 EXPERIMENTS = 5000
 FOLDER = Path(tempfile.mkdtemp())

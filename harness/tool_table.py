@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from harness.system.errors import MachineError
 
 
-class Entry(NamedTuple):
+class ToolEntry(NamedTuple):
     command: str | None = None
     """The experiment that it runs, which is also the `kind` of its results."""
     keys: Mapping[str, object] = {}
@@ -19,17 +19,17 @@ class Entry(NamedTuple):
 
 
 TOOLS = {
-    "predict": Entry("simulate", {"predictions": [], "bounds": [], "least_padding": []}),
-    "sweep": Entry(keys={"sweep": None}),
-    "capacity": Entry("capacity", {"capacity": None}),
-    "tune": Entry("tune", {"tuning": None}),
-    "review": Entry("review"),
-    "retrieval": Entry(keys={"retrieval": None}),
-    "blackbox": Entry(keys={"verifications": []}),
-    "compare": Entry(),
-    "logs": Entry(),
-    "pin": Entry(),
-    "generation": Entry(),
+    "predict": ToolEntry("simulate", {"predictions": [], "bounds": [], "least_padding": []}),
+    "sweep": ToolEntry(keys={"sweep": None}),
+    "capacity": ToolEntry("capacity", {"capacity": None}),
+    "tune": ToolEntry("tune", {"tuning": None}),
+    "review": ToolEntry("review"),
+    "retrieval": ToolEntry(keys={"retrieval": None}),
+    "blackbox": ToolEntry(keys={"verifications": []}),
+    "compare": ToolEntry(),
+    "logs": ToolEntry(),
+    "pin": ToolEntry(),
+    "generation": ToolEntry(),
 }
 
 

@@ -5,11 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.scheduling.request import NS_PER_MS, Arrival
-from harness.traces.format import write_trace
-from harness.traces.generate import Arrivals, stream
 from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
-from harness.traces.making import make_trace
-from harness.traces.trace import Trace
+from harness.traces.making import Arrivals, make_trace, random_stream
+from harness.traces.trace import Trace, write_trace
 
 # About 7 ms a request, one by one, with MiniLM on one thread.
 MIX = parse_lengths(DEFAULT_LENGTHS)
@@ -30,7 +28,7 @@ def in_order(requests: list[Arrival]) -> tuple[Arrival, ...]:
 def article() -> Trace:
     arrivals = Arrivals("burst", rate=20, burst_size=8, burst_spacing_ms=1)
     repeats = [1, 32, 2, 16] * 16
-    times_ns = arrivals.times_ns(stream(0, "arrivals"))
+    times_ns = arrivals.times_ns(random_stream(0, "arrivals"))
     requests = tuple(
         Arrival(str(number), next(times_ns), " ".join(["Inspect the bearing temperature."] * times))
         for number, times in enumerate(repeats, 1)

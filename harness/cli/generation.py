@@ -110,11 +110,13 @@ def simulate(
 ) -> None:
     """Sweep rates, seeds, policies and batch limits. With no flags, run the published study."""
     from harness.measuring.records.store import result_folder
-    from harness.tools.generation.records import Serving
+    from harness.tools.generation.records import ServerSettings
     from harness.tools.generation.sweep import plan_servers, sweep
     from harness.tools.generation.traffic import plan_traffic
 
-    settings = Serving(**{name: context.params[name] for name in Serving.__struct_fields__})
+    settings = ServerSettings(
+        **{name: context.params[name] for name in ServerSettings.__struct_fields__}
+    )
     servers = plan_servers(settings, policy or (), max_batch or ())
     with result_folder(out, "generation", force) as folder:
         traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts, remark)

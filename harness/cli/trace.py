@@ -96,8 +96,8 @@ def save(
 ) -> None:
     """Build a trace if `out` is free for it, write it there, and describe it."""
     from harness.system.outputs import own
-    from harness.traces.format import write_trace
     from harness.traces.summary import conclude, summarise
+    from harness.traces.trace import write_trace
 
     with own(out, force), output(as_json) as shown:
         ruler = Ruler(manifest)
@@ -160,9 +160,8 @@ def make(
     as_json: Json = False,
 ) -> None:
     """Generate a trace from an arrival pattern, and lengths or real texts."""
-    from harness.traces.generate import Arrivals
     from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
-    from harness.traces.making import make_trace
+    from harness.traces.making import Arrivals, make_trace
     from harness.traces.trace import Trace
 
     if cv is not None and arrivals != "gamma":
@@ -280,7 +279,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Convert a request log to a trace: cut it, change its pace, map its lengths."""
-    from harness.tools.logs.columns import Columns
+    from harness.tools.logs.columns import LogOptions
     from harness.tools.logs.filters import Window
     from harness.tools.logs.reading import import_trace
     from harness.traces.lengths import parse_rule
@@ -288,7 +287,7 @@ def import_(
 
     if texts_encoding and not texts:
         raise InputError("--texts-encoding is that of the files of --texts. Add --texts.")
-    given = {each.name: context.params[each.name] for each in fields(Columns)}
+    given = {each.name: context.params[each.name] for each in fields(LogOptions)}
     given["decimal"] = {"point": ".", "comma": ",", None: None}[decimal]
     given["where"] = tuple(where or ())
 
@@ -298,7 +297,7 @@ def import_(
         )
         return import_trace(
             file,
-            Columns(**given),
+            LogOptions(**given),
             Window(start_s, duration_s, limit),
             contents=corpus or parse_rule(lengths or "keep"),
             rate=rate,
@@ -322,12 +321,12 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Describe a trace: its count, duration, rate, burstiness and lengths."""
-    from harness.tools.logs.columns import Columns
+    from harness.tools.logs.columns import LogOptions
     from harness.tools.logs.reading import read_trace
     from harness.traces.summary import show_trace, summarise
 
     with output(as_json) as out:
-        ruler, found = Ruler(manifest), read_trace(trace, Columns(encoding=encoding))
+        ruler, found = Ruler(manifest), read_trace(trace, LogOptions(encoding=encoding))
         summary = summarise(found, ruler, ruler.max_length)
         show_trace(out.console, found.name, summary)
         out.document(lambda: summary)

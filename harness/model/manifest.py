@@ -275,10 +275,10 @@ def read_manifest(path: Path) -> Manifest:
     return replace(
         manifest,
         name=manifest.name or path.stem,
-        model=_settled(manifest.model, folder),
-        config=manifest.config and _settled(manifest.config, folder),
-        dense=tuple(_settled(module, folder) for module in manifest.dense),
-        tokenizer=_settled(manifest.tokenizer, folder),
+        model=_normalised(manifest.model, folder),
+        config=manifest.config and _normalised(manifest.config, folder),
+        dense=tuple(_normalised(module, folder) for module in manifest.dense),
+        tokenizer=_normalised(manifest.tokenizer, folder),
     )
 
 
@@ -286,7 +286,7 @@ def is_repository_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
 
 
-def _settled(pinned: _File, folder: Path) -> _File:
+def _normalised(pinned: _File, folder: Path) -> _File:
     """One spelling for each value: PowerShell, for one, prints digests in upper case."""
     return replace(
         pinned,

@@ -186,3 +186,8 @@ def accepted(named: str, check: ValueCheck, value: Any) -> Any:
 
 
 WORKERS, THREADS = whole(1, 256), whole(1, 1024)
+
+
+def check_range(name: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise InputError(f"{name} is {value}. Give a number from {least:,.10g} to {most:,.10g}.")

@@ -11,12 +11,12 @@ from harness.system.messages import counted
 from harness.traces.tables.cells import (
     NESTED_TEXTS,
     TEXT_KEYS,
+    is_number,
     is_token_ids,
     read_classes,
     read_names,
     read_strings,
 )
-from harness.traces.tables.numbers import is_number
 from harness.traces.tables.reading import read_table
 from harness.traces.tables.table import Query, Table
 

@@ -1,13 +1,17 @@
 """What `--lengths` takes: a distribution to draw from, or a rule for the lengths that a log has."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
+from random import Random
 
+from harness.system.checks import check_range
 from harness.system.errors import InputError, suggest
-from harness.traces.generate import Bin, Histogram, Lengths, Lognormal, check_range
-from harness.traces.tables.numbers import is_number, read_counts, read_numbers
+from harness.traces.tables.cells import is_number, read_counts, read_numbers
 from harness.traces.tables.reading import read_table
 from harness.traces.tables.table import Query, Table, shown
 from harness.traces.trace import MAX_TOKENS
@@ -26,6 +30,59 @@ _LEAST = 4
 _LENGTH_KEYS = ("tokens", "length", "mintokens", "min", "from", "bin")
 _UPPER_KEYS = ("maxtokens", "max", "to")
 _WEIGHT_KEYS = ("count", "requests", "weight", "share", "frequency", "probability")
+
+
+@dataclass(frozen=True)
+class Lognormal:
+    median: float
+    sigma: float
+    least: int
+    most: int
+    """Draws beyond the bounds are moved onto them."""
+
+    def draw(self, rng: Random) -> int:
+        length = round(rng.lognormvariate(math.log(self.median), self.sigma))
+        return min(max(length, self.least), self.most)
+
+    def __str__(self) -> str:
+        bounds = f"min={self.least},max={self.most}"
+        return f"lognormal:median={self.median:g},sigma={self.sigma:g},{bounds}"
+
+
+@dataclass(frozen=True)
+class Bin:
+    least: int
+    most: int
+    weight: float
+
+    def __str__(self) -> str:
+        return str(self.least) if self.least == self.most else f"{self.least}-{self.most}"
+
+
+@dataclass(frozen=True)
+class LengthHistogram:
+    """A bin by its weight, then any length in it. Fixed and mixed lengths are small histograms."""
+
+    bins: tuple[Bin, ...]
+
+    @cached_property
+    def _cumulative(self) -> list[float]:
+        return list(accumulate(each.weight for each in self.bins))
+
+    def draw(self, rng: Random) -> int:
+        (chosen,) = rng.choices(self.bins, cum_weights=self._cumulative)
+        return (
+            chosen.least if chosen.least == chosen.most else rng.randint(chosen.least, chosen.most)
+        )
+
+    def __str__(self) -> str:
+        if len(self.bins) == 1 and self.bins[0].least == self.bins[0].most:
+            return f"fixed:{self.bins[0]}"
+        return "mixed:" + ",".join(f"{each}={each.weight:.10g}" for each in self.bins)
+
+
+Lengths = Lognormal | LengthHistogram
+"""`str` of one is a spec that gives it back."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +119,7 @@ def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Le
             check_range(f"{flag}: sigma", given["sigma"], 0, 10)
             return Lognormal(given["median"], given["sigma"], *_bounds(given))
         shares = parse_shares(rest) if kind == "mixed" else {rest: 1}
-        return Histogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
+        return LengthHistogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
     except ValueError as error:
         raise InputError(f"{flag} {spec}: {error}. Write it like {EXAMPLES[kind]}.") from None
 
@@ -102,7 +159,7 @@ def parse_shares(text: str) -> dict[str, float]:
     return shares
 
 
-def read_histogram(path: Path) -> Histogram:
+def read_histogram(path: Path) -> LengthHistogram:
     """Rows of a length or a range of lengths, and a count."""
     wanted = (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS)
     table = read_table(path, Query(wanted, unnamed=["tokens", "count"]))
@@ -129,7 +186,7 @@ def read_histogram(path: Path) -> Histogram:
             bins.append(Bin(min(_LEAST, most) if from_zero else least, most, float(weights[row])))
     if not bins:
         raise InputError(f"{path} counts no requests. Give some length a count above zero.")
-    return Histogram(tuple(bins))
+    return LengthHistogram(tuple(bins))
 
 
 def _lengths_as_text(table: Table, key: str) -> list[str]:

@@ -1,19 +1,71 @@
-"""Whole traces from arrival times and something to fill them with."""
+"""Making a trace: seeded arrival times, filled with drawn lengths or texts."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, repeat, takewhile
+from itertools import accumulate, count, islice, repeat, takewhile
 from pathlib import Path
 from random import Random
 from statistics import fmean
+from typing import Literal
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival
+from harness.system.checks import check_range
 from harness.system.errors import InputError, suggest
 from harness.traces.corpus import Corpus, read_corpus
-from harness.traces.generate import Arrivals, Lengths, check_range, stream
-from harness.traces.lengths import parse_shares
+from harness.traces.lengths import Lengths, parse_shares
 from harness.traces.trace import MAX_REQUESTS, MAX_TIME_NS, Trace
+
+Pattern = Literal["poisson", "gamma", "constant", "burst"]
+
+
+@dataclass(frozen=True)
+class Arrivals:
+    pattern: Pattern
+    rate: float
+    """The mean number of requests a second."""
+    cv: float = 2.0
+    """For gamma: the gaps' standard deviation over their mean. Poisson's is 1."""
+    burst_size: int = 8
+    burst_spacing_ms: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range("--rate", self.rate, 1e-6, 1e9)
+        check_range("--cv", self.cv, 0.01, 100)
+        check_range("--burst-size", self.burst_size, 1, 1e7)
+        check_range("--burst-spacing-ms", self.burst_spacing_ms, 0, 1e9)
+        if self.pattern == "burst" and self.burst_spacing_ms * self.rate > 1000:
+            raise InputError(
+                f"at --rate {self.rate:g}, bursts with --burst-spacing-ms "
+                f"{self.burst_spacing_ms:g} run into each other. Lower one of the two."
+            )
+
+    def times_ns(self, rng: Random) -> Iterator[int]:
+        """Without end, from zero."""
+        gap_ns = NS_PER_S / self.rate
+        if self.pattern == "constant":
+            return (round(index * gap_ns) for index in count())
+        if self.pattern == "burst":
+            return (
+                round(first * gap_ns + member * self.burst_spacing_ms * NS_PER_MS)
+                for first in count(step=self.burst_size)
+                for member in range(self.burst_size)
+            )
+        shape = 1.0 if self.pattern == "poisson" else self.cv**-2
+        gaps_ns = (round(rng.gammavariate(shape, gap_ns / shape)) for _ in count())
+        return accumulate(gaps_ns, initial=0)
+
+    def __str__(self) -> str:
+        details = {
+            "gamma": f",cv={self.cv:g}",
+            "burst": f",size={self.burst_size},spacing_ms={self.burst_spacing_ms:g}",
+        }
+        return f"{self.pattern}:rate={self.rate:g}{details.get(self.pattern, '')}"
+
+
+def random_stream(seed: int, purpose: str) -> Random:
+    """A generator for each purpose, so that other lengths leave the arrival times as they were."""
+    return Random(f"{purpose} {seed}")
 
 
 @dataclass(frozen=True)
@@ -86,7 +138,7 @@ def load_texts(
 
 def fill(trace: Trace, contents: Lengths | Texts, seed: int) -> Trace:
     """The same arrivals with drawn lengths or texts. A corpus's classes replace the trace's."""
-    rng = stream(seed, "contents")
+    rng = random_stream(seed, "contents")
     if isinstance(contents, Texts):
         requests = tuple(
             replace(request, text=text, tokens=None, class_name=name or request.class_name)
@@ -127,7 +179,7 @@ def make_trace(
     end_ns = duration_s * NS_PER_S if duration_s else MAX_TIME_NS
     timed = takewhile(lambda pair: pair[0] < end_ns, _times_and_calls(arrivals, call_sizes, seed))
     deadline_ns = None if deadline_ms is None else round(deadline_ms * NS_PER_MS)
-    outputs = stream(seed, "outputs")
+    outputs = random_stream(seed, "outputs")
     bare = tuple(
         Arrival(
             str(number),
@@ -153,9 +205,9 @@ def _times_and_calls(
 ) -> Iterator[tuple[int, str | None]]:
     """Each request's time and call. Calls follow the pattern, and the rate counts requests."""
     if sizes is None:
-        yield from zip(arrivals.times_ns(stream(seed, "arrivals")), repeat(None))
+        yield from zip(arrivals.times_ns(random_stream(seed, "arrivals")), repeat(None))
         return
-    sample, rng = stream(0, "mean size"), stream(seed, "calls")
+    sample, rng = random_stream(0, "mean size"), random_stream(seed, "calls")
     calls = replace(arrivals, rate=arrivals.rate / fmean(sizes.draw(sample) for _ in range(50_000)))
-    for number, time_ns in enumerate(calls.times_ns(stream(seed, "arrivals")), 1):
+    for number, time_ns in enumerate(calls.times_ns(random_stream(seed, "arrivals")), 1):
         yield from repeat((time_ns, f"c{number}"), sizes.draw(rng))

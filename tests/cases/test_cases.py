@@ -10,7 +10,7 @@ import harness
 from harness.serving.embedding.source import Source
 from harness.system.errors import InputError, InputWarning
 from harness.system.inputs import iter_lines
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import import_trace
 from harness.tools.retrieval.scoring import rank
 from harness.traces.corpus import read_retrieval
@@ -22,7 +22,7 @@ FIXED = parse_lengths("16")
 
 
 def imported(name, contents=None, **columns):
-    return import_trace(CASES / name, Columns(**columns), contents=contents)
+    return import_trace(CASES / name, LogOptions(**columns), contents=contents)
 
 
 def times_ms(trace):

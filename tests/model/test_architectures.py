@@ -11,7 +11,7 @@ from harness.model import batches, sessions
 from harness.model.architectures.registry import ARCHITECTURES, read_config
 from harness.model.manifest import Quantize
 from harness.model.model import load_manifest
-from harness.model.packed import attention, cache
+from harness.model.packed import cache, graph
 from harness.model.tokenizer import Tokenizer
 from harness.scheduling.batch import Layout
 from harness.tools.pin.init import pin
@@ -75,7 +75,7 @@ def test_the_graphs_for_other_processors_give_the_same_vectors(name, manifest, m
 @pytest.mark.parametrize("name", ["xlm-roberta", "mpnet", "modernbert", "qwen3"])
 def test_long_texts_in_blocks_of_queries_give_the_same_vectors(name, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("BATCH_BUDGET_CACHE", str(tmp_path))  # These graphs differ from the usual.
-    for module in (attention, batches):
+    for module in (graph, batches):
         monkeypatch.setattr(module, "LONG_TOKENS", 5)
         monkeypatch.setattr(module, "BLOCK_TOKENS", 3)
     monkeypatch.setattr(sessions, "_FATAL_ONLY", 2)

@@ -22,7 +22,7 @@ import harness
 from harness.measuring.metrics.equality import cosines
 from harness.model import batches
 from harness.model.download import sha256_of
-from harness.model.engines.openvino import engine, graphs, layers, runtime
+from harness.model.engines.openvino import engine, graphs, layers
 from harness.model.engines.openvino.engine import OpenVino, OpenVinoBfloat16
 from harness.model.manifest import Manifest, PinnedFile
 from harness.model.model import Model, load_manifest
@@ -41,7 +41,7 @@ each_model = pytest.mark.parametrize(
         for name in sorted(path.name for path in SAVED.iterdir())
     ],
 )
-needs_bfloat16 = pytest.mark.skipif(not runtime.has_bfloat16(), reason="this CPU has no bfloat16")
+needs_bfloat16 = pytest.mark.skipif(not graphs.has_bfloat16(), reason="this CPU has no bfloat16")
 PACKED = Layout.packed()
 REAL = ["minilm", "e5", "mpnet", "granite", "distilbert", "distilroberta", "roberta"]
 LEAST_COSINE = {"roberta": 0.9998}
@@ -116,8 +116,8 @@ def test_bfloat16_is_near_float32_and_within_its_tolerance(name, saved):
 
 
 def test_bfloat16_is_refused_on_a_cpu_without_it(saved, monkeypatch):
-    if runtime.has_bfloat16():
-        monkeypatch.setattr(runtime, "has_bfloat16", lambda: False)
+    if graphs.has_bfloat16():
+        monkeypatch.setattr(graphs, "has_bfloat16", lambda: False)
     refusing = OpenVinoBfloat16(saved("bert"), 1)
     for start in (refusing.prepare, refusing.load):
         with pytest.raises(MachineError, match=r"needs a CPU with bfloat16.*Use engine openvino,"):
@@ -217,7 +217,7 @@ def test_no_usage_report_is_sent(saved, tmp_path):
 @pytest.mark.parametrize("length", [769, pytest.param(8192, marks=pytest.mark.slow)])
 def test_a_long_text_agrees_with_onnx_runtime_in_blocks(name, length, saved, tmp_path, monkeypatch):
     """The text of one token goes first, where it could leave OpenVINO with a wrong kernel."""
-    largest, run = 0, runtime.Graph.run
+    largest, run = 0, graphs.Graph.run
     folder = shutil.copytree(SAVED / name, tmp_path / "long")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": length}))
@@ -228,7 +228,7 @@ def test_a_long_text_agrees_with_onnx_runtime_in_blocks(name, length, saved, tmp
             largest = max(largest, inputs[0].shape[1] * inputs[1].shape[1])
         run(graph, inputs, outputs)
 
-    monkeypatch.setattr(runtime.Graph, "run", counting)
+    monkeypatch.setattr(graphs.Graph, "run", counting)
     model, draw = saved(folder, max_length=length), np.random.default_rng(0).integers
     rows = [draw(16, size=size, dtype=np.int32) for size in (length, 7, 513, 1)]
     expected = engine_for(model.manifest).encode(rows, PACKED)
@@ -283,7 +283,7 @@ def emulate_bfloat16(monkeypatch):
     """Float32 graphs that round to 8 bits whatever enters or leaves a dense layer, and whatever
     enters attention's products. It estimates accuracy, and says nothing of speed.
     """
-    op, product, dense = runtime.op, graphs._product, graphs._dense
+    op, product, dense = graphs.op, graphs._product, graphs._dense
 
     def rounded(node):
         size = op.maximum(op.abs(node), np.float32(1e-30))
@@ -312,7 +312,7 @@ def emulate_bfloat16(monkeypatch):
 def test_the_tolerance_of_bfloat16_lets_no_fault_through(policy, fault, tmp_path):
     """On a CPU without it, float32 is held to that tolerance."""
     manifest, engine = load_manifest("minilm"), "openvino-bf16"
-    if not runtime.has_bfloat16():
+    if not graphs.has_bfloat16():
         loose = replace(manifest, tolerance=OpenVinoBfloat16(Model(manifest), 1).tolerance)
         manifest, engine = loose, "openvino"
     stated = {key: value for key, value in msgspec.to_builtins(manifest).items() if value}

@@ -16,8 +16,8 @@ from harness.model.model import load_manifest
 from harness.model.pooling import unit_length
 from harness.model.tokenizer import Tokenizer
 from harness.scheduling.batch import Layout
+from harness.tools.pin.infer import EXPORT_SETUP, export_command
 from harness.tools.pin.init import pin
-from harness.tools.pin.weights import EXPORT_SETUP, export_command
 from tests.model.tiny import engine_for, golden
 
 pytestmark = pytest.mark.slow

@@ -18,9 +18,9 @@ from harness.measuring.metrics.equality import cosines
 from harness.model.architectures.network import UnknownArchitecture
 from harness.model.download import sha256_of
 from harness.model.model import Model, load_manifest
+from harness.model.onnx_file import read_bert
 from harness.model.packed.cache import NotPackable
 from harness.model.packed.int8 import TEXTS_FILE, quantize_weight
-from harness.model.packed.weights import read_bert
 from harness.model.tokenizer import Tokenizer
 from harness.scheduling.batch import Layout
 from harness.system.places import builtins

@@ -20,7 +20,7 @@ from harness.model.tokenizer import Tokenizer
 from harness.serving.server.errors import ApiError
 from harness.serving.server.fields import decode_body, read_call
 from harness.serving.server.recorder import AccessLog, LogEntry
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import import_trace
 from tests.conftest import ROOT
 from tests.serving.test_batcher import until
@@ -235,7 +235,7 @@ def test_the_access_log_holds_no_text_and_is_imported_as_a_trace(server):
     assert left.cancel_ns > 0 and left.arrival_ns > first.arrival_ns == 0
     assert first.call == second.call is not None and left.call is None
     assert (first.class_name, first.deadline_ns, first.cancel_ns) == ("q", 9e9, None)
-    assert len(import_trace(log, Columns(where=("status=200",))).requests) == 2
+    assert len(import_trace(log, LogOptions(where=("status=200",))).requests) == 2
 
 
 def test_an_access_log_that_cannot_be_written_warns_once_and_recovers(tmp_path):

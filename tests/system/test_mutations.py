@@ -12,12 +12,12 @@ from harness.scheduling.limits import Limits
 from harness.serving.embedding.source import Source
 from harness.system.errors import HarnessError
 from harness.system.typed_files import read_toml
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace
 from harness.traces.corpus import read_corpus
-from harness.traces.format import write_trace
 from harness.traces.lengths import parse_lengths
+from harness.traces.trace import write_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::harness.system.errors.InputWarning")
 TESTS = Path(__file__).parent.parent
@@ -46,7 +46,7 @@ def mutate(data, rng):
 def as_trace(path, rng):
     flags = rng.choice([{}, {}, {"spread": True}, {"duration_column": "request_time"}])
     contents = rng.choice([None, parse_lengths("16")])
-    trace = import_trace(path, Columns(**flags), Window(limit=5), contents=contents)
+    trace = import_trace(path, LogOptions(**flags), Window(limit=5), contents=contents)
     assert trace.requests[0].arrival_ns >= 0
     assert all(each.text is not None or each.tokens is not None for each in trace.requests)
     write_trace(trace, path.with_name("written"))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from harness.system.errors import InputError, InputWarning
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
@@ -19,7 +19,7 @@ def times_ms(tmp_path):
     def read(columns, **flags):
         rows = (dict(zip(columns, r, strict=True)) for r in zip(*columns.values(), strict=True))
         (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
-        trace = read_trace(tmp_path / "log", Columns(**flags), times_alone=True)
+        trace = read_trace(tmp_path / "log", LogOptions(**flags), times_alone=True)
         return [time_ns / 1e6 for time_ns in trace.arrival_ns]
 
     return read

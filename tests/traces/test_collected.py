@@ -9,7 +9,7 @@ import pytest
 
 from harness.serving.server.recorder import LogEntry, Recorder
 from harness.system.errors import InputError, InputWarning
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
@@ -43,7 +43,7 @@ ENVELOPES = {
 def read(tmp_path):
     def read(*lines, **columns):
         (tmp_path / "log").write_text("".join(f"{line}\n" for line in lines))
-        return read_trace(tmp_path / "log", Columns(**columns), times_alone=True)
+        return read_trace(tmp_path / "log", LogOptions(**columns), times_alone=True)
 
     return read
 
@@ -59,7 +59,7 @@ def test_each_format_is_read_in_each_envelope(read, envelope):
         lines = ["Starting, on port 80", *(TESTS / name).read_text().splitlines(), "Bye"]
         with warnings.catch_warnings(action="ignore"):
             where = () if "tei" in name else ("path!=",)
-            expected = read_trace(TESTS / name, Columns(where=where), times_alone=True)
+            expected = read_trace(TESTS / name, LogOptions(where=where), times_alone=True)
             found = read(*map(ENVELOPES[envelope], lines), where=where)
         assert (found.requests, found.origin) == (expected.requests, expected.origin)
 

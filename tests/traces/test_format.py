@@ -7,8 +7,7 @@ from harness.scheduling.request import Arrival
 from harness.system.errors import InputError
 from harness.system.places import builtins
 from harness.tools.logs.reading import read_trace
-from harness.traces.format import _as_written, open_trace, write_trace
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, _as_written, open_trace, write_trace
 
 names = st.sampled_from(["a", "b", "A", " a", "a.", "7", "é", "-", ""]) | st.text(
     "abc1", min_size=3

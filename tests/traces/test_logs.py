@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from harness.system.errors import InputError, InputWarning
 from harness.tools.logs import reading
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import cut, import_trace, read_trace
 from harness.traces.tables import delimited, json_rows
@@ -23,7 +23,7 @@ EMBEDDINGS = ("path=/v1/embeddings",)
 
 
 def times_ms(path, **columns):
-    trace = read_trace(path, Columns(**columns), times_alone=True)
+    trace = read_trace(path, LogOptions(**columns), times_alone=True)
     return [time_ns / 1e6 for time_ns in trace.arrival_ns]
 
 
@@ -51,9 +51,9 @@ def test_each_format_gives_the_starts_of_its_requests(name, where):
 
 def test_only_embedding_spans_are_requests_unless_others_are_asked_for():
     with pytest.warns(InputWarning, match="left out 2 spans"):
-        trace = read_trace(LOGS / "spans.jsonl", Columns(where=("service.name=search",)))
+        trace = read_trace(LOGS / "spans.jsonl", LogOptions(where=("service.name=search",)))
     assert [each.tokens for each in trace.requests] == [7, 8, 9]
-    chats = read_trace(LOGS / "spans.jsonl", Columns(where=("gen_ai.operation.name=chat",)))
+    chats = read_trace(LOGS / "spans.jsonl", LogOptions(where=("gen_ai.operation.name=chat",)))
     assert [each.tokens for each in chats.requests] == [900]
 
 
@@ -110,8 +110,8 @@ def test_a_span_is_nested_at_any_depth_and_in_any_order_within_its_trace(log):
 def test_a_named_column_may_be_missing_only_in_rows_that_are_left_out(log):
     path = log({"ts": EPOCH_S, "q": "a"}, {"ts": EPOCH_S + 0.5, "Query": "b"})
     with pytest.raises(InputError, match=r"line 2: q is missing.*--where 'q!='"):
-        read_trace(path, Columns(text_column="q"))
-    assert len(read_trace(path, Columns(text_column="q", where=("q!=",))).requests) == 1
+        read_trace(path, LogOptions(text_column="q"))
+    assert len(read_trace(path, LogOptions(text_column="q", where=("q!=",))).requests) == 1
 
 
 def test_a_batch_file_arrives_at_once_with_texts_or_token_ids():
@@ -222,7 +222,7 @@ def test_where_keeps_the_rows_that_match(log, where, kept):
 def test_mixed_rows_are_pointed_out_and_a_rule_records_no_value(log):
     with pytest.warns(InputWarning, match=r"metric is http_reqs \(3\), vus \(1\).*--where metric="):
         times_ms(log(*ROWS))
-    trace = read_trace(log(*ROWS), Columns(where=("metric=vus",)), times_alone=True)
+    trace = read_trace(log(*ROWS), LogOptions(where=("metric=vus",)), times_alone=True)
     assert trace.origin == {"where": "metric; left out 3 rows"}
 
 
@@ -251,11 +251,11 @@ def test_a_flag_that_cannot_apply_is_refused(log, flags, message):
 
 def test_spreading_keeps_calls_whole_and_follows_the_seed_and_the_tick(log):
     path = log("time,tokens,call", *(f"10:0{n // 4},7,x{n // 2}" for n in range(12)))
-    first, again, other = (import_trace(path, Columns(spread=True), seed=n) for n in (1, 1, 2))
+    first, again, other = (import_trace(path, LogOptions(spread=True), seed=n) for n in (1, 1, 2))
     assert first == again and first.arrival_ns != other.arrival_ns
     assert first.arrival_ns[::2] == first.arrival_ns[1::2]
     assert first.origin["spread"] == "within each minute, seed 1"
-    assert read_trace(path, Columns(spread=True, renumber=True)).requests[2].call == "c2"
+    assert read_trace(path, LogOptions(spread=True, renumber=True)).requests[2].call == "c2"
 
 
 def test_a_window_takes_from_each_of_several_joined_logs(log):
@@ -277,16 +277,16 @@ def test_a_window_needs_no_room_for_the_rest_of_the_log(log, monkeypatch):
 def test_a_window_waits_for_the_first_row_with_a_length(log):
     empty = [f"{n}.5," for n in range(30)]
     path = log("time_s,tokens", *empty, "30.5,7", "31.5,8", "32.5,9")
-    streamed, whole = windowed(path, Columns(), Window(limit=2))
+    streamed, whole = windowed(path, LogOptions(), Window(limit=2))
     assert streamed == whole and [each.tokens for each in whole] == [7, 8]
     with pytest.raises(InputError, match="line 2: tokens is missing"):
-        windowed(log("time_s,tokens", *empty), Columns(), Window(limit=2))
+        windowed(log("time_s,tokens", *empty), LogOptions(), Window(limit=2))
 
 
 @pytest.mark.parametrize("named", [None, "n"])
 def test_a_window_waits_for_a_length_key_that_appears_late(log, named):
     rows = [{"time_s": n + 0.5} for n in range(30)] + [{"time_s": 30.5, named or "tokens": 7}]
-    streamed, whole = windowed(log(*rows), Columns(length_column=named), Window(limit=2))
+    streamed, whole = windowed(log(*rows), LogOptions(length_column=named), Window(limit=2))
     assert streamed == whole and [each.tokens for each in whole] == [7]
 
 
@@ -322,12 +322,12 @@ def test_a_window_while_reading_equals_one_cut_afterwards(
     rows = [f"{at},7\n" * rng.randint(1, 2) for at in seconds]
     path = tmp_path_factory.getbasetemp() / "window.csv"
     path.write_text("time_s,tokens\n" + "".join(rows))
-    streamed, whole = windowed(path, Columns(spread=spread), window)
+    streamed, whole = windowed(path, LogOptions(spread=spread), window)
     assert streamed == whole
 
 
 def test_a_date_order_that_skipped_rows_have_shown_still_holds(log):
     days = [f"{day:02}/{month:02}/2024 10:00:00.5,7" for month in (1, 2, 3) for day in range(1, 29)]
     window = Window(start_s=32 * 86_400, limit=3)
-    streamed, whole = windowed(log("time,tokens", *days), Columns(), window)
+    streamed, whole = windowed(log("time,tokens", *days), LogOptions(), window)
     assert streamed == whole and whole[0].id == "30"

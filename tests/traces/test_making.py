@@ -11,9 +11,8 @@ from harness.system.errors import InputError
 from harness.system.places import builtins
 from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace, read_trace
-from harness.traces.generate import Arrivals
 from harness.traces.lengths import parse_lengths, parse_rule
-from harness.traces.making import load_texts, make_trace
+from harness.traces.making import Arrivals, load_texts, make_trace
 from harness.traces.summary import summarise
 
 MS = 1_000_000

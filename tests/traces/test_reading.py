@@ -8,11 +8,10 @@ from hypothesis import strategies as st
 
 from harness.scheduling.request import Arrival
 from harness.system.errors import InputError
-from harness.tools.logs.columns import Columns
+from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
-from harness.traces.format import write_trace
 from harness.traces.tables import table
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, write_trace
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 MS = 1_000_000
@@ -24,7 +23,7 @@ CLEAN = "arrival_ms,tokens\n0,7\n1200.5,1300\n"
 def read(tmp_path):
     def read(content, name="log", **columns):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(tmp_path / name, Columns(**columns))
+        return read_trace(tmp_path / name, LogOptions(**columns))
 
     return read
 

@@ -37,8 +37,7 @@ from harness.system.errors import InputError
 from harness.system.messages import Observer
 from harness.system.outputs import write_atomically
 from harness.tool_table import tool_module
-from harness.traces.format import open_trace
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, open_trace
 
 _SPELLERS: dict[str, Callable[[Any], str]] = {"--policy": spec_of, "--engine": engine_name}
 

@@ -19,8 +19,7 @@ from harness.scheduling.cost import PositionCost
 from harness.scheduling.request import NS_PER_MS, Arrival
 from harness.scheduling.virtual import exact_timing
 from harness.system.places import builtins
-from harness.traces.format import open_trace
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, open_trace
 
 _BURST, _WIDTH = 8, 256
 _OVERLONG_REPEATS = 60

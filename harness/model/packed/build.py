@@ -14,9 +14,9 @@ from harness.model.architectures.registry import read_network
 from harness.model.batches import PackedBatch
 from harness.model.download import ModelFiles
 from harness.model.manifest import Manifest
+from harness.model.onnx_file import read_bert
 from harness.model.packed import cache
 from harness.model.packed.graph import calibrate, write_graphs
-from harness.model.packed.weights import read_bert
 from harness.model.pooling import Pooler, Rows
 from harness.model.sessions import CannotLoad, PackedSession, PaddedSession, release_freed_memory
 from harness.system.errors import HarnessError, InputError, MachineError, describe_exception

@@ -15,8 +15,7 @@ import msgspec
 
 from harness.scheduling.request import NS_PER_MS, Arrival
 from harness.system.errors import InputError
-from harness.traces.format import trace_line
-from harness.traces.trace import FORMAT, MAX_REQUESTS
+from harness.traces.trace import FORMAT, MAX_REQUESTS, trace_line
 
 STANDARD_OUTPUT = Path("-")
 _LINES_KEPT = 10_000

@@ -8,9 +8,22 @@ from typing import Any
 from harness.measuring.display.document import FORMAT
 from harness.measuring.records.provenance import facts
 from harness.measuring.records.result import Result
-from harness.report.chart import FAILURE, INK, Chart, Key, Look, Panel, drawn
+from harness.report.chart import (
+    FAILURE,
+    INK,
+    Chart,
+    Key,
+    Look,
+    Panel,
+    drawn,
+    frame,
+    log_axis,
+    point,
+    ratio_rules,
+    row_axis,
+    whiskers,
+)
 from harness.report.page import Block, Gallery, Grid, Page, Place, Section, Sentence, warn
-from harness.report.plot import frame, log_axis, point, ratio_rules, row_axis, whiskers
 from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
 from harness.tools.compare.changes import (
     Change,

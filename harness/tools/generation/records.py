@@ -11,7 +11,7 @@ from msgspec import Struct
 PolicyName = Literal["sequential", "static", "continuous"]
 
 
-class Serving(Struct, frozen=True, kw_only=True):
+class ServerSettings(Struct, frozen=True, kw_only=True):
     """The server and its clients. The defaults are the published study's."""
 
     step_ms: float = 15.0
@@ -153,7 +153,7 @@ class GenerationResult(Struct, frozen=True, kw_only=True):
     kind: str = "generation"
     basis: str = "predicted"
     command: list[str]
-    settings: Serving | None = None
+    settings: ServerSettings | None = None
     workload: TrafficInfo | None = None
     rows: list[Row] = []
     highest_rates: list[HighestRate] = []

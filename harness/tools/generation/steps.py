@@ -14,17 +14,16 @@ from harness.measuring.records.provenance import versions
 from harness.report.page import Block, Fields, Grid, Sentence
 from harness.report.terminal import show_verdict
 from harness.report.text import say, table
+from harness.system.checks import check_range
 from harness.system.errors import InputError
 from harness.system.messages import counted
-from harness.tools.generation.engine import Decoder
-from harness.tools.generation.metrics import make_timeline, simulate
-from harness.tools.generation.records import GenerationResult, Seat, Serving, Timeline
+from harness.tools.generation.engine import Decoder, make_timeline, simulate
+from harness.tools.generation.records import GenerationResult, Seat, ServerSettings, Timeline
 from harness.tools.generation.sweep import POLICIES
 from harness.tools.generation.traffic import OfferedTraffic, Prompt
-from harness.traces.generate import check_range
 from harness.traces.trace import MAX_TOKENS
 
-_UNIT_STEPS = Serving(step_ms=1, sequence_ms=0, window_ms=0)
+_UNIT_STEPS = ServerSettings(step_ms=1, sequence_ms=0, window_ms=0)
 STEPS_HEADING = "Simulated steps of token generation"
 PADDING, EMPTY = "-", "."
 _COLOURS = ("cyan", "yellow", "green", "magenta", "blue", "red")

@@ -9,22 +9,21 @@ import msgspec
 
 from harness.measuring.records.provenance import versions
 from harness.measuring.trials.loads import LoadSearch
+from harness.system.checks import check_range
 from harness.system.errors import InputError, suggest
-from harness.tools.generation.engine import Decoder
-from harness.tools.generation.metrics import capacity, make_timeline, simulate
+from harness.tools.generation.engine import Decoder, capacity, make_timeline, simulate
 from harness.tools.generation.records import (
     GenerationResult,
     HighestRate,
     PolicyName,
     PublishedFigure,
     Row,
-    Serving,
+    ServerSettings,
     Timeline,
     ranked,
     server_name,
 )
 from harness.tools.generation.traffic import Traffic, plan_traffic
-from harness.traces.generate import check_range
 
 POLICIES: dict[PolicyName, tuple[int, ...]] = {
     "sequential": (1,),
@@ -73,7 +72,7 @@ PRECISION = 1.01
 
 
 def plan_servers(
-    settings: Serving, policies: Sequence[str] = (), max_batches: Sequence[int] = ()
+    settings: ServerSettings, policies: Sequence[str] = (), max_batches: Sequence[int] = ()
 ) -> list[Decoder]:
     """With `long_above`, each batching server comes twice: without pools, then with them."""
     _check(settings)
@@ -98,7 +97,7 @@ def plan_servers(
     return servers
 
 
-def _check(settings: Serving) -> None:
+def _check(settings: ServerSettings) -> None:
     check_range("--step-ms", settings.step_ms, 0, 1e9)
     check_range("--sequence-ms", settings.sequence_ms, 0, 1e9)
     check_range("--prompt-token-ms", settings.prompt_token_ms, 0, 1e9)
@@ -228,7 +227,7 @@ def _beside_the_study(
 ) -> list[PublishedFigure]:
     """Empty unless this sweep is the study's; then its other static batcher is run too."""
     looks_ahead = servers[0].settings.as_published
-    settings = Serving(as_published=looks_ahead)
+    settings = ServerSettings(as_published=looks_ahead)
     if traffic != plan_traffic() or not set(plan_servers(settings)) <= set(servers):
         return []
     flipped = msgspec.structs.replace(settings, as_published=not looks_ahead)

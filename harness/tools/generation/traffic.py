@@ -8,11 +8,12 @@ from heapq import heappop, heappush
 from random import Random
 
 from harness.scheduling.request import NS_PER_MS, Outcome
+from harness.system.checks import check_range
 from harness.system.errors import InputError
-from harness.tools.generation.records import Serving, TrafficInfo
+from harness.tools.generation.records import ServerSettings, TrafficInfo
 from harness.tools.logs.reading import read_trace
-from harness.traces.generate import Histogram, Lengths, check_range, stream
-from harness.traces.lengths import parse_lengths
+from harness.traces.lengths import LengthHistogram, Lengths, parse_lengths
+from harness.traces.making import random_stream
 
 MAX_DRAWN = 1_000_000
 STUDY_RATES = (0.2, 0.8, 1.0, 1.5)
@@ -52,19 +53,19 @@ class Attempt:
     tokens: int = 0
 
 
-def can_fit(job: Prompt, settings: Serving) -> bool:
+def can_fit(job: Prompt, settings: ServerSettings) -> bool:
     budget = settings.max_num_batched_tokens
     return budget is None or settings.enable_chunked_prefill or job.prompt_tokens <= budget
 
 
-def is_long(output_tokens: int, settings: Serving) -> bool:
+def is_long(output_tokens: int, settings: ServerSettings) -> bool:
     return settings.long_above is not None and output_tokens > settings.long_above
 
 
 class Clients:
     """Hands the server its attempts in order of time, and keeps each job's answer."""
 
-    def __init__(self, jobs: Sequence[Prompt], settings: Serving) -> None:
+    def __init__(self, jobs: Sequence[Prompt], settings: ServerSettings) -> None:
         """`jobs` are in order of arrival."""
         self.jobs = jobs
         self.attempts: list[Attempt] = []
@@ -133,7 +134,7 @@ class OfferedTraffic:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class DrawnTraffic:
     """Poisson arrivals. A seed gives the same requests at every rate, only closer or further."""
 
     workload: TrafficInfo
@@ -149,7 +150,7 @@ class Drawn:
 
     def _draw(self, rate: float, seed: int) -> list[Prompt]:
         # The study draws a gap, then an output. Prompts have a stream of their own to keep that.
-        rng, prompt_rng = Random(seed), stream(seed, "prompts")
+        rng, prompt_rng = Random(seed), random_stream(seed, "prompts")
         jobs, now_ms = [], 0.0
         for _ in range(self.workload.requests):
             now_ms += rng.expovariate(rate / 1000)
@@ -159,7 +160,7 @@ class Drawn:
 
 
 @dataclass(frozen=True)
-class FromTrace:
+class TraceTraffic:
     """A trace. Another rate stretches its times and keeps its bursts."""
 
     workload: TrafficInfo
@@ -175,7 +176,7 @@ class FromTrace:
         return [OfferedTraffic(jobs, rate)]
 
 
-Traffic = Drawn | FromTrace
+Traffic = DrawnTraffic | TraceTraffic
 
 
 def plan_traffic(
@@ -197,7 +198,7 @@ def plan_traffic(
     if trace is None:
         output_lengths = parse_lengths(STUDY_OUTPUTS if outputs is None else outputs, "--outputs")
         prompt_lengths = None if prompts is None else parse_lengths(prompts, "--prompts")
-        return Drawn(
+        return DrawnTraffic(
             TrafficInfo(
                 requests=requests or STUDY_REQUESTS,
                 outputs=str(output_lengths),
@@ -221,11 +222,13 @@ def plan_traffic(
     played = [(job.arrival_ns, job.prompt_tokens, job.output_tokens) for job in own.jobs]
     digest = hashlib.sha256(repr(played).encode()).hexdigest()
     workload = TrafficInfo(requests=len(own.jobs), trace=name, digest=digest)
-    return FromTrace(workload, distinct_rates or (own.rate,), own)
+    return TraceTraffic(workload, distinct_rates or (own.rate,), own)
 
 
 def _exact_weights(lengths: Lengths) -> dict[int, float] | None:
-    if not isinstance(lengths, Histogram) or any(each.least < each.most for each in lengths.bins):
+    if not isinstance(lengths, LengthHistogram) or any(
+        each.least < each.most for each in lengths.bins
+    ):
         return None
     weights: dict[int, float] = defaultdict(float)
     for each in lengths.bins:

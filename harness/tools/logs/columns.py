@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S
 from harness.system.errors import InputError
-from harness.tools.logs.dates import DateOrder
 from harness.traces.tables.cells import NESTED_TEXTS, TEXT_KEYS, is_input_list
 from harness.traces.tables.table import Table, column_key
 
+DateOrder = Literal["day-first", "month-first"]
 UNIT_NS = {"s": NS_PER_S, "ms": NS_PER_MS, "us": 1_000, "ns": 1}
 _UNIT_WORDS = {
     "s": "s sec secs seconds",
@@ -17,6 +18,16 @@ _UNIT_WORDS = {
     "ns": "ns nanos nanoseconds",
 }
 _UNIT_OF_WORD = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
+NATIVE_TIME = "arrivalms"
+_LENGTH_KEYS = (
+    *("tokens", "contexttokens", "inputlength", "requesttokens", "prompttokens", "inputtokens"),
+    *("numtokens", "ntokens", "tokencount", "numprefilltokens"),
+)
+_NESTED_LENGTHS = (
+    *("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "usage.prompt_tokens"),
+    *("usage.input_tokens", "attributes.gen_ai.usage.input_tokens"),
+)
+_OUTPUT_KEYS = ("generatedtokens", "outputlength", "responsetokens", "completiontokens")
 
 
 def _timed(*stems: str) -> list[str]:
@@ -24,7 +35,6 @@ def _timed(*stems: str) -> list[str]:
     return [stem + word for stem in stems for word in ("", *_UNIT_OF_WORD)]
 
 
-NATIVE_TIME = "arrivalms"
 START_KEYS = _timed(
     *("arrival", "arrivaltime", "arrivedat", "receivedat", "starttime", "startedat"),
     *("requestcreationtime", "requeststarttime", "starttimestamp"),
@@ -37,15 +47,6 @@ DURATION_ENDINGS = _timed(
     *("responsetime", "processingtime"),
 )
 _STEMS = {*START_KEYS, *STAMP_KEYS, *END_KEYS, *DURATION_ENDINGS, "deadline", "cancel"}
-_LENGTH_KEYS = (
-    *("tokens", "contexttokens", "inputlength", "requesttokens", "prompttokens", "inputtokens"),
-    *("numtokens", "ntokens", "tokencount", "numprefilltokens"),
-)
-_NESTED_LENGTHS = (
-    *("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens", "usage.prompt_tokens"),
-    *("usage.input_tokens", "attributes.gen_ai.usage.input_tokens"),
-)
-_OUTPUT_KEYS = ("generatedtokens", "outputlength", "responsetokens", "completiontokens")
 # For each role, its names in ranks. The first rank that has a column decides.
 _RANKS: dict[str, Sequence[Sequence[str]]] = {
     "id": [["id"]],
@@ -68,7 +69,7 @@ CONTENT_NAMES = (
 
 
 @dataclass(frozen=True)
-class Columns:
+class LogOptions:
     """What the user says about a log. Each field is a flag of `trace import`."""
 
     time_column: str | None = None
@@ -104,7 +105,7 @@ def unit_in_name(name: str) -> str | None:
     return None
 
 
-def find_column(table: Table, given: Columns, role: str, *ranks: Sequence[str]) -> str | None:
+def find_column(table: Table, given: LogOptions, role: str, *ranks: Sequence[str]) -> str | None:
     """The key of the column that the user named, or else the only one of the first rank."""
     flag = f"--{role}-column"
     if name := getattr(given, f"{role}_column", None):
@@ -121,7 +122,7 @@ def find_column(table: Table, given: Columns, role: str, *ranks: Sequence[str]) 
     return None
 
 
-def content_columns(table: Table, given: Columns) -> tuple[str | None, str | None]:
+def content_columns(table: Table, given: LogOptions) -> tuple[str | None, str | None]:
     """The texts and the lengths. Whoever names one of the two gets no guess at the other."""
     if given.length_column or given.text_column:
         return find_column(table, given, "text", []), find_column(table, given, "length", [])

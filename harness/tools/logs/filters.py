@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.scheduling.request import NS_PER_S
+from harness.system.checks import check_range
 from harness.system.errors import InputError, warn
 from harness.system.messages import counted
-from harness.tools.logs.clocks import find_clock
-from harness.tools.logs.columns import NATIVE_TIME, Columns, content_columns
+from harness.tools.logs.columns import NATIVE_TIME, LogOptions, content_columns
 from harness.tools.logs.formats import OPERATION, PARENT, SPAN
-from harness.traces.generate import check_range
+from harness.tools.logs.times import find_clock
 from harness.traces.tables.table import ROWS_PER_STEP, Table, column_key
 from harness.traces.trace import MAX_REQUESTS, MAX_TIME_NS
 
@@ -45,7 +45,7 @@ class _Condition:
 class RowFilter:
     """Sees a file step by step, and keeps count of what it leaves out."""
 
-    def __init__(self, given: Columns, times_alone: bool) -> None:
+    def __init__(self, given: LogOptions, times_alone: bool) -> None:
         self.conditions: dict[str, _Condition] = {}
         self._given, self._times_alone = given, times_alone
         self._only_embeddings = False
@@ -189,7 +189,7 @@ def _commonest(seen: Counter[str]) -> str:
     return ", ".join(listed + ["..."] * (len(seen) > len(listed)))
 
 
-def _check_routes(table: Table, given: Columns) -> None:
+def _check_routes(table: Table, given: LogOptions) -> None:
     """Refuse a log whose rows are of several kinds, until the user says which are requests.
 
     A server logs its health checks too, and a load tool writes a row for each metric.

@@ -14,15 +14,15 @@ import msgspec
 
 from harness.scheduling.request import NS_PER_S, Arrival
 from harness.system.bulk import without_collector
+from harness.system.checks import check_range
 from harness.system.errors import InputError
 from harness.system.inputs import can_read_twice
 from harness.system.places import locate
-from harness.tools.logs.clocks import KNOWN_DURATIONS, TIME_NAMES, find_clock
 from harness.tools.logs.columns import (
     CONTENT_NAMES,
     NATIVE_TIME,
     UNIT_NS,
-    Columns,
+    LogOptions,
     content_columns,
     find_column,
     unit_in_name,
@@ -38,26 +38,38 @@ from harness.tools.logs.filters import (
 from harness.tools.logs.formats import OPERATION, PARENT, SPAN
 from harness.tools.logs.times import (
     EXTRA_KEYS,
+    KNOWN_DURATIONS,
     TICK_NS,
+    TIME_NAMES,
     check_span,
+    find_clock,
     read_arrivals,
     rough_arrivals_ns,
 )
-from harness.traces.format import Description, trace_name
-from harness.traces.generate import Lengths, check_range
-from harness.traces.lengths import Rescale
+from harness.traces.lengths import Lengths, Rescale
 from harness.traces.making import Texts, fill
 from harness.traces.tables.cells import (
+    exact_product,
     read_classes,
+    read_counts,
     read_names,
+    read_numbers,
     read_strings,
     unpack_calls,
     with_lists,
 )
-from harness.traces.tables.numbers import read_counts, read_numbers, times
 from harness.traces.tables.reading import read_steps
 from harness.traces.tables.table import MAX_ROWS, Query, Table, Unsettled
-from harness.traces.trace import FORMAT, MAX_TIME_NS, MAX_TOKENS, TokenCounter, Trace, arrivals
+from harness.traces.trace import (
+    FORMAT,
+    MAX_TIME_NS,
+    MAX_TOKENS,
+    TokenCounter,
+    Trace,
+    TraceMeta,
+    arrivals,
+    trace_name,
+)
 
 _SIDE_NAMES = (
     *(*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS),
@@ -68,7 +80,7 @@ _SIDE_NAMES = (
 
 def read_trace(
     name_or_path: str | Path,
-    columns: Columns | None = None,
+    columns: LogOptions | None = None,
     *,
     times_alone: bool = False,
     around: Window | None = None,
@@ -78,7 +90,7 @@ def read_trace(
 
     With `around`, requests that this window does not need may be missing. `seed` is for spreading.
     """
-    path, given = locate("trace", name_or_path), columns or Columns()
+    path, given = locate("trace", name_or_path), columns or LogOptions()
     margin_ns = 2 * max(TICK_NS.values()) if given.spread else 0
     with without_collector():
         sieve = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
@@ -90,8 +102,8 @@ def read_trace(
 
 
 def _read_rows(
-    path: Path, given: Columns, sieve: WindowFilter, times_alone: bool
-) -> tuple[Table, Description, dict[str, str]]:
+    path: Path, given: LogOptions, sieve: WindowFilter, times_alone: bool
+) -> tuple[Table, TraceMeta, dict[str, str]]:
     """The rows that are requests, what the file says of itself, and the rules that chose them."""
     rows = RowFilter(given, times_alone)
     named = [value for flag, value in vars(given).items() if flag.endswith("_column") and value]
@@ -104,7 +116,7 @@ def _read_rows(
         pattern=given.pattern,
     )
     table, due = Table(path, query), ROWS_PER_SIFT
-    metas: list[Description] = []
+    metas: list[TraceMeta] = []
     with closing(read_steps(path, query)) as steps:
         for step in steps:
             # Only the end of the file shows which spans are nested, and so count for nothing.
@@ -135,10 +147,10 @@ def _read_rows(
         return _read_rows(path, given, again, times_alone)
     rules = rows.conclude(table)
     # Where traces were joined, no one's rules describe the whole.
-    return table, metas[0] if len(metas) == 1 else Description(), rules
+    return table, metas[0] if len(metas) == 1 else TraceMeta(), rules
 
 
-def _metas(step: Table) -> Iterable[Description]:
+def _metas(step: Table) -> Iterable[TraceMeta]:
     """It may ride on any row, so that a trace survives being sorted by other tools."""
     for row, cell in enumerate(step.columns.get("meta", ())):
         if isinstance(cell, dict) and isinstance(cell.get("format"), int):
@@ -149,12 +161,12 @@ def _metas(step: Table) -> Iterable[Description]:
                 )
             try:
                 # By way of JSON, since it must be fit to be written again.
-                yield msgspec.json.decode(msgspec.json.encode(cell), type=Description)
+                yield msgspec.json.decode(msgspec.json.encode(cell), type=TraceMeta)
             except ValueError as error:
                 raise step.fault(row, f"meta is damaged ({error}). Correct or remove it.") from None
 
 
-def _calls(table: Table, given: Columns) -> list[str | None]:
+def _calls(table: Table, given: LogOptions) -> list[str | None]:
     key = find_column(table, given, "call")
     calls: list[str | None] = read_names(table, key) if key else [None] * len(table)
     if not given.renumber:
@@ -164,7 +176,11 @@ def _calls(table: Table, given: Columns) -> list[str | None]:
 
 
 def _requests(
-    table: Table, given: Columns, arrivals_ns: list[int], calls: list[str | None], times_alone: bool
+    table: Table,
+    given: LogOptions,
+    arrivals_ns: list[int],
+    calls: list[str | None],
+    times_alone: bool,
 ) -> tuple[Arrival, ...]:
     id_key = None if given.renumber else find_column(table, given, "id")
     names = read_names(table, id_key) if id_key else repeat(None)
@@ -212,7 +228,7 @@ def _requests(
     )
 
 
-def _delays_ns(table: Table, given: Columns, role: str) -> Iterable[int | None]:
+def _delays_ns(table: Table, given: LogOptions, role: str) -> Iterable[int | None]:
     bare = role if find_clock(table, given).key == NATIVE_TIME else ""
     for name in filter(None, map(table.names.get, (bare, f"{role}s"))):
         if not unit_in_name(name):
@@ -221,14 +237,14 @@ def _delays_ns(table: Table, given: Columns, role: str) -> Iterable[int | None]:
         return repeat(None)
     unit_ns = UNIT_NS[unit_in_name(table.names[key]) or "ms"]
     numbers = read_numbers(table, key, given.decimal)
-    delays = [None if number is None else times(number, unit_ns) for number in numbers]
+    delays = [None if number is None else exact_product(number, unit_ns) for number in numbers]
     check_span(table, key, delays, "It counts from the request's arrival.")
     return delays
 
 
 def import_trace(
     source: str | Path,
-    columns: Columns | None = None,
+    columns: LogOptions | None = None,
     window: Window | None = None,
     *,
     contents: Lengths | Texts | Rescale | None = None,

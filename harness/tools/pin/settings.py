@@ -12,7 +12,7 @@ from msgspec import Struct, field, to_builtins
 from harness.model.manifest import MAX_LENGTH_LIMIT, AddedToken
 from harness.model.tokenizer import read_tokenizer
 from harness.system.errors import InputError
-from harness.tools.pin.pipeline import MODEL_FILE, Pipeline, Unsupported
+from harness.tools.pin.source import MODEL_FILE, Pipeline, Unsupported
 
 # These count positions from the padding ID plus one, as fairseq did.
 _OFFSET_FAMILIES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")

@@ -20,8 +20,7 @@ from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival
 from harness.scheduling.trial import Fault
 from harness.system.places import builtins
 from harness.tools.review.report import BEFORE_THE_DRAIN, DISRUPTED, DRAINED, KILLED
-from harness.traces.format import open_trace
-from harness.traces.trace import Trace, part
+from harness.traces.trace import Trace, open_trace, part
 
 _IMPATIENCE_MS = (0.001, 0.1, 0.5, 2, 5, 10, 17, 25, 40, 80)
 """Some give up while they wait and some while their batch runs, on any machine."""

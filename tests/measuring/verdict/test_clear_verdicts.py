@@ -17,7 +17,7 @@ from harness.measuring.verdict.summary import summarise
 from harness.scheduling.trial import Equality, Fault, Mismatch
 from harness.tools.capacity.capacity import MeasuredSearch, _step
 from harness.tools.capacity.record import PolicyCapacity
-from harness.tools.compare.drift import at_speed
+from harness.tools.compare.changes import at_speed
 from harness.tools.logs.reading import read_trace
 from tests.measuring.commands.test_rounds import Runner, run
 from tests.measuring.display import made

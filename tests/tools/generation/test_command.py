@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 
 from harness.system.errors import InputError
-from harness.tools.generation.records import GenerationResult, Serving
+from harness.tools.generation.records import GenerationResult, ServerSettings
 from harness.tools.generation.report import show_generation
 from harness.tools.generation.sweep import plan_servers, sweep
 from harness.tools.generation.traffic import plan_traffic
@@ -46,7 +46,7 @@ def test_with_no_flags_the_study_is_shown_beside_its_figures_and_stored(cli, tmp
 
 
 def test_the_servers_that_are_drawn_are_those_that_the_verdict_compares():
-    result = sweep(plan_servers(Serving()), plan_traffic(rates=[1.5, 0.2], seeds=[101]))
+    result = sweep(plan_servers(ServerSettings()), plan_traffic(rates=[1.5, 0.2], seeds=[101]))
     drawn = [(each.policy, each.max_batch, each.rate) for each in result.timelines]
     assert drawn == [("static", 32, 1.5), ("continuous", 32, 1.5)]
     verdict = shown(result).splitlines()[-1]
@@ -62,7 +62,7 @@ def test_json_has_a_row_for_each_combination(cli, tmp_path):
     assert [(r["policy"], r["max_batch"], r["rate"], r["seed"]) for r in document["rows"]] == [
         (*server, rate, 7) for rate in (1, 2) for server in servers
     ]
-    assert load(tmp_path / "r/result.json").settings == Serving()
+    assert load(tmp_path / "r/result.json").settings == ServerSettings()
     again = cli("generation", "simulate", "--out", "r")
     assert again.status == 2 and "--force" in again.err
 
@@ -91,7 +91,7 @@ def test_a_trace_gives_its_own_times_and_lengths_and_a_rate_stretches_it(tmp_pat
 
 def test_a_trace_that_comes_all_at_once_runs_but_has_no_rate_to_vary(tmp_path):
     path = written(tmp_path, "t.csv", AZURE)
-    servers, traffic = plan_servers(Serving()), plan_traffic(path, requests=1)
+    servers, traffic = plan_servers(ServerSettings()), plan_traffic(path, requests=1)
     assert "Simulated: all at once" in shown(sweep(servers, traffic))
     with pytest.raises(InputError, match="--rate"):
         plan_traffic(path, rates=[1], requests=1)
@@ -106,7 +106,9 @@ def test_a_trace_without_output_lengths_is_refused(tmp_path):
 
 
 def test_when_every_prompt_is_rejected_the_report_says_why():
-    settings = Serving(max_num_batched_tokens=8, enable_chunked_prefill=False, long_above=100)
+    settings = ServerSettings(
+        max_num_batched_tokens=8, enable_chunked_prefill=False, long_above=100
+    )
     text = shown(sweep(plan_servers(settings), plan_traffic(requests=5, prompts="9"), 100))
     assert "can never fit" in text and "no policy holds" in text
 
@@ -123,7 +125,7 @@ def test_a_lognormal_has_the_median_that_was_asked_for():
 )
 def test_a_whole_public_trace_is_delivered(shared, name, requests):
     traffic = plan_traffic(str(shared(f"data/{name}")))
-    settings = Serving(prompt_token_ms=0.02, max_num_batched_tokens=2048)
+    settings = ServerSettings(prompt_token_ms=0.02, max_num_batched_tokens=2048)
     tokens = sum(job.output_tokens for job in traffic.own.jobs)
     for row in sweep(plan_servers(settings, ["static", "continuous"], [32]), traffic).rows:
         assert (row.outcomes["completed"], row.useful_tokens) == (requests, tokens)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.tools.generation.engine import Decoder, serve
-from harness.tools.generation.records import Serving
+from harness.tools.generation.records import ServerSettings
 from harness.tools.generation.traffic import Clients, Prompt, can_fit, to_ns
 
 MS = 1_000_000
@@ -25,7 +25,7 @@ def cases(draw, policies=("static", "continuous")):
     jobs = [Prompt(t * MS, rng.choice([0, rng.randrange(30)]), rng.randint(1, 15)) for t in times]
     timeout = rng.choice([None, rng.randint(1, 150)])
     slots = rng.randint(1, 6)
-    chosen = Serving(
+    chosen = ServerSettings(
         step_ms=rng.randint(1, 3),
         sequence_ms=rng.randint(0, 2),
         prompt_token_ms=rng.choice([0, 0.5]),
@@ -171,7 +171,7 @@ def test_taking_steps_in_stretches_changes_nothing(case):
     ("slots", "as_published", "start_ms"), [(8, False, 150), (2, False, 100), (8, True, 0)]
 )
 def test_a_static_batch_starts_when_full_or_at_the_end_of_its_window(slots, as_published, start_ms):
-    server = Decoder("static", slots, Serving(as_published=as_published))
+    server = Decoder("static", slots, ServerSettings(as_published=as_published))
     _, clients = run(server, [Prompt(0, 0, 3), Prompt(100 * MS, 0, 1), Prompt(151 * MS, 0, 1)])
     a, b, c = clients.attempts
     assert a.start_ns == b.start_ns == start_ms * MS
@@ -180,21 +180,21 @@ def test_a_static_batch_starts_when_full_or_at_the_end_of_its_window(slots, as_p
 
 
 def test_a_prompt_is_read_in_the_room_that_decoding_leaves():
-    cost = Serving(step_ms=1, sequence_ms=0, max_num_batched_tokens=5)
+    cost = ServerSettings(step_ms=1, sequence_ms=0, max_num_batched_tokens=5)
     stretches, clients = run(Decoder("continuous", 2, cost), [Prompt(0, 0, 9), Prompt(0, 10, 1)])
     assert [s.prompt_tokens for s in stretches for _ in range(s.steps)][:4] == [4, 4, 2, 0]
     assert [each.first_token_ns for each in clients.attempts] == [MS, 3 * MS]
 
 
 def test_the_pause_before_a_retry_doubles():
-    cost = Serving(timeout_ms=10, retries=3, backoff_ms=100)
+    cost = ServerSettings(timeout_ms=10, retries=3, backoff_ms=100)
     _, clients = run(Decoder("continuous", 1, cost), [Prompt(0, 0, 1)])
     assert [each.sent_ns // MS for each in clients.attempts] == [0, 110, 320, 730]
 
 
 @pytest.mark.parametrize("policy", ["static", "continuous"])
 def test_work_does_not_grow_with_the_number_of_tokens(policy):
-    server = Decoder(policy, 10**9, Serving(max_num_batched_tokens=1))
+    server = Decoder(policy, 10**9, ServerSettings(max_num_batched_tokens=1))
     stretches, _ = run(server, [Prompt(0, 10**8, 10**8)])
     assert len(stretches) == 3
     assert sum(stretch.steps for stretch in stretches) == 2 * 10**8 - 1

@@ -3,21 +3,22 @@ from statistics import mean
 import pytest
 
 from harness.system.errors import InputError
-from harness.tools.generation.engine import Decoder
-from harness.tools.generation.metrics import capacity, simulate
-from harness.tools.generation.records import Serving
+from harness.tools.generation.engine import Decoder, capacity, simulate
+from harness.tools.generation.records import ServerSettings
 from harness.tools.generation.sweep import agrees, plan_servers, sweep
 from harness.tools.generation.traffic import OfferedTraffic, Prompt, plan_traffic
 
 
 def swept(policy="continuous", slots=32, rate=1.5, requests=300, prompts=None, **settings):
     traffic = plan_traffic(rates=[rate], seeds=[101], requests=requests, prompts=prompts)
-    return sweep(plan_servers(Serving(**settings), [policy], [slots]), traffic).rows
+    return sweep(plan_servers(ServerSettings(**settings), [policy], [slots]), traffic).rows
 
 
 @pytest.fixture(scope="module")
 def studies():
-    return [sweep(plan_servers(Serving(as_published=on)), plan_traffic()) for on in (False, True)]
+    return [
+        sweep(plan_servers(ServerSettings(as_published=on)), plan_traffic()) for on in (False, True)
+    ]
 
 
 def test_as_published_matches_every_published_figure(studies):
@@ -44,8 +45,8 @@ def test_only_the_look_ahead_puts_first_tokens_before_their_requests(studies):
 
 
 def test_other_settings_are_not_set_beside_the_study():
-    assert sweep(plan_servers(Serving(step_ms=10)), plan_traffic()).published == []
-    assert sweep(plan_servers(Serving()), plan_traffic(requests=50)).published == []
+    assert sweep(plan_servers(ServerSettings(step_ms=10)), plan_traffic()).published == []
+    assert sweep(plan_servers(ServerSettings()), plan_traffic(requests=50)).published == []
 
 
 def test_both_timelines_show_the_same_requests(studies):
@@ -60,14 +61,14 @@ def test_a_single_slot_waits_as_the_mg1_formula_says(utilisation):
     first, second = (sum(p * (16.2 * n) ** k for n, p in shares.items()) for k in (1, 2))
     per_ms = utilisation / first
     [offer] = plan_traffic(seeds=[101], requests=60_000).offers(1000 * per_ms)
-    row, attempts = simulate(Decoder("sequential", 1, Serving()), offer)
+    row, attempts = simulate(Decoder("sequential", 1, ServerSettings()), offer)
     waited_ms = mean(each.start_ns - each.sent_ns for each in attempts) / 1e6
     assert waited_ms == pytest.approx(per_ms * second / (2 * (1 - utilisation)), rel=0.05)
     assert row.idle_share == pytest.approx(1 - utilisation, abs=0.01)
 
 
 def test_a_small_run_gives_the_figures_worked_out_by_hand():
-    server = Decoder("static", 2, Serving(step_ms=8, sequence_ms=1))
+    server = Decoder("static", 2, ServerSettings(step_ms=8, sequence_ms=1))
     row, _ = simulate(server, OfferedTraffic([Prompt(0, 0, 2), Prompt(60_000_000, 0, 4)]))
     assert (row.duration_ms, row.idle_share, row.padding_share) == (100, 0.6, 0.25)
     assert (row.useful_tokens_per_s, row.compute_tokens_per_s) == (60, 80)
@@ -116,7 +117,7 @@ def test_retries_make_a_storm_that_is_counted_over_all_offered_requests():
 
 def test_the_highest_rate_holds_the_limit_and_a_higher_one_does_not():
     traffic = plan_traffic(rates=[1])
-    servers = plan_servers(Serving(), ["static", "continuous"], [32])
+    servers = plan_servers(ServerSettings(), ["static", "continuous"], [32])
     static, continuous = sweep(servers, traffic, 100).highest_rates
 
     def worst_p95(rate):
@@ -128,7 +129,7 @@ def test_the_highest_rate_holds_the_limit_and_a_higher_one_does_not():
 
 
 def test_the_highest_rate_is_never_above_capacity():
-    traffic, servers = plan_traffic(rates=[1]), plan_servers(Serving(), ["continuous"])
+    traffic, servers = plan_traffic(rates=[1]), plan_servers(ServerSettings(), ["continuous"])
     [found] = sweep(servers, traffic, 1e8).highest_rates
     ceiling = capacity(servers[0], traffic.offers(1)[0]).requests_per_s
     assert (found.rate, found.bound_by) == (ceiling, "capacity")
@@ -137,7 +138,7 @@ def test_the_highest_rate_is_never_above_capacity():
 def test_a_sweep_reports_progress_after_each_run():
     calls = []
     traffic = plan_traffic(rates=[1, 2], seeds=[1], requests=5)
-    sweep(plan_servers(Serving()), traffic, progress=lambda *call: calls.append(call))
+    sweep(plan_servers(ServerSettings()), traffic, progress=lambda *call: calls.append(call))
     assert calls == [(done, 8) for done in range(1, 9)]
 
 

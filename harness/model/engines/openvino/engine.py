@@ -16,8 +16,8 @@ from harness.scheduling.batch import Layout
 from harness.system.errors import InputError, MachineError, missing_extra
 
 if TYPE_CHECKING:
+    from harness.model.engines.openvino.graphs import Precision
     from harness.model.engines.openvino.layers import Layers
-    from harness.model.engines.openvino.runtime import Precision
 
 _BFLOAT16_TOLERANCE = 0.1
 """Of a typical component. Rounding to 8 bits moves one by a few hundredths, and differently in
@@ -114,7 +114,7 @@ class OpenVinoBfloat16(OpenVino):
         return max(manifest.tolerance, float(f"{_BFLOAT16_TOLERANCE * typical:.1g}"))
 
     def _refuse_unfit(self) -> None:
-        from harness.model.engines.openvino.runtime import has_bfloat16
+        from harness.model.engines.openvino.graphs import has_bfloat16
 
         if not has_bfloat16():
             raise MachineError(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from harness.model.architectures.network import Attention, Layer, Network
 from harness.model.batches import Piece, Stage
 from harness.model.engines.openvino import graphs
-from harness.model.engines.openvino.runtime import Graph, Precision
+from harness.model.engines.openvino.graphs import Graph, Precision
 from harness.model.engines.openvino.store import StoredNetwork
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
@@ -21,7 +21,7 @@ _MOST_ROWS = 256
 """In one call. Each graph keeps buffers for its largest, and more rows are no faster."""
 
 
-class Attender:
+class LayerAttention:
     """One layer's attention. `graphs` has one without a bias, and one with."""
 
     def __init__(self, network: Network, attention: Attention, graphs: list[Graph]) -> None:
@@ -85,11 +85,13 @@ class Layers:
         self._embedding_norm = norm and Graph(graphs.norm_alone(norm), "f32", threads)
         first = stored.layers[0].attention
         shared = [build(graphs.attend(first, biased)) for biased in (False, True)]
-        self._layers: list[tuple[Layer, Graph, Attender, Graph]] = []
+        self._layers: list[tuple[Layer, Graph, LayerAttention, Graph]] = []
         for number, layer in enumerate(stored.layers, 1):
             before = build(graphs.before_attention(network, layer))
             after = build(graphs.after_attention(network, layer, number == network.depth))
-            self._layers.append((layer, before, Attender(network, layer.attention, shared), after))
+            self._layers.append(
+                (layer, before, LayerAttention(network, layer.attention, shared), after)
+            )
             stored.release()
 
     def stages(self, mask: NDArray[np.bool_] | None = None) -> list[Stage]:
@@ -98,7 +100,7 @@ class Layers:
         return [self._embed, self._open, *layers]
 
     def _open(self, piece: Piece, carried: list[Floats]) -> list[Floats]:
-        return self._project(0, piece, _filled(carried[0][piece.rows]))
+        return self._project(0, piece, _padded_rows(carried[0][piece.rows]))
 
     def _layer(
         self, number: int, mask: NDArray[np.bool_] | None, piece: Piece, carried: list[Floats]
@@ -109,7 +111,7 @@ class Layers:
         is_last = number == len(self._layers) - 1
         if is_last and self._manifest.pools_first_token:  # From here on no token affects another.
             inputs = [rows[piece.inputs["positions"] == 0] for rows in inputs]
-        (states,) = _by_rows(after, list(map(_filled, inputs)), [states.shape[1:]])
+        (states,) = _by_rows(after, list(map(_padded_rows, inputs)), [states.shape[1:]])
         return [states[: len(inputs[0])]] if is_last else self._project(number + 1, piece, states)
 
     def _project(self, number: int, piece: Piece, filled: Floats) -> list[Floats]:
@@ -117,8 +119,10 @@ class Layers:
         layer, before, *_ = self._layers[number]
         attention, positions, inputs = layer.attention, piece.inputs["positions"], [filled]
         if attention.rotary_base:
-            tables = _waves(attention.rotary_base, attention.head_size, self._network.max_length)
-            inputs += [_filled(table[positions]) for table in tables]
+            tables = _rotary_tables(
+                attention.rotary_base, attention.head_size, self._network.max_length
+            )
+            inputs += [_padded_rows(table[positions]) for table in tables]
         parts = _by_rows(before, inputs, [(attention.heads, attention.head_size)] * 3)
         return [rows[: len(positions)] for rows in (filled, *parts)]
 
@@ -140,11 +144,11 @@ class Layers:
         if network.positions is not None:
             states += network.positions[places]
         if self._embedding_norm:
-            (states,) = _by_rows(self._embedding_norm, [_filled(states)], [states.shape[1:]])
+            (states,) = _by_rows(self._embedding_norm, [_padded_rows(states)], [states.shape[1:]])
         return [states[: len(ids)]]
 
 
-def _filled(rows: Floats) -> Floats:
+def _padded_rows(rows: Floats) -> Floats:
     """With rows of zeros up to one of a few counts, since each new count costs a compilation."""
     step = min(max(1 << (len(rows) - 1).bit_length() >> 4, 1), 8)
     if spare := -len(rows) % step:
@@ -163,7 +167,7 @@ def _by_rows(graph: Graph, inputs: list[Floats], shapes: list[tuple[int, ...]]) 
 
 
 @lru_cache(maxsize=4)
-def _waves(base: float, size: int, length: int) -> list[Floats]:
+def _rotary_tables(base: float, size: int, length: int) -> list[Floats]:
     """Rounded to float32 at the same points as in PyTorch, or far positions would differ."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     speeds = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)

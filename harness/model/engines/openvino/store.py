@@ -74,7 +74,7 @@ def _path_of(model: Model) -> Path:
 
 def _read(model: Model) -> Network:
     from harness.model.architectures.registry import read_network
-    from harness.model.packed.weights import read_bert
+    from harness.model.onnx_file import read_bert
 
     manifest, files = model.manifest, model.files
     if files.config:
