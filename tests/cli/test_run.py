@@ -51,7 +51,8 @@ def test_a_users_policy_runs_and_the_result_holds_no_text_or_token(cli, tmp_path
     assert run["peak_rss_mb"] >= run["resting_rss_mb"] - 5 > 50
     assert run["latency_ms"]["max"] > run["queue_age_ms"]["max"] > 0
     assert "trials to run: about" in ran.err
-    assert ran.err.rstrip().endswith(ran.json["verdict"]["sentence"])
+    last = [line[10:] for line in ran.err.splitlines()[-5:]]
+    assert last == list(ran.json["answer"].values()) and last[1] in ran.json["verdict"]["sentence"]
 
     stored = "".join(path.read_text() for path in (tmp_path / "out").iterdir())
     ids = Tokenizer(load_manifest("minilm")).encode(SECRETS)[0].ids.tolist()

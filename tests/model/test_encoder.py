@@ -1,4 +1,5 @@
 import json
+import pickle
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from harness.measuring.workers.messages import WorkerSetup
 from harness.measuring.workers.process import Worker
 from harness.model.batches import pad
 from harness.model.download import fetch
+from harness.model.engines.registry import open_engine
 from harness.model.model import Model, load_manifest
 from harness.model.sessions import PaddedSession, open_session
 from harness.model.tokenizer import Tokenizer
@@ -193,19 +195,15 @@ import harness.model.engines.onnxruntime
 
 def test_a_worker_imports_only_what_the_model_needs(encoder):
     script = """
-import sys
+import pickle, sys
 heavy = {"numpy", "onnxruntime", "onnx", "tokenizers", "huggingface_hub"}
 report = lambda: print(*sorted(heavy & set(sys.modules)))
-from harness.model.download import fetch
-from harness.model.model import load_manifest
-manifest = load_manifest("minilm")
-fetch(manifest)
-report()
 from harness.measuring.workers.process import Layout
-from harness.model.engines.registry import Model, open_engine
 report()
-open_engine(Model(manifest)).load(Layout.own())
+pickle.load(sys.stdin.buffer).load(Layout.own())
 report()
 """
-    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.splitlines() == ["", "numpy", "numpy onnxruntime"]
+    engine = open_engine(Model(load_manifest("minilm")))
+    assert engine.model.files  # The command fetches them, before it starts a worker.
+    printed = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(engine))
+    assert printed.decode().splitlines() == ["numpy", "numpy onnxruntime"]

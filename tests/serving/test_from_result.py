@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import harness
 from harness import Batcher
 from harness.measuring.records.store import read_result, write_record
+from harness.scheduling.limits import read_limits
 from harness.serving.batcher import Replica
 from harness.system.errors import InputError
 from tests.conftest import ROOT
@@ -69,6 +70,10 @@ def test_another_cpu_is_warned_of_and_no_winner_is_refused(folder):
     assert "was made on Z80" in warnings[0]
     assert "predicted, not measured" in warnings[-1]
     result.verdict = replace(result.verdict, decision="none_passes", policy=None)
+    write_record(folder / "out", result)
+    Batcher.from_result("out", warn=warnings.append)
+    assert warnings[-1].endswith(f"named no policy when it was stored. Today's rule serves {SPEC}.")
+    result.plan = replace(result.plan, limits=read_limits("p95=0.001"))
     write_record(folder / "out", result)
     with pytest.raises(InputError, match="names nothing to serve"):
         Batcher.from_result("out")

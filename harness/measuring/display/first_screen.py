@@ -16,7 +16,7 @@ from harness.measuring.verdict.ranking import Assessment
 from harness.measuring.verdict.summary import Summary
 from harness.measuring.verdict.warnings import caveats
 from harness.report.page import Block, Grid, Place, Sentence, grid, warn
-from harness.report.text import NOTHING, Bad, Good, milliseconds, number, percent
+from harness.report.text import NOTHING, Bad, Good, Moot, milliseconds, number, percent
 from harness.system.messages import counted
 
 _FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
@@ -61,7 +61,7 @@ def measurements(summary: Summary) -> Iterator[Block]:
     if any(each.vectors_checked for each in ranking):
         columns["vectors"] = _vectors
     if limits or any(each.failures for each in ranking):
-        columns["gates"] = lambda each: STATUS_WORDS[not each.failures if each.runs else None]
+        columns["gates"] = _gates
     left, lost = len(columns), any(each.lost for each in ranking)
     for figure in _deciding_figures(summary)[: 2 if lost or "vectors" in columns else 3]:
         columns[_heading(figure)] = partial(_cell, summary, figure)
@@ -114,6 +114,11 @@ def _worst_cell(
     return spell(_worst(each, read))
 
 
+def _gates(each: Assessment) -> str:
+    is_judged = each.failures or any(run.metrics.counted for run in each.timed_runs)
+    return STATUS_WORDS[not each.failures] if is_judged else Moot("not judged")
+
+
 def _vectors(each: Assessment) -> str:
     """Of the run with the most wrong vectors; or else of a timed one."""
     checked = equalities(each.timed_runs) + equalities(each.runs)
@@ -159,7 +164,7 @@ def _describe(result: Result) -> str:
     else:
         parts.append("as a client")
     if rounds > 1:
-        parts.append(f"medians of {rounds} rounds" + " at most" * (result.plan.repeats is None))
+        parts.append(f"medians of {rounds} rounds" + ("" if result.plan.repeats else " at most"))
     if conditions.inject:
         parts.append(f"with the fault {conditions.inject} injected")
     verb = "Measured on" if result.basis == "measured" else "Predicted for"

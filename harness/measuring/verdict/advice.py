@@ -37,14 +37,19 @@ def next_steps(summary: Summary) -> list[Advice]:
 
 
 def advice(summary: Summary) -> list[Advice]:
-    """For each policy that passes and is not chosen: what holds up its slowest requests."""
+    """For each policy that passes: why it loses requests, or else why it is not the fastest."""
     found = []
     for each in summary.contenders if summary.compares else ():
-        if each is not summary.answer.chosen and each.timed_runs and not each.failures:
-            run, p95 = typical_run(by_load(each.runs)[-1]), Objective("p95")
-            if (ms := p95.of(run.metrics)) is not None:
-                step = _for_requests(summary, each.info, run, None, ms)
-                found.append(Advice(each.label, p95.statement(ms), *step))
+        if each.failures or not each.timed_runs:
+            continue
+        run, p95 = typical_run(by_load(each.runs)[-1]), Objective("p95")
+        if each.lost:
+            run = max(each.timed_runs, key=lambda run: run.metrics.errors)
+            step = _for_requests(summary, each.info, run, None, math.inf)
+            found.append(Advice(each.label, LOST.statement(each.lost), *step))
+        elif each is not summary.answer.chosen and (ms := p95.of(run.metrics)) is not None:
+            step = _for_requests(summary, each.info, run, None, ms)
+            found.append(Advice(each.label, p95.statement(ms), *step))
     return found
 
 
@@ -91,7 +96,8 @@ def _for_requests(
     if run.delays_ns is None:
         return "the server answers too slowly at this rate", "lower the rate, or add replicas"
     part, share = largest_part(run.delays_ns, slow)
-    spent = f"its slow requests spend {share:.0%} of their time {part}"
+    which = "lost" if late_ms == math.inf else "slow"
+    spent = f"its {which} requests spend {share:.0%} of their time {part}"
     if part == "waiting for company":
         return spent, f"lower {_setting(policy, 'wait', 'delay') or 'its wait'}"
     if (padding := run.metrics.padding_share or 0) >= _HIGH_PADDING:

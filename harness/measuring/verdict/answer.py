@@ -11,11 +11,11 @@ from harness.measuring.given_options import repeat_command, taken_by
 from harness.measuring.metrics.objective import LOST, Objective, latency_limits
 from harness.measuring.metrics.runs import by_load, cpus, lost_share, trusted, typical
 from harness.measuring.records.result import Verdict
-from harness.measuring.verdict.advice import next_steps
-from harness.measuring.verdict.comparison import Comparison, bounds, times
-from harness.measuring.verdict.gates import failures
+from harness.measuring.verdict.advice import advice, next_steps
+from harness.measuring.verdict.comparison import EXTRA_LOSS, Comparison, bounds, times
+from harness.measuring.verdict.gates import Check, at_load, failures
 from harness.measuring.verdict.ranking import Assessment, score, separate
-from harness.measuring.verdict.summary import Summary
+from harness.measuring.verdict.summary import Advice, Summary
 from harness.report.page import Block, Fields, Sentence
 from harness.report.text import joined, percent
 from harness.system.messages import counted
@@ -27,19 +27,23 @@ _OPENINGS = {
     "adopt": "Adopt {}.",
     "keep": "Keep {}.",
     "inconclusive": "Inconclusive: run {} for now.",
-    "none_passes": "No policy passes.",
 }
 
 
 def fields(summary: Summary) -> Fields:
     explain = next((t.explain for t in reversed(summary.tools) if t.explain), usual_fields)
-    return explain(summary)
+    told = explain(summary)
+    for tool in summary.tools:
+        told = tool.amend(summary, told)
+    return told
 
 
 def verdict(summary: Summary) -> Verdict:
     """The one place that makes a verdict, so that its sentence cannot say another thing."""
     answer, told = summary.answer, fields(summary)
-    opening = _OPENINGS[answer.decision].format(answer.chosen.label if answer.chosen else "nothing")
+    opening = "No policy passes." if answer.decision == "none_passes" else "Inconclusive."
+    if answer.chosen:
+        opening = _OPENINGS[answer.decision].format(answer.chosen.label)
     parts = [told.why] if summary.verifies else [opening, told.why, told.how_sure, told.cost]
     if summary.result.basis == "predicted":
         parts.insert(0, "Predicted, not measured.")
@@ -52,24 +56,26 @@ def usual_fields(summary: Summary) -> Fields:
     answer, result = summary.answer, summary.result
     if not all(each.timed_runs for each in summary.contenders):
         return unfinished_fields(summary)
-    if answer.chosen is None:
+    if (chosen := answer.chosen) is None:
         return _none_passes(summary)
-    baseline, best, *_ = summary.contenders[0], *answer.ranking
-    rival = answer.challenger if answer.chosen is baseline else baseline
-    if rival is None:
-        why = under(summary, baseline, summary.objective)
-        sure = f"{baseline.label} had no challenger, so no gain was tested."
-    else:
+    baseline, (best, *rest) = summary.contenders[0], answer.ranking
+    why = under(summary, chosen, summary.objective)
+    sure = f"{chosen.label} had no challenger, so no gain was tested."
+    if rival := answer.challenger if chosen is baseline else baseline:
         lead = answer.lead or separate(result, baseline, rival)
-        why = " ".join(under(summary, each, lead.figure, lead) for each in (answer.chosen, rival))
-        if failed := [check for check in rival.failures if check.figure is None]:
-            own = under(summary, answer.chosen, summary.objective)
-            why = f"{own} Under {rival.label}, {failed[0].finding}."
         pair = (answer.challenger or rival, baseline) if answer.lead else (baseline, rival)
+        if defect := _defect(rival):
+            why += f" Under {rival.label}, {defect.finding}."
+        elif all(score(lead.figure, each.runs) == math.inf for each in pair):
+            why = f"Under both {chosen.label} and {rival.label}, {lead.figure.statement(math.inf)}."
+        else:
+            one = lead.rounds and len(lead.values) < len(summary.loads)
+            load = lead.rounds[0][0][0].trial.scenario if one else None
+            why = " ".join(under(summary, each, lead.figure, load) for each in (chosen, rival))
         sure = _certainty(lead, *pair, _caution(summary))
-        if {best, second := answer.ranking[1]} != set(pair):
-            sure += f" {_certainty(separate(result, best, second), best, second)}"
-    return Fields(what_to_run(summary), why, sure, cost_of(summary, answer.chosen), _next(summary))
+        if {best, rest[0]} != set(pair) and not _defect(rest[0]):
+            sure += f" {_certainty(separate(result, best, rest[0]), best, rest[0])}"
+    return Fields(what_to_run(summary), why, sure, cost_of(summary, chosen), _next(summary, chosen))
 
 
 def what_to_run(summary: Summary) -> str:
@@ -89,16 +95,11 @@ def unfinished_fields(summary: Summary) -> Fields:
     return Fields(what_to_run(summary), why, sure, "The cost is not known yet.", again)
 
 
-def under(
-    summary: Summary, each: Assessment, figure: Objective, on: Comparison | None = None
-) -> str:
-    """A sentence with a contender's figure, at the load of a comparison or else over them all."""
-    runs, where = each.timed_runs, ""
-    if on and on.rounds and len(on.values) < len(summary.loads):
-        scenario = on.rounds[0][0][0].trial.scenario
-        runs, where = each.runs_at(scenario), f" at {summary.loads[scenario].name}"
-    elif len(summary.loads) > 1:
-        where = f" over {len(summary.loads)} loads"
+def under(summary: Summary, each: Assessment, figure: Objective, load: int | None = None) -> str:
+    """A sentence with a contender's figure, at one load or else over them all."""
+    runs, where = each.timed_runs if load is None else each.runs_at(load), ""
+    if (loads := len(summary.loads)) > 1:
+        where = f" over {loads} loads" if load is None else at_load(summary.loads[load])
     value = lost_share(trusted(runs)) if figure == LOST else score(figure, runs)
     # A mean over loads says nothing of a limit, which holds at each of them.
     limits = latency_limits(summary.result.plan.limits if len(by_load(runs)) == 1 else None)
@@ -168,16 +169,28 @@ def _rises(ours: Assessment, theirs: Assessment) -> Iterator[tuple[Objective, fl
 
 
 def _none_passes(summary: Summary) -> Fields:
-    best, steps = summary.answer.ranking[0], next_steps(summary)
-    check = (failures(summary.shared_checks) or best.failures)[0]
-    why = f"No policy passes the gates. Under {best.label}, the best of them, {check.finding}."
+    best, step = summary.answer.ranking[0], repeat_command(summary.result)
     rounds = counted(len({run.trial.round for run in best.runs}), "round")
     sure = f"That is from {rounds} of {best.label}."
     if not best.valid_at_every_load:
-        sure = f"{best.label} has no valid trial, so that may be the machine's doing."
-    step = next((f"For {s.policy}, {s.change}." for s in steps if s.policy == best.label), None)
-    cost = "Any of these policies would fail a gate."
-    return Fields(NOTHING_TO_RUN, why, sure, cost, step or repeat_command(summary.result))
+        sure = f"{best.label} has a load with no valid trial, so the machine may be to blame."
+    if shared := failures(summary.shared_checks):
+        why = f"The gate of {shared[0].name} fails for every policy: {shared[0].finding}."
+    else:
+        why = f"Every policy fails a gate. Under {best.label}, the best of them, "
+        why += f"{best.failures[0].finding}."
+        step = _change_for(best, next_steps(summary))
+    return Fields(NOTHING_TO_RUN, why, sure, "Any of these policies would fail a gate.", step)
+
+
+def _change_for(each: Assessment, steps: list[Advice]) -> str:
+    step = next(step for step in steps if step.policy == each.label)
+    return f"Under {each.label}, {step.mechanism}. For {each.label}, {step.change}."
+
+
+def _defect(each: Assessment) -> Check | None:
+    """A failure that no figure shows, such as a wrong vector."""
+    return next((check for check in each.failures if check.figure is None), None)
 
 
 def _caution(summary: Summary) -> str:
@@ -195,11 +208,16 @@ def _caution(summary: Summary) -> str:
 def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "") -> str:
     """One sentence on how `a` did against `b`, round by round."""
     ratio, rounds = found.shown, len(found.rounds)
+    if defect := _defect(b):
+        return f"{b.label} fails the check of {defect.name}, and once is enough to rule it out."
     if not rounds:
         return f"No round is valid for both {a.label} and {b.label}{caution}."
     way, count = "lower", found.rounds_lower
-    if ratio and ratio.ratio > 1:
-        way, count = "higher", sum(sum(own) > 0 for own in found.logs)
+    higher = sum(sum(own) > 0 for own in found.logs)
+    if not count + higher:
+        return f"The {found.figure.words} does not tell {a.label} from {b.label}{caution}."
+    if ratio.ratio > 1 if ratio else higher > count:
+        way, count = "higher", higher
     told = f"The {found.figure.words} was {way} under {a.label} than under {b.label} in "
     told += f"{count} of {counted(rounds, 'round')}"
     if ratio is None or found.note or not all(map(all, found.values)):
@@ -213,12 +231,14 @@ def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "
         gaps = sorted(abs(1 - end) for end in (ratio.low, ratio.high))
         gap = "by " + " to ".join(percent(each, 0 if each >= 0.01 else 1) for each in gaps)
     else:
-        gap = f"at {times(ratio.low)} to {times(ratio.high)} times the value"
+        gap = f"with a ratio of {times(ratio.low)} to {times(ratio.high)}"
     return f"{told}, {gap} (95% interval){caution}."
 
 
-def _next(summary: Summary) -> str:
+def _next(summary: Summary, chosen: Assessment) -> str:
     result, answer, lead = summary.result, summary.answer, summary.answer.lead
+    if result.plan.limits is None and chosen.lost > EXTRA_LOSS:
+        return _change_for(chosen, advice(summary))
     if answer.decision != "inconclusive" or result.basis == "predicted":
         return command_to_use(summary)
     if not all(run.valid for each in summary.contenders for run in each.timed_runs):

@@ -19,7 +19,8 @@ from harness.measuring.metrics.equality import (
 )
 from harness.measuring.metrics.objective import LOST, Objective, latency_limits
 from harness.measuring.metrics.runs import Run, by_load, equalities, lost_share, trusted, typical
-from harness.measuring.records.result import Result
+from harness.measuring.records.result import Result, Scenario
+from harness.report.text import per_second
 from harness.scheduling.limits import Limits
 from harness.scheduling.request import OVERLONG, Outcome
 from harness.system.messages import counted
@@ -56,6 +57,12 @@ class Check:
 
 def failures(checks: Iterable[Check]) -> list[Check]:
     return [check for check in checks if check.passed is False]
+
+
+def at_load(scenario: Scenario) -> str:
+    """Words that place a figure at one of several loads, with its rate."""
+    rate = f" ({per_second(scenario.rate_per_s)} requests a second)" if scenario.rate_per_s else ""
+    return f" at {scenario.name}{rate}"
 
 
 def correctness_checks(result: Result, policy: int, runs: Sequence[Run]) -> list[Check]:
@@ -185,7 +192,7 @@ def _latency_limit(loads: list[Sequence[Run]], figure: Objective, limit_ms: floa
         return Check(4, figure.name, None, f"none of the {figure.requests} was counted")
     value, runs = max(values, key=lambda pair: pair[0])
     run = next(run for run in runs if figure.of(run.metrics) == value)
-    told = figure.statement(value, f" at {run.scenario.name}" if loads[1:] else "", limit_ms)
+    told = figure.statement(value, at_load(run.scenario) if loads[1:] else "", limit_ms)
     held = sum((figure.of(each.metrics) or 0) <= limit_ms for each in runs)
     details = [f"held in {held} of {len(runs)} runs{'' if run.valid else ', none of them valid'}"]
     return Check(4, figure.name, value <= limit_ms, told, details, figure, run)
@@ -196,7 +203,7 @@ def _error_budget(loads: list[Sequence[Run]], budget: float) -> Check:
         return Check(4, "error budget", None, "no request was counted")
     runs = max(loads, key=lost_share)
     errors, total = sum(r.metrics.errors for r in runs), sum(r.metrics.counted for r in runs)
-    where = f" at {runs[0].scenario.name}" if errors and loads[1:] else ""
+    where = at_load(runs[0].scenario) if errors and loads[1:] else ""
     told = f"{errors:,} of {total:,} counted requests did not complete{where}"
     told += f" ({lost_share(runs):.2%}, budget {budget:.2%})"
     worst = max(runs, key=lambda run: run.metrics.errors)

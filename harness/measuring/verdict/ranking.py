@@ -121,7 +121,8 @@ def decide(result: Result, contenders: Sequence[Assessment], beyond_luck: bool =
     ranking, baseline = rank(result, contenders), contenders[0]
     best = ranking[0]
     if not all(each.timed_runs for each in contenders):
-        return Answer("inconclusive", ranking, None if best.failures else best)
+        chosen = baseline if baseline.faults == best.faults else best
+        return Answer("inconclusive", ranking, None if chosen.failures else chosen)
     if best.failures:
         return Answer("none_passes", ranking, None)
     if baseline.faults > best.faults:

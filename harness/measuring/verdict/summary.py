@@ -42,6 +42,8 @@ class Tool:
     explain: "Callable[[Summary], Fields] | None" = None
     next_steps: "Callable[[Summary], list[Advice]] | None" = None
     """Each of these three takes the place of the usual one."""
+    amend: "Callable[[Summary, Fields], Fields]" = lambda _, told: told
+    """Changes the five fields, whoever made them."""
     warnings: "Callable[[Summary], Iterable[Caveat]]" = _nothing
     sections: "Sequence[Section[Summary]]" = ()
     """They follow the first table."""

@@ -10,8 +10,8 @@ from harness.measuring.metrics.runs import Run
 from harness.measuring.records.result import Part, Result
 from harness.measuring.verdict.gates import RETRIEVAL, Check
 from harness.measuring.verdict.summary import Summary, Tool
-from harness.report.page import Block, GridColumns, Place, Section, grid
-from harness.report.text import number, percent
+from harness.report.page import Block, Fields, GridColumns, Place, Section, grid
+from harness.report.text import joined, number, percent
 
 
 class RetrievalScore(Struct, frozen=True, kw_only=True):
@@ -74,9 +74,23 @@ def _checks(result: Result, policy: int, _runs: Sequence[Run]) -> Iterator[Check
         yield Check(3, RETRIEVAL, not lower, told, [f"top-{deepest} agreement {own.agreement:.1%}"])
 
 
+def _amend(summary: Summary, told: Fields) -> Fields:
+    """`verify` measures no speed, so the cost that it can tell is a loss of recall."""
+    if not summary.verifies or (found := SCORES.of(summary.result)) is None:
+        return told
+    k, recalls = max(found.scores[0].recall), []
+    for each in found.scores:
+        under = f"under {summary.labels[each.policy]}"
+        recalls.append(
+            f"{each.recall[k]:.1%} {f'with {each.manifest}' if each.changes_contract else under}"
+        )
+    return told._replace(cost=f"On {found.name}, recall@{k} is {joined(recalls)}.")
+
+
 TOOL = Tool(
     parts=[SCORES],
     checks=_checks,
+    amend=_amend,
     sections=[
         Section(partial(_table, brief=True), Place.FIRST_SCREEN),
         Section(_table, Place.DETAIL),

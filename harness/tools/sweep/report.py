@@ -128,19 +128,19 @@ def _explain(summary: Summary) -> Fields:
         step = "Try lower loads, or more workers."
         sure = f"No setting of {joined(list(dict.fromkeys(p.policy for p in found.points)))} did."
         return Fields(NOTHING_TO_RUN, why, sure, "Any of these settings would fail a gate.", step)
-    leads = [
-        point for _, (point, *_) in found.contests if point.label == best.label and point.holds
-    ]
+    firsts = [rivals[0] for _, rivals in found.contests]
+    leads = [point for point in points if point.holds and any(point is first for first in firsts)]
     at = max(leads or [p for p in points if p.holds], key=lambda point: point.rate_per_s or 0)
-    why = " ".join(under(summary, each, objective) for each in (best, *others[:1]))
+    load = at.runs[0].trial.scenario
+    why = " ".join(under(summary, each, objective, load) for each in (best, *others[:1]))
     if others and len(points) > 1:
-        rates = [point.rate_per_s or 0 for point in leads]
-        span = " to ".join(dict.fromkeys(per_second(end(rates, default=0)) for end in (min, max)))
-        where = (
-            "every rate" if len(leads) == len(points) else f"{len(leads)} of {len(points)} rates"
-        )
-        why = f"{best.label} ranks first over all {len(points)} rates together."
-        why += f" {best.label} also leads at {where}, at {span} requests a second." if leads else ""
+        rates = [per_second(point.rate_per_s) for point in leads]
+        where = f"only over all {len(points)} rates together"
+        if len(leads) == len(points):
+            where = f"at every rate, from {rates[0]} to {rates[-1]} requests a second"
+        elif leads:
+            where = f"over all {len(points)} rates together, and at {joined(rates)} a second"
+        why = f"{best.label} ranks first {where}. {under(summary, best, objective, load)}"
     sure = f"A sweep proves no winner, since {best.label} was picked from {size} after the fact."
     if missed := [point for point in points if not point.holds]:
         sure += (

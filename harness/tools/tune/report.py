@@ -1,18 +1,18 @@
 """What `tune` adds to a report: its choice, the headroom, the replicas, and the Pareto front."""
 
+import math
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from harness.measuring.display.document import with_specs
 from harness.measuring.metrics.objective import Objective
-from harness.measuring.metrics.runs import typical
-from harness.measuring.records.result import finite
-from harness.measuring.verdict.answer import command_to_use, usual_fields
+from harness.measuring.metrics.runs import cpus, typical
+from harness.measuring.records.result import Result, finite
+from harness.measuring.verdict.answer import command_to_use
 from harness.measuring.verdict.gates import against_limits
-from harness.measuring.verdict.ranking import decide
+from harness.measuring.verdict.ranking import Answer, Assessment, decide, separate
 from harness.measuring.verdict.summary import Caveat, Summary, Tool
 from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
 from harness.report.text import never_or, number, per_second, percent
@@ -100,7 +100,7 @@ def choice_blocks(summary: Summary) -> list[Block]:
     lines = [
         f"Configuration: {found.spec}, on "
         f"{counted(found.workers, 'worker')} × {counted(found.threads, 'thread')}, "
-        f"with manifest {found.manifest}{' and ' * bool(bounds)}{' '.join(bounds)}."
+        f"with manifest {found.manifest}{' and ' if bounds else ''}{' '.join(bounds)}."
     ]
     if found.headroom:
         lines.append(_headroom(found.headroom, sizing))
@@ -123,13 +123,20 @@ def choice_blocks(summary: Summary) -> list[Block]:
     ]
 
 
-def _headroom(limits: list[Headroom], sizing: Sizing | None) -> str:
-    basis, figures = "without the front process", [each.measured_ms for each in limits]
+def _replica_figures(
+    limits: list[Headroom], sizing: Sizing | None
+) -> tuple[str, list[float | None]]:
+    """The figures that come nearest to what a caller will see, and where they come from."""
     if sizing and sizing.served:
-        basis = f"served at {number(sizing.served.own_rate_per_s, 0)} requests a second"
-        figures = [each.served_ms for each in limits]
-    elif sizing and sizing.front_rss_mb:
-        basis, figures = "predicted with the front process", [each.predicted_ms for each in limits]
+        basis = f"served at {per_second(sizing.served.own_rate_per_s)} requests a second"
+        return basis, [each.served_ms for each in limits]
+    if sizing and sizing.front_rss_mb:
+        return "predicted with the front process", [each.predicted_ms for each in limits]
+    return "without the front process", [each.measured_ms for each in limits]
+
+
+def _headroom(limits: list[Headroom], sizing: Sizing | None) -> str:
+    basis, figures = _replica_figures(limits, sizing)
     told = [
         f"{Objective(each.statistic, each.class_name).words} is "
         f"{'unbounded' if ms is None else f'{number(ms)} ms'}, "
@@ -145,25 +152,22 @@ def _headroom(limits: list[Headroom], sizing: Sizing | None) -> str:
 
 
 def _replicas(sizing: Sizing, limited: bool) -> str:
-    verb, rate = "holds the limits" if limited else "keeps up", sizing.rate_per_s
-    if rate is None:
-        found = f"one {verb} at no rate that was tried"
-    else:
-        found = f"one {verb} to {number(rate, 0 if rate >= 10 else 2)} requests a second"
-    if sizing.replicas:
-        found += f", so {sizing.target_rate_per_s:,g} a second needs {sizing.replicas:,}"
-    if served := sizing.served:
-        shared = served.client_cpus == served.server_cpus
-        how = (
-            f"That was over HTTP, with {counted(len(served.server_cpus), 'CPU')} for the replica, "
-            f"and the client {'on the same' if shared else 'on another'}."
-        )
-    else:
-        front = "with" if sizing.front_rss_mb else "without"
-        why = f": {sizing.not_served}" if sizing.not_served else ""
-        how = f"That is only predicted, {front} the front process and with no margin{why}."
-    hint = " Give --target-rate for a count." * bool(rate and not sizing.replicas)
-    return f"Replicas, {sizing.basis}: {found}. {how}{hint}"
+    served, rate = sizing.served, sizing.rate_per_s
+    within = " within the limits" if limited else ""
+    told = f"At no rate that was tried does one replica keep up{within}."
+    if rate is not None:
+        verb = "holds" if served else "should hold"
+        told = f"One replica {verb} {per_second(rate)} requests a second{within}"
+        if sizing.replicas:
+            told += f", so {sizing.target_rate_per_s:,g} a second needs {sizing.replicas:,}"
+        told += "." if sizing.replicas else ". Give --target-rate for a count of replicas."
+    if served:
+        own = counted(len(served.server_cpus), "CPU")
+        client = "on the same" if served.client_cpus == served.server_cpus else "on another"
+        return f"{told} That was over HTTP, with {own} for the replica, and the client {client}."
+    front = "" if sizing.front_rss_mb else " and without the front process"
+    why = f": {sizing.not_served}" if sizing.not_served else ""
+    return f"{told} This is a prediction, with no safety margin{front}{why}."
 
 
 def _doubts(served: Served, promised_per_s: float | None) -> Iterator[str]:
@@ -212,21 +216,47 @@ def _roles(found: Candidate, baseline: Candidate) -> str:
     return ", ".join(held + ["fails a gate"] * (not found.passed))
 
 
-def _explain(summary: Summary) -> Fields:
-    """The real server has the last word, since the replays leave out HTTP and tokenising."""
-    told, tuning, found = usual_fields(summary), TUNING.of(summary.result), choice(summary)
+def _decide(result: Result, contenders: Sequence[Assessment]) -> Answer:
+    """The usual rule, but neither a change nor more CPUs are taken for what may be luck."""
+    answer = decide(result, contenders, beyond_luck=True)
+    if answer.decision != "adopt" or (best := answer.chosen) is None:
+        return answer
+    for each in sorted(answer.ranking, key=lambda each: cpus(result.plan, each.number)):
+        if cpus(result.plan, each.number) >= cpus(result.plan, best.number):
+            break
+        if each.number and each.faults == best.faults and separate(result, best, each).may_be_luck:
+            alone = decide(result, [contenders[0], each], beyond_luck=True)
+            if alone.decision == "adopt":
+                return replace(alone, ranking=answer.ranking)
+    return answer
+
+
+def _amend(summary: Summary, told: Fields) -> Fields:
+    """The whole replica has the last word, since the replays leave out HTTP and tokenising."""
+    tuning, found, sizing = TUNING.of(summary.result), choice(summary), sizing_of(summary)
     if tuning is None or found is None or not summary.result.finished:
         return told
     step = command_to_use(summary)
     if found.spec in tuning.server_flags:
         step = f"Start its own server with: {tuning.server_flags[found.spec]}"
-    if (sizing := sizing_of(summary)) and sizing.served and not sizing.served.held_own_rate:
-        rate = per_second(sizing.served.own_rate_per_s)
-        why = f"{found.spec} is the choice of the replays, which leave out HTTP and tokenising."
-        why += f" On the real server, one replica of {found.spec} misses the limits at "
-        why += f"{rate} requests a second."
-        return told._replace(why=why, next=step)
-    return told._replace(next=step)
+    basis, figures = _replica_figures(found.headroom, sizing)
+    missed = [
+        Objective(each.statistic, each.class_name).statement(ms or math.inf, "", each.limit_ms)
+        for each, ms in zip(found.headroom, figures, strict=True)
+        if (ms or math.inf) > each.limit_ms
+    ]
+    if sizing and sizing.served and not sizing.served.held_own_rate:
+        missed.append("it misses the limits")
+    if not missed:
+        return told._replace(next=step)
+    why = f"{found.spec} is the choice of the replays, which leave out HTTP and tokenising. "
+    why += f"But one replica of {found.spec} is not enough: {basis}, {missed[0]}."
+    if sizing and sizing.rate_per_s:
+        most = f"{per_second(sizing.rate_per_s)} requests a second"
+        step = f"Give each replica of {found.spec} at most {most}. {step}"
+    else:
+        step = f"Loosen the limits, or give {found.spec} more CPUs, and tune again."
+    return told._replace(why=why, next=step)
 
 
 def _warnings(summary: Summary) -> Iterator[Caveat]:
@@ -244,8 +274,8 @@ def _document(summary: Summary) -> dict[str, Any]:
 
 TOOL = Tool(
     parts=[TUNING],
-    decide=partial(decide, beyond_luck=True),
-    explain=_explain,
+    decide=_decide,
+    amend=_amend,
     warnings=_warnings,
     sections=[Section(pareto_front, Place.DETAIL)],
     closing=[Section(choice_blocks, Place.TERMINAL | Place.VERDICT)],

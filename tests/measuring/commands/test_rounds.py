@@ -73,7 +73,7 @@ def test_resuming_something_else_is_refused(tmp_path):
 def test_auto_stops_once_the_verdict_is_clear_and_takes_longer_in_noise():
     def rounds(specs, noise):
         summary = run(Runner(noise=noise), specs, repeats=None)
-        assert summary.ruling.decision != "inconclusive"
+        assert summary.answer.decision != "inconclusive"
         return len(summary.result.trials) // 2
 
     assert rounds(["single", "fixed"], 0) <= 5 < rounds(["single", "single"], 0.3)
@@ -81,7 +81,7 @@ def test_auto_stops_once_the_verdict_is_clear_and_takes_longer_in_noise():
 
 def test_auto_stops_when_its_budget_is_spent():
     summary = run(Runner(noise=0.3), ["single", "single"], repeats=None, budget_s=1e-9)
-    assert (len(summary.result.trials), summary.ruling.decision) == (2, "inconclusive")
+    assert (len(summary.result.trials), summary.answer.decision) == (2, "inconclusive")
 
 
 def test_the_default_budget_yields_to_a_leader_that_a_few_more_rounds_settle():
@@ -89,7 +89,7 @@ def test_the_default_budget_yields_to_a_leader_that_a_few_more_rounds_settle():
         runner, specs = Runner(noise=0.05), [f"fixed:width={n}" for n in (256, 200, 240)]
         plan = {"repeats": None, "budget_s": 1e-9, "least_rounds": least_rounds}
         summary = run(runner, specs, objective="encoder-time", **plan)
-        return summary.ruling.decision, sorted(len(each.runs) for each in summary.contenders)
+        return summary.answer.decision, sorted(len(each.runs) for each in summary.contenders)
 
     decision, (other, leader, baseline) = outcome(3)
     assert (decision, other) == ("adopt", 3) and 3 < leader == baseline <= 6

@@ -14,9 +14,9 @@ from harness.scheduling.request import NS_PER_MS, OVERLONG, Outcome, Request, le
 from harness.scheduling.specs import settings_of
 from harness.scheduling.trial import Conditions, Equality, Memory
 from harness.scheduling.virtual import play_virtual
-from harness.tools.capacity.record import Capacity, LoadPoint, PolicyCapacity
-from harness.tools.predict.record import Prediction, Replayed
-from harness.tools.tune.record import Candidate, Tuning
+from harness.tools.capacity.record import CAPACITY, Capacity, LoadPoint, PolicyCapacity
+from harness.tools.predict.record import PREDICTIONS, Prediction, Replayed
+from harness.tools.tune.record import TUNING, Candidate, Tuning
 
 HOSTILE = [
     "<script>window.attacked=1</script>",
@@ -195,7 +195,7 @@ def capacity_result(rate=40.0):
         points=[*points, point("measured", rate, 145)],
     )
     result = make_result(("single",), rounds=0, kind="capacity", limits=LIMITS)
-    result.capacity = Capacity(target_rate_per_s=100, policies=[found])
+    CAPACITY.put(result, Capacity(target_rate_per_s=100, policies=[found]))
     return result
 
 
@@ -219,7 +219,7 @@ def tuning_result():
         )
         for spec, p95, busy in tried
     ]
-    result.tuning = Tuning(searched_requests=32, candidates=candidates)
+    TUNING.put(result, Tuning(searched_requests=32, candidates=candidates))
     return result
 
 
@@ -233,7 +233,7 @@ def simulated_result():
         valid_runs=3,
         vectors_equal=True,
     )
-    result.predictions = [
+    predictions = [
         Prediction(
             policy=n,
             utilisation=0.2,
@@ -244,6 +244,7 @@ def simulated_result():
         )
         for n in range(3)
     ]
+    PREDICTIONS.put(result, predictions)
     return result
 
 

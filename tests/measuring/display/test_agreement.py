@@ -6,7 +6,6 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from harness.measuring.display import first_screen, slowest
 from harness.measuring.display.outline import page
 from harness.measuring.records.store import read_result
 from harness.measuring.verdict.summary import summarise
@@ -14,13 +13,11 @@ from harness.report.markdown import markdown
 from harness.report.page import Grid, Place
 from harness.scheduling.trial import Distance
 from harness.tools.review.report import rollback
-from harness.tools.tune.report import choice_blocks
 from tests.conftest import ROOT
 from tests.measuring.display import made
 from tests.measuring.verdict.test_verdict import STREAM, limits
 from tests.support import ARTICLE, SAMPLES, SHORT_FIRST, result
 
-FIGURE = r"([\d,]+\.\d+)"
 STORED = [*sorted(SAMPLES.glob("result-1-*.json")), ROOT / "results/reproduce"]
 
 
@@ -36,36 +33,37 @@ def drawn(seed):
 
 
 @pytest.mark.parametrize("source", [*range(24), *sorted(SAMPLES.glob("result-1-r*.json"))], ids=str)
-def test_a_verdicts_figures_stand_in_its_table_and_divide_to_its_ratio(source):
+def test_a_verdicts_figures_stand_in_its_first_table_and_an_adoption_has_a_gain(source):
     summary = summarise(drawn(source) if isinstance(source, int) else read_result(source))
-    shown = page(summary)
+    shown, answer = page(summary), summary.answer
     table = next(block for block in shown.at(Place.SUMMARY) if isinstance(block, Grid))
-    cells = set(re.findall(FIGURE, str(table.rows)))
-    pair = re.search(rf"is {FIGURE} ms, against {FIGURE} ms", shown.verdict)
-    ratio = re.search(
-        rf"ratio (?:is )?{FIGURE}(?:, 95% interval {FIGURE}–{FIGURE})?", shown.verdict
-    )
-    assert {*(pair.groups() if pair else ()), *(ratio.groups() if ratio else ())} <= {None, *cells}
-    if pair and ratio:
-        ours, theirs, said = (float(x.replace(",", "")) for x in (*pair.groups(), ratio[1]))
-        assert said == pytest.approx(ours / theirs, rel=0.05)
-    if summary.ruling.decision == "adopt":
-        assert ratio and float(ratio[3] or 0) < 1 and len(summary.ruling.lead.rounds) > 1
-        assert "Next, for" not in str(shown.at(Place.BRIEF))
-    assert shown.verdict.endswith("Engine: onnxruntime.")
+    rows = {row[0]: row for row in table.rows}
+    said = re.findall(r"Under (\S+), the [\w ]+ is ([\d,.]+) ms", shown.verdict.why)
+    assert all(ms in rows[label] for label, ms in said if len(summary.loads) == 1)
+    assert said or answer.chosen is None or len(summary.loads) > 1
+    if answer.decision == "adopt":
+        assert len(answer.lead.rounds) > 1 and answer.lead.interval.ratio < 1
+        assert shown.verdict.how_sure.startswith(f"The {answer.lead.figure.words} was lower under")
+    assert shown.verdict.run == (f"{answer.policy}, on onnxruntime" if answer.chosen else "Nothing")
 
 
 def test_starvation_is_called_that_and_the_verdict_leads_with_the_starved_class():
     shown = page(summarise(result([SHORT_FIRST, "adaptive"], STREAM, [[1], [1]])))
-    assert shown.at(Place.SUMMARY)[0].rows[0][1] == "FAIL starvation"
-    assert shown.verdict.startswith("Adopt adaptive: its long p95 is ")
+    table, failure, *_ = shown.at(Place.SUMMARY)
+    assert table.rows[1][1] == "FAIL" and "class long starved" in failure.text
+    assert shown.verdict.why.startswith("Under adaptive, the long p95 is ")
 
 
-def test_a_review_shows_its_gates_and_never_rolls_back_on_what_the_baseline_misses():
-    given = limits(short=30, long=900)
-    summary = summarise(result(["single", "buckets"], ARTICLE, kind="review", limits=given))
-    criterion, _, useless = rollback(summary).partition("no remedy")
-    assert "long's p95" in criterion and "short" not in criterion and "short p95" in useless
+@pytest.mark.parametrize(
+    ("specs", "told"),
+    [
+        (["single", "buckets"], "No other policy passes, so none is fit to roll back to."),
+        (["single", "buckets", "buckets:max_batch=9"], "Roll back to buckets:max_batch=9 "),
+    ],
+)
+def test_a_review_shows_its_gates_and_never_rolls_back_to_a_policy_that_fails(specs, told):
+    summary = summarise(result(specs, ARTICLE, kind="review", limits=limits(short=30, long=900)))
+    assert rollback(summary).startswith(told) and "long p95 exceeds 900 ms" in rollback(summary)
     brief = " ".join(map(str, page(summary).at(Place.BRIEF)))
     assert "Gates for buckets: provenance pass, coverage pass" in brief
     assert rollback(summary) in brief
@@ -80,7 +78,7 @@ def test_what_is_known_of_another_engine_is_said():
     last.engine_waits, last.engine_threads = True, 3
     last.from_float32 = Distance(texts=8, min_cosine=0.99998, mean_cosine=0.99999)
     shown = page(summarise(stored))
-    assert shown.verdict.endswith("Engine: svc.py:f, compared with onnxruntime.")
+    assert shown.verdict.run == "single, on svc.py:f"
     for words in ("assumed, not seen", "by the wall clock", "on 3 threads", "0.999980"):
         assert words in str(shown.at(Place.BRIEF))
 
@@ -99,11 +97,9 @@ def test_every_latency_in_a_sentence_stands_in_a_table_of_its_page(source):
     shown = page(summarise(drawn(source) if isinstance(source, int) else read_result(source)))
     tables = [block.rows for block in shown.at(Place.FULL) if isinstance(block, Grid)]
     cells = [float(cell) for cell in numbers(r"\d[\d,]*(?:\.\d+)?", str(tables))]
-    about_policies = (first_screen.next_steps, slowest.worst_requests, choice_blocks)
-    timed = shown.subject.result.trials and not (
-        shown.subject.verifies or shown.subject.result.sweep
-    )
-    told = [str(each) for make in about_policies if timed for each in make(shown.subject)]
-    for said in numbers(r"(\d[\d,]*(?:\.\d+)?) ms", " ".join([shown.verdict, *told])):
+    for said in numbers(r"(?<!limit of )(?<![\d,.])(\d[\d,]*(?:\.\d+)?) ms", shown.verdict.why):
+        if " loads is " in shown.verdict.why:  # A mean over loads, whose figures are in the tables.
+            assert min(cells) <= float(said) <= max(cells)
+            continue
         rounding = 0.5 * 10 ** -len(said.partition(".")[2]) + 0.051 * ("." not in said)
-        assert any(abs(cell - float(said)) <= rounding for cell in cells), (said, told)
+        assert any(abs(cell - float(said)) <= rounding for cell in cells), shown.verdict

@@ -12,7 +12,10 @@ from harness.measuring.records.store import read_result
 from harness.measuring.verdict.summary import summarise
 from harness.report.chart import Look
 from harness.report.page import Place
-from harness.tools.retrieval.report import Retrieval, RetrievalScore
+from harness.tools.capacity.record import CAPACITY
+from harness.tools.predict.record import PREDICTIONS
+from harness.tools.retrieval.report import SCORES, Retrieval, RetrievalScore
+from harness.tools.tune.record import TUNING
 from tests.measuring.display import made
 from tests.support import ARTICLE, SAMPLES, result
 
@@ -38,7 +41,7 @@ def test_a_result_of_the_first_release_makes_a_whole_report(command, path):
     assert ran.status == 0 and {"verdict", "charts", "figures", "provenance"} <= sections
     assert "<dt>kind</dt>" in written
     assert ("data-request=" in written) == (not re.search("capacity|sweep|generation", path.name))
-    wrapped = [line for line in ran.out.splitlines() if not line.startswith("batch-budget ")]
+    wrapped = [line for line in ran.out.splitlines() if "batch-budget " not in line[:23]]
     assert "steps" in path.name or max(map(len, wrapped)) <= 80
 
 
@@ -47,19 +50,18 @@ def test_reproduce_fits_in_50_lines_and_sets_the_articles_figures_beside_ours(co
     lines = command("report", "r.json").out.splitlines()
     assert len(lines) <= 50 and max(map(len, lines)) <= 80
     article = next(n for n, line in enumerate(lines) if line.startswith("fixed, article"))
-    assert lines[article].split()[2:] == ["64", "4,208", "16,384", "74.32%", "8.00", "2,047.2"]
+    assert lines[article].split()[2:] == ["64", "4,208", "16,384", "74.32%", "8.00", "2,047"]
     assert lines[article + 1].split()[:6] == ["fixed,", "here", "64", "4,208", "16,384", "74.32%"]
-    assert re.search(
-        r"Slowest: under fixed, .* waiting for a worker", " ".join(" ".join(lines).split())
-    )
-    assert "The article's findings" in command("report", "r.json", "--full").out
+    full = command("report", "r.json", "--full").out
+    assert "The article's findings" in full
+    assert "Slowest requests" in full and "Slowest" not in "".join(lines)
 
 
-def test_a_review_names_the_expired_request_for_every_policy():
-    told = beside_verdict(sample("review"))
-    assert told.startswith("Warning: 12 of 12 trials are invalid")
-    assert "Next, for single, longest, fixed, buckets: raise deadline_ms" in told
-    assert "request q5 expired" in told
+def test_a_review_that_nobody_passes_says_what_weakens_it_and_what_to_change():
+    assert "Warning: 12 of 12 trials are invalid" in beside_verdict(sample("review"))
+    told = page(sample("review")).verdict
+    assert "medium requests are lost at low load (10.3 requests a second)" in told.why
+    assert told.next.startswith("Under buckets, its lost requests spend")
 
 
 @pytest.mark.parametrize(("kind", "flag"), [("verify", "--inject swap"), ("run", "--fault")])
@@ -70,19 +72,21 @@ def test_an_injected_failure_is_said_first(kind, flag):
 
 def test_a_win_says_who_pays():
     won = summarise(result(["single", "adaptive"], ARTICLE, objective="p50"))
-    assert won.ruling.policy == "adaptive"
-    assert "Its long p95 rises from 44.2 to 53.6 ms." in page(won).verdict
-    assert "rises" not in page(summarise(result(["single", "fixed"], ARTICLE))).verdict
+    assert won.answer.policy == "adaptive"
+    assert "Under adaptive, the long p95 rises from 44.2 ms to 53.6 ms" in page(won).verdict.cost
+    assert "rises" not in page(summarise(result(["single", "fixed"], ARTICLE))).verdict.cost
 
 
 def test_capacity_leads_with_the_fastest_and_gives_the_figure_beside_its_limit():
     stored = made.capacity_result(40)
     stored.plan = made.make_result(("single", "buckets"), rounds=0, limits=made.LIMITS).plan
-    slow = stored.capacity.policies[0]
+    slow = CAPACITY.of(stored).policies[0]
     missed = made.replace(slow.points[-1], passed=False, class_p95_ms={"short": 155.2})
-    stored.capacity.policies.append(made.replace(slow, policy=1, rate_per_s=50, points=[missed]))
+    CAPACITY.of(stored).policies.append(
+        made.replace(slow, policy=1, rate_per_s=50, points=[missed])
+    )
     rows = page(summarise(stored)).at(Place.SUMMARY)[0].rows
-    assert rows[0][:3] == ["buckets", "short p95 155 ms, limit 150", "50.0"]
+    assert rows[0][:3] == ["buckets", "the short p95 is 155.2 ms, over the limit of 150 ms", "50.0"]
 
 
 def test_no_two_policies_share_a_colour():
@@ -92,10 +96,12 @@ def test_no_two_policies_share_a_colour():
 def test_a_search_with_no_finite_p95_still_draws_every_setting():
     summary = sample("tune")
     search = gallery(summary).overall[0].panels[0]
-    assert sum(len(trace["x"]) for trace in search.traces) == len(summary.result.tuning.candidates)
+    assert sum(len(trace["x"]) for trace in search.traces) == len(
+        TUNING.of(summary.result).candidates
+    )
 
 
-def test_retrieval_is_in_the_title_and_the_verdict():
+def test_retrieval_is_on_the_first_screen_and_in_the_verdict():
     stored = made.make_result(("single",), rounds=1, kind="verify")
     same = {
         "policy": 0,
@@ -110,10 +116,10 @@ def test_retrieval_is_in_the_title_and_the_verdict():
         RetrievalScore(manifest=name, changes_contract=name != "own", recall={10: recall}, **same)
         for name, recall in (("own", 0.9), ("int8", 0.8))
     ]
-    stored.retrieval = Retrieval("qa.json", 10, 10, scores)
+    SCORES.put(stored, Retrieval("qa.json", 10, 10, scores))
     shown = page(summarise(stored))
-    assert shown.title == "Retrieval: qa.json"
-    assert "recall@10 is 90.0% under single; 80.0% with int8." in shown.verdict
+    assert shown.at(Place.SUMMARY)[-1].title.startswith("Retrieval on qa.json")
+    assert shown.verdict.cost == "On qa.json, recall@10 is 90.0% under single and 80.0% with int8."
 
 
 def test_a_policy_that_is_bound_by_tokens_has_no_slots_to_fill():
@@ -145,25 +151,25 @@ def test_nothing_passes_or_is_correct_without_evidence():
     assert verified.at(Place.SUMMARY)[0].rows[0][2] == "not applicable"
 
 
-@pytest.mark.parametrize(("basis", "proof"), [("measured", "vectors"), ("predicted", "nothing")])
-def test_only_checked_vectors_are_called_correct(basis, proof):
-    assert (
-        summarise(made.make_result(("single",), rounds=1, basis=basis)).ruling.reason.proof == proof
-    )
+@pytest.mark.parametrize("basis", ["measured", "predicted"])
+def test_only_checked_vectors_are_called_right(basis):
+    shown = page(summarise(made.make_result(("single",), rounds=1, basis=basis)))
+    assert ("32 of 32 right" in shown.at(Place.SUMMARY)[0].rows[0]) == (basis == "measured")
 
 
 def test_a_win_on_more_cpus_says_so():
     stored = made.make_result(("fixed", "single"), size=8)
-    assert "CPU" not in page(summarise(stored)).verdict
+    assert "CPU" not in page(summarise(stored)).verdict.cost
     baseline, winner = stored.plan.policies
     stored.plan = made.replace(stored.plan, policies=(baseline, made.replace(winner, workers=2)))
-    assert "It takes 2 CPUs instead of 1. No class gets" in page(summarise(stored)).verdict
+    assert (
+        "Under single, a replica takes 2 CPUs instead of 1." in page(summarise(stored)).verdict.cost
+    )
 
 
 def test_no_p95_is_predicted_where_no_request_is_counted():
     stored = made.refused_result(kind="simulate")
-    stored.predictions = [
-        made.Prediction(policy=0, utilisation=0.9, p50_ms=None, p95_ms=None, p95_range_ms=(0, 0))
-    ]
+    none = made.Prediction(policy=0, utilisation=0.9, p50_ms=None, p95_ms=None, p95_range_ms=(0, 0))
+    PREDICTIONS.put(stored, [none])
     told = repr(page(summarise(stored)).at(Place.FULL))
     assert "Predicted p95" not in told and "near saturation" not in told

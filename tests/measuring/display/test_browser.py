@@ -6,7 +6,7 @@ import pytest
 
 from harness.measuring.metrics.runs import typical_run
 from harness.measuring.records.store import read_record, read_result
-from harness.measuring.verdict.answer import verdict
+from harness.measuring.verdict.answer import fields
 from harness.measuring.verdict.summary import summarise
 from harness.report.text import printable
 from harness.tools.generation.records import GenerationResult
@@ -48,7 +48,7 @@ def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
     result = made.make_result(limits=made.LIMITS, loads=(1.0, 2.0), size=24)
     page = open_report(result, hide="#scenario-2 .chart:not(.timeline), .latency .panel + .panel")
     assert page.locator("h2").all_text_contents()[:3] == ["Verdict", "Summary", "Charts"]
-    assert page.locator("#verdict .sentence").text_content() == verdict(summarise(result)).sentence
+    assert page.locator("#verdict dd").all_text_contents() == list(fields(summarise(result)))
     assert charts_drawn(page) == ["differences", "timeline", "latency", "queue", "work"]
 
     before = time_ranges(page)

@@ -117,7 +117,7 @@ def test_a_lower_capacity_is_a_regression(compare, rate, status):
         (single, ["--threshold", "5"], "Write 0.05"),
         (single, ["--threshold", "nan"], "Write 0.05"),
         (single, ["--objective", "speed"], "--objective speed is unknown"),
-        (single, ["--objective", "absent:p95"], "do not both hold p95 for class absent"),
+        (single, ["--objective", "absent:p95"], "do not both hold absent p95"),
         (lambda: made.make_result(("fixed", "buckets")), [], "share no policy"),
         (made.capacity_result, [], "no like runs"),
     ],

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from harness.measuring.display.document import document
-from harness.measuring.verdict.answer import verdict
+from harness.measuring.verdict.answer import fields
 from harness.measuring.verdict.summary import summarise
 from harness.report.markdown import markdown
 from harness.report.page import Grid, Page, Place, Section, Sentence
@@ -43,10 +43,12 @@ def read_rows(path):
 
 
 def test_report_shows_the_summary_and_writes_the_page_beside_the_result(command):
-    summary = summarise(result := made.make_result())
+    summary = summarise(result := made.make_result(), folder=STORED)
     ran = command("report", made.store(result, STORED), "--full")
     assert ran.status == 0
-    assert ran.out.splitlines()[-2:] == ["Report: stored/report.html", verdict(summary).sentence]
+    lines = ran.out.splitlines()
+    assert lines[-7] == "Report: stored/report.html"
+    assert [line[10:] for line in lines[-5:]] == list(fields(summary))
     repeat = "<pre>batch-budget run --trace &#39;my bursts.jsonl&#39;</pre>"
     assert repeat in (STORED / "report.html").read_text("utf-8")
 
@@ -71,7 +73,7 @@ def test_the_format_comes_from_the_flag_or_else_the_suffix(command):
     unknown = command("report", STORED, "--out", "page.pdf")
     assert unknown.status == 2 and "--format" in unknown.err
     command("report", STORED, "--out", "page.txt", "--format", "markdown")
-    assert Path("page.txt").read_text("utf-8").startswith("## Run: bursts\n\n**Keep single")
+    assert Path("page.txt").read_text("utf-8").startswith("## Run: bursts\n\n**Run:** single")
     command("report", STORED, "--format", "csv")
     assert len(read_rows(STORED / "requests.csv")) == 32 * 3 * 3
 
@@ -98,8 +100,10 @@ def test_a_truncated_foreign_or_newer_result_is_refused(command, words, spoil, t
 def test_a_generation_result_has_a_page_and_markdown_but_no_requests(command, sample):
     source = ROOT / "tests/samples" / sample
     assert command("report", source, "--out", "g.html", "--json").json["kind"] == "generation"
-    answer = command("report", source, "--out", "g.md", "--full").out.splitlines()[-1]
-    assert texts_of(Path("g.md").read_text("utf-8"))[1] == answer
+    answer = command("report", source, "--out", "g.md", "--full").out.splitlines()[-5:]
+    written = Path("g.md").read_text("utf-8")
+    assert texts_of(written)[1:5] == [f"{line[:10].strip()}: {line[10:]}" for line in answer[:4]]
+    assert answer[4][10:] in written
     refused = command("report", source, "--out", "g.csv")
     assert refused.status == 2 and "no record of each request" in refused.err
 

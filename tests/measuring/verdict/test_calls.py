@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.records.store import read_result, write_record
 from harness.measuring.verdict.summary import summarise
+from harness.measuring.verdict.warnings import caveats
 from harness.scheduling.limits import read_limits
 from harness.scheduling.request import Outcome
 from harness.system.errors import InputError
-from harness.tools.compare.report import warning
 from tests.support import MS, SAMPLES, result
 
 AT_ONCE = [(0, 10), (0, 10), (0, 200), (100, 10)]
@@ -40,7 +40,7 @@ def test_a_lost_text_loses_its_call_and_a_cancelled_one_does_not(outcome, ms):
 
 def test_a_limit_on_calls_fails_where_the_same_limit_on_texts_holds():
     for limits, decision in (("short:max=10", "keep"), ("short:call_max=10", "none_passes")):
-        assert summarise(with_a_call(limits=read_limits(limits))).ruling.decision == decision
+        assert summarise(with_a_call(limits=read_limits(limits))).answer.decision == decision
 
 
 def test_a_limit_with_no_class_is_on_all_requests_inline_and_in_a_file(tmp_path):
@@ -50,7 +50,7 @@ def test_a_limit_with_no_class_is_on_all_requests_inline_and_in_a_file(tmp_path)
     assert read_limits(path) == limits
     assert latency_limits(limits) == {Objective("max"): 20, Objective("call_p99", "short"): 90}
     (failed,) = summarise(with_a_call(limits=limits)).contenders[0].failures
-    assert (failed.name, failed.evidence.value_ms) == ("max", 25)
+    assert (failed.name, failed.finding) == ("max", "the max is 25.0 ms, over the limit of 20 ms")
     path.write_text("p96_ms = 20\n")
     with pytest.raises(InputError, match="line 1"):
         read_limits(path)
@@ -60,11 +60,11 @@ def test_a_warning_says_when_texts_and_calls_rank_policies_differently():
     made = with_a_call(("single", "longest"), objective="short:p95")
     for trial in made.trials[3:]:
         trial.end_ns = [10 * MS, 10 * MS, 10 * MS, 102 * MS]
-    told = " ".join(map(warning, summarise(made).caveats))
-    assert "single has the lower p95 for class short (4.0 ms against 10.0)" in told
-    assert "longest the lower call_p95 for class short (10.0 ms against 25.0)" in told
+    told = str(caveats(summarise(made)))
+    assert "single has the lower short p95 (4.0 ms against 10.0)" in told
+    assert "longest the lower short call_p95 (10.0 ms against 25.0)" in told
     made.scenarios = [replace(made.scenarios[0], calls={})]
-    assert "rank" not in " ".join(map(warning, summarise(made).caveats))
+    assert "rank" not in str(caveats(summarise(made)))
 
 
 def test_the_export_names_each_requests_call(cli, tmp_path):

@@ -11,12 +11,13 @@ from harness.measuring.metrics.runs import runs_of
 from harness.measuring.records.result import Plan
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.runner import Simulator
-from harness.measuring.verdict.answer import verdict
+from harness.measuring.verdict.answer import fields, verdict
 from harness.measuring.verdict.comparison import standing_of
 from harness.measuring.verdict.summary import summarise
+from harness.measuring.verdict.warnings import caveats
 from harness.scheduling.trial import Equality, Fault, Mismatch
 from harness.tools.capacity.capacity import MeasuredSearch, _step
-from harness.tools.capacity.record import PolicyCapacity
+from harness.tools.capacity.record import CAPACITY, PolicyCapacity
 from harness.tools.compare.changes import at_speed
 from harness.tools.logs.reading import read_trace
 from tests.measuring.commands.test_rounds import Runner, run
@@ -27,8 +28,8 @@ from tests.support import ARTICLE, cost_model, result
 
 def test_a_gross_factor_in_two_rounds_is_called_worse_and_settles_it():
     summary = summarise(result(TWINS, [(0, 20)], [[1, 1], [1.6, 9]]))
-    assert (summary.ruling.decision, summary.contenders[1].comparison.worse) == ("keep", True)
-    assert summary.ruling.remarks == [Worse({"single #2": summary.contenders[1].comparison})]
+    assert (summary.answer.decision, summary.contenders[1].comparison.worse) == ("keep", True)
+    assert "higher under single #2 than under single in 2 of 2 rounds" in fields(summary).how_sure
     for speeds in ([[1], [9]], [[1, 1], [1.4, 9]]):
         found = summarise(result(TWINS, [(0, 20)], speeds)).contenders[1].comparison
         assert (found.standing, found.worse) == ("open", False)
@@ -68,9 +69,8 @@ def test_a_busy_machine_gives_a_remark_and_a_job_on_another_cpu_spoils_nothing()
         trial.method, trial.clock, trial.pinned_cpus = "interleaved", "cpu", [0]
         trial.health = replace(CALM, other_cpus=2.0, waited_share=0.5, stolen_share=0.3)
     summary = summarise(stored)
-    assert summary.ruling.decision == "keep"
-    assert WaitedForCpu(0.5, False) in summary.caveats
-    assert "CPU clock" in evidence(check(summary, 0, "short p95"))
+    assert summary.answer.decision == "keep"
+    assert "waited for a CPU 50% of their time, which the CPU clock" in str(caveats(summary))
     assert page(summary).subtitle.endswith("interleaved, cpu clock")
 
 
@@ -85,7 +85,7 @@ def test_a_swap_fails_the_tolerance_too():
         tolerance=1e-5,
         mismatches=wrong,
     )
-    assert check(summarise(stored), 0, "tolerance").status == "fail"
+    assert check(summarise(stored), 0, "tolerance").passed is False
 
 
 def test_coverage_and_limits_need_a_valid_trial():
@@ -93,41 +93,43 @@ def test_coverage_and_limits_need_a_valid_trial():
     for trial in stored.trials:
         trial.health = replace(CALM, other_cpus=2.0)
     summary = summarise(stored)
-    assert (summary.shared_checks[1].status, summary.ruling.decision) == (
-        "not_applicable",
+    assert (summary.shared_checks[1].passed, summary.answer.decision) == (
+        None,
         "inconclusive",
     )
 
 
 def test_failed_calls_are_not_said_to_pass_the_gates():
     faults = tuple(Fault("raise", 400 * n) for n in range(3))
-    ruling = summarise(result(["longest"], ARTICLE, conditions={"faults": faults})).ruling
-    assert ruling.reason.proof != "gates" and ruling.remarks == [Incomplete(0.375)]
+    told = verdict(summarise(result(["longest"], ARTICLE, conditions={"faults": faults}))).sentence
+    assert "pass" not in told and "37.5% of the requests are lost" in told
 
 
 def test_a_counted_figure_is_an_objective_even_at_zero():
-    ruling = summarise(result(["longest", "packed"], ARTICLE, objective="padding")).ruling
-    assert (ruling.decision, ruling.policy) == ("adopt", "packed")
-    assert summarise(result(TWINS, ARTICLE, objective="outcomes")).ruling.decision == "keep"
+    answer = summarise(result(["longest", "packed"], ARTICLE, objective="padding")).answer
+    assert (answer.decision, answer.policy) == ("adopt", "packed")
+    assert summarise(result(TWINS, ARTICLE, objective="outcomes")).answer.decision == "keep"
 
 
 def capacity_with(change):
     stored = made.capacity_result(40)
-    for row in stored.capacity.policies:
+    for row in CAPACITY.of(stored).policies:
         row.points[:] = [change(point, place) for place, point in enumerate(row.points)]
     return summarise(stored)
 
 
 def test_an_invalid_capacity_says_inconclusive_in_its_sentence_too():
-    told = verdict(capacity_with(lambda point, _: replace(point, valid=False)))
-    assert told.decision == "inconclusive" and told.sentence.startswith("Inconclusive: a replay")
+    told = verdict(summary := capacity_with(lambda point, _: replace(point, valid=False)))
+    assert "A replay that sets a rate was invalid" in str(caveats(summary))
+    assert told.decision == "inconclusive" and told.sentence.startswith("Inconclusive: ")
 
 
 def test_a_miss_at_a_lower_load_is_said_with_the_limit_that_broke():
-    ruling = capacity_with(
+    summary = capacity_with(
         lambda point, place: replace(point, basis="measured", passed=place > 0, broke="short p95")
-    ).ruling
-    assert (ruling.remarks[0].missed_per_s, ruling.reason.breach) == (20, Quoted("short p95"))
+    )
+    assert "but not at the lower rate of 20.00." in str(caveats(summary))
+    assert fields(summary).cost.startswith("Above that rate under single, short p95.")
 
 
 @pytest.mark.parametrize("predicted", [0.05, 0.3, 5.0])
@@ -145,7 +147,7 @@ def test_the_measured_search_steps_from_a_wrong_prediction_and_bisects(predicted
     assert 1 < high / low <= 1.08 and 3 <= len(search.points) <= 12
     assert all(point.passed == (point.rate_per_s <= low) for point in search.points)
     assert min((p for p in search.points if not p.passed), key=lambda p: p.load).broke.endswith(
-        "limit 150 ms"
+        "over the limit of 150 ms"
     )
 
 
@@ -166,30 +168,30 @@ def test_correcting_for_speed_follows_the_queue_and_does_not_just_divide(spec, s
 def test_no_padding_at_all_ranks_first_where_the_baseline_fails():
     specs = ["fixed", "buckets", "single"]
     stored = result(specs, ARTICLE, objective="padding", limits=limits(short=100))
-    assert summarise(stored).ruling.policy == "single"
+    assert summarise(stored).answer.policy == "single"
 
 
 def test_a_figure_of_zero_gives_no_ratio():
     kept, won = (
-        summarise(result(specs, ARTICLE, [[1, 1, 1]] * 2, objective="padding")).ruling.reason
+        summarise(result(specs, ARTICLE, [[1, 1, 1]] * 2, objective="padding")).answer.lead
         for specs in (["single", "buckets"], ["buckets", "single"])
     )
-    assert (kept.comparison.interval, kept.comparison.note) == (None, "already_zero")
-    assert (won.comparison.interval, won.comparison.note) == (None, "only_it_is_zero")
-    assert kept.comparison.worse and won.comparison.standing == "wins"
+    assert (kept.interval, kept.note) == (None, "the other's figure is already zero")
+    assert (won.interval, won.note) == (None, "only its padding share is zero")
+    assert kept.worse and won.standing == "wins"
 
 
 def test_an_open_verdict_names_what_could_settle_it():
     def remedy(stored):
-        return summarise(stored).ruling.reason.settled_by
+        return fields(summarise(stored)).next
 
-    noisy = result(TWINS, ARTICLE[:8], [[1, 1, 1], [0.7, 1.3, 0.9]], repeats=3)
-    assert remedy(noisy) == "repeats"
-    assert remedy(replace(noisy, basis="predicted")) == "measurement"
+    noisy = result(TWINS, ARTICLE[:8], [[1, 1, 1], [0.7, 1.0, 0.8]], repeats=3)
+    assert remedy(noisy).startswith("batch-budget run --repeats ")
+    assert remedy(replace(noisy, basis="predicted")) == "batch-budget run"
     noisy.trials[0].health = replace(CALM, cpus=0.5)
-    assert remedy(noisy) == "valid_trials"
+    assert remedy(noisy).startswith("Remove the cause of the invalid trials")
     overloaded = result(TWINS, ARTICLE[:8], conditions={"max_queue": 2})
-    assert remedy(overloaded) == "lower_load"
+    assert remedy(overloaded).endswith("For single, raise --max-queue.")
 
 
 def test_a_rate_is_not_said_both_to_hold_and_to_miss():
@@ -197,4 +199,4 @@ def test_a_rate_is_not_said_both_to_hold_and_to_miss():
         rate = (40, 40.02, 80, 90)[place]
         return replace(point, basis="measured", load=rate / 20, rate_per_s=rate, passed=place != 1)
 
-    assert "but not just above the lower rate of 40.0." in verdict(capacity_with(change)).sentence
+    assert "but not at the lower rate of 40.02." in str(caveats(capacity_with(change)))

@@ -3,8 +3,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from harness.measuring.display.outline import page
 from harness.measuring.verdict.answer import verdict
 from harness.measuring.verdict.summary import summarise
+from harness.report.page import Place
 from tests.support import ARTICLE, result
 
 
@@ -33,14 +35,14 @@ def test_the_interval_holds_the_ratio_and_narrows_with_a_longer_trace(objective)
 
 def test_a_small_gain_holds_for_this_trace_alone_and_tune_does_not_act_on_it():
     summary = summarise(twins(poisson(100), 0.95))
-    lead = summary.ruling.lead
-    assert summary.ruling.decision == "adopt" and lead.may_be_luck
-    needed = lead.luck.requests_to_settle(lead.interval.ratio)
+    lead = summary.answer.lead
+    assert summary.answer.decision == "adopt" and lead.may_be_luck
+    needed = lead.resampled.requests_to_settle(lead.interval.ratio)
     assert 100 < needed < 5000
-    told = verdict(summary).sentence
-    assert "for this trace alone" in told and f"About {needed:,} requests would settle it" in told
-    ruling = summarise(twins(poisson(100), 0.95, kind="tune")).ruling
-    assert (ruling.decision, type(ruling.reason)) == ("keep", WinsHere)
+    told = str(page(summary).at(Place.BRIEF))
+    assert "for this trace alone" in told and f"about {needed:,} requests would settle it" in told
+    tuned = verdict(summarise(twins(poisson(100), 0.95, kind="tune")))
+    assert tuned.decision == "keep" and "may be this trace's luck" in tuned.sentence
 
 
 def test_tune_takes_no_more_cpus_for_a_lead_that_may_be_luck():
@@ -48,7 +50,7 @@ def test_tune_takes_no_more_cpus_for_a_lead_that_may_be_luck():
         stored = twins(poisson(200, 25), 0.3, 0.305, kind=kind)
         first, dear, cheap = stored.plan.policies
         stored.plan = replace(stored.plan, policies=(first, replace(dear, workers=2), cheap))
-        return summarise(stored).ruling.chosen.label
+        return summarise(stored).answer.chosen.label
 
     assert (chosen("run"), chosen("tune")) == ("single #2", "single #3")
 
@@ -59,5 +61,5 @@ def test_tune_takes_no_more_cpus_for_a_lead_that_may_be_luck():
 )
 def test_it_says_when_there_is_no_estimate(arrivals, objective, why):
     summary = summarise(twins(arrivals, 0.5, objective=objective, kind="tune"))
-    assert summary.ruling.decision == "adopt" and summary.ruling.lead.traffic_interval is None
-    assert why in verdict(summary).sentence
+    assert summary.answer.decision == "adopt" and summary.answer.lead.traffic_interval is None
+    assert why in str(page(summary).at(Place.FULL))

@@ -6,7 +6,9 @@ from msgspec.structs import replace
 import harness
 from harness import Request
 from harness.measuring.metrics.delays import worst_starvation
+from harness.measuring.verdict.advice import next_steps
 from harness.measuring.verdict.summary import summarise
+from harness.measuring.verdict.warnings import caveats
 from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import Timetable
 from harness.scheduling.request import length_band
@@ -104,9 +106,12 @@ def test_being_overtaken_is_no_starvation_but_waiting_for_a_bulk_call_is():
     played = calls((0, 300, 150, "ingest"), *[(50 + 100 * n, 1, 15, "query") for n in range(45)])
     summary = summarise(result(["adaptive", "continuous:priority=query"], played, [[1], [1]]))
     assert [len(each.failures) for each in summary.contenders] == [1, 0]
-    assert "class query starved" in evidence(summary.contenders[0].failures[0])
-    assert summary.advice[0].policy == "adaptive"
-    assert summary.advice[0].remedy.action == "share_encoder"
+    assert "class query starved" in summary.contenders[0].failures[0].evidence
+    (step,) = next_steps(summary)
+    assert (step.policy, step.change) == (
+        "adaptive",
+        "give each call a share of the encoder, as continuous does",
+    )
 
 
 def test_waiting_ones_turn_in_an_overloaded_queue_is_no_starvation():
@@ -162,6 +167,5 @@ def test_a_call_above_teis_client_batch_size_brings_a_warning():
     calls_by_name = {"c0": [*range(150)], "c1": [*range(150, 182)]}
     stored.scenarios = [replace(stored.scenarios[0], calls=calls_by_name)]
     summary = summarise(stored)
-    assert [each for each in summary.caveats if isinstance(each, CallsTooLarge)] == [
-        CallsTooLarge("tei", 150)
-    ]
+    (told,) = [each.text for each in caveats(summary) if "at once" in each.text]
+    assert "a call of 150 texts, which is more than tei takes" in told

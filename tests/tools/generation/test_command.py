@@ -38,7 +38,7 @@ def written(tmp_path, name, text):
 def test_with_no_flags_the_study_is_shown_beside_its_figures_and_stored(cli, tmp_path):
     ran = cli("generation", "simulate")
     assert "3,789–4,527" in ran.out and "--as-published" in ran.out
-    assert "\nSimulated: " in ran.out and max(map(len, ran.out.splitlines())) <= 80
+    assert " (simulated)\nWhy " in ran.out and max(map(len, ran.out.splitlines())) <= 80
     [path] = tmp_path.glob("runs/*/result.json")
     assert path.parent.name in ran.err
     assert shown(load(path), full=False).split() == ran.out.split()
@@ -49,7 +49,7 @@ def test_the_servers_that_are_drawn_are_those_that_the_verdict_compares():
     result = sweep(plan_servers(ServerSettings()), plan_traffic(rates=[1.5, 0.2], seeds=[101]))
     drawn = [(each.policy, each.max_batch, each.rate) for each in result.timelines]
     assert drawn == [("static", 32, 1.5), ("continuous", 32, 1.5)]
-    verdict = shown(result).splitlines()[-1]
+    verdict = shown(result).splitlines()[-4]
     assert "static 32" in verdict and "static 8" not in verdict
     assert result.versions["batch-budget"]
 
@@ -92,7 +92,7 @@ def test_a_trace_gives_its_own_times_and_lengths_and_a_rate_stretches_it(tmp_pat
 def test_a_trace_that_comes_all_at_once_runs_but_has_no_rate_to_vary(tmp_path):
     path = written(tmp_path, "t.csv", AZURE)
     servers, traffic = plan_servers(ServerSettings()), plan_traffic(path, requests=1)
-    assert "Simulated: all at once" in shown(sweep(servers, traffic))
+    assert "With all requests at once" in shown(sweep(servers, traffic))
     with pytest.raises(InputError, match="--rate"):
         plan_traffic(path, rates=[1], requests=1)
     with pytest.raises(InputError, match="--ttft-limit-ms"):
@@ -110,7 +110,7 @@ def test_when_every_prompt_is_rejected_the_report_says_why():
         max_num_batched_tokens=8, enable_chunked_prefill=False, long_above=100
     )
     text = shown(sweep(plan_servers(settings), plan_traffic(requests=5, prompts="9"), 100))
-    assert "can never fit" in text and "no policy holds" in text
+    assert "can never fit" in text and "Run       Nothing" in text
 
 
 def test_a_lognormal_has_the_median_that_was_asked_for():

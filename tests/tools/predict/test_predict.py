@@ -19,8 +19,10 @@ from harness.scheduling.limits import ClassLimits, Limits
 from harness.scheduling.request import Arrival, Request
 from harness.system.errors import InputError
 from harness.tools.capacity.capacity import find_capacity
+from harness.tools.capacity.record import CAPACITY
 from harness.tools.logs.reading import read_trace
 from harness.tools.predict.calibrate import fit_curve, predict_ns
+from harness.tools.predict.record import PREDICTIONS
 from harness.tools.predict.simulate import simulate_on as simulate
 from harness.traces.trace import Trace, busiest_stretch, densest_requests
 from tests.support import MS, cost_model, play, scenario, script
@@ -78,7 +80,7 @@ def test_a_prediction_is_labelled_and_its_range_widens_near_saturation(runner):
             experiment("simulate"), runner, ["single"], read_trace("near-capacity"), load, False
         )
         assert verdict(summary).sentence.startswith("Predicted")
-        (found,) = summary.result.predictions
+        (found,) = PREDICTIONS.of(summary.result)
         low, high = found.p95_range_ms
         assert low <= found.p95_ms <= high
         return high / low
@@ -102,7 +104,7 @@ def capacity(runner, specs, **p95_ms):
 
 def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner):
     summary = capacity(runner, ["single", "fixed", "adaptive"], short=60)
-    single, fixed, adaptive = summary.result.capacity.policies
+    single, fixed, adaptive = CAPACITY.of(summary.result).policies
     above = [point for point in single.points if point.load > single.load]
     assert not any(point.passed for point in above)
     assert above[0].load <= 1.01 * single.load
@@ -113,13 +115,13 @@ def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner
         <= single.workers_needed * single.rate_per_s
     )
     assert adaptive.rate_per_s > single.rate_per_s > 5 * (fixed.rate_per_s or 0)
-    assert (summary.ruling.decision, summary.ruling.policy) == ("adopt", "adaptive")
+    assert (summary.answer.decision, summary.answer.policy) == ("adopt", "adaptive")
 
 
 def test_capacity_stops_at_saturation_and_fails_where_no_load_holds(runner):
-    assert capacity(runner, ["single"], short=1e6).result.capacity.policies[0].open_ended
+    assert CAPACITY.of(capacity(runner, ["single"], short=1e6).result).policies[0].open_ended
     assert capacity(runner, ["single"], short=0.01).failed
-    with pytest.raises(InputError, match="no class query, so no limit would apply"):
+    with pytest.raises(InputError, match="no class query, so its limit would check nothing"):
         capacity(runner, ["single"], query=50)
 
 

@@ -32,7 +32,7 @@ def test_a_point_is_what_simulate_gives_alone_and_the_pick_is_no_winner(cli, tmp
     assert 0 < found[3]["bound"]["p95_ms"] == alone["bound"]["p95_ms"]
     verdict = ran.json["verdict"]
     assert (ran.status, verdict["decision"]) == (0, "inconclusive")
-    assert "flattered" in verdict["sentence"]
+    assert "A sweep proves no winner" in verdict["sentence"]
     assert "Who wins where" in (tmp_path / "s" / "report.html").read_text()
     assert harness.load_result("s").to_dict()["sweep"] == found
 

@@ -89,7 +89,7 @@ def test_each_is_measured_against_its_own_reference_and_resumes(folder):
     stored = read_result(folder / "out")
     trial = next(trial for trial in stored.trials if trial.policy == 1)
     trial.health = Health(lateness_p50_ms=0, lateness_p95_ms=0, lateness_max_ms=0, cpus=1)
-    assert assess(stored.plan, stored.scenarios[0], trial).doubts[0].kind == "too_few_cpus"
+    assert assess(stored.plan, stored.scenarios[0], trial).invalid_because[0].kind == "too_few_cpus"
 
     stored.finished = False
     write_record(folder / "out", stored)

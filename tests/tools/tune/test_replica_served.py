@@ -15,7 +15,7 @@ from harness.tools.capacity.report import highest_rates
 from harness.tools.predict import replica_cost
 from harness.tools.tune import sizing
 from harness.tools.tune import tune as tuning
-from harness.tools.tune.record import Served
+from harness.tools.tune.record import TUNING, Served
 from harness.tools.tune.report import choice_blocks
 from tests.support import cost_model, write_rows
 
@@ -56,7 +56,7 @@ def test_without_the_http_extra_the_rate_is_only_predicted_and_has_no_front(stor
     found, text = result.to_dict(), said(choice_blocks(result._summary))
     assert found["tuning"]["sizing"]["basis"] == "predicted"
     assert [each["served_ms"] for each in found["choice"]["headroom"]] == [None]
-    assert "only predicted, without the front process" in text
+    assert "a prediction, with no safety margin and without the front process" in text
     assert "'http' extra" in text
     assert "None" not in text
 
@@ -64,7 +64,7 @@ def test_without_the_http_extra_the_rate_is_only_predicted_and_has_no_front(stor
 def test_a_server_gets_the_chosen_bound_and_may_change_only_that(stored):
     stored()
     result = tuning.tune(slo="p95=400", repeats=1, quick=True, out="chosen", **BRIEF)
-    assert "only predicted, with the front process" in said(choice_blocks(result._summary))
+    assert "a prediction, with no safety margin:" in said(choice_blocks(result._summary))
     bound = result.to_dict()["plan"]["conditions"]["max_queue"]
     assert 16 <= bound == Batcher.from_result("chosen")._conditions.max_queue
     assert Batcher.from_result("chosen", max_queue=3)._conditions.max_queue == 3
@@ -116,7 +116,7 @@ def test_a_promise_below_the_rate_that_was_served_is_explained(stored, promised,
         offers=[],
         disturbed=False,
     )
-    found = summary.result.tuning
+    found = TUNING.of(summary.result)
     sized = replace(found.sizing, basis="served", rate_per_s=promised, served=served)
-    summary.result.tuning = replace(found, sizing=sized)
+    TUNING.put(summary.result, replace(found, sizing=sized))
     assert ("more than one replica" in said(choice_blocks(summary))) == told
