@@ -1,1 +1,1 @@
-"""One short file a command. Heavy imports stay inside the commands, so --help is instant."""
+"""The commands. Heavy imports stay inside the commands, so --help is instant."""

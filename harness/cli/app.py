@@ -7,6 +7,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from harness.cli import generation, models, policies, results, serving, trace
 from harness.cli.flags import Function, Group, Subcommand, with_options
 from harness.cli.output import Full, Json, output, progress, remark
 from harness.report.text import printable
@@ -35,7 +36,17 @@ EXPERIMENTS = {
     "tune": "Search policies, workers and threads on half a trace, and confirm on the other, "
     "for real.",
 }
-# Any other command than an experiment has a module, with a function `command` or a group `app`.
+COMMANDS: dict[str, Function | typer.Typer] = {
+    "trace": trace.app,
+    "manifest": models.app,
+    "policies": policies.command,
+    "embed": serving.embed,
+    "report": results.report,
+    "compare": results.compare,
+    "serve": serving.serve,
+    "calibrate": models.calibrate,
+    "generation": generation.app,
+}
 PANELS = {
     "Start here": ["reproduce", "run", "verify"],
     "Your traffic and model": ["trace", "manifest", "policies", "embed"],
@@ -83,17 +94,15 @@ def build_app() -> typer.Typer:
     )
     for panel, names in PANELS.items():
         for name in names:
-            add = app.command(name, cls=Subcommand, rich_help_panel=panel)
-            if name in EXPERIMENTS:
-                add(experiment_command(name))
-            elif hasattr(module := import_module(f"harness.cli.{name}"), "app"):
-                for member in module.app.registered_commands:
+            command = COMMANDS.get(name) or experiment_command(name)
+            if isinstance(command, typer.Typer):
+                for member in command.registered_commands:
                     member.cls = Subcommand
                 app.add_typer(
-                    module.app, name=name, cls=Group, rich_help_panel=panel, no_args_is_help=True
+                    command, name=name, cls=Group, rich_help_panel=panel, no_args_is_help=True
                 )
             else:
-                add(module.command)
+                app.command(name, cls=Subcommand, rich_help_panel=panel)(command)
     return app
 
 

@@ -7,7 +7,7 @@ import inspect
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 import typer
@@ -24,11 +24,14 @@ _UNITS = {"ms": "MS", "s": "SECONDS", "column": "NAME"}
 _TYPES = {"int": "N", "float": "X", "path": "PATH"}
 
 
+def flag(help: str, *names: str, **more: Any) -> Any:
+    """Declare one of a command's own flags. Without `names`, it is called after its parameter."""
+    return typer.Option(*names, help=help, **more)
+
+
 def panel(title: str) -> Callable[..., Any]:
-    """Makes flags that `--help` lists under this title, each from its help and any names."""
-    return lambda help, *names, **more: typer.Option(
-        *names, help=help, rich_help_panel=title, **more
-    )
+    """Return a `flag` whose flags `--help` lists under this title."""
+    return partial(flag, rich_help_panel=title)
 
 
 def with_options(taker: str) -> Callable[[Function], Function]:
@@ -60,14 +63,14 @@ def with_options(taker: str) -> Callable[[Function], Function]:
 
 
 def _parameter(option: Option) -> inspect.Parameter:
-    kind, flag = option.check.typed, option.flag
+    kind, name = option.check.typed, option.flag
     if option.is_list and not option.once:
         kind = list[kind]  # type: ignore[valid-type]
     if option.check is SWITCH and option.default:
-        flag += f"/--no-{flag[2:]}"
-    shown = typer.Option(
-        flag,
-        help=option.help,
+        name += f"/--no-{name[2:]}"
+    shown = flag(
+        option.help,
+        name,
         metavar=option.metavar,
         show_default=option.shown or True,
         rich_help_panel=option.panel,

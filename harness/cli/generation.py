@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from harness.cli.flags import panel
+from harness.cli.flags import flag, panel
 from harness.cli.output import Force, Full, Json, output, progress, remark
 
 if TYPE_CHECKING:
@@ -21,10 +21,10 @@ _sweep, _traffic, _server, _clients = map(panel, ("Sweep", "Traffic", "Server", 
 @app.command()
 def steps(
     outputs: Annotated[
-        str, typer.Option(help="Each request's output tokens, with commas between.")
+        str, flag("Each request's output tokens, with commas between.")
     ] = "20,200,30,25,180,40,15,35",
-    slots: Annotated[int, typer.Option(help="How many requests run at once.")] = 4,
-    out: Annotated[Path | None, typer.Option(help="Store the result in this folder.")] = None,
+    slots: Annotated[int, flag("How many requests run at once.")] = 4,
+    out: Annotated[Path | None, flag("Store the result in this folder.")] = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -101,9 +101,7 @@ def simulate(
     abort_on_timeout: Annotated[
         bool, _clients("The server drops work whose client has gone.", "--abort-on-timeout")
     ] = False,
-    out: Annotated[
-        Path | None, typer.Option(help="The result's folder. By default a new one in runs/.")
-    ] = None,
+    out: Annotated[Path | None, flag("The result's folder. By default a new one in runs/.")] = None,
     force: Force = False,
     full: Full = False,
     as_json: Json = False,

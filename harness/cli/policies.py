@@ -1,3 +1,5 @@
+"""`policies`: the list of policies that have names."""
+
 from harness.cli.output import Json, output
 
 

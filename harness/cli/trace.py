@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
-from typer import Option
 
-from harness.cli.flags import panel
+from harness.cli.flags import flag, panel
 from harness.cli.output import Force, Json, output
 from harness.measuring.options import OPTIONS
 from harness.system.errors import InputError, warn
@@ -18,29 +17,27 @@ from harness.system.inputs import COUNTED_CHARACTERS
 if TYPE_CHECKING:
     from harness.traces.making import Texts
     from harness.traces.trace import Trace
-contents = panel("Lengths and texts")
-Out = Annotated[
-    Path, typer.Option(help="The trace to write, as JSON Lines; gzipped if it ends in .gz.")
-]
+_contents = panel("Lengths and texts")
+Out = Annotated[Path, flag("The trace to write, as JSON Lines; gzipped if it ends in .gz.")]
 ManifestName = Annotated[
-    str, typer.Option("--manifest", help="The manifest that counts tokens and sets max_length.")
+    str, flag("The manifest that counts tokens and sets max_length.", "--manifest")
 ]
-Seed = Annotated[int, typer.Option(help="The same seed gives the same trace.")]
+Seed = Annotated[int, flag("The same seed gives the same trace.")]
 TextsPaths = Annotated[
     list[Path] | None,
-    contents(
+    _contents(
         "Draw real texts from plain text, JSON Lines, CSV, SQuAD's layout, a BEIR folder "
         "or a folder of documents. Repeat it to join several.",
         "--texts",
     ),
 ]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help=OPTIONS["encoding"].help)]
-TextsColumn = Annotated[str | None, contents("The column of --texts that holds them.")]
+Encoding = Annotated[str | None, flag(OPTIONS["encoding"].help, metavar="NAME")]
+TextsColumn = Annotated[str | None, _contents("The column of --texts that holds them.")]
 Mix = Annotated[
-    str | None, contents("The share of each class of --texts, as in question=0.8,passage=0.2.")
+    str | None, _contents("The share of each class of --texts, as in question=0.8,passage=0.2.")
 ]
 SkipOverlong = Annotated[
-    bool, contents("Draw no text that exceeds the manifest's max_length.", "--skip-overlong")
+    bool, _contents("Draw no text that exceeds the manifest's max_length.", "--skip-overlong")
 ]
 _times = panel("Arrivals")
 Unit = Literal["s", "ms", "us", "ns"]
@@ -48,66 +45,7 @@ _reading, _pace = panel("Reading the log"), panel("Window and pace")
 app = typer.Typer(help="Generate, convert and describe workloads.")
 
 
-class Ruler:
-    """Counts tokens. The tokenizer is fetched at the first text, so lengths need no model."""
-
-    def __init__(self, manifest: str) -> None:
-        from harness.model.model import load_manifest
-
-        self._manifest = load_manifest(manifest)
-        self.max_length = self._manifest.max_length
-
-    def count(self, text: str) -> int:
-        if len(text) > COUNTED_CHARACTERS:
-            warn(f"a text of over {COUNTED_CHARACTERS:,} characters has its tokens estimated.")
-        return self._count(text)
-
-    def fits(self, text: str) -> bool:
-        return self._count(text) <= self.max_length
-
-    @cached_property
-    def _count(self) -> Callable[[str], int]:
-        from harness.model.tokenizer import Tokenizer
-
-        return lru_cache(100_000)(Tokenizer(self._manifest).count)
-
-
-def chosen_texts(
-    paths: list[Path] | None,
-    column: str | None,
-    encoding: str | None,
-    mix: str | None,
-    skip_overlong: bool,
-    lengths: str | None,
-    ruler: Ruler,
-) -> "Texts | None":
-    from harness.traces.making import load_texts
-
-    if paths and lengths:
-        raise InputError("--texts and --lengths both say what the requests hold. Give one of them.")
-    if not paths and (column or mix or skip_overlong):
-        raise InputError("--mix, --texts-column and --skip-overlong need a corpus. Add --texts.")
-    fits = ruler.fits if skip_overlong else None
-    return load_texts(paths, mix, fits, column, encoding) if paths else None
-
-
-def save(
-    build: "Callable[[Ruler], Trace]", out: Path, manifest: str, force: bool, as_json: bool
-) -> None:
-    """Build a trace if `out` is free for it, write it there, and describe it."""
-    from harness.system.outputs import own
-    from harness.traces.summary import conclude, summarise
-    from harness.traces.trace import write_trace
-
-    with own(out, force), output(as_json) as shown:
-        ruler = Ruler(manifest)
-        trace = build(ruler)
-        summary = summarise(trace, ruler, ruler.max_length)
-        write_trace(trace, out)
-        conclude(shown.console, f"Wrote {out}:", summary)
-        shown.document(lambda: summary)
-
-
+@app.command()
 def make(
     out: Out,
     arrivals: Annotated[
@@ -139,7 +77,7 @@ def make(
     ] = None,
     lengths: Annotated[
         str | None,
-        contents(
+        _contents(
             "fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
             "mixed:8-24=0.8,80-220=0.2 (the default)."
         ),
@@ -151,9 +89,9 @@ def make(
     skip_overlong: SkipOverlong = False,
     output_lengths: Annotated[
         str | None,
-        contents("Tokens to generate, for generation simulate; written like --lengths."),
+        _contents("Tokens to generate, for generation simulate; written like --lengths."),
     ] = None,
-    deadline_ms: Annotated[float | None, Option(help="Give each request this deadline.")] = None,
+    deadline_ms: Annotated[float | None, flag("Give each request this deadline.")] = None,
     seed: Seed = 0,
     manifest: ManifestName = "minilm",
     force: Force = False,
@@ -171,8 +109,8 @@ def make(
     if encoding and not texts:
         raise InputError("--encoding is that of the files of --texts. Add --texts.")
 
-    def build(ruler: Ruler) -> Trace:
-        corpus = chosen_texts(texts, texts_column, encoding, mix, skip_overlong, lengths, ruler)
+    def build(counter: LazyCounter) -> Trace:
+        corpus = _chosen_texts(texts, texts_column, encoding, mix, skip_overlong, lengths, counter)
         return make_trace(
             Arrivals(
                 arrivals,
@@ -193,9 +131,10 @@ def make(
             utilisation=utilisation,
         )
 
-    save(build, out, manifest, force, as_json)
+    _save(build, out, manifest, force, as_json)
 
 
+@app.command("import")
 def import_(
     context: typer.Context,
     file: Annotated[
@@ -252,7 +191,7 @@ def import_(
     load: Annotated[float | None, _pace("Scale the times to run this many times as fast.")] = None,
     lengths: Annotated[
         str | None,
-        contents(
+        _contents(
             "keep (the default), clip:256, scale:0.1,max=256, or a distribution of "
             "trace make, such as histogram:FILE."
         ),
@@ -261,13 +200,13 @@ def import_(
     texts_column: TextsColumn = None,
     texts_encoding: Annotated[
         str | None,
-        contents("The encoding of --texts, where it differs from --encoding.", metavar="NAME"),
+        _contents("The encoding of --texts, where it differs from --encoding.", metavar="NAME"),
     ] = None,
     mix: Mix = None,
     skip_overlong: SkipOverlong = False,
     strip_texts: Annotated[
         bool,
-        contents(
+        _contents(
             "Write each text's length instead of the text, so that the trace can be shared.",
             "--strip-texts",
         ),
@@ -291,9 +230,9 @@ def import_(
     given["decimal"] = {"point": ".", "comma": ",", None: None}[decimal]
     given["where"] = tuple(where or ())
 
-    def build(ruler: Ruler) -> Trace:
-        corpus = chosen_texts(
-            texts, texts_column, texts_encoding or encoding, mix, skip_overlong, lengths, ruler
+    def build(counter: LazyCounter) -> Trace:
+        corpus = _chosen_texts(
+            texts, texts_column, texts_encoding or encoding, mix, skip_overlong, lengths, counter
         )
         return import_trace(
             file,
@@ -302,15 +241,11 @@ def import_(
             contents=corpus or parse_rule(lengths or "keep"),
             rate=rate,
             load=load,
-            strip_with=ruler if strip_texts else None,
+            strip_with=counter if strip_texts else None,
             seed=seed,
         )
 
-    save(build, out, manifest, force, as_json)
-
-
-app.command("make")(make)
-app.command("import")(import_)
+    _save(build, out, manifest, force, as_json)
 
 
 @app.command()
@@ -326,7 +261,67 @@ def show(
     from harness.traces.summary import show_trace, summarise
 
     with output(as_json) as out:
-        ruler, found = Ruler(manifest), read_trace(trace, LogOptions(encoding=encoding))
-        summary = summarise(found, ruler, ruler.max_length)
+        counter, found = LazyCounter(manifest), read_trace(trace, LogOptions(encoding=encoding))
+        summary = summarise(found, counter, counter.max_length)
         show_trace(out.console, found.name, summary)
         out.document(lambda: summary)
+
+
+class LazyCounter:
+    """Counts tokens. The tokenizer is fetched at the first text, so lengths need no model."""
+
+    def __init__(self, manifest: str) -> None:
+        from harness.model.model import load_manifest
+
+        self._manifest = load_manifest(manifest)
+        self.max_length = self._manifest.max_length
+
+    def count(self, text: str) -> int:
+        if len(text) > COUNTED_CHARACTERS:
+            warn(f"a text of over {COUNTED_CHARACTERS:,} characters has its tokens estimated.")
+        return self._count(text)
+
+    def fits(self, text: str) -> bool:
+        return self._count(text) <= self.max_length
+
+    @cached_property
+    def _count(self) -> Callable[[str], int]:
+        from harness.model.tokenizer import Tokenizer
+
+        return lru_cache(100_000)(Tokenizer(self._manifest).count)
+
+
+def _chosen_texts(
+    paths: list[Path] | None,
+    column: str | None,
+    encoding: str | None,
+    mix: str | None,
+    skip_overlong: bool,
+    lengths: str | None,
+    counter: LazyCounter,
+) -> "Texts | None":
+    from harness.traces.making import load_texts
+
+    if paths and lengths:
+        raise InputError("--texts and --lengths both say what the requests hold. Give one of them.")
+    if not paths and (column or mix or skip_overlong):
+        raise InputError("--mix, --texts-column and --skip-overlong need a corpus. Add --texts.")
+    fits = counter.fits if skip_overlong else None
+    return load_texts(paths, mix, fits, column, encoding) if paths else None
+
+
+def _save(
+    build: "Callable[[LazyCounter], Trace]", out: Path, manifest: str, force: bool, as_json: bool
+) -> None:
+    """Build a trace if `out` is free for it, write it there, and describe it."""
+    from harness.system.outputs import own
+    from harness.traces.summary import conclude, summarise
+    from harness.traces.trace import write_trace
+
+    with own(out, force), output(as_json) as shown:
+        counter = LazyCounter(manifest)
+        trace = build(counter)
+        summary = summarise(trace, counter, counter.max_length)
+        write_trace(trace, out)
+        conclude(shown.console, f"Wrote {out}:", summary)
+        shown.document(lambda: summary)

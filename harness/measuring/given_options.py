@@ -10,11 +10,12 @@ from msgspec.structs import asdict
 
 from harness.measuring.options import OPTIONS, Options
 from harness.measuring.records.result import Plan, Result
+from harness.measuring.records.store import stored_options
 from harness.scheduling.trial import Conditions
 from harness.system.checks import SWITCH, Option
 from harness.system.engine_names import engine_name
 from harness.system.errors import InputError, suggest
-from harness.system.messages import flag_values, without_flags
+from harness.system.messages import without_flags
 
 _UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 """The objectives that a server's client cannot measure."""
@@ -75,8 +76,8 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
                 raise InputError(f"{each.flag} is missing. See `batch-budget {taker} --help`.")
         elif each.once and len(given[name]) > 1:
             own = f" Give a policy its own, as in single@{name}=NAME."
-            own *= name in ("manifest", "engine")
-            raise InputError(f"{taker} takes one {each.flag}.{own}")
+            remedy = own if name in ("manifest", "engine") else ""
+            raise InputError(f"{taker} takes one {each.flag}.{remedy}")
         elif needs and not resumes and not any(given.get(other) for other in needs):
             flags = " or ".join(OPTIONS[other].flag for other in needs)
             raise InputError(f"{each.flag} has no effect by itself. Add {flags}, or leave it out.")
@@ -110,7 +111,7 @@ def _in_words(value: Any) -> str:
 def given_in(result: Result) -> dict[str, Any]:
     """The options that would make this result again. Its limits are those of its plan."""
     plan, known = result.plan, taken_by(result.kind)
-    beside = _typed(result) if result.options is None else result.options
+    beside = to_store(stored_options(result, known))
     planned = asdict(plan.conditions) | asdict(plan)
     return {
         **{name: known[name].accept(value) for name, value in beside.items() if name in known},
@@ -118,17 +119,6 @@ def given_in(result: Result) -> dict[str, Any]:
         "repeats": plan.repeats or ("auto" if plan.least_rounds == 1 else None),
         "policies": [policy.spec for policy in plan.policies],
     }
-
-
-def _typed(result: Result) -> dict[str, Any]:
-    """The first releases stored these only as the words of the command."""
-    found: dict[str, Any] = {}
-    for name, each in taken_by(result.kind).items():
-        if each.check is SWITCH:
-            found |= {name: True} if each.flag in result.command else {}
-        elif values := flag_values(result.command, each.flag):
-            found[name] = values if each.is_list and not each.once else values[-1]
-    return {name: value for name, value in found.items() if name not in _NOT_BESIDE}
 
 
 def as_typed(vary: Any) -> Any:

@@ -32,9 +32,7 @@ _ACTIVATIONS: dict[DenseActivation, Callable[[Any], Any]] = {
 class Pooler:
     def __init__(self, manifest: Manifest, files: ModelFiles) -> None:
         self._manifest = manifest
-        self.dense = []
-        if manifest.dense:
-            self.dense = list(map(DenseModule, manifest.dense, files.dense))
+        self.dense = list(map(DenseModule, manifest.dense, files.dense))
 
     def pool(self, states: Iterable[Floats], rows: Rows) -> Floats:
         """Each item holds one text's own positions, [length, dim], so padding cannot leak in."""

@@ -47,43 +47,6 @@ _NOTABLE_UNKNOWN_SHARE = 0.1
 _NO_IDS = np.empty(0, np.int32)
 
 
-@dataclass(frozen=True)
-class Words:
-    words: tuple[str, ...]
-    overhead: int
-    """The tokens of a text beyond one for each word."""
-
-
-def single_token_words(
-    vocabulary: Mapping[str, int], ids_of: Callable[[Sequence[str]], Iterable[list[int]]]
-) -> Words:
-    """The words that take one token, both at the start of a text and after a space."""
-    candidates = sorted({match[1] for piece in vocabulary if (match := _WORD.fullmatch(piece))})
-    doubled = ids_of([f"{word} {word}" for word in candidates])
-    # Keyed by IDs, so that no two words look alike to the model.
-    word_of = dict(zip(map(tuple, doubled), candidates, strict=True))
-    fewest = min(map(len, word_of), default=0)
-    return Words(tuple(word for ids, word in word_of.items() if len(ids) == fewest), fewest - 2)
-
-
-def compose(words: Words, tokens: int, salt: int) -> str:
-    """The first words spell the salt, which makes the text unique. The rest repeat a few others.
-
-    Long texts of unrelated words would all average out to much the same vector.
-    """
-    pool, count = words.words, tokens - words.overhead
-    if not pool:
-        return ""
-    chosen, code = [], (salt + 1) * _STRIDE
-    for _ in range(min(count, _SPELLING_WORDS)):
-        code, digit = divmod(code, len(pool))
-        chosen.append(pool[digit])
-    if count > len(chosen):
-        draw = random.Random(salt).choices
-        chosen += draw(draw(pool, k=_TOPIC_WORDS), k=count - len(chosen))
-    return " ".join(chosen)
-
-
 @dataclass(frozen=True, slots=True)
 class Tokens:
     ids: NDArray[np.int32]
@@ -306,9 +269,46 @@ class Tokenizer:
         return found
 
     @cached_property
-    def _words(self) -> Words:
+    def _words(self) -> "Words":
         vocabulary = self._inner.get_vocab(with_added_tokens=False)
         return single_token_words(vocabulary, partial(self._ids, prompt=self._manifest.prefix))
+
+
+@dataclass(frozen=True)
+class Words:
+    words: tuple[str, ...]
+    overhead: int
+    """The tokens of a text beyond one for each word."""
+
+
+def single_token_words(
+    vocabulary: Mapping[str, int], ids_of: Callable[[Sequence[str]], Iterable[list[int]]]
+) -> Words:
+    """The words that take one token, both at the start of a text and after a space."""
+    candidates = sorted({match[1] for piece in vocabulary if (match := _WORD.fullmatch(piece))})
+    doubled = ids_of([f"{word} {word}" for word in candidates])
+    # Keyed by IDs, so that no two words look alike to the model.
+    word_of = dict(zip(map(tuple, doubled), candidates, strict=True))
+    fewest = min(map(len, word_of), default=0)
+    return Words(tuple(word for ids, word in word_of.items() if len(ids) == fewest), fewest - 2)
+
+
+def compose(words: Words, tokens: int, salt: int) -> str:
+    """The first words spell the salt, which makes the text unique. The rest repeat a few others.
+
+    Long texts of unrelated words would all average out to much the same vector.
+    """
+    pool, count = words.words, tokens - words.overhead
+    if not pool:
+        return ""
+    chosen, code = [], (salt + 1) * _STRIDE
+    for _ in range(min(count, _SPELLING_WORDS)):
+        code, digit = divmod(code, len(pool))
+        chosen.append(pool[digit])
+    if count > len(chosen):
+        draw = random.Random(salt).choices
+        chosen += draw(draw(pool, k=_TOPIC_WORDS), k=count - len(chosen))
+    return " ".join(chosen)
 
 
 def lowercase_first(tokenizer: tokenizers.Tokenizer) -> None:

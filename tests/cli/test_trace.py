@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from harness.cli.trace import Ruler
+from harness.cli.trace import LazyCounter
 from harness.tools.logs.reading import read_trace
 
 
@@ -32,7 +32,7 @@ def test_show_counts_the_articles_tokens(trace):
 
 def test_show_needs_no_model_for_lengths(invoke, tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("arrival_ms,tokens,class\n5,256,\x1b[31m\n1005,257,[b]\n")
-    monkeypatch.delattr(Ruler, "_count")
+    monkeypatch.delattr(LazyCounter, "_count")
     ran = invoke("show t.csv --json")
     shown = json.loads(ran.out)
     assert (shown["duration_ms"], shown["overlong_share"]) == (1000, 0.5)

@@ -15,18 +15,11 @@ from harness.measuring.metrics.objective import latency_limits
 from harness.measuring.metrics.runs import Run, typical, typical_run
 from harness.measuring.verdict.comparison import bounds, compare, describe_interval, times
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import (
-    FAILURE,
-    INK,
-    PAPER,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
+from harness.report.chart import FAILURE, INK, PAPER, Chart, Key, Look, Panel, Plotly, drawn
+from harness.report.page import Gallery, Tab
+from harness.report.plot import (
     axis,
     bar,
-    drawn,
     frame,
     log_axis,
     point,
@@ -38,7 +31,6 @@ from harness.report.chart import (
     series,
     whiskers,
 )
-from harness.report.page import Gallery, Tab
 from harness.report.text import percent, shorten
 from harness.scheduling.limits import Limits
 

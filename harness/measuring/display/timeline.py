@@ -16,17 +16,13 @@ from harness.report.chart import (
     MUTED,
     PADDING,
     PAUSED,
-    Bars,
     Chart,
     Key,
     Look,
     Panel,
     Plotly,
-    axis,
-    frame,
-    literal,
-    scatter,
 )
+from harness.report.plot import Bars, axis, frame, literal, scatter
 from harness.report.text import number, percent, printable, shorten
 from harness.scheduling.request import NS_PER_MS, Outcome
 from harness.scheduling.trial import BatchRecord, Pause

@@ -4,9 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from harness.model.pooling import Floats
 
 Activation = Literal["gelu", "gelu-tanh", "relu", "silu"]
+SEEN, UNSEEN = np.float32(0), np.float32(-1e30)
+"""Masks for scores. They are finite, as a padding token may see nothing and must not be NaN."""
 
 
 class UnknownArchitecture(Exception):
@@ -94,3 +98,12 @@ class Network:
         if self.positions is None and self.distance_bias is None:
             return replace(self, max_length=length)
         return self
+
+
+def rotary_tables(base: float, head_size: int, length: int) -> tuple[Floats, Floats]:
+    """Compute the cosines and sines that rotate a head, with a row for each position."""
+    # Rounded to float32 at the same points as in PyTorch, or far positions would differ.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    speeds = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
+    angles = np.arange(length, dtype=np.float32)[:, None] * speeds
+    return np.cos(angles), np.sin(angles)

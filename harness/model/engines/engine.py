@@ -84,7 +84,7 @@ class Engine(Generic[Input]):
     def most_worker_bytes(self) -> int:
         """A guess, for a foreign engine: only its worker can show what it needs."""
         known = self.model.most_worker_bytes if self.applies_manifest else 0
-        return known + _LIBRARY_BYTES * self.foreign
+        return known + (_LIBRARY_BYTES if self.foreign else 0)
 
     def fetch(self) -> None:
         """Download and check its files."""

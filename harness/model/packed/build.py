@@ -76,7 +76,7 @@ def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
 def _derive(manifest: Manifest, files: ModelFiles, folder: Path, report: Report) -> int:
     """Write the graphs, and return the size of their vocabulary."""
     recipe = cache.Recipe.of(manifest)
-    network = _read(manifest, files).for_length(recipe.positions)
+    network = read_weights(manifest, files).for_length(recipe.positions)
     if manifest.max_length > network.max_length:
         raise InputError(
             f"max_length is {manifest.max_length}, and the model has {network.max_length} "
@@ -93,7 +93,8 @@ def _derive(manifest: Manifest, files: ModelFiles, folder: Path, report: Report)
     return len(network.words)
 
 
-def _read(manifest: Manifest, files: ModelFiles) -> Network:
+def read_weights(manifest: Manifest, files: ModelFiles) -> Network:
+    """Read a model's network, from its safetensors or else from its ONNX file."""
     if files.config:
         return read_network(files.config, files.model)
     return read_bert(files.model, manifest.output, manifest.position_offset)

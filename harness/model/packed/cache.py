@@ -82,7 +82,7 @@ def steps_in(folder: Path) -> list[Path]:
 
 
 def folder_of(manifest: Manifest) -> Path:
-    key = _key(
+    key = cache_key(
         BUILDER_VERSION,
         manifest.model.sha256,
         sorted(data.sha256 for data in manifest.model.external_data),
@@ -124,7 +124,7 @@ def seal_of(manifest: Manifest) -> Path:
     import onnxruntime
 
     asked = (manifest.max_length, manifest.pooling, manifest.normalize, manifest.tolerance)
-    return folder_of(manifest) / f"{_key(onnxruntime.__version__, *asked)}.seal"
+    return folder_of(manifest) / f"{cache_key(onnxruntime.__version__, *asked)}.seal"
 
 
 def digest_of(folder: Path) -> bytes:
@@ -139,7 +139,7 @@ def is_sealed(manifest: Manifest) -> bool:
         return False
 
 
-def _key(*parts: object) -> str:
+def cache_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 

@@ -13,7 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
-from harness.model.architectures.network import Attention, Dense, FeedForward, Layer, Network, Norm
+from harness.model.architectures.network import (
+    SEEN,
+    UNSEEN,
+    Attention,
+    Dense,
+    FeedForward,
+    Layer,
+    Network,
+    Norm,
+    rotary_tables,
+)
 from harness.model.batches import PackedBatch
 from harness.model.manifest import Manifest
 from harness.model.packed.cache import GRAPH_FILE, PADDED_FILE, WEIGHTS_FILE, Recipe, step_file
@@ -41,66 +51,6 @@ _PADDED_INPUTS = (
     _value("input_ids", TensorProto.INT32, ["texts", "length"]),
     _value("attention_mask", TensorProto.BOOL, ["texts", "length"]),
 )
-_UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
-_SEEN = np.float32(0)
-
-
-class FloatLayers:
-    """Dense layers as matrix products or, if `blocked`, as 1 × 1 convolutions over a row of pixels.
-
-    ONNX Runtime's blocked convolution adds the bias in the same pass, and for a handful of tokens
-    it streams the weights a fifth faster than MatMul does.
-    """
-
-    def __init__(self, op: GraphWriter, blocked: bool) -> None:
-        self._op, self._blocked = op, blocked
-        self.inputs: list[str] = []
-        """What each product so far has read, for calibration. Products may share an input."""
-
-    def project(self, states: str, denses: list[Dense]) -> list[str]:
-        entered = self._enter(states, denses[0])
-        return [self._leave(self._dense(entered, dense), dense) for dense in denses]
-
-    def mix(self, context: str, output: Dense) -> str:
-        return self.project(context, [output])[0]
-
-    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
-        entered = self._enter(states, block.up)
-        inner = self._op.activate(self._dense(entered, block.gate or block.up), block.activation)
-        if block.gate:
-            inner = self._op("Mul", inner, self._dense(entered, block.up))
-        return self._leave(self._dense(inner, block.down), block.down)
-
-    def _dense(self, values: str, dense: Dense) -> str:
-        if values not in self.inputs:
-            self.inputs.append(values)
-        if self._blocked:
-            return self._op("Conv", values, dense.weight.T[:, :, None, None], dense.bias)
-        return self._op("Gemm", values, dense.weight, dense.bias)
-
-    def _enter(self, rows: str, first: Dense) -> str:
-        if not self._blocked:
-            return rows
-        pixels = self._op("Reshape", rows, [1, 1, -1, first.weight.shape[0]])
-        return self._op("Transpose", pixels, perm=[0, 3, 1, 2])
-
-    def _leave(self, values: str, last: Dense) -> str:
-        if not self._blocked:
-            return values
-        pixels = self._op("Transpose", values, perm=[0, 2, 3, 1])
-        return self._op("Reshape", pixels, [-1, last.weight.shape[1]])
-
-
-DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """How one graph lays out its tokens."""
-
-    ids: str
-    positions: str
-    attend: Callable[[list[str], Attention], str]
 
 
 def write_graphs(
@@ -177,6 +127,64 @@ def calibrate(network: Network, manifest: Manifest, folder: Path) -> Calibration
         weights_path.unlink(missing_ok=True)
         graph_path.unlink(missing_ok=True)
     return found
+
+
+class FloatLayers:
+    """Dense layers as matrix products or, if `blocked`, as 1 × 1 convolutions over a row of pixels.
+
+    ONNX Runtime's blocked convolution adds the bias in the same pass, and for a handful of tokens
+    it streams the weights a fifth faster than MatMul does.
+    """
+
+    def __init__(self, op: GraphWriter, blocked: bool) -> None:
+        self._op, self._blocked = op, blocked
+        self.inputs: list[str] = []
+        """What each product so far has read, for calibration. Products may share an input."""
+
+    def project(self, states: str, denses: list[Dense]) -> list[str]:
+        entered = self._enter(states, denses[0])
+        return [self._leave(self._dense(entered, dense), dense) for dense in denses]
+
+    def mix(self, context: str, output: Dense) -> str:
+        return self.project(context, [output])[0]
+
+    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
+        entered = self._enter(states, block.up)
+        inner = self._op.activate(self._dense(entered, block.gate or block.up), block.activation)
+        if block.gate:
+            inner = self._op("Mul", inner, self._dense(entered, block.up))
+        return self._leave(self._dense(inner, block.down), block.down)
+
+    def _dense(self, values: str, dense: Dense) -> str:
+        if values not in self.inputs:
+            self.inputs.append(values)
+        if self._blocked:
+            return self._op("Conv", values, dense.weight.T[:, :, None, None], dense.bias)
+        return self._op("Gemm", values, dense.weight, dense.bias)
+
+    def _enter(self, rows: str, first: Dense) -> str:
+        if not self._blocked:
+            return rows
+        pixels = self._op("Reshape", rows, [1, 1, -1, first.weight.shape[0]])
+        return self._op("Transpose", pixels, perm=[0, 3, 1, 2])
+
+    def _leave(self, values: str, last: Dense) -> str:
+        if not self._blocked:
+            return values
+        pixels = self._op("Transpose", values, perm=[0, 2, 3, 1])
+        return self._op("Reshape", pixels, [-1, last.weight.shape[1]])
+
+
+DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """How one graph lays out its tokens."""
+
+    ids: str
+    positions: str
+    attend: Callable[[list[str], Attention], str]
 
 
 def _dense_layers(
@@ -300,11 +308,8 @@ class AttentionWriter:
     def rotate(self, rows: str, positions: str, base: float, heads: int, size: int) -> str:
         op = self._op
         if (base, size) not in self._rotations:
-            # Rounded to float32 at the same points as in PyTorch, or far positions would differ.
-            exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-            speeds = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
-            angles = np.arange(self._max_length, dtype=np.float32)[:, None] * speeds
-            self._rotations[base, size] = [op.constant(wave(angles)) for wave in (np.cos, np.sin)]
+            tables = rotary_tables(base, size, self._max_length)
+            self._rotations[base, size] = [op.constant(table) for table in tables]
         # The tables' rows are picked here: given positions, the operator takes no more tokens
         # than the table has rows, and a packed batch may hold more.
         places = op("Unsqueeze", positions, [0])
@@ -349,7 +354,7 @@ class AttentionWriter:
     def padded(self, whole: list[str], attention: Attention, mask: str) -> str:
         """`mask` is [texts, length], and true for a text's own tokens."""
         op = self._op
-        padding = op("Unsqueeze", op("Where", mask, _SEEN, _UNSEEN), [1, 2])
+        padding = op("Unsqueeze", op("Where", mask, SEEN, UNSEEN), [1, 2])
         return self._attend(whole, attention, op("Shape", mask), padding)
 
     def _attend(
@@ -432,10 +437,10 @@ class AttentionWriter:
         if causal or attention.window is not None:
             ahead = op("Sub", self._places(keys), op("Unsqueeze", self._places(queries), [1]))
             if causal:
-                terms.append(op("Where", op("Greater", ahead, np.float32(0)), _UNSEEN, _SEEN))
+                terms.append(op("Where", op("Greater", ahead, np.float32(0)), UNSEEN, SEEN))
             if attention.window is not None:
                 is_far = op("Greater", op("Abs", ahead), np.float32(attention.window))
-                terms.append(op("Where", is_far, _UNSEEN, _SEEN))
+                terms.append(op("Where", is_far, UNSEEN, SEEN))
         return op("Sum", *terms) if len(terms) > 1 else "".join(terms)
 
     def _places(self, span: _Span) -> str:

@@ -4,23 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.report.chart import (
-    INK,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-    axis,
-    bar,
-    frame,
-    literal,
-    log_axis,
-    row_axis,
-    rule,
-    scatter,
-    series,
-)
+from harness.report.chart import INK, Chart, Key, Look, Panel, Plotly
+from harness.report.plot import axis, bar, frame, literal, log_axis, row_axis, rule, scatter, series
 from harness.scheduling.limits import Limits
 from harness.tools.capacity.record import (
     Capacity,

@@ -14,7 +14,7 @@ from functools import partial
 from statistics import fmean, geometric_mean, median
 from typing import Literal
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from harness.measuring.metrics.metrics import running_spans
 from harness.measuring.metrics.objective import Objective
@@ -29,21 +29,10 @@ from harness.system.errors import InputError
 from harness.tools.capacity.record import CAPACITY, PolicyCapacity
 
 Direction = Literal["worse", "better", "same", "open"]
-Note = Literal["no_valid_trial", "never_completed", "too_few_rounds", "no_rate"]
+_NO_VALID_TRIAL = "one result has no valid trial"
 _BACK_TO_BACK_NS = NS_PER_MS
 _PIECES = 6
 """Under a policy that pauses, a batch can give way at about so many points."""
-
-
-class SetupDifference(Struct, frozen=True):
-    """A way in which the two results differ that can mislead, with what each side has."""
-
-    kind: Literal[
-        "lone", "unfinished", "basis", "predicted", "traffic", "cpu", "method", "yardstick"
-    ]
-    a: str = ""
-    b: str = ""
-    """For `lone` and `unfinished`, `a` names the side. For `lone`, `b` has its policies."""
 
 
 @dataclass(frozen=True)
@@ -52,55 +41,6 @@ class Difference:
     name: str
     a: str | None
     b: str | None
-
-
-def unlike_jobs(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
-    def job(result: Result, side: int) -> dict[str, object]:
-        loads = [s for s in result.scenarios if s.role == "load"]
-        inputs = [(s.trace_digest, s.inputs_digest, s.utilisation or s.load) for s in loads]
-        manifests = [result.provenance_of(pair[side]).manifest_digest for pair in pairs]
-        engines = [result.engine_of(pair[side]) for pair in pairs]
-        return {"manifest": manifests, "engine": engines, "inputs": inputs}
-
-    return [name for name, value in job(a, 0).items() if value != job(b, 1)[name]]
-
-
-def differences(a: Result, b: Result) -> list[Difference]:
-    before, after = facts(a), facts(b)
-    # A policy that only one result has is named in a warning, and not setting by setting.
-    lone = set(map(topic_of, a.plan.policies)) ^ set(map(topic_of, b.plan.policies))
-    return [
-        Difference(*key, before.get(key), after.get(key))
-        for key in before | after
-        if before.get(key) != after.get(key) and key != ("result", "created") and key[0] not in lone
-    ]
-
-
-def unlikenesses(
-    a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool
-) -> Iterator[SetupDifference]:
-    def differ(read: Callable[[Result], object]) -> bool:
-        return read(a) != read(b)
-
-    for side, (name, result) in enumerate((("A", a), ("B", b))):
-        paired = {pair[side] for pair in pairs}
-        if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
-            yield SetupDifference("lone", name, ", ".join(lone))
-        if not result.finished:
-            yield SetupDifference("unfinished", name)
-    if predicted := "predicted" in (a.basis, b.basis):
-        yield SetupDifference("predicted" if a.basis == b.basis else "basis", a.basis, b.basis)
-    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
-        yield SetupDifference("traffic")
-    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
-        yield SetupDifference("cpu")
-    if not corrected and not predicted:
-        (ours, _), (theirs, _) = method_of(a), method_of(b)
-        yield SetupDifference("yardstick" if ours == theirs else "method", ours, theirs)
-
-
-class EveryRunHigher(Struct, frozen=True):
-    factor: float
 
 
 @dataclass(frozen=True)
@@ -121,7 +61,7 @@ class Change:
     """`same` is shown to be within the threshold, and `open` could be either."""
     judged: bool = True
     """Whether it decides the exit status."""
-    note: EveryRunHigher | Note | None = None
+    note: str | None = None
 
 
 @dataclass(frozen=True)
@@ -129,7 +69,7 @@ class Changes:
     threshold: float
     differences: list[Difference]
     changes: list[Change]
-    warnings: list[SetupDifference]
+    warnings: list[str]
     unlike: list[str]
     """Which of manifest, engine and inputs changed: then the two did not do the same job."""
     drift: float | None
@@ -189,8 +129,60 @@ def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence
                 f"the two results do not both hold {objective.words}. Give another --objective."
             )
     drift = speeds[1] / speeds[0] if speeds else None
-    warnings = list(unlikenesses(a, b, pairs, corrected=bool(speeds)))
-    return Changes(threshold, differences(a, b), changes, warnings, unlike_jobs(a, b, pairs), drift)
+    warnings = list(_warnings(a, b, pairs, corrected=bool(speeds)))
+    return Changes(
+        threshold, _differences(a, b), changes, warnings, _changed_inputs(a, b, pairs), drift
+    )
+
+
+def _changed_inputs(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
+    def job(result: Result, side: int) -> dict[str, object]:
+        loads = [s for s in result.scenarios if s.role == "load"]
+        inputs = [(s.trace_digest, s.inputs_digest, s.utilisation or s.load) for s in loads]
+        manifests = [result.provenance_of(pair[side]).manifest_digest for pair in pairs]
+        engines = [result.engine_of(pair[side]) for pair in pairs]
+        return {"manifest": manifests, "engine": engines, "inputs": inputs}
+
+    return [name for name, value in job(a, 0).items() if value != job(b, 1)[name]]
+
+
+def _differences(a: Result, b: Result) -> list[Difference]:
+    before, after = facts(a), facts(b)
+    # A policy that only one result has is named in a warning, and not setting by setting.
+    lone = set(map(topic_of, a.plan.policies)) ^ set(map(topic_of, b.plan.policies))
+    return [
+        Difference(*key, before.get(key), after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key) and key != ("result", "created") and key[0] not in lone
+    ]
+
+
+def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool) -> Iterator[str]:
+    """Tell each way in which the two results were made differently that can mislead."""
+
+    def differ(read: Callable[[Result], object]) -> bool:
+        return read(a) != read(b)
+
+    for side, (name, result) in enumerate((("A", a), ("B", b))):
+        paired = {pair[side] for pair in pairs}
+        if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
+            yield f"Only {name} has {', '.join(lone)}: not compared."
+        if not result.finished:
+            yield f"{name} is unfinished."
+    if a.basis != b.basis:
+        yield f"A is {a.basis} and B is {b.basis}: a change may be the prediction's error."
+    elif a.basis == "predicted":
+        yield "Both results are predicted, not measured."
+    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
+        yield "The trace or its load differs: a change may come from the traffic."
+    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
+        yield "The CPU differs: a change may come from the machine."
+    if not corrected and a.basis == b.basis == "measured":
+        (ours, _), (theirs, _) = method_of(a), method_of(b)
+        cause = f"A's method is {ours}, and B's is {theirs}"
+        if ours == theirs:
+            cause = "A and B have no yardstick in common (it needs one version of NumPy)"
+        yield f"{cause}, so no time is corrected: a change may be the machine's drift."
 
 
 def _yardsticks_ns(a: Result, b: Result) -> list[float]:
@@ -205,7 +197,7 @@ def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list
     """By name. Failing that, two lone entries pair up; with `by_place`, lists of one length."""
     named = [(place, b.index(name)) for place, name in enumerate(a) if name in b]
     alike = len(a) == len(b) and (by_place or len(a) == 1)
-    return named or [(place, place) for place in range(len(a) * alike)]
+    return named or [(place, place) for place in range(len(a)) if alike]
 
 
 def _name(objective: Objective) -> str:
@@ -240,7 +232,7 @@ def _load_changes(
             a, b = ([for_a_ratio(figure, value) for value in side] for side in (a, b))
             exact = figure.is_counted and len(set(a)) == len(set(b)) == 1
             if not (valid or exact):
-                yield replace(change, note="no_valid_trial")
+                yield replace(change, note=_NO_VALID_TRIAL)
             elif (change.a == 0) == (change.b == 0):
                 yield _weigh(change, a, b, threshold, exact)
             else:
@@ -250,7 +242,7 @@ def _load_changes(
         change = make("not completed", "share", lost_a, lost_b)
         standing = _by_margin(lost_b - lost_a, EXTRA_LOSS)
         yield (
-            replace(change, standing=standing) if valid else replace(change, note="no_valid_trial")
+            replace(change, standing=standing) if valid else replace(change, note=_NO_VALID_TRIAL)
         )
 
 
@@ -270,16 +262,16 @@ def _weigh(change: Change, a: list[float], b: list[float], threshold: float, exa
     if math.inf in a + b:
         standing = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
         standing = "open" if standing == "same" else standing
-        return replace(change, standing=standing, note="never_completed")
+        return replace(change, standing=standing, note="it lands on a request that never completed")
     ratio = b[0] / a[0]
     found = Interval(ratio, ratio, ratio) if exact else unpaired_interval(b, a)
     # With one round on a side, only a far larger factor is beyond noise.
     gross = max(BEYOND_NOISE * (1 if min(len(a), len(b)) > 1 else 2), 1 + threshold)
     if min(b) >= gross * max(a) and found.low <= 1:
-        note = EveryRunHigher(min(b) / max(a))
+        note = f"every run is at least {min(b) / max(a):,.1f} times as high"
         return replace(change, ratio=found.ratio, standing="worse", note=note)
     if not found.bounded:
-        return replace(change, ratio=found.ratio, note="too_few_rounds")
+        return replace(change, ratio=found.ratio, note="too few valid rounds for an interval")
     standing = _direction(
         statistics.standing_above(found, threshold), statistics.standing(found, threshold)
     )
@@ -321,7 +313,8 @@ def _capacity(
     rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
     change = Change(label, "", "capacity", "a second", rate_a, rate_b)
     if not rate_a or not rate_b:
-        return [replace(change, standing=_by_margin(rate_a - rate_b, 0), note="no_rate")]
+        standing = _by_margin(rate_a - rate_b, 0)
+        return [replace(change, standing=standing, note="no rate held the limits")]
     low_a, high_a = a.range_per_s or (rate_a, rate_a)
     low_b, high_b = b.range_per_s or (rate_b, rate_b)
     ratio, low, high = rate_b / rate_a, low_b / high_a, high_b / low_a if low_a else math.inf

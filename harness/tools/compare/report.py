@@ -8,51 +8,13 @@ from typing import Any
 from harness.measuring.display.document import FORMAT
 from harness.measuring.records.provenance import facts
 from harness.measuring.records.result import Result
-from harness.report.chart import (
-    FAILURE,
-    INK,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    drawn,
-    frame,
-    log_axis,
-    point,
-    ratio_rules,
-    row_axis,
-    whiskers,
-)
+from harness.report.chart import FAILURE, INK, Chart, Key, Look, Panel, drawn
 from harness.report.page import Block, Gallery, Grid, Page, Place, Section, Sentence, warn
+from harness.report.plot import frame, log_axis, point, ratio_rules, row_axis, whiskers
 from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
-from harness.tools.compare.changes import (
-    Change,
-    Changes,
-    Difference,
-    EveryRunHigher,
-    Note,
-    SetupDifference,
-)
+from harness.tools.compare.changes import Change, Changes, Difference
 
 _STANDINGS = {"worse": "worse", "better": Good("better"), "same": "no worse", "open": "cannot tell"}
-_NOTES: dict[Note, str] = {
-    "no_valid_trial": "one result has no valid trial",
-    "never_completed": "it lands on a request that never completed",
-    "too_few_rounds": "too few valid rounds for an interval",
-    "no_rate": "no rate held the limits",
-}
-_UNCORRECTED = ", so no time is corrected: a change may be the machine's drift."
-_WARNINGS = {
-    "lone": "Only {} has {}: not compared.",
-    "unfinished": "{} is unfinished.",
-    "basis": "A is {} and B is {}: a change may be the prediction's error.",
-    "predicted": "Both results are predicted, not measured.",
-    "traffic": "The trace or its load differs: a change may come from the traffic.",
-    "cpu": "The CPU differs: a change may come from the machine.",
-    "method": "A's method is {}, and B's is {}" + _UNCORRECTED,
-    "yardstick": "A and B have no yardstick in common (it needs one version of NumPy)"
-    + _UNCORRECTED,
-}
 _MOST_DIFFERENCES = 40
 _LONGEST_VALUE = 32
 
@@ -87,20 +49,6 @@ def figures(found: Changes) -> Iterator[Block]:
         headers = ("policy", "figure", "A", "B", "change", "interval", "standing")
         yield Grid(title, headers, rows, left=2)
     yield Sentence("Only a figure marked * can be a regression.")
-
-
-def warnings(found: Changes) -> Iterator[Block]:
-    return (warn(warning(each)) for each in found.warnings)
-
-
-def warning(found: SetupDifference) -> str:
-    return _WARNINGS[found.kind].format(found.a, found.b)
-
-
-def note(change: Change) -> str | None:
-    if isinstance(change.note, EveryRunHigher):
-        return f"every run is at least {change.note.factor:,.1f} times as high"
-    return change.note and _NOTES[change.note]
 
 
 def deciding(found: Changes) -> Iterator[Block]:
@@ -144,7 +92,7 @@ def _difference(difference: Difference) -> list[str]:
         alike = takewhile(lambda pair: pair[0] == pair[1], zip(*values, strict=False))
         start = max(0, len(list(alike)) - _LONGEST_VALUE // 2)
         end = start + _LONGEST_VALUE
-        values = ["…" * bool(start) + v[start:end] + "…" * (len(v) > end) for v in values]
+        values = [f"{'…' if start else ''}{v[start:end]}{'…' if v[end:] else ''}" for v in values]
     return [f"{difference.topic}: {difference.name}", *values]
 
 
@@ -152,7 +100,7 @@ def _row(change: Change, *, first: bool) -> list[str]:
     standing = _STANDINGS[change.standing]
     return [
         change.policy if first else "",
-        change.figure + " *" * change.judged,
+        _starred(change),
         _amount(change, change.a),
         _amount(change, change.b),
         NOTHING if change.ratio is None else _signed(change.ratio),
@@ -164,7 +112,7 @@ def _row(change: Change, *, first: bool) -> list[str]:
 def _describe(changes: list[Change]) -> str:
     change = changes[0]
     where = f" on {change.scenario}" if change.scenario else ""
-    evidence = note(change)
+    evidence = change.note
     if change.ratio and change.interval:
         evidence = f"{_signed(change.ratio)}, interval {' to '.join(map(_signed, change.interval))}"
     return (
@@ -183,6 +131,10 @@ def _amount(change: Change, value: float | None) -> str:
     if change.unit in ("vectors", "positions"):
         return number(value, 0)
     return f"{number(value)} {change.unit}"
+
+
+def _starred(change: Change) -> str:
+    return f"{change.figure} *" if change.judged else change.figure
 
 
 def _signed(ratio: float) -> str:
@@ -215,7 +167,7 @@ def changes_gallery(found: Changes) -> Gallery:
         }
         layout = frame(
             log_axis("B over A", ends),
-            row_axis([Look(change.figure + " *" * change.judged, 0) for change in changes]),
+            row_axis([Look(_starred(change), 0) for change in changes]),
             24 * len(changes) + 60,
             shapes=ratio_rules(*sorted(edges)),
         )
@@ -234,7 +186,7 @@ SECTIONS: list[Section[Changes]] = [
     Section(deciding, Place.SUMMARY),
     Section(provenance, Place.DETAIL),
     Section(figures, Place.DETAIL),
-    Section(warnings, Place.FULL | Place.WARNINGS),
+    Section(lambda found: map(warn, found.warnings), Place.FULL | Place.WARNINGS),
 ]
 
 
@@ -265,7 +217,5 @@ def changes_document(found: Changes) -> dict[str, Any]:
     return {
         "format": FORMAT,
         **vars(found),
-        "changes": [vars(each) | {"note": note(each)} for each in found.changes],
-        "warnings": list(map(warning, found.warnings)),
         "verdict": {"decision": found.decision, "sentence": conclusion(found)},
     }

@@ -4,23 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from harness.report.chart import (
-    INK,
-    MUTED,
-    PADDING,
-    Bars,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    axis,
-    drawn,
-    frame,
-    log_axis,
-    rule,
-    series,
-)
+from harness.report.chart import INK, MUTED, PADDING, Chart, Key, Look, Panel, drawn
 from harness.report.page import Gallery
+from harness.report.plot import Bars, axis, frame, log_axis, rule, series
 from harness.tools.generation.records import GenerationResult, Row, Timeline, server_name
 
 _MOST_SEATS = 1000

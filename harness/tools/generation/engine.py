@@ -16,7 +16,7 @@ from heapq import heappop, heappush
 from typing import Literal, NamedTuple
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Outcome
-from harness.system.percentiles import spread
+from harness.system.percentiles import Spread, spread
 from harness.tools.generation.records import (
     Latencies,
     PolicyName,
@@ -24,7 +24,6 @@ from harness.tools.generation.records import (
     Seat,
     ServerSettings,
     Timeline,
-    Times,
 )
 from harness.tools.generation.traffic import (
     Attempt,
@@ -434,9 +433,9 @@ def _tpot_ns(answer: Attempt | None) -> float:
     return (answer.end_ns - answer.first_token_ns) / (answer.tokens - 1)
 
 
-def _times(values_ns: Iterable[float]) -> Times:
+def _times(values_ns: Iterable[float]) -> Spread:
     n, *figures = astuple(spread(values_ns))
-    return Times(n, *(None if ns in (None, math.inf) else ns / NS_PER_MS for ns in figures))
+    return Spread(n, *(None if ns in (None, math.inf) else ns / NS_PER_MS for ns in figures))
 
 
 def _ratio(part: int, whole: int) -> float:

@@ -8,6 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from harness.system.percentiles import Spread
+
 PolicyName = Literal["sequential", "static", "continuous"]
 
 
@@ -43,25 +45,15 @@ class TrafficInfo(Struct, frozen=True, kw_only=True):
     """Of a trace's arrivals and lengths, as they were played."""
 
 
-class Times(Struct, frozen=True):
-    """Milliseconds by nearest rank; null where the rank lands on a request that never completed."""
-
-    n: int
-    p50: float | None
-    p95: float | None
-    p99: float | None
-    max: float | None
-
-
 class Latencies(Struct, frozen=True):
     """Of some of a row's requests."""
 
-    ttft_ms: Times
-    latency_ms: Times
+    ttft_ms: Spread
+    latency_ms: Spread
 
 
 class Row(Struct, frozen=True, kw_only=True):
-    """One simulated run."""
+    """One simulated run. A percentile is null if it lands on a request that never completed."""
 
     policy: PolicyName
     max_batch: int
@@ -86,9 +78,9 @@ class Row(Struct, frozen=True, kw_only=True):
     idle_share: float
     capacity_tokens_per_s: float
     capacity_requests_per_s: float
-    ttft_ms: Times
-    tpot_ms: Times
-    latency_ms: Times
+    ttft_ms: Spread
+    tpot_ms: Spread
+    latency_ms: Spread
     longest_step_ms: float
     completed_only: Latencies
     classes: dict[str, Latencies]
@@ -171,7 +163,7 @@ Seeds = list[Row]
 
 def server_name(server: Row | HighestRate | Timeline) -> str:
     size = "" if server.policy == "sequential" else f" {server.max_batch}"
-    return f"{server.policy}{size}{' pools' * server.pools}"
+    return f"{server.policy}{size}{' pools' if server.pools else ''}"
 
 
 def by_server_and_rate(rows: Iterable[Row]) -> list[Seeds]:

@@ -1,6 +1,4 @@
-"""`generation steps`: counting steps with all requests at once, and drawing who sits in which
-slot.
-"""
+"""`generation steps`: counting steps with all requests at once, and drawing each slot's use."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -62,7 +60,7 @@ def count_steps(outputs_text: str, slots: int, command: list[str]) -> Generation
 
 def describe_outputs(result: GenerationResult) -> str:
     named = [f"{_name(i)}={tokens:,}" for i, tokens in enumerate(result.outputs[:_MAX_LINES])]
-    return f"Output tokens: {'  '.join(named)}{' ...' * (len(result.outputs) > _MAX_LINES)}"
+    return f"Output tokens: {'  '.join(named)}{' ...' if result.outputs[_MAX_LINES:] else ''}"
 
 
 def step_counts(result: GenerationResult) -> list[Block]:

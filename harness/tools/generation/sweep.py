@@ -124,46 +124,6 @@ def _check(settings: ServerSettings) -> None:
         )
 
 
-def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[PublishedFigure]:
-    """Both are the rows of the whole study."""
-
-    def beside(
-        label: str, runs: set[_Run], measure: str, unit: str, printed: str
-    ) -> PublishedFigure:
-        read = _MEASURES[measure, unit]
-        ours, ours_causal = (
-            sorted(read(row) for row in rows if (row.policy, row.max_batch, row.rate) in runs)
-            for rows in (as_published, causal)
-        )
-        ends = printed.split("-")
-        if len(ends) == 1:
-            # Where the study gives one number for a figure that varies, it is one seed's.
-            matches = any(agrees(value, printed) for value in ours)
-        else:
-            matches = agrees(ours[0], ends[0]) and agrees(ours[-1], ends[1])
-        return PublishedFigure(
-            figure=f"{label}: {measure}",
-            unit=unit,
-            published=(float(ends[0]), float(ends[-1])),
-            as_published=(ours[0], ours[-1]),
-            causal=(ours_causal[0], ours_causal[-1]),
-            matches=matches,
-        )
-
-    figures = []
-    for policy, size, rate, measure, unit, printed in _FIGURES:
-        label = f"{policy} {size}" + ("" if measure == "capacity" else f" at {rate} req/s")
-        figures.append(beside(label, {(policy, size, rate)}, measure, unit, printed))
-    padding = beside("static 8 at 0.8–1.5, 32 at 1.5 req/s", _PADDING_RUNS, "padding", "%", "47-64")
-    return [*figures, padding]
-
-
-def agrees(ours: float, printed: str) -> bool:
-    """Within 3% of a printed figure, or within half of its last digit."""
-    rounding = 0.5 / 10.0 ** len(printed.partition(".")[2])
-    return abs(ours - float(printed)) <= max(rounding, TOLERANCE * float(printed))
-
-
 def sweep(
     servers: Sequence[Decoder],
     traffic: Traffic,
@@ -269,3 +229,43 @@ def highest_rate(
         ttft_p95_ms=p95 if math.isfinite(p95) else None,
         bound_by="capacity" if rate == ceiling else "ttft",
     )
+
+
+def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[PublishedFigure]:
+    """Both are the rows of the whole study."""
+
+    def beside(
+        label: str, runs: set[_Run], measure: str, unit: str, printed: str
+    ) -> PublishedFigure:
+        read = _MEASURES[measure, unit]
+        ours, ours_causal = (
+            sorted(read(row) for row in rows if (row.policy, row.max_batch, row.rate) in runs)
+            for rows in (as_published, causal)
+        )
+        ends = printed.split("-")
+        if len(ends) == 1:
+            # Where the study gives one number for a figure that varies, it is one seed's.
+            matches = any(agrees(value, printed) for value in ours)
+        else:
+            matches = agrees(ours[0], ends[0]) and agrees(ours[-1], ends[1])
+        return PublishedFigure(
+            figure=f"{label}: {measure}",
+            unit=unit,
+            published=(float(ends[0]), float(ends[-1])),
+            as_published=(ours[0], ours[-1]),
+            causal=(ours_causal[0], ours_causal[-1]),
+            matches=matches,
+        )
+
+    figures = []
+    for policy, size, rate, measure, unit, printed in _FIGURES:
+        label = f"{policy} {size}" + ("" if measure == "capacity" else f" at {rate} req/s")
+        figures.append(beside(label, {(policy, size, rate)}, measure, unit, printed))
+    padding = beside("static 8 at 0.8–1.5, 32 at 1.5 req/s", _PADDING_RUNS, "padding", "%", "47-64")
+    return [*figures, padding]
+
+
+def agrees(ours: float, printed: str) -> bool:
+    """Within 3% of a printed figure, or within half of its last digit."""
+    rounding = 0.5 / 10.0 ** len(printed.partition(".")[2])
+    return abs(ours - float(printed)) <= max(rounding, TOLERANCE * float(printed))

@@ -1,6 +1,4 @@
-"""Choosing the rows of a log that are requests: by `--where`, by content, and by a window of
-time.
-"""
+"""Choosing the rows of a log that are requests: by `--where`, by content, and by time."""
 
 import math
 import re
@@ -186,7 +184,7 @@ def _spelled(cell: object) -> str:
 
 def _commonest(seen: Counter[str]) -> str:
     listed = [f"{value[:60] or 'empty'} ({count:,})" for value, count in seen.most_common(4)]
-    return ", ".join(listed + ["..."] * (len(seen) > len(listed)))
+    return ", ".join([*listed, "..."] if len(seen) > len(listed) else listed)
 
 
 def _check_routes(table: Table, given: LogOptions) -> None:
@@ -241,7 +239,7 @@ class Window:
 class WindowFilter:
     window: Window
     margin_ns: int
-    """How far a time may still move after the sieve has seen it."""
+    """How far a time may still move after this filter has seen it."""
     can_read_again: bool
     lead_ns: int = 0
     """By how much the earliest arrival that is known precedes that of the first row."""

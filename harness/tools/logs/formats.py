@@ -1,6 +1,4 @@
-"""The formats of logs: envelopes around lines, patterns whose groups are columns, and nested
-JSON.
-"""
+"""Recognising a log's format: envelopes around lines, patterns of lines, and nested JSON."""
 
 import re
 from collections import defaultdict
@@ -66,6 +64,41 @@ _FOREIGN = re.compile(r'\] "[A-Z]++ [^"]*+" \d++ [A-Z]')
 Record = dict[str, Any]
 OPERATION = "gen_ai.operation.name"
 SPAN, PARENT = "otel.span", "otel.parent"
+
+
+def log_steps(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Step]:
+    """Read a log, of which `top` is the first lines, in whichever format it has."""
+    if records := _records(table, top, pieces):
+        return object_steps(table, flatten_records(table, records))
+    if not (header := find_header(top, table.query)):
+        raise unknown_log(table, *next(pair for pair in enumerate(top, 1) if pair[1].strip()))
+    lines = islice(whole_lines(pieces, table.path), header.end, None)
+    return delimited_steps(table, lines, header, suffix_of(table.path))
+
+
+def _records(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Records] | None:
+    """None if the log is a table with a header."""
+    query, lines, inner = table.query, whole_lines(pieces, table.path), list(unwrap(top))
+    if query.pattern:
+        chosen = users_format(query.pattern)
+        # The pattern may be after an envelope's time.
+        wrapped = matches(chosen, top) and not matches(chosen, inner)
+        return pattern_records(table, chosen, lines if wrapped else unwrap(lines))
+    is_json = opens_json(inner, suffix_of(table.path))
+    if is_json and inner == top and (whole := json_document(table, top, pieces)):
+        return whole
+    if not is_json and (header := find_header(top, query)) and header.known > 1:
+        return None
+    objects = sum(bool(OBJECT.match(line)) for line in filled(inner))
+    if not (is_json and objects > len(filled(inner)) / 2):
+        chosen = max(FORMATS, key=lambda each: matches(each, inner))
+        if matches(chosen, inner) > objects:
+            return pattern_records(table, chosen, unwrap(lines))
+    if not objects:
+        return None
+    # A log has other lines between its records, and a trace has none.
+    is_trace = "arrival_ms" in opening(inner)
+    return line_records(table, lines if inner == top else unwrap(lines), not is_trace)
 
 
 class _DockerLine(msgspec.Struct):
@@ -333,38 +366,3 @@ def _tei_event(record: Record) -> Iterator[Record]:
     span = _object(record.get("span"))
     if record.get("message") == "Success" and "total_time" in span:
         yield span | {"time": record.get("timestamp"), "route": span.get("name")}
-
-
-def log_steps(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Step]:
-    """Read a log, of which `top` is the first lines, in whichever format it has."""
-    if records := _records(table, top, pieces):
-        return object_steps(table, flatten_records(table, records))
-    if not (header := find_header(top, table.query)):
-        raise unknown_log(table, *next(pair for pair in enumerate(top, 1) if pair[1].strip()))
-    lines = islice(whole_lines(pieces, table.path), header.end, None)
-    return delimited_steps(table, lines, header, suffix_of(table.path))
-
-
-def _records(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Records] | None:
-    """None if the log is a table with a header."""
-    query, lines, inner = table.query, whole_lines(pieces, table.path), list(unwrap(top))
-    if query.pattern:
-        chosen = users_format(query.pattern)
-        # The pattern may be after an envelope's time.
-        wrapped = matches(chosen, top) and not matches(chosen, inner)
-        return pattern_records(table, chosen, lines if wrapped else unwrap(lines))
-    is_json = opens_json(inner, suffix_of(table.path))
-    if is_json and inner == top and (whole := json_document(table, top, pieces)):
-        return whole
-    if not is_json and (header := find_header(top, query)) and header.known > 1:
-        return None
-    objects = sum(bool(OBJECT.match(line)) for line in filled(inner))
-    if not (is_json and objects > len(filled(inner)) / 2):
-        chosen = max(FORMATS, key=lambda each: matches(each, inner))
-        if matches(chosen, inner) > objects:
-            return pattern_records(table, chosen, unwrap(lines))
-    if not objects:
-        return None
-    # A log has other lines between its records, and a trace has none.
-    is_trace = "arrival_ms" in opening(inner)
-    return line_records(table, lines if inner == top else unwrap(lines), not is_trace)

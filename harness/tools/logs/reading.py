@@ -93,8 +93,8 @@ def read_trace(
     path, given = locate("trace", name_or_path), columns or LogOptions()
     margin_ns = 2 * max(TICK_NS.values()) if given.spread else 0
     with without_collector():
-        sieve = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
-        table, meta, rules = _read_rows(path, given, sieve, times_alone)
+        in_window = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
+        table, meta, rules = _read_rows(path, given, in_window, times_alone)
         calls = _calls(table, given)
         arrivals_ns, time_rules = read_arrivals(table, given, calls, seed)
         requests = _requests(table, given, arrivals_ns, calls, times_alone)
@@ -102,7 +102,7 @@ def read_trace(
 
 
 def _read_rows(
-    path: Path, given: LogOptions, sieve: WindowFilter, times_alone: bool
+    path: Path, given: LogOptions, in_window: WindowFilter, times_alone: bool
 ) -> tuple[Table, TraceMeta, dict[str, str]]:
     """The rows that are requests, what the file says of itself, and the rules that chose them."""
     rows = RowFilter(given, times_alone)
@@ -120,12 +120,12 @@ def _read_rows(
     with closing(read_steps(path, query)) as steps:
         for step in steps:
             # Only the end of the file shows which spans are nested, and so count for nothing.
-            sifts = sieve.window != Window() and step.layout != "opentelemetry"
+            sifts = in_window.window != Window() and step.layout != "opentelemetry"
             if step and sifts and len(table) >= due:
                 try:
                     table = rows.requests(table)
                     if table:
-                        table = table.select(sieve.sift(rough_arrivals_ns(table, given)))
+                        table = table.select(in_window.sift(rough_arrivals_ns(table, given)))
                 except Unsettled:
                     if len(table) > MAX_ROWS // 4:
                         raise
@@ -142,8 +142,8 @@ def _read_rows(
     if table or (table.names and not table.columns):
         table = rows.outermost(rows.requests(table))
     rows.check(table)
-    if sieve.window.start_s and sieve.lost_rows(rough_arrivals_ns(table, given)):
-        again = WindowFilter(sieve.window, sieve.margin_ns, True, sieve.lead_ns)
+    if in_window.window.start_s and in_window.lost_rows(rough_arrivals_ns(table, given)):
+        again = WindowFilter(in_window.window, in_window.margin_ns, True, in_window.lead_ns)
         return _read_rows(path, given, again, times_alone)
     rules = rows.conclude(table)
     # Where traces were joined, no one's rules describe the whole.

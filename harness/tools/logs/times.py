@@ -200,7 +200,7 @@ def _warn_if_ends(table: Table, key: str, times_ns: list[int]) -> None:
     durations += [other for other, cell in extras.items() if re.fullmatch(r"\d+\.\d{3}", cell)]
     time = table.names[key]
     if duration := next((other for other in durations if other != key), None):
-        name, unit = table.names[duration], " --duration-unit s" * (duration in EXTRA_KEYS)
+        name, unit = table.names[duration], " --duration-unit s" if duration in EXTRA_KEYS else ""
         warn(
             f"{table.path}: {name} looks like a duration, and most logs stamp the end of a "
             f"request. {_ERASES} If {time} marks the end, say: trace import "
@@ -344,7 +344,11 @@ def _tick_ns(sample: _Sample) -> int:
 
 
 def read_dates(table: Table, key: str, order: DateOrder | None = None) -> list[int]:
-    """Nanoseconds since 1970, or since midnight. A time with no zone is taken as written."""
+    """Read dates as nanoseconds since 1970 or since midnight, whatever the machine's zone.
+
+    General date parsers keep microseconds only, and guess day against month afresh for each cell.
+    So `strptime` reads each distinct day and minute once, and one order must fit the whole column.
+    """
     day_rows: dict[str, int] = {}
     zone_rows: dict[str, int] = {}
     days, clock_ns = [], []

@@ -12,19 +12,9 @@ from harness.measuring.metrics.runs import Run, by_load, typical
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.gates import TOLERANCE, Check
 from harness.measuring.verdict.summary import Summary, Tool
-from harness.report.chart import (
-    Chart,
-    Key,
-    Look,
-    Panel,
-    frame,
-    log_axis,
-    point,
-    row_axis,
-    row_note,
-    whiskers,
-)
+from harness.report.chart import Chart, Key, Look, Panel
 from harness.report.page import Block, Grid, Place, Section, Sentence, warn
+from harness.report.plot import frame, log_axis, point, row_axis, row_note, whiskers
 from harness.report.text import NEVER, NOTHING, from_to, never_or, number, percent
 from harness.tools.predict.record import (
     BOUNDS,

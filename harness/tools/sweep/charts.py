@@ -5,22 +5,9 @@ from collections.abc import Sequence
 
 from harness.measuring.metrics.objective import Objective
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import (
-    INK,
-    MUTED,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-    axis,
-    frame,
-    literal,
-    log_axis,
-    scatter,
-    series,
-)
+from harness.report.chart import INK, MUTED, Chart, Key, Look, Panel, Plotly
 from harness.report.page import Gallery
+from harness.report.plot import axis, frame, literal, log_axis, scatter, series
 from harness.tools.predict.report import bound_of, least_ms
 from harness.tools.sweep.points import (
     CONDITIONS,

@@ -5,22 +5,8 @@ from dataclasses import replace
 
 from harness.measuring.metrics.runs import typical
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import (
-    FAILURE,
-    INK,
-    MUTED,
-    Chart,
-    Key,
-    Look,
-    Panel,
-    Plotly,
-    axis,
-    frame,
-    literal,
-    log_axis,
-    point,
-    scatter,
-)
+from harness.report.chart import FAILURE, INK, MUTED, Chart, Key, Look, Panel, Plotly
+from harness.report.plot import axis, frame, literal, log_axis, point, scatter
 from harness.tools.tune.record import Candidate, Tuning
 
 _FAR = 3

@@ -6,7 +6,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from harness.model.architectures.network import Attention, Layer, Network
+from harness.model.architectures.network import (
+    SEEN,
+    UNSEEN,
+    Attention,
+    Layer,
+    Network,
+    rotary_tables,
+)
 from harness.model.batches import Piece, Stage
 from harness.model.engines.openvino import graphs
 from harness.model.engines.openvino.graphs import Graph, Precision
@@ -15,8 +22,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.system.errors import InputError
 
-_UNSEEN = np.float32(-1e30)  # Finite, since a padding token may see nothing, and must not be NaN.
-_SEEN = np.float32(0)
+_rotary_tables = lru_cache(maxsize=4)(rotary_tables)
 _MOST_ROWS = 256
 """In one call. Each graph keeps buffers for its largest, and more rows are no faster."""
 
@@ -46,7 +52,7 @@ class LayerAttention:
                 out[:] = inputs[2]
                 continue
             own = None if mask is None else mask.ravel()[piece.keys].reshape(texts, 1, 1, length)
-            bias = self._bias(queries, keys, None if own is None else np.where(own, _SEEN, _UNSEEN))
+            bias = self._bias(queries, keys, None if own is None else np.where(own, SEEN, UNSEEN))
             (self._biased if bias else self._plain).run(inputs + bias, [out])
         return context.reshape(len(context), -1)
 
@@ -69,7 +75,7 @@ class LayerAttention:
             if attention.window is not None:
                 unseen |= np.abs(ahead) > attention.window
             if unseen.any():  # Each query's row is the one before, moved on by one key.
-                line = np.where(unseen, _UNSEEN, _SEEN)
+                line = np.where(unseen, UNSEEN, SEEN)
                 terms.append(sliding_window_view(line, keys.stop - keys.start)[None, None, ::-1])
         return [np.array(sum(terms[1:], terms[0]), order="C")] if terms else []
 
@@ -122,7 +128,7 @@ class Layers:
             tables = _rotary_tables(
                 attention.rotary_base, attention.head_size, self._network.max_length
             )
-            inputs += [_padded_rows(table[positions]) for table in tables]
+            inputs += [_padded_rows(table[positions, None]) for table in tables]
         parts = _by_rows(before, inputs, [(attention.heads, attention.head_size)] * 3)
         return [rows[: len(positions)] for rows in (filled, *parts)]
 
@@ -164,12 +170,3 @@ def _by_rows(graph: Graph, inputs: list[Floats], shapes: list[tuple[int, ...]]) 
         some = slice(start, start + _MOST_ROWS)
         graph.run([each[some] for each in inputs], [each[some] for each in outputs])
     return outputs
-
-
-@lru_cache(maxsize=4)
-def _rotary_tables(base: float, size: int, length: int) -> list[Floats]:
-    """Rounded to float32 at the same points as in PyTorch, or far positions would differ."""
-    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
-    speeds = 1 / (base ** exponents.astype(np.float64)).astype(np.float32)
-    angles = np.arange(length, dtype=np.float32)[:, None, None] * speeds
-    return [np.cos(angles), np.sin(angles)]

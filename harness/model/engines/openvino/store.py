@@ -3,8 +3,6 @@
 The file holds the arrays, then the description as JSON, then the description's length.
 """
 
-import hashlib
-import json
 import mmap
 from contextlib import suppress
 from functools import partial
@@ -17,6 +15,7 @@ import numpy as np
 from harness.model.architectures.network import Layer, Network
 from harness.model.download import sha256_of
 from harness.model.model import Model
+from harness.model.packed.cache import cache_key
 from harness.system.outputs import atomic_writer, write_atomically
 from harness.system.places import cache_folder
 
@@ -59,8 +58,10 @@ def prepare_store(model: Model) -> None:
     with suppress(OSError):
         if seal.read_bytes() == sha256_of(path).encode():
             return
+    from harness.model.packed.build import read_weights  # With onnx, which no worker needs.
+
     with atomic_writer(path) as file:
-        _write(_read(model), file)
+        _write(read_weights(model.manifest, model.files), file)
     write_atomically(seal, sha256_of(path).encode())
 
 
@@ -68,18 +69,7 @@ def _path_of(model: Model) -> Path:
     manifest = model.manifest
     pinned = [manifest.model, *manifest.model.external_data, manifest.config]
     parts = [each and each.sha256 for each in pinned], manifest.output, manifest.position_offset
-    key = hashlib.sha256(json.dumps([_VERSION, parts]).encode()).hexdigest()[:32]
-    return cache_folder() / "openvino" / f"{key}.bin"
-
-
-def _read(model: Model) -> Network:
-    from harness.model.architectures.registry import read_network
-    from harness.model.onnx_file import read_bert
-
-    manifest, files = model.manifest, model.files
-    if files.config:
-        return read_network(files.config, files.model)
-    return read_bert(files.model, manifest.output, manifest.position_offset)
+    return cache_folder() / "openvino" / f"{cache_key(_VERSION, parts)}.bin"
 
 
 def _write(network: Network, file: BinaryIO) -> None:

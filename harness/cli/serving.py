@@ -1,0 +1,163 @@
+"""The commands that make vectors to keep: `serve` and `embed`."""
+
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from harness.cli.flags import flag, with_options
+from harness.cli.output import Force, Json, output, progress, remark
+from harness.cli.trace import Encoding
+from harness.measuring.given_options import checked, complete
+from harness.measuring.options import OPTIONS, Options
+from harness.report.text import printable, say
+from harness.system.errors import InputError, missing_extra
+from harness.system.outputs import own
+
+if TYPE_CHECKING:
+    from harness.serving.batcher import Replica
+
+_SET_BY_RESULT = ("policies", "workers", "threads", "batch_timeout_ms")
+_ADMISSION = ("max_queue", "max_bulk_queue", "deadline_ms", "drain_ms")
+
+
+@with_options("serve")
+def serve(typed: dict[str, Any]) -> None:
+    """Serve a policy to OpenAI's clients at /v1/embeddings, and to TEI's at /embed.
+
+    If BATCH_BUDGET_API_KEY is set, callers must send that key.
+    """
+    options = complete("serve", checked("serve", typed, as_flags=True))
+    try:
+        from harness.serving.server import lifecycle
+    except ModuleNotFoundError as error:
+        raise missing_extra("serve", "http") from error
+
+    if (record := options.record) is not None:
+        if record.suffix != ".jsonl":
+            raise InputError(f"--record {record}: a recording is JSON Lines. Name a .jsonl file.")
+        if options.access_log is not None and options.access_log.resolve() == record.resolve():
+            raise InputError(f"--record and --access-log both name {record}. Give each its own.")
+
+    def announce(url: str) -> None:
+        remark(batcher.cost_model)
+        if options.prompt_name is None:
+            try:
+                batcher.contender.engine.check_prompt(None)
+            except InputError as error:
+                remark(f"Calls that name no prompt will be refused, as {error}")
+        served = f"Serving {batcher.model} with policy {batcher.contender.spec} at {url}"
+        is_logging = str(options.access_log) == "-"
+        print(printable(served), file=sys.stderr if is_logging else sys.stdout, flush=True)
+
+    with own(record, options.force, flag="--record") if record else nullcontext():
+        batcher = _batcher(options, typed)
+        if lifecycle.serve(batcher, options, announce, remark) == signal.SIGINT:
+            raise typer.Exit(130)
+
+
+def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
+    from harness.scheduling.specs import split_contender
+    from harness.serving.batcher import Replica
+
+    passed_on = (*_ADMISSION, "manifest", "engine", "prompt_name")
+    keywords = {name: typed[name] for name in passed_on if name in typed}
+    fixed = {name: typed[name] for name in _SET_BY_RESULT if name in typed}
+    if options.result is not None:
+        for name in fixed:
+            raise InputError(
+                f"{OPTIONS[name].flag} does not go with --from, which serves what was measured. "
+                "Leave one of them out."
+            )
+        return Replica.from_result(
+            options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
+        )
+    policy = fixed.pop("policies", None)
+    for name, value in vars(split_contender(policy)[1]).items() if policy else ():
+        if value and name in typed:
+            raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")
+    return Replica(policy, **keywords | fixed)
+
+
+@with_options("embed")
+def embed(
+    typed: dict[str, Any],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE",
+            help="One text a line, or a table with --text-column; - is standard input.",
+            readable=False,
+        ),
+    ],
+    out: Annotated[Path, flag("The .npy file to write.", readable=False)],
+    text_column: Annotated[
+        list[str] | None,
+        flag(
+            "Read this column of CSV, TSV, JSON Lines, JSON or Parquet. Repeat it to join "
+            "several with a space."
+        ),
+    ] = None,
+    missing_as_empty: Annotated[
+        bool, flag("Take a missing text for the empty text.", "--missing-as-empty")
+    ] = False,
+    id_column: Annotated[
+        str | None, flag("Write this column beside the vectors, as OUT.ids.txt.")
+    ] = None,
+    no_header: Annotated[
+        bool, flag("The first row is data. Give the columns' positions, from 1.", "--no-header")
+    ] = False,
+    quoting: Annotated[
+        Literal["csv", "none"] | None,
+        flag(
+            "Whether quotation marks enclose cells, as in CSV, or are part of the texts.",
+            show_default="what the file shows",
+        ),
+    ] = None,
+    encoding: Encoding = None,
+    resume: Annotated[
+        bool, flag("Go on from the rows that an unfinished run has kept.", "--resume")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Embed a file: a float32 row for each line or cell, in order. A blank is the empty text."""
+    from dataclasses import asdict
+
+    from harness.scheduling.loading import load_policy
+    from harness.serving.embedding.file import embed_file
+    from harness.serving.embedding.source import Source
+    from harness.serving.embedding.texts import chosen_manifest
+    from harness.traces.tables.reading import TABLE_SUFFIXES
+
+    options = complete("embed", checked("embed", typed, as_flags=True))
+    policy = typed.get("policies")
+    if out.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".parquet", ".npz"):
+        raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
+    path = Path("/dev/stdin") if str(file) == "-" else file
+    columns = text_column and (text_column[0] if len(text_column) == 1 else tuple(text_column))
+    source = Source(
+        path, columns or None, id_column, encoding, no_header, quoting, missing_as_empty
+    )
+    with output(as_json) as printed:
+        pinned = chosen_manifest(options)
+        with progress("Embedding") as on_progress:
+            embedded = embed_file(
+                source,
+                out,
+                pinned,
+                policy=None if policy is None else load_policy(policy),
+                policy_name=policy,
+                engine=str(options.first_engine),
+                prompt_name=options.prompt_name,
+                threads=options.threads,
+                resume=resume,
+                force=force,
+                on_progress=on_progress,
+            )
+        printed.document(lambda: {"format": 1, **asdict(embedded)})
+        for sentence in embedded.sentences(pinned):
+            say(printed.console, sentence)
