@@ -35,7 +35,7 @@ def panel(title: str) -> Callable[..., Any]:
 
 
 def with_options(taker: str) -> Callable[[Function], Function]:
-    """Gives a command the flags declared for `taker`. Its first parameter gets the typed ones."""
+    """Give a command the flags declared for `taker`. Its first parameter gets the typed ones."""
 
     def decorate(function: Function) -> Function:
         declared = taken_by(taker)

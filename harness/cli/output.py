@@ -26,7 +26,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace what --out names."
 
 
 def clear_progress() -> None:
-    """Before other words go to the terminal. The bar comes back when it next moves."""
+    """Take the progress bar off the terminal. It comes back when it next moves."""
     for bar in _bars:
         if bar.live.is_started:
             bar.stop()
@@ -34,7 +34,7 @@ def clear_progress() -> None:
 
 @contextmanager
 def progress(title: str) -> Iterator[Advance]:
-    """It has no thread of its own, so it never competes with a measurement."""
+    """Show a progress bar. It has no thread, so it never competes with a measurement."""
     from rich.progress import BarColumn, Progress, TextColumn
     from rich.table import Column
 
@@ -73,7 +73,7 @@ def progress(title: str) -> Iterator[Advance]:
 
 
 def describe(done: float, total: float | None, left_s: float | None, awaited: str) -> str:
-    """The share is rounded down, so that 100% means done."""
+    """Put progress into words. The share is rounded down, so that 100% means done."""
     if not (done or total):
         return printable(awaited)
     state = f"{math.floor(100 * done / total)}%" if total else f"{done:,.0f}"
@@ -100,7 +100,7 @@ class Output:
 
 @contextmanager
 def output(as_json: bool) -> Iterator[Output]:
-    """Under --json, even a `print` in a user's policy is kept off standard output."""
+    """Open a command's output. With --json, even a policy's `print` goes to standard error."""
     stdout = sys.stdout
     with redirect_stdout(sys.stderr if as_json else stdout):
         yield Output(make_console(), stdout if as_json else None)

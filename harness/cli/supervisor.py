@@ -27,7 +27,10 @@ _SHOW_CURSOR = "\x1b[?25h\n"
 
 
 def names_users_policy(words: Sequence[str]) -> bool:
-    """Before any thread starts, since that is when a process can fork. So it reads raw words."""
+    """Tell from the raw words whether a command runs a user's policy.
+
+    No thread may exist yet, or the process could not fork.
+    """
     specs = flag_values(words, "--policy")
     resumed = flag_values(words, "--out") if "--resume" in words else []
     for stored in flag_values(words, "--from") + [out for out in resumed if Path(out).is_dir()]:
@@ -47,7 +50,7 @@ def names_users_policy(words: Sequence[str]) -> bool:
 
 @contextmanager
 def supervised(words: Sequence[str]) -> Iterator[None]:
-    """If these words name a user's policy, the block runs in the child."""
+    """Run the block in a watched child, if these words name a user's policy."""
     if not names_users_policy(words):
         yield
         return

@@ -13,7 +13,7 @@ from harness.scheduling.batch import BLOCK_TOKENS, LONG_TOKENS
 
 
 def pad(rows: Rows, width: int, manifest: Manifest) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-    """The token IDs, padded on the right, and the mask."""
+    """Return the token IDs, padded on the right, and the mask."""
     ids = np.full((len(rows), width), manifest.pad_id, np.int64)
     for padded, row in zip(ids, rows, strict=True):
         padded[: len(row)] = token_ids(row, manifest)
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
     """`ids` and `positions` for its own rows, and `groups` for its texts."""
 
     def share_of(self, carried: Sequence[Floats]) -> list[Floats]:
-        """Of the batch's states and queries its own rows, and of keys and values its texts'."""
+        """Cut out this piece's rows of states and queries, and its texts' keys and values."""
         spans = self.rows, self.rows, self.keys, self.keys
         return [rows[span] for rows, span in zip(carried, spans, strict=False)]
 
@@ -55,7 +55,7 @@ class PackedBatch:
         self.whole = Piece(slice(0, len(ids)), slice(0, len(ids)), self.inputs)
 
     def pieces(self) -> list[Piece]:
-        """The short texts together, and then each long one in blocks."""
+        """Split the batch: the short texts together, and then each long one in blocks."""
         if self.lengths[-1] <= LONG_TOKENS:
             return [self.whole]
         groups, found = self.inputs["groups"], []
@@ -75,7 +75,7 @@ class PackedBatch:
         return Piece(rows, keys, own | {"groups": groups})
 
     def vectors(self, states: Floats, pooler: Pooler) -> Floats:
-        """From the last layer's states, in the rows' order."""
+        """Pool the last layer's states into vectors, in the rows' order."""
         if self._manifest.pools_first_token:  # The graph has picked each text's first state.
             return pooler.finish(states[np.argsort(self.order)])
         spans = sorted(zip(self.order, accumulate(self.lengths), self.lengths, strict=True))
@@ -128,13 +128,13 @@ class Pass:
 
     @property
     def states(self) -> Floats:
-        """The last layer's."""
+        """The last layer's states."""
         if self._stage < len(self._stages):
             raise ValueError("the pass has layers left to run")
         return self._carried[0]
 
     def vectors(self) -> Floats:
-        """After the last step: a vector for each row, pooled and normalised, in the rows' order."""
+        """Pool and normalise a vector for each row, in order, after the last step."""
         return self._batch.vectors(self.states, self._pooler)
 
     def _lay_out(self, rows: Rows) -> None:

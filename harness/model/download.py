@@ -45,7 +45,7 @@ def fetch_tokenizer(manifest: Manifest) -> Path:
 
 
 def sha256_of(path: Path) -> str:
-    """A process reads a file once, unless it changes."""
+    """Return a file's SHA-256. A process reads a file once, unless it changes."""
     check_input(path)
     stat = path.stat()
     # A file's times are coarse, so one that has just changed may change again and keep them.
@@ -97,7 +97,7 @@ def retrying(request: Callable[[], _T]) -> _T:
 
 
 def hub_failure(error: Exception) -> str:
-    """The cause and the remedy, for whatever the hub's client raised."""
+    """Word the cause and the remedy for whatever the hub's client raised."""
     status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return (

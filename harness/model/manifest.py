@@ -122,7 +122,7 @@ class AddedToken(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
 
 
 class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """docs/models.md describes each key."""
+    """A model's pinned files and settings. docs/models.md describes each key."""
 
     format: int
     name: str = ""
@@ -179,7 +179,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def digest(self) -> str:
-        """The same for two manifests that promise the same vectors, wherever their files lie."""
+        """A SHA-256 that is equal for manifests with equal vectors, wherever their files lie."""
         added = {key: getattr(self, key) for key in _ADDED} | {
             "config": self.config and self.config.sha256,
             "dense": tuple((each.sha256, each.activation, each.residual) for each in self.dense),
@@ -203,7 +203,7 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def needs_prompt_name(self) -> bool:
-        """It has a prompt for queries, one for documents, and no default."""
+        """Whether it has a prompt for queries, one for documents, and no default."""
         kinds = (self._name_among(_QUERY), self._name_among(_DOCUMENT))
         return not self.prefix and all(name and self.prompts[name] for name in kinds)
 
@@ -233,12 +233,12 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self._name_among(own) or (NO_PROMPT if is_bare else None)
 
     def _name_among(self, names: tuple[str, ...]) -> str | None:
-        """An empty prompt comes last: sentence-transformers saves one beside the real one."""
+        """Pick a prompt by these names. sentence-transformers saves an empty one too: it loses."""
         known = [name for name in names if name in self.prompts]
         return max(known, key=lambda name: bool(self.prompts[name]), default=None)
 
     def as_dict(self) -> dict[str, Any]:
-        """Every setting, for a result. Results get shared, so local files lose their folders."""
+        """List every setting, for a result. Results get shared, so files lose their folders."""
         plain: dict[str, Any] = json.loads(msgspec.json.encode(self))
         for pinned in (plain["model"], plain["tokenizer"], plain["config"], *plain["dense"]):
             if pinned and "repository" not in pinned:
@@ -269,7 +269,7 @@ NO_MODEL = Manifest(
 
 
 def read_manifest(path: Path) -> Manifest:
-    """With local files' paths made absolute."""
+    """Read a manifest, and make its local files' paths absolute."""
     manifest = read_toml(path, Manifest)
     folder = path.resolve().parent
     return replace(
@@ -287,7 +287,7 @@ def is_repository_name(name: str) -> bool:
 
 
 def _normalised(pinned: _File, folder: Path) -> _File:
-    """One spelling for each value: PowerShell, for one, prints digests in upper case."""
+    """Make a file's path absolute and its digests lower case. PowerShell prints them in upper."""
     return replace(
         pinned,
         file=pinned.file if pinned.repository else str(folder / pinned.file),

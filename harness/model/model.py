@@ -22,7 +22,7 @@ _RUNTIME_BYTES = 200 * 2**20
 
 
 class Model:
-    """Each part is fetched, checked and imported on first use: a worker's RSS is its model's."""
+    """A manifest with its checked files, tokenizer and pooling, each loaded on first use."""
 
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
@@ -44,16 +44,16 @@ class Model:
         return Pooler(self.manifest, self.files)
 
     def leave_unscaled(self) -> None:
-        """From now on, normalising and `truncate_dim` are left to whoever gets the vectors."""
+        """Leave normalising and `truncate_dim` to whoever gets the vectors, from here on."""
         self.pooler = Pooler(replace(self.manifest, normalize=False, truncate_dim=None), self.files)
 
     def layout(self, asked: Layout) -> Layout:
-        """The one that runs, since a manifest may pack whatever a policy asks for."""
+        """Return the layout that runs, since a manifest may pack whatever a policy asks for."""
         return Layout.packed() if self.always_packed else asked
 
     @cached_property
     def why_not_packed(self) -> str | None:
-        """None if it can be packed. For an ONNX file, only building the packed graph can tell."""
+        """The reason why it cannot be packed, or None. For ONNX, only a build can tell."""
         try:
             if self.manifest.quantize or not self.manifest.config:
                 self.packed_graphs()
@@ -90,7 +90,7 @@ class Model:
 
     @property
     def most_worker_bytes(self) -> int:
-        """A worker holds the weights about twice while it loads, and then its activations."""
+        """The memory that a worker needs at most: the weights twice, and the runtime."""
         if self.manifest.counts_words:
             return _RUNTIME_BYTES
         files = self.files
@@ -108,12 +108,12 @@ class Model:
         return seal.parent
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy knows what has been checked, so no worker hashes the weights again."""
+        """Pickle it with what has been checked, so no worker hashes the weights again."""
         return {key: part for key, part in vars(self).items() if key not in ("tokenizer", "pooler")}
 
 
 def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE) -> Manifest:
-    """A built-in manifest, a user's, or a repository's, which is pinned if `engine` can run it."""
+    """Load a built-in manifest or a file, or pin a repository if `engine` can run it."""
     if name_or_path == NO_MODEL.name:
         return NO_MODEL
     if _names_repository(name_or_path):
@@ -130,7 +130,7 @@ def refuse_guesses(given: str | Path | Manifest) -> None:
 
 
 def _names_repository(given: str | Path) -> bool:
-    """OWNER/NAME, unless it may be a path: a mistyped one should not be sent to the hub."""
+    """Whether it is OWNER/NAME and no path: a mistyped path should not be sent to the hub."""
     owner, slash, name = str(given).partition("/")
     is_path = owner == "manifests" or name.lower().endswith(".toml") or os.path.lexists(owner)
     return bool(slash) and is_repository_name(str(given)) and not is_path

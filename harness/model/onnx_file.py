@@ -163,11 +163,6 @@ class StockGraph:
         raise UnknownArchitecture(f"its graph has no {op_types[0]} where BERT has one")
 
 
-def attribute(node: NodeProto, name: str, default: Any) -> Any:
-    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
-    return next(found, default)
-
-
 def read_bert(path: Path, output: str, position_offset: int) -> Network:
     source = StockGraph(path, output)
     for node in source.nodes:
@@ -249,7 +244,7 @@ def _layer(
 
 
 def _heads(source: StockGraph, query: str, hidden: int) -> int:
-    """From the reshaping of the queries to [batch, tokens, heads, size]. One may be given as -1."""
+    """Count the heads, from the queries' shape [batch, tokens, heads, size]. One may be -1."""
     shape = source.nearest(query, "Reshape").input[1]
     whole, parts = source.constant(shape), source.producer(shape)
     if whole is not None:
@@ -312,8 +307,13 @@ def _norm(source: StockGraph, node: NodeProto) -> Norm | None:
     return Norm(scaled[0].ravel(), bias, float(epsilons[0].item()))
 
 
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(found, default)
+
+
 def _or_zeros(bias: Floats | None, size: int) -> Floats:
-    """An optimising exporter drops a bias that is all zeros."""
+    """Return the bias, or zeros: an optimising exporter drops a bias that is all zeros."""
     if bias is not None and bias.size != size:
         raise UnknownArchitecture("its architecture is unknown: a bias has another layer's size")
     return np.zeros(size, np.float32) if bias is None else bias.ravel()

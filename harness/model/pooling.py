@@ -35,7 +35,7 @@ class Pooler:
         self.dense = list(map(DenseModule, manifest.dense, files.dense))
 
     def pool(self, states: Iterable[Floats], rows: Rows) -> Floats:
-        """Each item holds one text's own positions, [length, dim], so padding cannot leak in."""
+        """Pool each text's states, [length, dim]. They hold no padding, so none can leak in."""
         if not self._manifest.include_prompt:
             states = map(self._without_prompt, states, rows)
         if self._manifest.pooling == "mean":
@@ -45,7 +45,7 @@ class Pooler:
         return self.finish(np.array(vectors, np.float32))
 
     def finish(self, vectors: Floats) -> Floats:
-        """Pooled vectors as the manifest promises them, in sentence-transformers' order."""
+        """Apply Dense layers, normalise and cut, in sentence-transformers' order."""
         vectors = vectors.astype(np.float32, copy=False)
         for module in self.dense:
             vectors = module.apply(vectors)
@@ -60,7 +60,7 @@ class Pooler:
 
 
 def scale_and_cut(vectors: Floats, manifest: Manifest) -> Floats:
-    """The last steps. A live call can choose them, so there the workers leave them out."""
+    """Normalise and cut vectors. A live call can choose these steps, so its workers skip them."""
     if manifest.normalize:
         vectors = unit_length(vectors)
     return np.ascontiguousarray(vectors[:, : manifest.truncate_dim])
@@ -99,7 +99,7 @@ class DenseModule:
         return np.array([self._apply(vector) for vector in vectors], np.float32)
 
     def _apply(self, vector: NDArray[np.float32]) -> Any:
-        """One vector at a time and without BLAS: the same bits in any batch, and no threads."""
+        """Transform one vector without BLAS: the same bits in any batch, and no threads."""
         result = self._activate(np.einsum("oi,i->o", self._weight, vector) + self._bias)
         if self._resize is not None:
             return result + np.einsum("oi,i->o", self._resize, vector)

@@ -114,7 +114,7 @@ class PackedSession:
 def open_session(
     path: Path, manifest: Manifest, threads: int, *, derived: bool = False, shared: bool = False
 ) -> ort.InferenceSession:
-    """`derived` says that we wrote the graph, so that a failure is not the model's fault.
+    """Open a graph. `derived` says that we wrote it, so a failure is not the model's fault.
 
     `shared` is for sessions that run by turns: they use one arena, and do not spin between turns.
     """
@@ -161,7 +161,7 @@ def runtime_cause(error: Exception) -> str:
 
 
 def release_freed_memory() -> None:
-    """Loading rearranges each weight, and glibc would keep the holes: a third of the model."""
+    """Give freed memory back to the system. After loading, that is a third of the model."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -22,7 +22,7 @@ class _Index(msgspec.Struct):
 
 
 class Tensors:
-    """A file is opened for each tensor and closed again, so that its pages do not stay in RSS."""
+    """Reads a model's tensors. A file is opened for each, so its pages do not stay in RSS."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

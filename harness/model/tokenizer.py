@@ -109,7 +109,7 @@ class Tokenizer:
                 )
 
     def encode(self, texts: Sequence[str], prompt_name: str | None = None) -> list[Tokens]:
-        """A named prompt takes the prefix's place."""
+        """Tokenise texts, and refuse or truncate long ones. A named prompt replaces the prefix."""
         prompt = self._manifest.prompt(prompt_name)
         unpooled = 0 if self._manifest.include_prompt else self._prompt_length(prompt)
         parts = [self._counted_part(text) for text in texts]
@@ -223,7 +223,7 @@ class Tokenizer:
         return text[max(offsets[end][0] - len(prompt), 0) :]
 
     def _counted_part(self, text: str) -> str:
-        """Empty if the text is too large to tokenise, and no part will do."""
+        """Return the part of a text to tokenise. It is empty if no part of a huge one will do."""
         if not isinstance(text, str) or len(text) <= COUNTED_CHARACTERS or not _is_text(text):
             return text
         part = self.enough_of(text)
@@ -237,7 +237,7 @@ class Tokenizer:
         return Tokens(_NO_IDS, length, OVERLONG, size_text=f"about {length:,} tokens")
 
     def _start_of_cut(self, prompt: str) -> int:
-        """Truncation spares the special tokens at each end, and usually the prompt."""
+        """Find where truncation starts. It spares the special tokens, and usually the prompt."""
         manifest, (head, tail) = self._manifest, self._frame
         if manifest.truncation_side == "right":
             return manifest.max_length - tail
@@ -245,7 +245,7 @@ class Tokenizer:
         return head + len(self._inner.encode(spared, add_special_tokens=False))
 
     def _prompt_length(self, prompt: str) -> int:
-        """As sentence-transformers counts it: the prompt alone, less a special token at its end."""
+        """Count a prompt as sentence-transformers does: alone, less a closing special token."""
         if not prompt:
             return 0
         alone = self._inner.encode(prompt)
@@ -261,7 +261,7 @@ class Tokenizer:
 
     @cached_property
     def _unknown_id(self) -> int | None:
-        """None for a tokenizer that can spell any text, as those that work on bytes can."""
+        """The unknown token's ID. None for a tokenizer that can spell any text, as by bytes."""
         model = self._inner.model
         if hasattr(model, "unk_token"):
             return self._inner.token_to_id(model.unk_token) if model.unk_token else None
@@ -294,7 +294,7 @@ def single_token_words(
 
 
 def compose(words: Words, tokens: int, salt: int) -> str:
-    """The first words spell the salt, which makes the text unique. The rest repeat a few others.
+    """Make a text of so many tokens. Its first words spell the salt, and the rest repeat a few.
 
     Long texts of unrelated words would all average out to much the same vector.
     """
@@ -326,7 +326,7 @@ def read_tokenizer(path: Path) -> tokenizers.Tokenizer:
 
 
 def _word_counter() -> tokenizers.Tokenizer:
-    """A token for each word, and one at each end, as most models add."""
+    """Make a tokenizer with a token for each word, and one at each end, as most models add."""
     vocabulary = {word: number for number, word in enumerate(["<", ">", "?", *COMMON_WORDS])}
     counter = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     counter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -335,7 +335,7 @@ def _word_counter() -> tokenizers.Tokenizer:
 
 
 def _is_text(text: object) -> bool:
-    """False for a lone surrogate, on which the library would fail the whole call."""
+    """Whether it is a string with no lone surrogate, on which the library would fail the call."""
     if not isinstance(text, str):
         return False
     try:

@@ -31,7 +31,7 @@ _SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "pent
 
 @dataclass(frozen=True)
 class Look:
-    """A prediction is dashed, hatched or hollow. A measurement is solid."""
+    """A policy's colour and marks: dashed, hatched or hollow if predicted, and else solid."""
 
     label: str
     number: int
@@ -58,12 +58,12 @@ class Look:
         }
 
     def marker(self, size: float = 9) -> Plotly:
-        symbol = _SYMBOLS[self.number % len(_SYMBOLS)] + "-open" * self.predicted
+        symbol = _SYMBOLS[self.number % len(_SYMBOLS)] + ("-open" if self.predicted else "")
         return {
             "color": self.colour,
             "symbol": symbol,
             "size": size,
-            "line": {"width": 1.5 * self.predicted},
+            "line": {"width": 1.5 if self.predicted else 0.0},
         }
 
     def fill(self) -> Plotly:

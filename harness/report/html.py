@@ -20,7 +20,7 @@ _SIGNATURE = b'<meta name="generator" content="batch-budget">'
 
 
 def is_report(path: Path) -> bool:
-    """Whether `write_report` made this file."""
+    """Whether this file is a page that we wrote."""
     with path.open("rb") as file:
         return _SIGNATURE in file.read(512)
 
@@ -90,6 +90,6 @@ def first_screen(shown: Page[Any]) -> str:
 
 
 def _figure(panel: Panel) -> Markup:
-    """JSON for a script element. With no `<` in it, nothing in it can end the element."""
+    """Encode a figure as JSON for a script element, with no `<` that could end the element."""
     encoded = msgspec.json.encode({"data": panel.traces, "layout": panel.layout})
     return Markup(encoded.decode().replace("<", "\\u003c"))

@@ -58,7 +58,7 @@ Block = Grid | Sentence
 
 
 def grid(title: str, items: Iterable[T], columns: GridColumns[T], left: int = 1) -> Grid:
-    """A row for each item."""
+    """Make a table with a row for each item."""
     rows = [[cell(item) for cell in columns.values()] for item in items]
     return Grid(title, list(columns), rows, left)
 
@@ -111,7 +111,7 @@ def _spell(value: object) -> str:
 
 
 class Place(Flag):
-    """The terminal has the first two, with and without --full. A page has the others."""
+    """Where a section shows. The first two are the terminal, and the others parts of a page."""
 
     BRIEF = auto()
     FULL = auto()
@@ -172,7 +172,7 @@ class Page(Generic[T]):
     """Of the command that made it."""
 
     def at(self, place: Place) -> list[Block]:
-        """In the order of the sections, and without tables that have no row."""
+        """Make the blocks for a place, in the sections' order, without empty tables."""
         return [
             block
             for section in self.sections
@@ -183,16 +183,16 @@ class Page(Generic[T]):
 
     @property
     def provenance(self) -> dict[str, list[tuple[str, str]]]:
-        """Names and values, by topic."""
+        """The facts' names and values, by topic."""
         topics: dict[str, list[tuple[str, str]]] = {}
         for (topic, name), value in self.facts.items():
-            cut = value[:_LONGEST_FACT] + "…" * (len(value) > _LONGEST_FACT)
+            cut = f"{value[:_LONGEST_FACT]}…" if len(value) > _LONGEST_FACT else value
             topics.setdefault(topic, []).append((name, cut))
         return topics
 
     @property
     def command(self) -> str:
-        """Without the flags that would make a repeat refuse, resume or replace this very result."""
+        """The command to repeat it, without the flags that would resume or replace this result."""
         kept = without_flags(self.words, {"--out": True, "--force": False, "--resume": False})
         named = kept[:1] in (["batch-budget"], ["python"])
         return shlex.join(kept if named else ["batch-budget", *kept])

@@ -17,7 +17,7 @@ _MARKUP = re.compile("[<>&%$]")
 
 
 def literal(text: str, most: int = 48) -> str:
-    """Plotly reads tags, links, templates and TeX in its labels. This leaves it none to read."""
+    """Escape a label, since Plotly would read tags, links, templates and TeX in it."""
     return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", shorten(text, most))
 
 
@@ -34,7 +34,7 @@ def axis(title: str = "", **more: object) -> Plotly:
 
 
 def log_axis(title: str, values: Sequence[float]) -> Plotly:
-    """Ticks at round values, written in full, and few enough for a phone."""
+    """Make a logarithmic axis with round ticks, written in full and few enough for a phone."""
     positive = [value for value in values if 0 < value < math.inf] or [1]
     low, high = min(positive), max(positive)
     margin = max(0.05 * math.log10(high / low), 0.02)
@@ -59,7 +59,7 @@ def row_axis(looks: Sequence[Look]) -> Plotly:
 
 
 def frame(x: Plotly, y: Plotly, height: int = 250, **more: object) -> Plotly:
-    """Margins are set here: Plotly's own fitting redraws each plot, and sometimes never settles."""
+    """Lay out a figure, with fixed margins: Plotly's own fitting sometimes never settles."""
     widest = max((len(html.unescape(label)) for label in y.get("ticktext", ())), default=6)
     left = round(6.6 * widest) + (32 if y["title"]["text"] else 14)
     return {
@@ -101,7 +101,7 @@ def point(look: Look, x: float | None, y: float | None, hover: str, **more: obje
 
 
 def bar(look: Look, row: int, length: float, text: str, hover: str = "") -> Plotly:
-    """On a `row_axis`, with its figure beside it."""
+    """Make a bar for a `row_axis`, with its figure beside it."""
     return {
         "type": "bar",
         "orientation": "h",
@@ -123,7 +123,7 @@ def whiskers(look: Look, value: float, low: float, high: float) -> Plotly:
 
 
 def row_note(row: int, text: str) -> Plotly:
-    """At the right end of a row, above its marks."""
+    """Make a note at the right end of a row, above its marks."""
     place = {
         "xref": "paper",
         "x": 1,

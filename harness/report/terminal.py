@@ -30,7 +30,7 @@ def show(console: Console, blocks: Iterable[Block], *, wrap: bool | None = None)
 
 
 def narrow(console: Console) -> bool:
-    """Fits the short output to 80 columns, in a pipe too. Gives the `wrap` that goes with it."""
+    """Fit the short output to 80 columns, in a pipe too. Return the `wrap` that goes with it."""
     console.width = min(console.width, BRIEF_WIDTH)
     return True
 

@@ -20,16 +20,20 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\
 
 
 class Good(str):
-    """A cell that a page colours, as it does the two kinds below."""
+    """A cell that a page colours as passed."""
 
     mark = "status good"
 
 
 class Bad(str):
+    """A cell that a page colours as failed."""
+
     mark = "status bad"
 
 
 class Moot(str):
+    """A cell that a page marks as neither passed nor failed."""
+
     mark = "status"
 
 
@@ -44,7 +48,7 @@ def make_console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that an ID cannot move the cursor or set a colour."""
+    """Spell out control characters, so that an ID cannot move the cursor or set a colour."""
     return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
 
 
@@ -55,7 +59,7 @@ def shorten(text: str, most: int) -> str:
 
 
 def joined(parts: Sequence[str]) -> str:
-    """As in `a, b and c`."""
+    """Join words as in `a, b and c`."""
     return f"{', '.join(parts[:-1])} and {parts[-1]}" if len(parts) > 1 else "".join(parts)
 
 
@@ -82,11 +86,11 @@ def joints(spec: str) -> list[str]:
 
 
 def _wrap(text: str, width: int, indent: str = "") -> str:
-    """At spaces; and at its joints, for a spec that is longer than a line."""
+    """Wrap text at spaces, and a spec that is longer than a line at its joints."""
     lines: list[str] = []
     for word in text.split(" "):
         for place, piece in enumerate(joints(word) if cell_len(indent + word) > width else [word]):
-            if lines and cell_len(longer := lines[-1] + " " * (not place) + piece) <= width:
+            if lines and cell_len(longer := lines[-1] + ("" if place else " ") + piece) <= width:
                 lines[-1] = longer
             else:
                 lines.append(indent + piece if lines else piece)
@@ -95,7 +99,7 @@ def _wrap(text: str, width: int, indent: str = "") -> str:
 
 @dataclass(frozen=True)
 class _Table:
-    """Breaks no word or figure: what does not fit side by side goes on in a table below."""
+    """A table that breaks no word or figure. Columns that do not fit go on below."""
 
     headers: list[str]
     rows: list[list[str]]
@@ -136,7 +140,7 @@ class _Table:
 
 
 def _widen(columns: list[tuple[str, ...]], widths: list[int], room: int) -> list[int]:
-    """Spare room goes to the cells first, the neediest last, and then to the headers."""
+    """Share spare room among columns: to cells first, the neediest last, and then to headers."""
     spare = room - sum(widths) - _GAP * (len(widths) - 1)
     for start in (1, 0):
         wanted = [max(map(cell_len, column[start:]), default=0) for column in columns]
@@ -156,7 +160,7 @@ def _widen(columns: list[tuple[str, ...]], widths: list[int], room: int) -> list
 def table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
 ) -> RenderableType:
-    """The first `left` columns hold words, and the rest figures."""
+    """Make a table whose first `left` columns hold words, and the rest figures."""
     cells = [[printable(cell) for cell in row] for row in rows]
     return _Table([printable(header) for header in headers], cells, left)
 

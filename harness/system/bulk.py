@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """For work that makes no cycles, whose rows the collector would walk again and again."""
+    """Pause the garbage collector, which would walk millions of new rows again and again."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -18,7 +18,7 @@ def without_collector() -> Iterator[None]:
 
 
 def in_groups(texts: Iterable[str], most_texts: int, most_characters: int) -> Iterator[list[str]]:
-    """A group ends with the text that takes it to either bound."""
+    """Split texts into groups. Each ends with the text that takes it to either bound."""
     group: list[str] = []
     characters = 0
     for text in texts:

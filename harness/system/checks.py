@@ -54,7 +54,7 @@ def one_of(choices: Sequence[str]) -> ValueCheck:
 
 
 def _number(value: Any) -> float:
-    """NaN for what is no number, so that it is in no range."""
+    """Convert to a float. What is no number becomes NaN, which is in no range."""
     try:
         return float(value) if isinstance(value, Real | str) and value is not True else math.nan
     except (ValueError, OverflowError):
@@ -165,7 +165,7 @@ class Option:
         return found
 
     def accept(self, value: Any, named: str | None = None) -> Any:
-        """An error gives `named` in place of the flag."""
+        """Check a value, and return it as `Options` holds it. Errors name `named`, or the flag."""
         several = self.is_list and isinstance(value, list | tuple)
         named = named or self.flag
         values = tuple(accepted(named, self.check, v) for v in (value if several else [value]))
@@ -173,7 +173,7 @@ class Option:
 
 
 def option(default: Any, check: ValueCheck, takers: str, help: str, **more: Any) -> Any:
-    """A field of `Options`."""
+    """Declare a field of `Options`."""
     return field(default=default, metadata={"option": Option(default, check, takers, help, **more)})
 
 

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Cpus:
-    """What some processes have between them."""
+    """The logical CPUs, cores and CPU time that some processes share."""
 
     count: int
     cores: int
@@ -37,7 +37,7 @@ def allowed_cpus() -> list[int]:
 
 
 def available_cpus() -> float:
-    """Affinity, capped by the tightest cgroup quota. A quota can be a fraction."""
+    """Count the usable CPUs: the affinity, capped by the tightest quota. It can be a fraction."""
     limits = [float(len(allowed_cpus()))]
     for group in _groups():
         words = _words(group / "cpu.max") or (
@@ -49,13 +49,13 @@ def available_cpus() -> float:
 
 
 def by_cpu(listed: Sequence[T]) -> dict[int, T]:
-    """psutil lists the CPUs that are online by position, and their numbers may have gaps."""
+    """Key one of psutil's lists by CPU number. It lists by position, and numbers may have gaps."""
     numbers = [int(word[3:]) for word in _words(STAT) if re.fullmatch(r"cpu\d+", word)]
     return dict(zip(numbers or range(len(listed)), listed, strict=False))
 
 
 def quietest_cpus(count: int) -> list[int]:
-    """Distinct cores before hyperthreads. None where a process cannot be pinned, as on macOS."""
+    """Choose idle CPUs, distinct cores first. Empty where nothing can be pinned, as on macOS."""
     if not hasattr(os, "sched_setaffinity"):
         return []
     busy = by_cpu(psutil.cpu_percent(0.05, percpu=True))
@@ -80,13 +80,13 @@ def cores_of(cpus: Sequence[int]) -> list[list[int]]:
 
 
 def measured_cpus(cpus: Sequence[int] = ()) -> Cpus:
-    """By default, all that are allowed."""
+    """Describe these CPUs, or else all that are allowed."""
     cpus = cpus or allowed_cpus()
     return Cpus(len(cpus), len(cores_of(cpus)), min(len(cpus), available_cpus()))
 
 
 def split_cpus(wanted: int) -> tuple[list[int], list[int]]:
-    """For a server whose workers want so many, and for its client.
+    """Divide the CPUs between a server, whose workers want so many, and its client.
 
     The first CPU to spare is the client's, and the second the server's front process's. With none,
     both get all.
@@ -99,7 +99,7 @@ def split_cpus(wanted: int) -> tuple[list[int], list[int]]:
 
 @contextmanager
 def confined(cpus: Sequence[int]) -> Iterator[None]:
-    """This thread, and those that it starts meanwhile."""
+    """Pin this thread, and those that it starts meanwhile, to these CPUs for the block."""
     before = allowed_cpus()
     if can := cpus and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cpus)
@@ -111,7 +111,7 @@ def confined(cpus: Sequence[int]) -> Iterator[None]:
 
 
 def cpu_time_ns(pid: int) -> int:
-    """Of all its threads. On Linux, psutil would count in ticks of 10 ms."""
+    """Read the CPU time of all of a process's threads. psutil would count in ticks of 10 ms."""
     if sys.platform == "linux":
         with suppress(OSError):
             return time.clock_gettime_ns(~pid << 3 | 2)  # The ID that clock_getcpuclockid gives.
@@ -128,7 +128,7 @@ def is_working(pid: int) -> bool:
 
 
 def pin(pid: int, cpus: Sequence[int]) -> None:
-    """All its threads."""
+    """Pin a process, and all its threads, to these CPUs."""
     with suppress(OSError):
         for task in Path(f"/proc/{pid}/task").iterdir() if cpus else ():
             os.sched_setaffinity(int(task.name), cpus)
@@ -176,7 +176,7 @@ def throttled_s() -> float:
 
 
 def cpu_name() -> str:
-    """With its family and model, since a virtual machine may call several generations alike."""
+    """Name the CPU, with its family and model: a virtual machine may name several alike."""
     info = cpu_info()
     name = info.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in info:

@@ -9,12 +9,12 @@ EngineSpec = str | Callable[..., Any]
 
 
 def needs_our_graphs(spec: EngineSpec) -> bool:
-    """The others bring their own code for a model's architecture."""
+    """Whether the engine runs our graphs. The others bring their own code for an architecture."""
     return engine_name(spec).startswith(("onnxruntime", "openvino")) and ":" not in str(spec)
 
 
 def engine_name(spec: EngineSpec) -> str:
-    """An object's name has no colon, so nothing will try to import it."""
+    """Name an engine. An object's name has no colon, so nothing will try to import it."""
     if isinstance(spec, str):
         return spec.strip()
     return f"{getattr(spec, '__qualname__', type(spec).__name__).rpartition('<locals>.')[2]}()"

@@ -1,6 +1,4 @@
-"""Errors and warnings that say whose fault it is. Each names the place, the cause and the
-remedy.
-"""
+"""Errors and warnings that say whose fault it is. Each names the place, cause and remedy."""
 
 import sysconfig
 import traceback
@@ -15,7 +13,7 @@ _OURS = Path(__file__).parent.parent
 
 
 class HarnessError(Exception):
-    """Shown to the user as one message, without a traceback."""
+    """An error that the user sees as one message, without a traceback."""
 
     exit_status = 2
 
@@ -25,7 +23,7 @@ class InputError(HarnessError):
 
 
 class NotVectors(InputError):
-    """What an engine returned, in words that quote none of it."""
+    """An engine returned something other than vectors. The message quotes none of it."""
 
 
 class PolicyError(HarnessError):
@@ -57,7 +55,7 @@ def missing_extra(job: str, extra: str) -> MachineError:
 
 
 def users_place(frames: Iterable[tuple[str, int | None]]) -> str:
-    """` (FILE, line N)` or nothing, from files and lines with the outermost first.
+    """Name the user's last line in a stack, outermost first, as ` (FILE, line N)` or nothing.
 
     What we last called is the user's. What that calls in other folders is a library.
     """
@@ -88,9 +86,9 @@ def describe_exception(error: BaseException) -> str:
 
 
 class InputWarning(UserWarning):
-    """The command line prints these to standard error. In Python they are ordinary warnings."""
+    """A doubt about a file or a flag. The command line prints it to standard error."""
 
 
 def warn(message: str) -> None:
-    """Like an error's, the message names the place, the cause and the remedy."""
+    """Issue an `InputWarning`. The message names the place, the cause and the remedy."""
     warnings.warn(message, InputWarning, stacklevel=2)

@@ -89,7 +89,7 @@ def iter_pieces(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 def can_read_twice(path: Path) -> bool:
-    """Opening /dev/stdin again may carry on where the first reading stopped."""
+    """Whether a file can be read again from its start. /dev/stdin may carry on instead."""
     return path.is_file() and not path.is_relative_to("/dev")
 
 

@@ -25,7 +25,7 @@ def flag_values(words: Sequence[str], flag: str) -> list[str]:
 
 class Tick(Protocol):
     def __call__(self, awaited: str = "", share: float | None = None, /) -> None:
-        """Still going, and waiting for this. `share` of the work is done, if that is known."""
+        """Say that a job is alive, and what it awaits. `share` of it is done, if that is known."""
 
 
 class Advance(Protocol):
@@ -33,16 +33,18 @@ class Advance(Protocol):
 
 
 def unheard(*_progress: object) -> None:
-    """For a job that nobody watches."""
+    """Ignore progress, for a job that nobody watches."""
 
 
 @dataclass(frozen=True)
 class Observer:
+    """Where a long job sends its remarks and its progress."""
+
     note: Callable[[str], None] = lambda _sentence: None
     advance: Advance = unheard
 
     def during(self, job: str) -> Tick:
-        """For a trial that is no part of the progress that is counted."""
+        """Make a `Tick` for a side job, which is no part of the progress that is counted."""
 
         def tick(awaited: str = "", _share: float | None = None, /) -> None:
             self.advance(0, None, f"{job}: {awaited}" if awaited else job)

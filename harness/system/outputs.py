@@ -113,7 +113,7 @@ def destination(path: Path) -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Whatever the system refuses within the block is told as a failure to write `path`."""
+    """Turn any `OSError` within the block into a failure to write `path`."""
     try:
         yield
     except OSError as error:

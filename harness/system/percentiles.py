@@ -9,7 +9,7 @@ STATISTICS = ("p50", "p95", "p99", "max")
 
 @dataclass(frozen=True)
 class Spread:
-    """Each figure is None where there is no sample."""
+    """The count and percentiles of some samples. Each figure is None where there is no sample."""
 
     n: int
     p50: float | None

@@ -19,7 +19,7 @@ def builtins(kind: Kind) -> dict[str, Path]:
 
 
 def locate(kind: Kind, name_or_path: str | Path) -> Path:
-    """A user's file if there is one of that name, or else the built-in."""
+    """Find a manifest or a trace: the user's file of that name, or else the built-in."""
     path, known = Path(name_or_path), builtins(kind)
     if path.exists() and not path.is_dir():
         return path
@@ -33,7 +33,7 @@ def locate(kind: Kind, name_or_path: str | Path) -> Path:
 
 
 def cache_folder() -> Path:
-    """For what can be made again: downloads, derived graphs and cost models."""
+    """The folder for what can be made again: downloads, derived graphs and cost models."""
     if chosen := os.environ.get("BATCH_BUDGET_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batch-budget"

@@ -43,7 +43,7 @@ _WANTED = 65_536
 
 
 def _let_go() -> None:
-    """A fork of the parent must not keep the pipes open."""
+    """Close the children's pipes in a fork of the parent, which must not keep them open."""
     for lifeline in _lifelines:
         lifeline.close()
 
@@ -98,7 +98,7 @@ def _import_path() -> list[str]:
 
 
 def serve_parent(serve: Callable[[Connection], object]) -> None:
-    """A child's whole life. An error that has words for the user is sent to the parent."""
+    """Run `serve` as a child's main function. A `HarnessError` is sent to the parent."""
     _joined.set()
     die_with(0)
     parent = Connection(int(sys.argv[1]))
@@ -126,7 +126,7 @@ def die_with(lifeline: int) -> None:
 
 
 def allow_many_files() -> int:
-    """Raises the limit as far as it may, and returns it."""
+    """Raise the limit on open files as far as it may go, and return it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
     if 0 <= soft < wanted:
@@ -138,7 +138,7 @@ def allow_many_files() -> int:
 
 @contextmanager
 def usual_ctrl_c() -> Iterator[None]:
-    """`asyncio.run` cancels its tasks on Ctrl-C only if it finds Python's own handler in place."""
+    """Restore Python's Ctrl-C handler for the block: only then does `asyncio.run` cancel tasks."""
     ours = signal.getsignal(signal.SIGINT)
     is_ours = getattr(ours, "__module__", "") in ("harness.__main__", "__main__")
     if swap := is_ours and threading.current_thread() is threading.main_thread():

@@ -48,7 +48,7 @@ _REMEDIES = {
 
 
 class _Fault(Exception):
-    """Its arguments are the keys that lead to it, and a message."""
+    """A wrong setting. Its arguments are the keys that lead to it, and a message."""
 
 
 def read_toml(path: Path, struct: type[T]) -> T:
@@ -78,7 +78,7 @@ def read_toml(path: Path, struct: type[T]) -> T:
 
 
 def _check(value: Any, shape: Any, keys: tuple[str, ...]) -> None:
-    """Walk the tables ourselves: msgspec's errors hide the keys of a dict, and suggest nothing."""
+    """Check a value against its type. msgspec's errors hide a dict's keys, and suggest nothing."""
     if len(keys) > MAX_DEPTH:
         raise RecursionError
     name, shape = ".".join(keys), getattr(shape, "types", [shape])[0]
@@ -108,7 +108,7 @@ def _check_table(table: dict[str, Any], shape: inspect.StructType, keys: tuple[s
         msgspec.convert(table, shape.cls)
     except msgspec.ValidationError as error:
         cause, _, inner = str(error).partition(" - at `$.")
-        subject = f"{'.'.join(keys)}: " * bool(keys)
+        subject = f"{'.'.join(keys)}: " if keys else ""
         if key := re.split(r"\W", inner)[0]:
             keys = (*keys, key)
             subject = f"{'.'.join(keys)} is {table[key]!r:.80}. "
@@ -118,7 +118,7 @@ def _check_table(table: dict[str, Any], shape: inspect.StructType, keys: tuple[s
 
 
 def _line_of(keys: tuple[str, ...], text: str) -> str:
-    """tomllib keeps no positions, so look for each key after the one that holds it."""
+    """Find a key's line, by looking for each key after its parent. tomllib keeps no positions."""
     position = None
     for key in keys:
         spelled = re.compile(rf"""(?m)^[^#\n]*?(?<![\w-])({re.escape(key)})["']?\s*[=.\]]""")

@@ -14,7 +14,7 @@ from harness.system.outputs import check_input
 
 
 def load_module(source: str, *, own_process: bool = False) -> types.ModuleType:
-    """FILE.py or MODULE. Only in a process of its own may it hide a module of the same name."""
+    """Load FILE.py or MODULE. Only in a process of its own may it hide a module of that name."""
     if not source.endswith(".py"):
         if own_process:
             sys.path.insert(0, str(Path.cwd()))
@@ -43,7 +43,7 @@ def load_module(source: str, *, own_process: bool = False) -> types.ModuleType:
 
 
 def load_named(source: str, name: str, *, path: str = "", own_process: bool = False) -> Any:
-    """What SOURCE:NAME names. `path` is where its file was found, if it was looked for earlier."""
+    """Load what SOURCE:NAME names. `path` is its file, if that was found earlier."""
     caught = BaseException if own_process else (Exception, SystemExit)
     try:
         module = load_module(path or source, own_process=own_process)
@@ -64,7 +64,7 @@ def not_found(source: str, form: str) -> str:
 
 
 def load_failure(source: str, error: BaseException, form: str) -> str:
-    """The cause and the remedy. `form` is how a file is named, such as FILE.py:CLASS."""
+    """Word why code did not load. `form` is how a file is named, such as FILE.py:CLASS."""
     if source.endswith(".py"):
         missing = isinstance(error, FileNotFoundError) and error.filename == str(Path(source))
     else:  # Itself or a package that it is in, and not what it imports.

@@ -114,7 +114,7 @@ def _required(table: Table, key: str) -> list[str]:
 
 
 def _labelled(table: Table) -> RetrievalSet | None:
-    """SQuAD's nested layout, or the same flattened to a question and its passage on each row."""
+    """Read questions with passages: in SQuAD's nested layout, or a pair on each row."""
     passage = next((key for key in ("context", "passage") if key in table.columns), None)
     paragraphs: list[_Paragraph] = []
     if "paragraphs" in table.columns:
@@ -161,7 +161,7 @@ def _beir_file(folder: Path, stem: str) -> Path | None:
 
 
 def _beir_texts(folder: Path, stem: str, encoding: str | None) -> dict[str | None, str]:
-    """By ID. A title goes before its text, as in BEIR's own evaluation."""
+    """Read a BEIR file's texts by ID. A title goes before its text, as in BEIR's evaluation."""
     if not (path := _beir_file(folder, stem)):
         raise InputError(f"{folder} has no {stem}.jsonl. Give a BEIR folder, or a SQuAD file.")
     table = read_table(path, Query(["_id", "title", "text"], "corpus", encoding))
@@ -179,7 +179,7 @@ def _beir_texts(folder: Path, stem: str, encoding: str | None) -> dict[str | Non
 
 
 def _beir(folder: Path, encoding: str | None) -> RetrievalSet:
-    """Only questions with a relevant passage are kept: the others belong to another split."""
+    """Read a BEIR folder. Questions with no relevant passage belong to another split, and go."""
     passages, questions = (_beir_texts(folder, stem, encoding) for stem in ("corpus", "queries"))
     splits = ["qrels/test.tsv", "qrels/dev.tsv", "qrels.tsv", "qrels/train.tsv"]
     if not (path := next(filter(Path.is_file, map(folder.joinpath, splits)), None)):

@@ -61,7 +61,7 @@ class Bin:
 
 @dataclass(frozen=True)
 class LengthHistogram:
-    """A bin by its weight, then any length in it. Fixed and mixed lengths are small histograms."""
+    """Draws a bin by its weight, then a length in it. Fixed and mixed lengths are histograms."""
 
     bins: tuple[Bin, ...]
 
@@ -104,7 +104,7 @@ class Rescale:
 
 
 def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Lengths:
-    """A distribution. A bare number is a fixed length. `least` is a lognormal's default bound."""
+    """Parse a distribution. A number is a fixed length; `least` is a lognormal's default bound."""
     kind, _, rest = spec.strip().partition(":")
     if kind.isdecimal() and not rest:
         kind, rest = "fixed", kind
@@ -147,7 +147,7 @@ def parse_rule(spec: str) -> Lengths | Rescale | None:
 
 
 def parse_shares(text: str) -> dict[str, float]:
-    """`a=0.8,b=0.2`. Shares need not sum to one. Raises ValueError."""
+    """Parse `a=0.8,b=0.2`, or raise ValueError. Shares need not sum to one."""
     shares: dict[str, float] = {}
     for item in text.split(","):
         name, equals, share = (part.strip() for part in item.rpartition("="))
@@ -160,7 +160,7 @@ def parse_shares(text: str) -> dict[str, float]:
 
 
 def read_histogram(path: Path) -> LengthHistogram:
-    """Rows of a length or a range of lengths, and a count."""
+    """Read a histogram, whose rows have a length or a range of lengths, and a count."""
     wanted = (*_LENGTH_KEYS, *_UPPER_KEYS, *_WEIGHT_KEYS)
     table = read_table(path, Query(wanted, unnamed=["tokens", "count"]))
     length, upper, weight = (
@@ -222,7 +222,7 @@ def _bounds(given: dict[str, float]) -> tuple[int, int]:
 
 
 def _settings(text: str, **defaults: float | None) -> dict[str, float]:
-    """`key=value,...`, where the first key may be left out and None marks a required one."""
+    """Parse `key=value,...`. The first key may be left out, and None marks a required one."""
     given = {key: value for key, value in defaults.items() if value is not None}
     for index, item in enumerate(filter(None, text.split(","))):
         key, equals, value = (part.strip() for part in item.rpartition("="))

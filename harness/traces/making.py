@@ -41,7 +41,7 @@ class Arrivals:
             )
 
     def times_ns(self, rng: Random) -> Iterator[int]:
-        """Without end, from zero."""
+        """Yield arrival times from zero, without end."""
         gap_ns = NS_PER_S / self.rate
         if self.pattern == "constant":
             return (round(index * gap_ns) for index in count())
@@ -64,7 +64,7 @@ class Arrivals:
 
 
 def random_stream(seed: int, purpose: str) -> Random:
-    """A generator for each purpose, so that other lengths leave the arrival times as they were."""
+    """Make a generator for one purpose, so that other lengths leave the arrivals as they were."""
     return Random(f"{purpose} {seed}")
 
 
@@ -77,7 +77,7 @@ class Texts:
     skips_overlong: bool = False
 
     def draws(self, rng: Random) -> Iterator[tuple[str | None, str]]:
-        """Classes and texts, without end."""
+        """Yield classes and texts, without end."""
         names, weights = list(self.shares), list(self.shares.values())
         decks: Corpus = {name: [] for name in names}
         while True:
@@ -102,7 +102,7 @@ def load_texts(
     column: str | None = None,
     encoding: str | None = None,
 ) -> Texts:
-    """`mix` is `question=0.8,passage=0.2`; without it, every text is as likely as any other."""
+    """Read corpora to draw from. Without a `mix` of classes, all texts are equally likely."""
     files = [paths] if isinstance(paths, Path | str) else paths
     source = " with ".join(map(str, files))
     corpus: Corpus = {}
@@ -137,7 +137,7 @@ def load_texts(
 
 
 def fill(trace: Trace, contents: Lengths | Texts, seed: int) -> Trace:
-    """The same arrivals with drawn lengths or texts. A corpus's classes replace the trace's."""
+    """Give the arrivals drawn lengths or texts. A corpus's classes replace the trace's."""
     rng = random_stream(seed, "contents")
     if isinstance(contents, Texts):
         requests = tuple(
@@ -166,7 +166,7 @@ def make_trace(
     utilisation: float | None = None,
     name: str = "generated",
 ) -> Trace:
-    """It ends after `requests` or at `duration_s`, whichever comes first."""
+    """Generate a trace, which ends after `requests` or at `duration_s`, whichever is first."""
     check_range("--requests", requests, 1, MAX_REQUESTS)
     check_range("--duration-s", duration_s, 1e-6, MAX_TIME_NS // NS_PER_S)
     check_range("--deadline-ms", deadline_ms, 0, 1e9)

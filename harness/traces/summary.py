@@ -21,7 +21,7 @@ _LONG_REPLAY_MS = 120_000
 
 
 def summarise(trace: Trace, counter: TokenCounter, max_length: int) -> dict[str, Any]:
-    """`counter` is asked only about texts whose length the trace does not give."""
+    """Work out a trace's figures. `counter` is asked only for lengths that the trace lacks."""
     requests = trace.requests
     lengths = [
         counter.count(each.text or "") if each.tokens is None else each.tokens for each in requests
@@ -132,7 +132,7 @@ def show_trace(console: Console, name: str, summary: Mapping[str, Any]) -> None:
 
 
 def conclude(console: Console, opening: str, summary: Mapping[str, Any]) -> None:
-    """What would surprise the user in a run, and then the trace in a sentence."""
+    """Print what would surprise the user in a run, and then the trace in a sentence."""
     limit = summary["max_length"]
     if summary["overlong_share"] > 0.1:
         say(

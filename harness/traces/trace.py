@@ -35,14 +35,6 @@ _Tokens = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
 _LARGEST_BYTES = 500_000_000
 
 
-def arrivals(count: int, *columns: Iterable[object]) -> tuple[Arrival, ...]:
-    """From a column for each field. A frozen class's constructor takes three times as long."""
-    made = tuple(map(object.__new__, repeat(Arrival, count)))
-    for each, column in zip(fields(Arrival), columns, strict=True):
-        deque(map(getattr(Arrival, each.name).__set__, made, column), 0)
-    return made
-
-
 @dataclass(frozen=True)
 class Trace:
     name: str
@@ -59,7 +51,7 @@ class Trace:
         object.__setattr__(self, "requests", ordered)
 
     def noting(self, rule: str, setting: str) -> "Trace":
-        """With one more rule in its origin. A rule that is applied again keeps its past."""
+        """Add a rule to the trace's origin. A rule that is applied again keeps its past."""
         before = self.origin.get(rule)
         setting = f"{before}; then {setting}" if before else setting
         return replace(self, origin=self.origin | {rule: setting})
@@ -161,7 +153,7 @@ def trace_line(arrival: Arrival, meta: dict[str, object] | None = None) -> bytes
 
 
 def write_trace(trace: Trace, path: Path) -> None:
-    """A name that ends in .gz is gzipped. The first line also carries what describes the whole."""
+    """Write a trace, gzipped if its name ends in .gz. The first line also carries `meta`."""
     meta: dict[str, object] = {"format": FORMAT}
     if trace.origin:
         meta["origin"] = trace.origin
@@ -175,7 +167,7 @@ def write_trace(trace: Trace, path: Path) -> None:
 
 
 def _string(text: str | None) -> str | msgspec.Raw | None:
-    """Escapes keep lone surrogates, and spare other tools the separators that they cut lines at."""
+    """Escape an unprintable text: that keeps lone surrogates, and hides line separators."""
     return text if text is None or text.isprintable() else msgspec.Raw(json.dumps(text).encode())
 
 
@@ -201,7 +193,7 @@ def trace_name(path: Path) -> str:
 
 
 def _as_written(path: Path) -> Trace | None:
-    """None, or an error, for anything that the reader of logs has to tidy up or to explain."""
+    """Read a trace that is just as we write it. Any other gives None or an error."""
     if not can_read_twice(path) or path.stat().st_size > _LARGEST_BYTES:
         return None
     with path.open("rb") as file:
@@ -219,3 +211,11 @@ def _as_written(path: Path) -> Trace | None:
         for column in [map(attrgetter(name), lines)]
     ]
     return Trace(trace_name(path), arrivals(len(lines), *columns), meta.origin, meta.utilisation)
+
+
+def arrivals(count: int, *columns: Iterable[object]) -> tuple[Arrival, ...]:
+    """Build requests from a column for each field, in a third of the constructor's time."""
+    made = tuple(map(object.__new__, repeat(Arrival, count)))
+    for each, column in zip(fields(Arrival), columns, strict=True):
+        deque(map(getattr(Arrival, each.name).__set__, made, column), 0)
+    return made

@@ -77,7 +77,7 @@ def _over_time(
 
 
 def work_chart(policies: Sequence[tuple[Look, list[Run]]], slotted: Collection[int]) -> Chart:
-    """`slotted` holds the policies whose batches are bound by a count of requests."""
+    """Chart padding and slot occupancy. `slotted` are the policies with a bound on requests."""
     with_slots = [(look, runs) for look, runs in policies if look.number in slotted]
     panels = [
         _shares(

@@ -60,7 +60,7 @@ def write_requests(summary: Summary, file: BinaryIO) -> None:
 
 @lru_cache(maxsize=256)
 def _inert(text: str) -> str:
-    """A spreadsheet takes a cell that starts like a formula for one, unless an apostrophe leads."""
+    """Put an apostrophe before a cell that a spreadsheet would take for a formula."""
     text = printable(text)
     risky = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@", "'"))
     return f"'{text}" if risky else text
@@ -210,7 +210,7 @@ def choose_target(source: Path, out: Path | None, format_: str | None) -> tuple[
 
 
 def page_format(out: Path) -> str:
-    """For a comparison, which has a page and Markdown alone."""
+    """Choose a comparison's format by its suffix. It has a page and Markdown alone."""
     if out.is_dir() or out.suffix.lower() not in (".html", ".md"):
         raise InputError(f"--out {out} is not a page. Name a file that ends in .html or .md.")
     return _BY_SUFFIX[out.suffix.lower()]

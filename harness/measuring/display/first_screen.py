@@ -82,7 +82,7 @@ def measurements(summary: Summary) -> Iterator[Block]:
 
 
 def _deciding_figures(summary: Summary) -> list[Objective]:
-    """The one that decided, then missed limits, the objective, other limits, and the usual."""
+    """List figures by weight: the one that decided, missed limits, the objective, and the rest."""
     lead, first = summary.answer.lead, next(iter(summary.loads.values()))
     missed = [check.figure for each in summary.answer.ranking for check in each.failures]
     usual = ["p95", *(["call_p95"] if has_calls(first) else []), "p50"]
@@ -120,7 +120,7 @@ def _gates(each: Assessment) -> str:
 
 
 def _vectors(each: Assessment) -> str:
-    """Of the run with the most wrong vectors; or else of a timed one."""
+    """Count the right vectors in the run with the most wrong ones, or else in a timed one."""
     checked = equalities(each.timed_runs) + equalities(each.runs)
     if (worst := max(checked, key=attrgetter("failed"), default=None)) is None:
         return NOTHING

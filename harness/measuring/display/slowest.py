@@ -15,7 +15,7 @@ _LONGEST_ID = 40
 
 
 def slowest_table(summary: Summary, scenario: int) -> Grid:
-    """From the runs that the timeline draws."""
+    """Tabulate each policy's slowest requests, from the runs that the timeline draws."""
     rows, links, split = [], [], False
     for policy, runs in summary.runs_at(scenario):
         run = typical_run(runs)
@@ -61,7 +61,7 @@ def _cells(run: Run, index: int) -> list[str]:
 
 
 def _batch(run: Run, index: int, most: int) -> str | None:
-    """Numbered from 0, as in the CSV."""
+    """Name a request's batch and its company. Batches count from 0, as in the CSV."""
     place, batch = run.trial.batch[index], run.trial.batch_of(index)
     if batch is None:
         return None

@@ -31,7 +31,7 @@ _RELEASES: dict[Release, str] = {
 
 @dataclass(frozen=True)
 class Story:
-    """Batches and requests go by their places in the trial."""
+    """What happened to one request. Batches and requests go by their places in the trial."""
 
     policy: PolicyInfo
     run: Run
@@ -51,7 +51,7 @@ class Story:
 
 
 def stories(summary: Summary, request_id: str) -> list[Story]:
-    """Under each policy at each load, in the run with the median p95."""
+    """Tell a request's story under each policy at each load, in the run with the median p95."""
     found = [
         _story(policy, typical_run(runs), scenario.id.index(request_id))
         for number, scenario in enumerate(summary.result.scenarios)

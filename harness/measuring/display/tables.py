@@ -117,7 +117,7 @@ def _classes(groups: Sequence[Group], calls: bool) -> Grid:
 
 
 def _queue_age_ms(class_name: str, metrics: Metrics) -> float | None:
-    """As for all requests together, a lost request counts as infinitely old."""
+    """Return a class's longest wait. A lost request counts as infinitely old."""
     if (own := metrics.classes.get(class_name)) is None:
         return None
     return own.oldest_age_ms if own.completed == own.latency_ms.n else math.inf

@@ -43,7 +43,7 @@ _CLASS_MARKS = {
 
 
 def describe_pause(run: Run, batch: BatchRecord, pause: Pause) -> str:
-    """Plain text, where the others are Plotly's markup."""
+    """Describe a pause in plain text, where the other descriptions are Plotly's markup."""
     passing = [
         index
         for other in run.trial.batches or ()
@@ -163,7 +163,7 @@ def _busiest(scenario: Scenario) -> range:
 
 
 def _extent_ms(runs: Sequence[Run], requests: range) -> tuple[float, float]:
-    """Until the last of them completes: one that never does would squeeze all else flat."""
+    """Span the requests until the last completes: one that never does would flatten the rest."""
     start_ns = runs[0].scenario.arrival_ns[requests.start]
     ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for run in runs for i in requests]
     completed = [end_ns for end_ns, outcome in ends if outcome is Outcome.COMPLETED]
@@ -273,7 +273,7 @@ def _panel(
 def _request_traces(
     look: Look, run: Run, blocks: Sequence[_Block]
 ) -> tuple[list[Plotly], list[str]]:
-    """And a sentence for each pause, to which its bars point."""
+    """Draw the requests, and word each pause, to which its bars point."""
     scenario, trial, shapes = run.scenario, run.trial, _class_shapes(run.scenario)
     answers, symbols = list[tuple[float, int]](), list[str]()
     pauses, pause_of_bar = list[str](), list[int]()
@@ -340,7 +340,7 @@ def _request_traces(
 
 
 def _class_shapes(scenario: Scenario) -> dict[str, str]:
-    """For the first few classes, unless there is only one."""
+    """Give each of the first few classes a shape, unless there is only one."""
     names = dict.fromkeys(scenario.class_name)
     return dict(zip(names, _CLASS_MARKS, strict=False)) if len(names) > 1 else {}
 
@@ -351,7 +351,7 @@ def _marks(name: str, places: Sequence[tuple[float | None, int]], **more: object
 
 
 def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range) -> list[Plotly]:
-    """Batches outside the window show as pale spans, so that a busy worker never looks idle."""
+    """Draw the workers. Batches outside the window are pale, so a busy one never looks idle."""
     batches = Bars(look.fill() | {"line": {"color": INK, "width": 0.3}})
     for block in blocks:
         if (batch := block.batch) is not None:

@@ -58,7 +58,7 @@ def equality(summary: Summary) -> Iterator[Block]:
 
 
 def _graphs(summary: Summary, run: Run) -> str:
-    """An engine that pads by itself runs none of ours."""
+    """Name the graphs that a run used. An engine that pads by itself runs none of ours."""
     is_ours = not summary.result.plan.policies[run.trial.policy].padding_assumed
     return ", ".join(run.metrics.graphs) if run.metrics.graphs and is_ours else NOTHING
 
@@ -84,7 +84,7 @@ def _is_blackbox(summary: Summary) -> bool:
 
 
 def _decide(_result: Result, contenders: Sequence[Assessment]) -> Answer:
-    """No speed is measured, so those that pass keep the order in which they were given."""
+    """Rank by faults. No speed is measured, so those that pass keep their given order."""
     ranking = sorted(contenders, key=lambda each: each.faults[:3])
     chosen = None if ranking[0].failures else ranking[0]
     if not all(each.timed_runs for each in contenders):

@@ -38,7 +38,7 @@ class CpuUsage(NamedTuple):
     threads: int | None = None
 
     def needs_wall(self, allowed_threads: int) -> bool:
-        """The CPU clock sees one thread, and only while it computes."""
+        """Whether to time it by the wall: the CPU clock sees one thread, and no waiting."""
         return self.waits or (self.threads or 0) > allowed_threads
 
 
@@ -65,7 +65,7 @@ def fault_of(error: BaseException) -> EngineFault:
 
 
 def lost(stalled: bool, loading: bool, allowed_ms: float) -> EngineFault:
-    """Of a worker that died or was given up."""
+    """Describe a worker that died or was given up."""
     when = "while it was loaded" if loading else "in a call"
     if stalled:
         return EngineFault(
@@ -79,12 +79,12 @@ def lost(stalled: bool, loading: bool, allowed_ms: float) -> EngineFault:
 
 
 def thread_limits(threads: int) -> dict[str, str]:
-    """Libraries read these as they are imported."""
+    """Make the environment that limits libraries' threads. They read it when imported."""
     return dict.fromkeys(_THREAD_VARIABLES, str(threads))
 
 
 class Meter:
-    """In a worker, on the thread that calls the engine."""
+    """Measures an engine's waiting and threads, in a worker, on the thread that calls it."""
 
     def __init__(self, allowed_threads: int) -> None:
         self._slept_share = _SLEPT_SHARE if allowed_threads == 1 else _SLEPT_SHARE_IN_A_TEAM

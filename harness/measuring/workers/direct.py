@@ -18,7 +18,7 @@ from harness.scheduling.request import Request
 
 
 class Direct:
-    """A built-in engine runs in this process. A foreign one gets a worker, on the first call."""
+    """Calls an engine: a built-in one in this process, and a foreign one in a worker."""
 
     def __init__(
         self, engine: Engine[Any], timeout_ms: float = CALL_TIMEOUT_MS, on_thread: bool = False
@@ -57,7 +57,7 @@ class Direct:
 
     @property
     def conduct(self) -> CpuUsage:
-        """In the calls so far."""
+        """How the engine has used the CPU in the calls so far."""
         return self._pool.conduct if self._pool else CpuUsage()
 
     @property

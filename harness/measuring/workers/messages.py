@@ -28,7 +28,7 @@ def send(descriptor: int, message: tuple[Any, ...] | None) -> None:
 
 
 def receive(descriptor: int) -> Any:
-    """It reads no further than one message, since a request to pause may follow a job at once."""
+    """Read one message and no further, since a request to pause may follow a job at once."""
     return marshal.loads(_read(descriptor, int.from_bytes(_read(descriptor, _HEADER))))
 
 
@@ -49,7 +49,7 @@ CALL_TIMEOUT_MS = 120_000
 
 
 class Sealed:
-    """An engine for a driver, which only passes it on, and so need not import its libraries."""
+    """A pickled engine, which a driver can pass on without importing its libraries."""
 
     def __init__(self, engine: "Engine[Any]") -> None:
         self.name, self.threads, self.foreign = engine.name, engine.threads, engine.foreign
@@ -85,7 +85,7 @@ class WorkerSetup:
 
 
 class Warming:
-    """A foreign engine is loaded, and a call of its warm-up begins."""
+    """The message that a foreign engine is loaded, and that a call of its warm-up begins."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,4 @@
-"""Running workers on the real clock: processes that are watched, and replaced if they die or
-stall.
-"""
+"""Workers on the real clock: processes that are watched, and replaced if they die or stall."""
 
 import os
 import select
@@ -46,7 +44,7 @@ USABLE_MEMORY = 0.8
 
 
 class ThreadChild:
-    """To a pool, it is a child process. But a stalled one can only be left behind."""
+    """A worker in a thread, which a pool treats as a child. A stalled one is left behind."""
 
     def __init__(self, setup: WorkerSetup) -> None:
         self.connection, theirs = Pipe()
@@ -106,7 +104,7 @@ class ProcessWorkers:
         row: RowOf,
         on_spawn: Callable[[int], None] = lambda _pid: None,
     ) -> None:
-        """Returns once every worker is warm, with the clock at zero."""
+        """Start the workers, and return once all are warm, with the clock at zero."""
         self.restarts = 0
         self.resting_bytes = 0
         self.dimensions: int | None = None
@@ -165,7 +163,7 @@ class ProcessWorkers:
         self._send(self._numbered[worker], None)
 
     def may_take_long(self, job: Job | None) -> bool:
-        """A foreign engine may be busy for ever, so its work is no sign of progress."""
+        """Whether a job may outlast the timeout while it works. A foreign engine's may not."""
         return bool(job and job.is_large and not self._foreign)
 
     def is_progressing(self, number: int) -> bool:
@@ -175,7 +173,7 @@ class ProcessWorkers:
         )
 
     def give_up(self, worker: int) -> None:
-        """Take it for stalled at the next `wait`."""
+        """Take a worker for stalled at the next `wait`."""
         self._numbered[worker].overdue_ns = 0
 
     def replace(self, worker: int) -> None:
@@ -183,7 +181,7 @@ class ProcessWorkers:
         self._replace(self._numbered[worker], WORKER_STALLED, [])
 
     def wait(self, until_ns: int | None) -> tuple[int, Sequence[Done]]:
-        """Raises MachineError if a worker cannot be started in several attempts."""
+        """Wait for jobs to end. Raise MachineError if a worker cannot be started again."""
         limits = [w.overdue_ns for w in self._workers.values() if w.overdue_ns is not None]
         if until_ns is not None:
             limits.append(until_ns)
@@ -310,7 +308,7 @@ class ProcessWorkers:
 
 
 def _readable(descriptors: list[int], timeout_s: float | None) -> list[int]:
-    """`select` sleeps to the microsecond; `poll` only to the millisecond, but has no size limit."""
+    """Wait for input. `select` sleeps to the microsecond, and `poll` takes any descriptor."""
     try:
         return select.select(descriptors, [], [], timeout_s)[0]
     except ValueError:
@@ -321,7 +319,7 @@ def _readable(descriptors: list[int], timeout_s: float | None) -> list[int]:
 
 
 def check_room(groups: Sequence[tuple[WorkerSetup, int]]) -> None:
-    """For so many workers of each setup, all at once. In doubt, one of each is tried out."""
+    """Refuse more workers than the memory holds. In doubt, one of each setup is tried out."""
     usable, most = USABLE_MEMORY * free_memory_bytes(), max(count for _, count in groups)
     if most == 1 or groups[0][0].on_thread:
         return

@@ -68,7 +68,7 @@ class Worker:
         beside: tuple[int, ...],
         one_step: bool,
     ) -> tuple[list[bytes], float]:
-        """Steps until the end or a pause: the vectors, or else how many layers are done."""
+        """Run steps until the end or a pause. Return the vectors, or else the layers done."""
         paused = self._paused
         if not rows and beside and self._setup.inject == "wrong-resume":
             paused[number], paused[beside[0]] = paused[beside[0]], paused[number]
@@ -89,7 +89,7 @@ class Worker:
 
 
 def serve(connection: Connection, setup: WorkerSetup | None = None) -> None:
-    """A process reads its setup from the connection."""
+    """Warm up, and then run each job that comes. A process reads its setup from the connection."""
     descriptor, poll = connection.fileno(), select.poll()
     poll.register(descriptor, select.POLLIN)
     # While a job runs, the only message that can come is a request to pause.

@@ -61,7 +61,7 @@ class Weights:
         return Norm(self.tensor(f"{name}.weight", size), None, epsilon, rms=True)
 
     def refuse_unread_layers(self) -> None:
-        """Heads and buffers may go unread. A layer's weight that does is another model's."""
+        """Refuse a layer's weight that nothing has read. Heads and buffers may go unread."""
         for name in sorted(self._unread):
             if re.search(r"\blayers?\.\d+\..*\.(weight|bias)$", name):
                 raise InputError(
@@ -71,7 +71,7 @@ class Weights:
 
 
 class Config(Struct, kw_only=True):
-    """The fields are config.json's keys, with the defaults of the transformers library."""
+    """An architecture's settings: config.json's keys, with the defaults of transformers."""
 
     PREFIX: ClassVar[str]
     """What a model with a head calls its base model."""
@@ -94,7 +94,7 @@ class Config(Struct, kw_only=True):
 
 
 def rotary_base(parameters: Mapping[str, Any] | None, default: float) -> float:
-    """From `rope_parameters`, which newer files have in place of a bare number."""
+    """Read the rotary base from `rope_parameters`, which newer files have for a bare number."""
     rest = dict(parameters or {})
     base = rest.pop("rope_theta", default)
     for key, value in rest.items():

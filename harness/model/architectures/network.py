@@ -94,7 +94,7 @@ class Network:
     final_norm: Norm | None = None
 
     def for_length(self, length: int) -> "Network":
-        """Rotary positions come from no table, so any length will do."""
+        """Return the network for texts of this length. Rotary positions allow any."""
         if self.positions is None and self.distance_bias is None:
             return replace(self, max_length=length)
         return self

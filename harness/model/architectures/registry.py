@@ -30,7 +30,7 @@ _NEVER_SUPPORTED = ("quantization_config", "rope_scaling", "pruned_heads")
 
 
 def parse_config(document: Mapping[str, Any]) -> Config:
-    """Raises `UnknownArchitecture` unless a description computes what transformers would."""
+    """Parse config.json. Raise `UnknownArchitecture` unless we compute what transformers does."""
     model_type = document.get("model_type")
     if (kind := ARCHITECTURES.get(str(model_type))) is None:
         raise UnknownArchitecture(

@@ -25,7 +25,7 @@ Input = TypeVar("Input")
 
 
 class Origin(Protocol):
-    """A user's code."""
+    """Where a user's engine comes from, so that a worker can open it again."""
 
     is_object: bool
 
@@ -57,32 +57,32 @@ class Engine(Generic[Input]):
         self.model, self.threads = model, threads
 
     def run(self, inputs: list[Input], layout: Layout) -> Floats:
-        """One call of the model: a finished float32 vector for each input, in their order."""
+        """Call the model once. Return a finished float32 vector for each input, in order."""
         raise NotImplementedError
 
     def row(self, tokens: "Tokens") -> bytes:
-        """What a worker is sent for a text."""
+        """Turn a text's tokens into the bytes that a worker is sent."""
         return tokens.kept_text().encode() if self.takes_texts else tokens.ids.tobytes()
 
     def input(self, row: bytes) -> Input:
-        """What `run` takes for that row, or for a start of it, which `--inject truncate` sends."""
+        """Turn a row into what `run` takes. Under `--inject truncate` the row is cut short."""
         return cast(
             Input, row.decode(errors="ignore") if self.takes_texts else np.frombuffer(row, np.int32)
         )
 
     @property
     def applies_manifest(self) -> bool:
-        """It runs the manifest's model, with its prompts, and ends in `model.pooler`."""
+        """Whether it runs the manifest's model, with its prompts, and ends in `model.pooler`."""
         return not self.takes_texts
 
     @property
     def foreign(self) -> bool:
-        """It may hang, exit, wait or start threads. So it runs in workers alone, and is watched."""
+        """Whether it may hang, exit, wait or start threads, and so runs only in watched workers."""
         return self.origin is not None
 
     @property
     def most_worker_bytes(self) -> int:
-        """A guess, for a foreign engine: only its worker can show what it needs."""
+        """The memory that a worker needs at most. For a foreign engine it is a guess."""
         known = self.model.most_worker_bytes if self.applies_manifest else 0
         return known + (_LIBRARY_BYTES if self.foreign else 0)
 
@@ -92,7 +92,7 @@ class Engine(Generic[Input]):
             _ = self.model.files
 
     def prepare(self, layout: Layout) -> None:
-        """Once, before any worker starts: build what the layout needs, or refuse it."""
+        """Build what the layout needs, or refuse it. This runs once, before any worker starts."""
         self.require(layout)
 
     def load(self, layout: Layout, in_layers: bool = False) -> None:
@@ -104,7 +104,7 @@ class Engine(Generic[Input]):
         return 0
 
     def begin(self, inputs: list[Input]) -> Pass:
-        """A packed batch that runs a layer at a time, and gives the vectors that `run` does."""
+        """Start a packed batch that runs a layer at a time, and gives the vectors of `run`."""
         raise NotImplementedError
 
     @property
@@ -114,7 +114,7 @@ class Engine(Generic[Input]):
 
     @cached_property
     def versions(self) -> dict[str, str]:
-        """For a result's provenance, and a cost model's key."""
+        """The versions of its code, for a result's provenance and a cost model's key."""
         from importlib.metadata import version  # Slow to import, and no worker needs it.
 
         own = {package: version(package) for package in self.packages}
@@ -123,7 +123,7 @@ class Engine(Generic[Input]):
     @final
     @property
     def why_not_packed(self) -> str | None:
-        """None if it can run this model packed."""
+        """The reason why it cannot run this model packed, or None if it can."""
         if "packed" in self.layouts:
             return self.model.why_not_packed
         return f"engine {self.name} has no packed layout"
@@ -156,7 +156,7 @@ class Engine(Generic[Input]):
 
     @final
     def encode(self, inputs: list[Input], layout: Layout) -> Floats:
-        """A batch in any layout. Under `own`, that is a call for each input."""
+        """Run a batch in any layout. Under `own`, that is a call for each input."""
         ran, run = self.model.layout(layout), self._checked_run if self.origin else self.run
         if layout.kind == "own" and len(inputs) > 1:
             return np.concatenate([run([each], ran) for each in inputs])
@@ -180,7 +180,7 @@ class Engine(Generic[Input]):
         return vectors.copy()  # It may write its next answer into the same memory.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker's copy has nothing loaded."""
+        """Pickle it for a worker, with nothing loaded."""
         return self.origin.open if self.origin else type(self), (self.model, self.threads)
 
 

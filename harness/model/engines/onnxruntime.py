@@ -48,6 +48,6 @@ class OnnxRuntime(Engine[Row]):
 
     @cached_property
     def _steps(self) -> list[PackedSession]:
-        """Each holds its own layer's weights, and all share one arena."""
+        """A session for each step. Each holds its own layer's weights, and all share one arena."""
         paths, manifest = steps_in(self.model.packed_graphs()), self.model.manifest
         return [PackedSession(path, manifest, self.threads, shared=True) for path in paths]

@@ -20,7 +20,7 @@ ENGINES = {
 def open_engine(
     model: Model, threads: int | None = None, spec: EngineSpec = DEFAULT_ENGINE
 ) -> Engine[Any]:
-    """`threads` overrides the manifest's."""
+    """Make the engine that `spec` names, for a model. `threads` overrides the manifest's."""
     name, threads = engine_name(spec), threads or model.manifest.threads
     if name in ENGINES:
         engine: Engine[Any] = resolve_name(ENGINES[name])(model, threads)

@@ -45,7 +45,7 @@ _PROBES = (
 
 
 class SentenceTransformers(Engine[tuple[str, str]]):
-    """An input is a text and its prompt."""
+    """The engine `sentence-transformers`. An input is a text and its prompt."""
 
     name = "sentence-transformers"
     packages = ("sentence-transformers", "transformers", "torch")

@@ -101,7 +101,7 @@ class UsersCode:
             raise InputError(f"--engine {self.name}: {failure}") from error
 
     def __getstate__(self) -> dict[str, Any]:
-        """An object travels as bytes, which only a worker unpacks."""
+        """Pickle it with its object as bytes, which only a worker unpacks."""
         if self.is_object and not self._pickle:
             try:
                 self._pickle = pickled(self._object)
@@ -142,7 +142,7 @@ class Function(Engine[str]):
 
 
 def _plain_state(value: Any) -> str:
-    """Its line, and the numbers and strings that it holds."""
+    """Describe a callable by its line, and the numbers and strings that it holds."""
     held = [getattr(getattr(value, "__code__", None), "co_firstlineno", 0)]
     for cell in getattr(value, "__closure__", None) or ():
         with suppress(ValueError):
@@ -154,7 +154,7 @@ def _plain_state(value: Any) -> str:
 
 
 def module_file(name: str, folders: list[str] | None = None) -> Path | None:
-    """Without importing it, or the packages that it is in."""
+    """Find a module's file, without importing it or the packages that it is in."""
     top, *inner = name.split(".")
     with suppress(ImportError, ValueError):
         spec = find_spec(top) if folders is None else PathFinder.find_spec(top, folders)
@@ -192,13 +192,13 @@ def versions_behind(file: Path, module: str = "") -> dict[str, str]:
 
 
 def _nodes(file: Path) -> Iterator[ast.AST]:
-    """None of a file that is not Python. Loading it will say what is wrong."""
+    """Walk a file's syntax tree. A file that is not Python has none; loading it will say why."""
     with suppress(SyntaxError, ValueError, OSError):
         yield from ast.walk(ast.parse(file.read_bytes()))
 
 
 def _imports(file: Path) -> Iterator[tuple[str, Path | None]]:
-    """What may be a module's name, with its folder if the import is relative."""
+    """List what a file may import: each name, with its folder if the import is relative."""
     for node in _nodes(file):
         if isinstance(node, ast.Import):
             yield from ((alias.name, None) for alias in node.names)

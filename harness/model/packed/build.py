@@ -31,7 +31,7 @@ Report = Callable[[str], object]
 
 
 def build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
-    """`report` is told each stage."""
+    """Write, check and seal a model's graphs. `report` is told each stage."""
     try:
         _build(manifest, files, report)
     except (UnknownArchitecture, InputError) as error:
@@ -101,7 +101,7 @@ def read_weights(manifest: Manifest, files: ModelFiles) -> Network:
 
 
 def _sample_rows(manifest: Manifest, vocabulary: int) -> Rows:
-    """Short, equal and longest rows. One holds the padding ID, which some models treat apart."""
+    """Draw short, equal and longest rows. One holds the padding ID, a special case for some."""
     draw = np.random.default_rng(0).integers
     lengths = [min(length, manifest.max_length) for length in (9, 2, 33, 9, 1024)]
     rows = [draw(vocabulary, size=length, dtype=np.int32) for length in lengths]

@@ -101,7 +101,7 @@ def stock_graph(manifest: Manifest, files: ModelFiles) -> Path:
 
 
 def refuse_unpackable(manifest: Manifest) -> None:
-    """Where the manifest alone says so."""
+    """Raise `NotPackable` if the manifest alone shows that the model cannot be packed."""
     if manifest.dtype != "float32":
         kind = "already quantised" if manifest.dtype == "int8" else f"in {manifest.dtype}"
         raise NotPackable(manifest, f"its graph is {kind}")
@@ -120,7 +120,7 @@ def prepare_folder(manifest: Manifest, files: ModelFiles) -> None:
 
 
 def seal_of(manifest: Manifest) -> Path:
-    """Manifests that share graphs have a seal each, if they ask for different checks."""
+    """Name a manifest's seal. Those that share graphs but ask for other checks have one each."""
     import onnxruntime
 
     asked = (manifest.max_length, manifest.pooling, manifest.normalize, manifest.tolerance)
@@ -144,7 +144,7 @@ def cache_key(*parts: object) -> str:
 
 
 def _build_in_child(manifest: Manifest, files: ModelFiles) -> None:
-    """Building takes more memory than running, and a process never gives it all back."""
+    """Build the graphs in a child, since a process never gives back all that memory."""
     # Deriving from an ONNX file may be only a look at whether the model can be packed.
     shown, due_s = manifest.config is not None or sys.stderr.isatty(), 0.0
     child = Child("harness.model.packed.build")

@@ -230,7 +230,7 @@ class _NetworkWriter:
         batch: _Batch,
         first_only: bool = False,
     ) -> tuple[str, list[str]]:
-        """Its states; and what enters its attention: states, queries, keys and values.
+        """Write a layer. Return its output, and the states, queries, keys and values within it.
 
         `dense_for` gives the dense layers for inputs with as many rows as a value has.
         """
@@ -298,6 +298,12 @@ class _Span(NamedTuple):
 
 
 class AttentionWriter:
+    """Writes attention, on queries, keys and values that have a row for each token.
+
+    They are cut into rectangles of [texts, length]: one for each run of equally long texts when
+    packed, and a single one when padded.
+    """
+
     def __init__(self, op: GraphWriter, network: Network) -> None:
         self._op = op
         self._max_length = network.max_length
@@ -318,7 +324,7 @@ class AttentionWriter:
         return op("Flatten", op("RotaryEmbedding", line, *waves, num_heads=heads), axis=2)
 
     def share(self, rows: str, attention: Attention) -> str:
-        """Keys or values, with a head for each query's. ONNX Runtime 1.23 pairs them wrongly."""
+        """Repeat keys or values for each query's head. ONNX Runtime 1.23 pairs them wrongly."""
         op, heads, size = self._op, attention.heads, attention.head_size
         if attention.key_heads == heads:
             return rows
@@ -327,7 +333,7 @@ class AttentionWriter:
         return op("Reshape", op("Gather", each_head, shared, axis=1), [-1, heads * size])
 
     def packed(self, whole: list[str], attention: Attention, groups: str, positions: str) -> str:
-        """`groups` has a pair (texts, length) for each run. A lone run is not copied out.
+        """Attend within each text. `groups` has a pair (texts, length) for each run.
 
         Of a lone long text, the queries may be only those at `positions`.
         """
@@ -352,7 +358,7 @@ class AttentionWriter:
         return op.branch(op("Equal", op("Size", groups), 2), one_group, each_group)
 
     def padded(self, whole: list[str], attention: Attention, mask: str) -> str:
-        """`mask` is [texts, length], and true for a text's own tokens."""
+        """Attend over a padded batch. `mask` is [texts, length], and true for real tokens."""
         op = self._op
         padding = op("Unsqueeze", op("Where", mask, SEEN, UNSEEN), [1, 2])
         return self._attend(whole, attention, op("Shape", mask), padding)
@@ -365,7 +371,7 @@ class AttentionWriter:
         padding: str = "",
         skipped: Operand = (0,),
     ) -> str:
-        """One rectangle. `padding` is [texts, 1, 1, length], and is added to the scores."""
+        """Attend over one rectangle. `padding`, [texts, 1, 1, length], is added to the scores."""
         op = self._op
         width = attention.heads * attention.head_size
         cube = op("Concat", op("Gather", shape, [0]), [-1, width], axis=0)
@@ -388,7 +394,7 @@ class AttentionWriter:
     def _in_blocks(
         self, shaped: list[str], attention: Attention, length: str, padding: str, skipped: Operand
     ) -> str:
-        """A few queries at a time, each block with only the keys that it can see.
+        """Attend for a few queries at a time, each block with only the keys that it can see.
 
         The kernel holds all of its scores at once: gigabytes, for a text of 8,192 tokens.
         """

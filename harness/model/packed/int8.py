@@ -35,7 +35,7 @@ _ROOM_OVER_MEDIAN = 2.0
 
 class Int8Layers:
     def __init__(self, op: GraphWriter, rows: str) -> None:
-        """For inputs with as many rows as the value `rows` has."""
+        """Write `int8-per-token` layers, for inputs with as many rows as the value `rows`."""
         self._op = op
         count = op("Shape", rows, end=1)
         self._zeros = {
@@ -69,7 +69,9 @@ class Int8Layers:
         return self._multiply(inner, step, _ACTIVATION_ZERO, block.down)
 
     def _evened(self, states: str, dense: Dense, gains: Floats) -> str:
-        """A few channels of BERT's states would use up each token's whole range.
+        """Multiply, with each channel scaled by its gain and the weights scaled to undo that.
+
+        Otherwise a few channels of BERT's states would use up each token's whole range.
 
         So each channel is multiplied by its gain, and the weights undo that.
         """
@@ -94,12 +96,12 @@ class Int8Layers:
 
 
 def undoing(dense: Dense, gains: Floats) -> Dense:
-    """The same layer, for inputs whose channels have been multiplied by these gains."""
+    """Adapt a layer to inputs whose channels have been multiplied by these gains."""
     return Dense(dense.weight / gains[:, None], dense.bias)
 
 
 def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
-    """Whole numbers and each column's scale, such that no CPU's kernel can overflow.
+    """Round weights to int8, with a scale for each column, so that no kernel can overflow.
 
     Without VNNI, x86 adds the products of rows 2i and 2i + 1 in 16 bits, and clips. An input is
     at most 255, so that is safe if the two weights' sum is within 128: a bound that costs far less
@@ -112,7 +114,7 @@ def quantize_weight(weight: Floats) -> tuple[NDArray[np.int8], Floats]:
 
 
 class Channels(NamedTuple):
-    """Of one value in the graph: each channel's largest magnitude, and its mean."""
+    """The statistics of one value in the graph: each channel's largest magnitude, and its mean."""
 
     peak: Floats
     mean: Floats
@@ -137,7 +139,7 @@ Calibration = Sequence[LayerInputs]
 
 
 def sample_rows(manifest: Manifest, network: Network) -> Rows:
-    """The texts, and some rows of random tokens, which stand for text that is unlike them.
+    """Make the calibration sample: texts, and random tokens that stand for unlike text.
 
     Of the manifest only the tokenizer counts, so that manifests with other prompts share graphs.
     """
@@ -162,7 +164,7 @@ def sample_rows(manifest: Manifest, network: Network) -> Rows:
 
 class CalibratedLayers:
     def __init__(self, op: GraphWriter, rows: str, inputs: LayerInputs) -> None:
-        """For a layer that `fold` returned, and inputs with as many rows as the value `rows`."""
+        """Write a layer that `fold` returned, for inputs with as many rows as `rows` has."""
         self._op, self._inputs, self._per_token = op, inputs, Int8Layers(op, rows)
 
     def project(self, states: str, denses: list[Dense]) -> list[str]:
@@ -178,7 +180,7 @@ class CalibratedLayers:
         return self._per_token.down(op("Mul", inner, *gated) if gated else inner, block)
 
     def _multiply(self, rows: str, channels: Channels, denses: list[Dense]) -> list[str]:
-        """The products share one rounded input. A value beyond its channel's range is clipped."""
+        """Round the input once, and multiply it by each layer. Values out of range are clipped."""
         op, one, zero = self._op, np.float32(1), np.uint8(SIGNED_ZERO)
         if not channels.in_steps:
             gains = _gains(channels)
@@ -194,7 +196,7 @@ class CalibratedLayers:
 
 
 def fold(layer: Layer, inputs: LayerInputs, norm_first: bool) -> tuple[Layer, LayerInputs]:
-    """The same layer in fewer passes: a gain and a bias move into existing weights."""
+    """Move a gain and a bias into a layer's weights, so that it takes fewer passes."""
     attention, block, norm = layer.attention, layer.feed_forward, layer.attention_norm
     if attention.key_heads == attention.heads:  # Each channel of the context has its own value.
         gains, value = _gains(inputs.context), attention.value
@@ -231,7 +233,7 @@ def _in_steps(channels: Channels) -> Channels:
 
 
 def _corrected_bias(dense: Dense, channels: Channels) -> Floats:
-    """It makes up for what rounding the weights does to the mean input."""
+    """Return a bias that makes up for what rounding the weights does to the mean input."""
     whole, scales = quantize_weight(dense.weight)
     lost: Floats = (channels.mean[:, None] * (dense.weight - whole * scales)).sum(axis=0)
     return lost if dense.bias is None else dense.bias + lost

@@ -121,7 +121,7 @@ class GraphWriter:
         return graph, needed
 
     def _external(self, value: NDArray[Any], name: str) -> TensorProto:
-        """Equal weights are stored once, however many graphs use them."""
+        """Write a weight to the weights' file: once, however many graphs use it."""
         data = np.ascontiguousarray(value).data
         digest = hashlib.sha256(data).digest()
         if digest not in self._offsets:

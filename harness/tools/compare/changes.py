@@ -45,7 +45,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Change:
-    """The field names are the keys of `--json`."""
+    """One figure in A and in B. The field names are the keys of `--json`."""
 
     policy: str
     scenario: str
@@ -86,7 +86,7 @@ class Changes:
 
 
 def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence[str]) -> Changes:
-    """With no `objectives`, A's own is judged."""
+    """Judge B against A on the `objectives`, or else on A's own."""
     judged = [Objective.parse(text) for text in objectives or [a.plan.objective]]
     pairs = _pair(
         [info.label for info in a.plan.policies], [info.label for info in b.plan.policies]
@@ -186,7 +186,7 @@ def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: boo
 
 
 def _yardsticks_ns(a: Result, b: Result) -> list[float]:
-    """Each one's median; or nothing, where the two cannot be brought to one speed."""
+    """Return each result's median yardstick time, or nothing if they cannot be compared."""
     times = [[trial.yardstick_ns or 0 for trial in result.trials] for result in (a, b)]
     alike = {(method_of(result), result.provenance.versions.get("numpy")) for result in (a, b)}
     usable = len(alike) == 1 and all(side and all(side) for side in times)
@@ -194,7 +194,7 @@ def _yardsticks_ns(a: Result, b: Result) -> list[float]:
 
 
 def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list[tuple[int, int]]:
-    """By name. Failing that, two lone entries pair up; with `by_place`, lists of one length."""
+    """Pair entries by name. Failing that, pair lone ones, or with `by_place` equally long lists."""
     named = [(place, b.index(name)) for place, name in enumerate(a) if name in b]
     alike = len(a) == len(b) and (by_place or len(a) == 1)
     return named or [(place, place) for place in range(len(a)) if alike]
@@ -253,7 +253,7 @@ def _centre(values: list[float]) -> float:
 
 
 def _without_ratio(change: Change) -> Change:
-    """From or to zero, `LEAST_SHARE` gives the right standing, but a ratio that means nothing."""
+    """Drop the ratio of a change from or to zero: its standing holds, but no ratio does."""
     note = change.note if change.standing == "open" else None
     return replace(change, ratio=None, interval=None, note=note)
 
@@ -307,7 +307,7 @@ def _capacity_of(result: Result, policy: int) -> PolicyCapacity | None:
 def _capacity(
     label: str, a: PolicyCapacity | None, b: PolicyCapacity | None, threshold: float
 ) -> list[Change]:
-    """Its interval spans the two results' ranges. Here lower is worse."""
+    """Compare two capacities. The interval spans both ranges, and lower is worse."""
     if a is None or b is None:
         return []
     rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
@@ -326,7 +326,12 @@ def _capacity(
 
 
 def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
-    """Its latencies and encoder time are corrected. Nothing else of it should be read."""
+    """Correct a run's latencies and encoder time, and nothing else, to another yardstick time.
+
+    A queue magnifies a change of speed, so dividing its latencies would not do. The same batches
+    run again on paper, each for its scaled time. At another speed a policy would also have formed
+    other batches, so this is exact only for one that serves requests one by one, in order.
+    """
     trial, arrival_ns, info = run.trial, run.scenario.arrival_ns, plan.policies[run.trial.policy]
     assert trial.yardstick_ns and trial.batches is not None
     factor, end_ns = yardstick_ns / trial.yardstick_ns, list(trial.end_ns)
@@ -357,7 +362,7 @@ def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
 
 
 def _run_again(steps: list[tuple[float, int, float, int]]) -> dict[int, float]:
-    """When each batch ends. Of the steps that are ready, the one that really ran first goes."""
+    """Work out when each batch ends. Of the ready steps, the one that really ran first goes."""
     coming, ready = sorted(steps, reverse=True), list[tuple[int, float, int]]()
     now_ns, ends_ns = 0.0, {}
     while coming or ready:

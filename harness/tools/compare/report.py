@@ -86,7 +86,7 @@ def _by_figures(found: Changes) -> str:
 
 
 def _difference(difference: Difference) -> list[str]:
-    """Long values, such as digests, are cut to the part where they begin to differ."""
+    """Make a difference's row. Long values, such as digests, are cut to where they differ."""
     values = [difference.a or NOTHING, difference.b or NOTHING]
     if max(map(len, values)) > _LONGEST_VALUE:
         alike = takewhile(lambda pair: pair[0] == pair[1], zip(*values, strict=False))

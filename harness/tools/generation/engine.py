@@ -37,6 +37,8 @@ from harness.tools.generation.traffic import (
 
 @dataclass(frozen=True)
 class Decoder:
+    """A simulated server: its policy, its slots and its settings."""
+
     policy: PolicyName
     max_batch: int
     settings: ServerSettings
@@ -291,13 +293,15 @@ class _Continuous(_Device):
 
 @dataclass(frozen=True)
 class Ceiling:
+    """The most that a server can deliver."""
+
     requests_per_s: float
     tokens_per_s: float
     """Useful ones."""
 
 
 def capacity(server: Decoder, offer: OfferedTraffic) -> Ceiling:
-    """Exact while the slots are the only limit; an upper bound once a token budget binds."""
+    """Work out a server's capacity. It is exact for slots, and an upper bound under a budget."""
     cost = server.settings
     jobs = [job for job in offer.jobs if can_fit(job, cost)]
     if not jobs:
@@ -335,6 +339,7 @@ def _expected_longest(weights: dict[int, float], draws: int) -> float:
 
 
 def simulate(server: Decoder, offer: OfferedTraffic) -> tuple[Row, list[Attempt]]:
+    """Simulate one run, and sum it up over all offered requests."""
     clients = Clients(offer.jobs, server.settings)
     steps = busy_ns = end_ns = computed = longest_ns = 0
     for stretch in serve(server, clients):
@@ -413,7 +418,7 @@ def make_timeline(row: Row, attempts: Iterable[Attempt], unit: Literal["ms", "st
 
 
 def _latencies(clients: Clients, requests: Sequence[int]) -> Latencies:
-    """From a request's first arrival, however often it was retried."""
+    """Sum up these requests' latencies, each from its first arrival, however often retried."""
     answers = [clients.answers.get(request) for request in requests]
     return Latencies(
         _times(map(_ttft_ns, answers)),

@@ -46,7 +46,7 @@ class TrafficInfo(Struct, frozen=True, kw_only=True):
 
 
 class Latencies(Struct, frozen=True):
-    """Of some of a row's requests."""
+    """The latencies of some of a row's requests."""
 
     ttft_ms: Spread
     latency_ms: Spread
@@ -139,7 +139,7 @@ class PublishedFigure(Struct, frozen=True, kw_only=True):
 
 
 class GenerationResult(Struct, frozen=True, kw_only=True):
-    """`generation simulate` fills `rows`; `generation steps` fills `outputs` and `steps`."""
+    """A stored simulation. `simulate` fills `rows`, and `steps` fills `outputs` and `steps`."""
 
     format: int = 1
     kind: str = "generation"

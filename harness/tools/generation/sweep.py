@@ -74,7 +74,7 @@ PRECISION = 1.01
 def plan_servers(
     settings: ServerSettings, policies: Sequence[str] = (), max_batches: Sequence[int] = ()
 ) -> list[Decoder]:
-    """With `long_above`, each batching server comes twice: without pools, then with them."""
+    """List the servers to simulate. With `long_above`, each that batches also comes with pools."""
     _check(settings)
     for size in max_batches:
         check_range("--max-batch", size, 1, 1e9)
@@ -185,7 +185,7 @@ def _best_of_each_policy(rows: list[Row]) -> list[str]:
 def _beside_the_study(
     servers: Sequence[Decoder], traffic: Traffic, rows: list[Row]
 ) -> list[PublishedFigure]:
-    """Empty unless this sweep is the study's; then its other static batcher is run too."""
+    """Compare with the study, if this sweep is the study's. Its other static batcher runs too."""
     looks_ahead = servers[0].settings.as_published
     settings = ServerSettings(as_published=looks_ahead)
     if traffic != plan_traffic() or not set(plan_servers(settings)) <= set(servers):
@@ -232,7 +232,7 @@ def highest_rate(
 
 
 def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[PublishedFigure]:
-    """Both are the rows of the whole study."""
+    """Set the published figures beside ours, from the whole study's rows under each batcher."""
 
     def beside(
         label: str, runs: set[_Run], measure: str, unit: str, printed: str
@@ -266,6 +266,6 @@ def compare(as_published: Sequence[Row], causal: Sequence[Row]) -> list[Publishe
 
 
 def agrees(ours: float, printed: str) -> bool:
-    """Within 3% of a printed figure, or within half of its last digit."""
+    """Whether ours is within 3% of a printed figure, or within half of its last digit."""
     rounding = 0.5 / 10.0 ** len(printed.partition(".")[2])
     return abs(ours - float(printed)) <= max(rounding, TOLERANCE * float(printed))

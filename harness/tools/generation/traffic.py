@@ -66,7 +66,7 @@ class Clients:
     """Hands the server its attempts in order of time, and keeps each job's answer."""
 
     def __init__(self, jobs: Sequence[Prompt], settings: ServerSettings) -> None:
-        """`jobs` are in order of arrival."""
+        """Take the `jobs` in order of arrival."""
         self.jobs = jobs
         self.attempts: list[Attempt] = []
         self.answers: dict[int, Attempt] = {}
@@ -188,7 +188,7 @@ def plan_traffic(
     prompts: str | None = None,
     remark: Callable[[str], None] = lambda sentence: None,
 ) -> Traffic:
-    """From the flags of the same names. With none, it is the study's traffic."""
+    """Plan the traffic from the flags of the same names. With none, it is the study's."""
     for rate in rates:
         check_range("--rate", rate, 1e-6, 1e9)
     for seed in seeds:

@@ -31,7 +31,7 @@ _OUTPUT_KEYS = ("generatedtokens", "outputlength", "responsetokens", "completion
 
 
 def _timed(*stems: str) -> list[str]:
-    """The names with and without a unit."""
+    """List these column names with and without each unit."""
     return [stem + word for stem in stems for word in ("", *_UNIT_OF_WORD)]
 
 
@@ -123,7 +123,7 @@ def find_column(table: Table, given: LogOptions, role: str, *ranks: Sequence[str
 
 
 def content_columns(table: Table, given: LogOptions) -> tuple[str | None, str | None]:
-    """The texts and the lengths. Whoever names one of the two gets no guess at the other."""
+    """Find the columns of texts and lengths. If the user names one, the other is not guessed."""
     if given.length_column or given.text_column:
         return find_column(table, given, "text", []), find_column(table, given, "length", [])
     length = find_column(table, given, "length")

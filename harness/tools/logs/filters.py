@@ -26,7 +26,7 @@ ROWS_PER_SIFT = 2 * ROWS_PER_STEP
 
 @dataclass
 class _Condition:
-    """On one column. Any of its values will do, and none of its exceptions."""
+    """A `--where` on one column. Any of its values will do, and none of its exceptions."""
 
     name: str
     values: set[str] = field(default_factory=set)
@@ -41,7 +41,7 @@ class _Condition:
 
 
 class RowFilter:
-    """Sees a file step by step, and keeps count of what it leaves out."""
+    """Picks a log's requests step by step, and keeps count of what it leaves out."""
 
     def __init__(self, given: LogOptions, times_alone: bool) -> None:
         self.conditions: dict[str, _Condition] = {}
@@ -75,7 +75,7 @@ class RowFilter:
         return step
 
     def requests(self, table: Table) -> Table:
-        """A log has other events, and no length for a call that failed. A trace has neither."""
+        """Keep the rows with a time and contents. A log may have others; a trace may not."""
         time = find_clock(table, self._given).key
         if time and time != NATIVE_TIME and not table.separator and None in table.columns[time]:
             timed = [cell is not None for cell in table.columns[time]]
@@ -128,7 +128,7 @@ class RowFilter:
         )
 
     def check(self, table: Table) -> None:
-        """Once reading has ended: each condition's column must exist, and some row must be left."""
+        """Check, after the last row, that each condition's column exists and some row is left."""
         for condition in self.conditions.values():
             table.find(condition.name, "--where")
         if self._empty and not table:
@@ -176,7 +176,7 @@ class RowFilter:
 
 
 def _spelled(cell: object) -> str:
-    """As a user would type it: 200, true, or nothing for an empty cell."""
+    """Spell a cell as a user would type it: 200, true, or nothing for an empty one."""
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
     return "" if cell is None else str(cell).lower() if type(cell) is bool else str(cell).strip()
@@ -237,6 +237,8 @@ class Window:
 
 @dataclass
 class WindowFilter:
+    """Lets go of the rows outside a window while a log is read, to bound the memory."""
+
     window: Window
     margin_ns: int
     """How far a time may still move after this filter has seen it."""

@@ -77,7 +77,7 @@ def log_steps(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[S
 
 
 def _records(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Records] | None:
-    """None if the log is a table with a header."""
+    """Read a log's records. None if the log is a table with a header."""
     query, lines, inner = table.query, whole_lines(pieces, table.path), list(unwrap(top))
     if query.pattern:
         chosen = users_format(query.pattern)
@@ -113,7 +113,7 @@ class _JournalLine(msgspec.Struct):
 
 
 def unwrap(lines: Iterable[str]) -> Iterator[str]:
-    """A line for each line, so that their numbers hold.
+    """Strip the envelopes of Docker, Kubernetes and journald, and keep the lines' numbers.
 
     Runtimes cut a long line into parts. It comes whole at the last one, and the others are blank.
     """
@@ -251,7 +251,7 @@ def pattern_records(table: Table, chosen: LineFormat, lines: Iterator[str]) -> I
 
 
 def _fields(text: str) -> dict[str, str | None]:
-    """The first two nameless values in quotes are those of the combined format."""
+    """Parse an access log's added fields. The first two in quotes are the combined format's."""
     extras = (f"extra{number}" for number in count(1))
     in_quotes = chain(["referer", "user_agent"], extras)
     row = {}
@@ -297,7 +297,7 @@ def _objects(value: object) -> list[Record]:
 
 
 def _attributes(owner: Record) -> Record:
-    """OTLP wraps each value in an object that names its type."""
+    """Unwrap OTLP's attributes, each of which is in an object that names its type."""
     return {
         str(each.get("key")): next(iter(_object(each.get("value")).values()), None)
         for each in _objects(owner.get("attributes"))
@@ -305,7 +305,7 @@ def _attributes(owner: Record) -> Record:
 
 
 def _span_row(attributes: Record, own: Record) -> Record:
-    """Only the attributes with a namespace: a bare `id` or `time` is not the request's."""
+    """Make a span's row, of the attributes with a namespace: a bare `id` is not the request's."""
     row = {name: value for name, value in attributes.items() if "." in name}
     return row | own | {OPERATION: row.get(OPERATION) or _operation(row, own["name"])}
 
@@ -316,7 +316,7 @@ def _lineage(trace: object, span: object, parent: object) -> Record:
 
 
 def _operation(row: Record, span_name: object) -> str | None:
-    """For instrumentation from before the operation's name was required.
+    """Infer a span's operation, for instrumentation from before its name was required.
 
     A chat that failed or was streamed has no usage at all, so a lack of output shows nothing.
     """
@@ -340,7 +340,7 @@ def _otlp_spans(record: Record) -> Iterator[Record]:
 
 
 def _console_span(record: Record) -> Iterator[Record]:
-    """As the Python SDK's console exporter prints one."""
+    """Read a span as the Python SDK's console exporter prints it."""
     shared = _object(_object(record.get("resource")).get("attributes"))
     own = {"name": record.get("name"), "start_time": record.get("start_time")}
     context = _object(record.get("context"))
@@ -349,7 +349,7 @@ def _console_span(record: Record) -> Iterator[Record]:
 
 
 def _batch_row(record: Record) -> Iterator[Record]:
-    """A request has its inputs. An answer has only their number and their tokens in all."""
+    """Read a line of an OpenAI batch. An answer has only its inputs' number and total tokens."""
     row = record | {"id": record.get("custom_id")}
     if "body" in record:
         yield row | {"input": _object(record["body"]).get("input")}

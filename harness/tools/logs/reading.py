@@ -86,7 +86,7 @@ def read_trace(
     around: Window | None = None,
     seed: int = 0,
 ) -> Trace:
-    """With `times_alone`, the caller has its own lengths or texts, and the file's are not read.
+    """Read a log as a trace. With `times_alone`, its texts and lengths are not read.
 
     With `around`, requests that this window does not need may be missing. `seed` is for spreading.
     """
@@ -151,7 +151,7 @@ def _read_rows(
 
 
 def _metas(step: Table) -> Iterable[TraceMeta]:
-    """It may ride on any row, so that a trace survives being sorted by other tools."""
+    """Find what a trace says of itself. It may be on any row, since other tools sort traces."""
     for row, cell in enumerate(step.columns.get("meta", ())):
         if isinstance(cell, dict) and isinstance(cell.get("format"), int):
             if cell["format"] > FORMAT:
@@ -283,7 +283,7 @@ def import_trace(
 
 
 def cut(trace: Trace, window: Window) -> Trace:
-    """A window that starts later than the trace is moved to time zero."""
+    """Keep the requests in a window. One that starts later than the trace is moved to time zero."""
     settings = [f"{key}={value:.10g}" for key, value in vars(window).items() if value is not None]
     if not settings:
         return trace
@@ -301,7 +301,7 @@ def cut(trace: Trace, window: Window) -> Trace:
 
 
 def speed_up(trace: Trace, load: float) -> Trace:
-    """Deadlines and cancellations stay: a caller is no less patient in a busy hour."""
+    """Scale the arrival times. Deadlines stay: a caller is no less patient in a busy hour."""
     if trace.requests[-1].arrival_ns / load > MAX_TIME_NS:
         raise InputError("the trace would last over ten years. Raise --rate or --load.")
     requests = tuple(
@@ -312,7 +312,7 @@ def speed_up(trace: Trace, load: float) -> Trace:
 
 
 def strip_texts(trace: Trace, counter: TokenCounter) -> Trace:
-    """Lengths in place of texts. The digest of a corpus goes too, since it could identify one."""
+    """Replace texts with their lengths. A corpus's digest goes too, as it could identify one."""
     if all(each.text is None for each in trace.requests):
         return trace
     requests = []

@@ -122,7 +122,7 @@ def read_arrivals(
 
 
 def rough_arrivals_ns(table: Table, given: LogOptions) -> list[int]:
-    """From an arbitrary start, before any spreading, and with no warnings."""
+    """Read the arrivals from an arbitrary start, before any spreading, and with no warnings."""
     clock = find_clock(table, given)
     times_ns = stamps_ns(table, clock.key, given)[0] if clock.key else [0] * len(table)
     if clock.duration:
@@ -137,7 +137,7 @@ def check_span(table: Table, key: str, times_ns: list[Any], remedy: str) -> None
 
 
 def _durations_ns(table: Table, key: str, given: LogOptions) -> list[int]:
-    """Cells such as 1.5ms or 1m2s have units of their own. Plain numbers have the column's."""
+    """Read durations. Cells such as 1m2s have their own units, and numbers the column's."""
     cells = [None if cell in _NO_DURATION else cell for cell in table.columns[key]]
     spelled = [isinstance(cell, str) and _WITH_UNITS.fullmatch(cell) for cell in cells]
     plain = [None if found else cell for cell, found in zip(cells, spelled, strict=True)]
@@ -175,7 +175,7 @@ def _by_time(times_ns: list[int], calls: list[str | None]) -> dict[int, dict[obj
 
 
 def _spread(times_ns: list[int], calls: list[str | None], tick_ns: int, seed: int) -> list[int]:
-    """Evenly at random, as Poisson arrivals are. Rows keep their order, and calls stay whole."""
+    """Spread times at random within their tick. Rows keep their order, and calls stay whole."""
     spread, first_ns = list(times_ns), min(times_ns)
     for time_ns, rows_by_call in _by_time(times_ns, calls).items():
         # A generator for each tick, so that a window's arrivals are those of the whole log.
@@ -188,7 +188,7 @@ def _spread(times_ns: list[int], calls: list[str | None], tick_ns: int, seed: in
 
 
 def _warn_if_ends(table: Table, key: str, times_ns: list[int]) -> None:
-    """The time column is not known to mark the start, and no duration was subtracted."""
+    """Warn if the times may mark the requests' ends, since no duration was subtracted."""
     # Lines are written as requests end, so times that often go back a little are starts.
     steps_back = sum(0 < one - then < 60 * NS_PER_S for one, then in pairwise(times_ns[:1000]))
     shuffled = steps_back >= 3 and 0.1 < steps_back / len(times_ns[:1000]) < 0.5
@@ -227,7 +227,7 @@ class Clock:
 
 
 def find_clock(table: Table, given: LogOptions) -> Clock:
-    """The choice holds while the file has the same columns, whichever rows are at hand."""
+    """Choose the columns of times and durations. The choice holds until the columns change."""
     if (columns := tuple(table.columns)) in table.settled:
         clock: Clock = table.settled[columns]
         return clock
@@ -288,7 +288,7 @@ def stamps_ns(table: Table, key: str, given: LogOptions) -> tuple[list[int], str
 
 
 def _time_column(table: Table, given: LogOptions, samples: dict[str, _Sample]) -> str | None:
-    """A request's start if the log has it, or its end if the user gives a duration."""
+    """Choose the column of starts if there is one, or of ends if the user gives a duration."""
     starts = [([NATIVE_TIME], ()), (START_KEYS, _MAYBE_STARTS)]
     stamps = [(STAMP_KEYS, _NGINX_TIMES), *(([key], ()) for key in (*_NGINX_TIMES, "date"))]
     ends = [(END_KEYS, ())]
@@ -304,7 +304,7 @@ def _time_column(table: Table, given: LogOptions, samples: dict[str, _Sample]) -
 
 
 def _sample(table: Table, key: str, given: LogOptions) -> _Sample:
-    """Empty unless the column holds dates or epoch times, which alone can be compared."""
+    """Read a column's first times. Empty unless they are dates or epochs, which can be compared."""
     rows = [row for row, cell in enumerate(table.columns[key][:1000]) if cell is not None]
     with suppress(InputError):
         found = (
@@ -324,14 +324,14 @@ def _beats(one: _Sample, other: _Sample, given: LogOptions) -> bool:
 
 
 def _precedes(one: _Sample, other: _Sample) -> bool:
-    """By more than the rounding of either explains."""
+    """Whether one column's times are earlier, by more than the rounding of either explains."""
     if not (gaps := _gaps(one, other)):
         return False
     return min(gaps) > -_tick_ns(other) and max(gaps) >= _tick_ns(one)
 
 
 def _gaps(one: _Sample, other: _Sample) -> list[int]:
-    """Empty if the two cannot be times of the same calls."""
+    """Subtract two columns' times. Empty if they cannot be times of the same calls."""
     gaps = [other[row] - one[row] for row in one.keys() & other.keys()]
     return gaps if all(abs(gap) < _LONGEST_CALL_NS for gap in gaps) else []
 
@@ -390,7 +390,7 @@ def _minute_s(minute: str, half: str, zone: str) -> int:
 
 
 def _offset_s(zone: str) -> int | None:
-    """None for a name such as CST, which several zones share."""
+    """Return a zone's offset. None for a name such as CST, which several zones share."""
     if (plain := re.sub("^(Z|UTC|GMT)", "", zone))[:1].isalpha():
         return None
     offset = time.fromisoformat(f"00:00{plain}").utcoffset()
@@ -400,7 +400,7 @@ def _offset_s(zone: str) -> int | None:
 def _midnights_ns(
     table: Table, key: str, day_rows: dict[str, int], given: DateOrder | None
 ) -> dict[int, int]:
-    """By the first row of each day, under the one order of day and month that suits them all."""
+    """Date each day's first row, under the one order of day and month that suits them all."""
     readings = {
         order: {row: _midnight_ns(day, order, bool(given)) for day, row in day_rows.items()}
         for order in ([given] if given else _ORDERS)
@@ -422,7 +422,7 @@ def _midnights_ns(
 
 
 def _midnight_ns(day: str, order: str, given: bool) -> int:
-    """Negative if it is no clear date. With dots, the day is first unless the user says not."""
+    """Parse a day; negative if it is unclear. With dots, the day is first unless `given`."""
     parts = re.findall(r"\d+|(?<![^\W\d])[^\W\d_]{1,3}", _FILLER.sub(" ", day.lower()))
     ordered = _ORDERS["day-first" if "." in day and not given else order]
     # In 24-01-31, the year may come first or last.

@@ -65,7 +65,7 @@ def infer(
     given: Mapping[str, object] = {},
     any_architecture: bool = False,
 ) -> Inferred:
-    """`given` holds flags, by manifest key."""
+    """Infer a manifest from a model's files. `given` holds flags, by manifest key."""
     flags = {key: Setting(value, "given") for key, value in given.items() if value is not None}
     own = Pipeline(source)
     refuse_other_tasks(own)
@@ -124,7 +124,7 @@ def infer(
 
 
 def _stated(own: Pipeline, chosen: str | None, is_export: bool) -> tuple[Pipeline, list[str]]:
-    """An export drops sentence-transformers' files, so they may have to come from its origin."""
+    """Find sentence-transformers' files. An export drops them, so its origin may have them."""
     if chosen is not None:
         note = f"Pooling, length and prefix were looked up in {chosen}."
         return Pipeline(open_source(chosen)), [note]
@@ -145,7 +145,7 @@ def _stated(own: Pipeline, chosen: str | None, is_export: bool) -> tuple[Pipelin
 def _pooling(
     found: ModelSettings, stated: Pipeline, graph: GraphFacts | None, given: Setting | None
 ) -> tuple[Setting, list[DenseStep]]:
-    """A graph's own pooling is taken where we could not do the same, or nothing states another."""
+    """Choose the pooling. A graph's own is taken if we cannot match it, or no other is stated."""
     if given and given.value == "none":
         return given, []
     in_graph = Setting("none", "the graph pools")

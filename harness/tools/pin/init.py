@@ -110,7 +110,7 @@ def pin(
 
 
 def parse_prompts(flags: list[str]) -> dict[str, str]:
-    """From --prompt NAME=TEXT."""
+    """Parse the values of --prompt NAME=TEXT."""
     prompts: dict[str, str] = {}
     for flag in flags:
         name, equals, text = flag.partition("=")
@@ -123,7 +123,7 @@ def parse_prompts(flags: list[str]) -> dict[str, str]:
 
 
 def _try_vectors(manifest: Manifest, name: str) -> tuple[int, float]:
-    """The vectors' size, and how far a padded batch is from one by one."""
+    """Run the model. Return its vectors' size, and how far a batch is from one by one."""
     model = Model(manifest)
     tokenizer, engine = model.tokenizer, open_engine(model, spec=name)
     longest = min(manifest.max_length, _LONGEST_TRIAL)
@@ -139,7 +139,7 @@ def _try_vectors(manifest: Manifest, name: str) -> tuple[int, float]:
 
 
 def as_toml(inferred: Inferred, folder: Path) -> bytes:
-    """Local files are named from `folder`, where the manifest will lie."""
+    """Write a manifest as TOML. Local files are named from `folder`, where it will lie."""
     manifest = inferred.manifest
     parts = [_comment(f" that {assumption}") for assumption in inferred.assumptions]
     parts += [tomli_w.dumps({"format": FORMAT, "name": manifest.name}), "\n"]
@@ -182,7 +182,7 @@ def int8_note(manifest: Manifest) -> str:
 
 
 def manifest_of(repository: str, any_architecture: bool = False) -> Path:
-    """The repository's manifest. Only the first use needs the network."""
+    """Return a repository's manifest, pinned at its first use, which alone needs the network."""
     path = _path_of(repository)
     if not path.is_file():
         _pin(repository, path, any_architecture)
@@ -226,7 +226,7 @@ def _pin(repository: str, path: Path, any_architecture: bool) -> None:
 
 @cache
 def _repeat_assumptions(repository: str, path: Path) -> None:
-    """Once in each process: its comments are its assumptions, and nobody reads them in a cache."""
+    """Print a cached manifest's assumptions, once a process: nobody reads comments in a cache."""
     for line in _assumptions(path):
         if not (line.startswith("Assumed prefix:") and read_manifest(path).needs_prompt_name):
             print(f"{repository}: {line}", file=sys.stderr)

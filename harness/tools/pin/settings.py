@@ -80,7 +80,10 @@ class _TokenizerConfig(Struct):
 
 
 class ModelSettings:
-    """`own` has the weights. `stated` has sentence-transformers' files, and is often the same."""
+    """Reads each setting from a model's files.
+
+    `own` has the weights. `stated` has sentence-transformers' files, and is often the same.
+    """
 
     def __init__(self, own: Pipeline, stated: Pipeline, tokenizer_file: str) -> None:
         self._own, self._stated, self._tokenizer_file = own, stated, tokenizer_file
@@ -197,7 +200,7 @@ class ModelSettings:
         return list(found.values())
 
     def pad_id(self) -> Setting:
-        """The tokenizer's word comes first: multilingual MiniLM pads with 1, its config says 0."""
+        """Find the padding ID, the tokenizer's first: multilingual MiniLM's config is wrong."""
         named = _tokenizer_config(self._own).pad_token
         content = named.content if isinstance(named, _Token) else named
         for token in self._tokenizer.added_tokens:
@@ -219,14 +222,14 @@ class ModelSettings:
 
     @property
     def is_rotary(self) -> bool:
-        """It has no table of positions, so `position_limit` is only a default."""
+        """Whether it has no table of positions, so that `position_limit` is only a default."""
         config = self._config
         named = config.rope_theta or config.rope_parameters or config.rotary_emb_base
         return bool(named) or config.model_type in _ROTARY_FAMILIES
 
     @property
     def wraps_in_chat(self) -> bool:
-        """With no modules.json, sentence-transformers puts each text into any chat template."""
+        """Whether sentence-transformers would wrap each text in the model's chat template."""
         files = self._stated.source.files
         template = _tokenizer_config(self._stated).chat_template or "chat_template.jinja" in files
         return bool(template) and "modules.json" not in files
@@ -267,7 +270,7 @@ def named_origin(own: Pipeline) -> str | None:
 
 
 def refuse_other_tasks(own: Pipeline) -> None:
-    """A reranker's or classifier's states can be pooled, but were never trained to be compared."""
+    """Refuse a reranker or a classifier, whose states were never trained to be compared."""
     source = own.source
     heads = [name for name in _config(own).architectures or () if name.endswith(_SCORING_HEADS)]
     if own.model.model_type != "SentenceTransformer":

@@ -99,7 +99,7 @@ class ModelSource:
         return path
 
     def text(self, file: str) -> str:
-        """Empty for a file that is not there."""
+        """Read a file's text, which is empty if the file is not there."""
         return self.path(file).read_text("utf-8-sig", "replace") if file in self.files else ""
 
     def read(self, file: str, kind: Any) -> Any:
@@ -241,6 +241,8 @@ class Unsupported(InputError):
 
 
 class Pipeline:
+    """The steps that sentence-transformers takes for a model, read from the files it saves."""
+
     def __init__(self, source: ModelSource) -> None:
         self.source = source
         lone = [_Module("sentence_transformers.Pooling", "1_Pooling")]
@@ -253,7 +255,7 @@ class Pipeline:
         return any(module.kind == kind for module in self._modules)
 
     def transformer_file(self, name: str) -> str:
-        """Older models keep the transformer's files in a folder, such as 0_Transformer."""
+        """Find one of the transformer's files, which may be in a folder such as 0_Transformer."""
         files = (module.file(name) for module in self._modules if module.kind == "Transformer")
         return next((file for file in files if file in self.source.files), name)
 
@@ -279,7 +281,7 @@ class Pipeline:
         return file, mode, bool(config.get("include_prompt", True))
 
     def dense_steps(self) -> list[DenseStep]:
-        """Raises `Unsupported` unless the modules are ones that we have, in the usual order."""
+        """List the Dense modules. Raise `Unsupported` for other modules, or another order."""
         expected, steps = ["Transformer", "Pooling", "Dense", "Normalize"], []
         for module in self._modules:
             if module.kind == "Dropout":  # It does nothing outside training.

@@ -51,7 +51,7 @@ def rank(
     relevant: Sequence[frozenset[int]],
     own: Mapping[int, int] | None = None,
 ) -> Ranking:
-    """By cosine. Every question counts: one with no vector, or whose passage has none, misses.
+    """Rank passages by cosine. A question with no vector, or whose passage has none, misses.
 
     `own` gives the passage that is a question itself, which is left out of its ranking.
     """

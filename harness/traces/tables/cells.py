@@ -40,12 +40,12 @@ CORRECT = "Correct it, or remove the row."
 
 
 def is_input_list(cell: object) -> bool:
-    """Texts, lengths or token IDs, and not the messages of a chat."""
+    """Whether a cell lists texts, lengths or token IDs, and not the messages of a chat."""
     return isinstance(cell, list) and not (cell and isinstance(cell[0], dict))
 
 
 def read_strings(table: Table, key: str) -> list[str | None]:
-    """Texts are kept to the letter: the model is to see what the server saw."""
+    """Read a column of texts to the letter: the model is to see what the server saw."""
     cells = table.columns[key]
     for row, cell in enumerate(cells):
         if cell is not None and not isinstance(cell, str):
@@ -56,7 +56,7 @@ def read_strings(table: Table, key: str) -> list[str | None]:
 
 
 def read_names(table: Table, key: str) -> list[str | None]:
-    """IDs or classes, which a file may give as numbers."""
+    """Read a column of IDs or classes, which a file may give as numbers."""
     cells = table.columns[key]
     if set(map(type, cells)) == {str} and all(map(str.isascii, cells)):
         return [cell.strip() or None for cell in cells]
@@ -75,7 +75,7 @@ def read_names(table: Table, key: str) -> list[str | None]:
 
 
 def read_classes(table: Table, key: str) -> list[str | None]:
-    """Two spellings of one class would let some of its requests slip past its latency limit.
+    """Read a column of classes, and catch two spellings of one, which would dodge its limit.
 
     In a typed table that is a slip. JSON says what a server's clients sent, so it is kept.
     """
@@ -95,7 +95,7 @@ def read_classes(table: Table, key: str) -> list[str | None]:
 
 
 def with_lists(table: Table) -> Table:
-    """CSV has no lists, so an export from a database spells a call's inputs as JSON in a cell."""
+    """Parse the lists of inputs that an export from a database spells as JSON in CSV's cells."""
     for key in {"input", "inputs"}.intersection(table.columns if table.separator else ()):
         table = table.with_column(key, list(map(_as_list, table.columns[key])))
     return table
@@ -109,7 +109,7 @@ def _as_list(cell: str | None) -> object:
 
 
 def unpack_calls(table: Table, *keys: str | None) -> list[CallMember]:
-    """From the columns of texts and of lengths. Empty if no row holds a list."""
+    """Split rows that list texts or lengths into requests. Empty if no row holds a list."""
     requests: list[CallMember] = []
     if not any(any(map(is_input_list, table.columns[key])) for key in keys if key):
         return requests
@@ -136,7 +136,7 @@ def unpack_calls(table: Table, *keys: str | None) -> list[CallMember]:
 
 
 def is_token_ids(value: Any) -> bool:
-    """OpenAI's API takes a list of token IDs in place of a text."""
+    """Whether it is a list of token IDs, which OpenAI's API takes in place of a text."""
     return isinstance(value, list) and set(map(type, value)) == {int}
 
 

@@ -35,7 +35,7 @@ class Header(NamedTuple):
 
 
 def find_header(top: Sequence[str], query: Query) -> Header | None:
-    """None if no line could be one, as in a log whose lines all have a time."""
+    """Find the header among the first lines. None for a log whose lines all have a time."""
     splits = [
         Header(number, separator, cells, _known(cells, query), line.startswith('"'))
         for number, line in enumerate(top[: MAX_LINES_ABOVE_HEADER + 1], 1)
@@ -60,7 +60,7 @@ def find_header(top: Sequence[str], query: Query) -> Header | None:
 
 
 def check_header(table: Table, header: Header, top: Sequence[str]) -> None:
-    """In a corpus, a row must not pass for the header, nor the rows above it for a title."""
+    """Refuse a corpus in which a row may pass for the header, or rows above it for a title."""
     width, wanted = len(header.names), table.query.wanted
     above = [_rows([line], header.separator)[0] for line in top[: header.end - 1]]
     titles = [cells for cells in above if "".join(cells).strip() and cells[0][:4] != "sep="]
@@ -83,7 +83,7 @@ def check_header(table: Table, header: Header, top: Sequence[str]) -> None:
 
 
 def numbered_header(table: Table, top: Sequence[str], is_tsv: bool) -> Header:
-    """For a table that has none: the separator is the one that parts its first rows alike."""
+    """Number a headless table's columns. Its separator is the one that parts its rows alike."""
     lines = [line for line in top[:20] if line.strip()]
     rows = {each: _rows(lines, each, table.query.quoting != "none") for each in _SEPARATORS}
     widths = {each: [len(row) for row in rows[each] if any(row)] for each in _SEPARATORS}
@@ -134,7 +134,7 @@ class _Misquoted(InputError):
 def delimited_steps(
     table: Table, lines: Iterator[str], header: Header, suffix: str
 ) -> Iterator[Step]:
-    """`lines` are those after the header, with their endings."""
+    """Read the rows in steps. `lines` are those after the header, with their endings."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     exact, width = table.query.kind == "corpus", len(header.names)
     table.separator = separator = header.separator
@@ -190,7 +190,7 @@ def _quoted(table: Table, lines: Iterator[str], separator: str, start: int) -> R
 
 
 def _either(table: Table, lines: Iterator[str], separator: str, start: int, width: int) -> Rows:
-    """The two readings agree until a cell opens with a quote."""
+    """Read rows with no quoting until a cell opens with a quote, and then in the likelier way."""
     for place, line in enumerate(lines, start):
         cells = text.split(separator) if (text := line.rstrip("\r\n")) else []
         if '"' in line and any(cell.startswith('"') for cell in cells):
@@ -225,7 +225,7 @@ def _full(table: Table, rows: Rows, names: list[str]) -> Rows:
     """
     exact, width, blank_lines = table.query.kind == "corpus", len(names), list[int]()
     # In a corpus, a short row may be half of a text with a line break.
-    least = exact * max((number for number, name in enumerate(names, 1) if name), default=0)
+    least = max((n for n, name in enumerate(names, 1) if name), default=0) if exact else 0
     for place, cells in rows:
         if len(cells) != width or not cells[0][:1].isalnum():
             text = "".join(cells)

@@ -26,12 +26,12 @@ _decode_leniently = json.JSONDecoder(strict=False).raw_decode
 
 
 def skip(text: str, position: int = 0) -> int:
-    """Past blank space, comments and code fences."""
+    """Return the position after any blank space, comments and code fences."""
     return found.end() if (found := _PREAMBLE.match(text, position)) else position
 
 
 def line_records(table: Table, lines: Iterator[str], other_lines: bool) -> Iterator[Records]:
-    """With `other_lines`, those that hold no record are noted, and are no fault."""
+    """Read JSON Lines in steps. With `other_lines`, one with no record is noted and no fault."""
     first = 1
     for step in in_groups(lines, ROWS_PER_STEP, _CHARACTERS_PER_STEP):
         places = range(first, first := first + len(step))
@@ -86,7 +86,7 @@ def _inner(row: dict[str, Any], outer: str = "") -> Iterator[str]:
 
 
 def _reach(value: Any, dotted: str) -> Any:
-    """A key may have dots of its own, as in attributes.gen_ai.usage.input_tokens."""
+    """Look up a dotted name. A key may have dots of its own, as gen_ai.usage.input_tokens has."""
     while isinstance(value, dict) and dotted not in value:
         outer, _, dotted = dotted.partition(".")
         value = value.get(outer)

@@ -46,7 +46,7 @@ def read_table(path: Path, query: Query) -> Table:
 
 
 def read_steps(path: Path, query: Query) -> Generator[Table, None, None]:
-    """Some thousand rows at a time, and then a last table with no rows."""
+    """Read a table some thousand rows at a time, and end with a table of no rows."""
     table = Table(path, query)
     for places, cells in chain(_steps(table), [((), [])]):
         numbers = array("q", range(table.rows_read + 1, table.rows_read + 1 + len(places)))
@@ -59,7 +59,7 @@ def read_steps(path: Path, query: Query) -> Generator[Table, None, None]:
 
 
 def _fill(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
-    """Rows may spell one name in several ways."""
+    """Fill a step's columns, and merge those whose names differ only in spelling."""
     for name, values in cells:
         step.names.setdefault(key := column_key(name), name.strip())
         column = step.columns.setdefault(key, values)
@@ -71,7 +71,7 @@ def _fill(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
 
 
 def _fill_exactly(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
-    """One column for each wanted name: the one spelled so, or else the only one like it."""
+    """Fill a column for each wanted name: the one spelled so, or else the only one like it."""
     for wanted in dict.fromkeys(step.query.wanted):
         key = column_key(wanted)
         alike = [(name.strip(), each) for name, each in cells if column_key(name) == key]

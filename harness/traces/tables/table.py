@@ -35,7 +35,7 @@ def column_key(name: str) -> str:
 
 
 def shown(cell: object) -> str:
-    """A cell for a message."""
+    """Spell a cell briefly, for a message."""
     text = {"list": "a list", "dict": "an object"}.get(type(cell).__name__) or repr(cell)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
@@ -112,7 +112,7 @@ class Table:
         return ", ".join(name[:40] for name in names[:30]) or "none"
 
     def lacks(self, what: str, remedy: str) -> InputError:
-        """In JSON, a key may yet turn up."""
+        """Make the error for a missing column. In JSON it is `Unsettled`: the key may yet come."""
         kind = InputError if self.separator or self.layout else Unsettled
         return kind(f"{self.path} has no {what}; its columns are: {self.listing()}. {remedy}")
 
@@ -133,7 +133,7 @@ class Table:
             raise self.fault(row, f"{self.names[key]} is missing. Fill it in, or remove the row.")
 
     def extended(self, other: "Table") -> "Table":
-        """With later rows, which have these columns and perhaps more. It uses this table up."""
+        """Append later rows, which have these columns and perhaps more. It uses this table up."""
         for key, cells in other.columns.items():
             if key not in self.columns:
                 self.columns[key] = [None] * len(self)

@@ -66,7 +66,7 @@ class OpenVino(Engine[Row]):
         return Pass(inputs, self._compiled().stages(), self.model.manifest, self.model.pooler)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy knows that the cache has been checked, so no worker hashes the weights again."""
+        """Pickle it with its cache marked as checked, so no worker hashes the weights again."""
         return *super().__reduce__(), {"_is_checked": self._is_checked}
 
     def _stored(self) -> StoredNetwork:

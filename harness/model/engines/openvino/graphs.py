@@ -30,7 +30,7 @@ Node = Any
 
 
 def _import_without_reports() -> Any:
-    """Importing OpenVINO sends a usage report, unless the reporter seems not to be installed."""
+    """Import OpenVINO with its usage reporter hidden, or the import would send a report."""
     before = {_REPORTER: sys.modules[_REPORTER]} if _REPORTER in sys.modules else {}
     sys.modules[_REPORTER] = None  # type: ignore[assignment]
     try:
@@ -54,7 +54,7 @@ def core() -> Any:
 
 
 def has_bfloat16() -> bool:
-    """Without it, OpenVINO takes the hint in silence, and runs float32 or a slow emulation."""
+    """Whether the CPU has bfloat16. Without it, OpenVINO silently emulates it or runs float32."""
     return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
@@ -74,7 +74,7 @@ class Graph:
         self._request, self._lock = self.compiled.create_infer_request(), Lock()
 
     def run(self, inputs: list[Floats], outputs: list[Floats]) -> None:
-        """Reads and fills the arrays where they lie, so each must be contiguous."""
+        """Run the graph on the arrays where they lie, so each must be contiguous."""
         request = self._request
         with self._lock:
             for place, array in enumerate(inputs):
@@ -85,7 +85,7 @@ class Graph:
 
 
 def before_attention(network: Network, layer: Layer) -> Any:
-    """From states, and any rotation's cosines and sines, to queries, keys and values."""
+    """Write the graph from states, and any rotation's tables, to queries, keys and values."""
     attention, states = layer.attention, _input(-1, network.words.shape[1])
     size = attention.head_size
     waves = [_input(-1, 1, size // 2), _input(-1, 1, size // 2)] if attention.rotary_base else []
@@ -105,7 +105,7 @@ def before_attention(network: Network, layer: Layer) -> Any:
 
 
 def attend(attention: Attention, biased: bool) -> Any:
-    """One rectangle, [texts, length, heads, size]. A bias is added to the scores.
+    """Write attention for [texts, length, heads, size], with any bias added to the scores.
 
     OpenVINO fuses the products and the softmax into one kernel.
     """
@@ -120,7 +120,7 @@ def attend(attention: Attention, biased: bool) -> Any:
 
 
 def after_attention(network: Network, layer: Layer, is_last: bool) -> Any:
-    """From the states that entered the layer and attention's result, to those that leave it."""
+    """Write the graph from a layer's input states and its attention's result to its output."""
     attention, block = layer.attention, layer.feed_forward
     inputs = [_input(-1, size) for size in reversed(attention.output.weight.shape)]
     states = op.add(_dense(inputs[1], attention.output), inputs[0])

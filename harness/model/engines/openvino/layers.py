@@ -35,7 +35,7 @@ class LayerAttention:
         self._plain, self._biased = graphs
 
     def run(self, piece: Piece, parts: list[Floats], mask: NDArray[np.bool_] | None) -> Floats:
-        """`parts` are the piece's queries, keys and values.
+        """Attend over a piece, whose queries, keys and values are `parts`.
 
         A padded batch is one rectangle, and its `mask` is true for each text's own tokens.
         """
@@ -81,6 +81,8 @@ class LayerAttention:
 
 
 class Layers:
+    """A network's compiled graphs, offered as the stages of a `Pass`."""
+
     def __init__(
         self, stored: StoredNetwork, manifest: Manifest, precision: Precision, threads: int
     ) -> None:
@@ -101,7 +103,7 @@ class Layers:
             stored.release()
 
     def stages(self, mask: NDArray[np.bool_] | None = None) -> list[Stage]:
-        """`mask` is for a batch whose rows have been padded to one length."""
+        """List the stages of a pass. `mask` is for a batch that is padded to one length."""
         layers = [partial(self._layer, number, mask) for number in range(len(self._layers))]
         return [self._embed, self._open, *layers]
 
@@ -155,7 +157,7 @@ class Layers:
 
 
 def _padded_rows(rows: Floats) -> Floats:
-    """With rows of zeros up to one of a few counts, since each new count costs a compilation."""
+    """Add rows of zeros up to one of a few counts, since each new count costs a compilation."""
     step = min(max(1 << (len(rows) - 1).bit_length() >> 4, 1), 8)
     if spare := -len(rows) % step:
         return np.concatenate([rows, np.zeros((spare, *rows.shape[1:]), np.float32)])
@@ -163,7 +165,7 @@ def _padded_rows(rows: Floats) -> Floats:
 
 
 def _by_rows(graph: Graph, inputs: list[Floats], shapes: list[tuple[int, ...]]) -> list[Floats]:
-    """A graph's outputs, whose rows have these shapes."""
+    """Run a graph on a few hundred rows at a time. Its outputs' rows have these shapes."""
     count = len(inputs[0])
     outputs = [np.empty((count, *shape), np.float32) for shape in shapes]
     for start in range(0, count, _MOST_ROWS):

@@ -41,7 +41,7 @@ class StoredNetwork:
         self.network = network.for_length(model.manifest.max_length)
 
     def release(self) -> None:
-        """OpenVINO rearranges each weight into a copy. This drops the originals from memory."""
+        """Drop the mapped weights from memory, once OpenVINO has made its own copies."""
         self._map.madvise(mmap.MADV_DONTNEED)
 
     def _part(self, _kind: type, place: Any) -> Any:
