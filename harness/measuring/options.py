@@ -277,7 +277,7 @@ class Options:
         panel=_VERDICT,
         own={
             "verify": {"default": 1},
-            "simulate": {"default": 5, "shown": None},
+            "simulate": {"default": 5, "shown": "5, or fewer for over 100,000 requests"},
             "capacity": {
                 "default": 3,
                 "check": whole(1, 1000),
@@ -456,7 +456,13 @@ class Options:
         "Settings to replay for real.",
         shown="2 to 4: the best for each number of workers and threads",
     )
-    duration_s: float = option(45, POSITIVE, "calibrate", "About how long to time shapes.")
+    duration_s: float | None = option(
+        None,
+        POSITIVE,
+        "calibrate",
+        "About how long to time shapes.",
+        shown="until the fit has settled, or 15",
+    )
     prompt_name: str | None = option(
         None,
         TEXT,

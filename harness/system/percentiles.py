@@ -25,7 +25,10 @@ def nearest_rank(sorted_values: Sequence[float], percent: float) -> float:
 
 
 def spread(values: Iterable[float]) -> Spread:
-    ordered = sorted(values)
+    return spread_of_sorted(sorted(values))
+
+
+def spread_of_sorted(ordered: Sequence[float]) -> Spread:
     if not ordered:
         return Spread(0, None, None, None, None)
     return Spread(len(ordered), *(nearest_rank(ordered, p) for p in (50, 95, 99, 100)))

@@ -34,20 +34,27 @@ from harness.scheduling.trial import Conditions
 from harness.system.checks import JSON
 from harness.system.engine_names import engine_name
 from harness.system.errors import InputError
-from harness.system.messages import Observer
+from harness.system.messages import Observer, without_flags
 from harness.system.outputs import write_atomically
 from harness.tool_table import tool_module
 from harness.traces.trace import Trace, open_trace
 
 _SPELLERS: dict[str, Callable[[Any], str]] = {"--policy": spec_of, "--engine": engine_name}
+_OF_OUTPUT = {"--out": True, "--force": False, "--json": False, "--full": False}
+"""Flags that leave an experiment as it is, and whether each takes a value."""
 
 
 class Command:
     """Makes a function of keywords from a job that is named as its command is."""
 
-    def __init__(self, job: Callable[[Experiment, Options], Summary]) -> None:
+    def __init__(
+        self,
+        job: Callable[[Experiment, Options], Summary],
+        is_whole: Callable[[Result], bool] | None = None,
+    ) -> None:
+        """With `is_whole`, the same command goes on from a result of its own that is not."""
         update_wrapper(self, job)
-        self._job = job
+        self._job, self._is_whole = job, is_whole
         self._kind = job.__name__
         only, declared = inspect.Parameter.KEYWORD_ONLY, taken_by(self._kind).values()
         self.__signature__ = inspect.Signature(
@@ -68,11 +75,29 @@ class Command:
         resume = given.get("resume", False)
         if resume and "out" not in given:
             raise InputError("--resume needs --out, with the folder of the interrupted result.")
-        with result_folder(given.get("out"), kind, given.get("force", False), resume) as folder:
-            return self._into(folder, given, observer, words)
+        force, out = given.get("force", False), given.get("out")
+        cut_short = self._cut_short(out, words) if out and not force else None
+        with result_folder(out, kind, force, resume or bool(cut_short)) as folder:
+            return self._into(folder, given, observer, words, cut_short)
+
+    def _cut_short(self, folder: Path, words: list[str]) -> Result | None:
+        """Find what an interrupted run of the same command left."""
+        if self._is_whole is None:
+            return None
+        try:
+            stored = read_result(folder)
+        except InputError:
+            return None
+        same = without_flags(stored.command, _OF_OUTPUT) == without_flags(words, _OF_OUTPUT)
+        return stored if same and not self._is_whole(stored) else None
 
     def _into(
-        self, folder: Path, given: dict[str, Any], observer: Observer, words: list[str]
+        self,
+        folder: Path,
+        given: dict[str, Any],
+        observer: Observer,
+        words: list[str],
+        cut_short: Result | None,
     ) -> ExperimentResult:
         kind, stored = self._kind, self._stored(given) if given.get("resume") else None
         if kind == "simulate" and given.get("vary"):
@@ -85,11 +110,12 @@ class Command:
             plan,
             folder,
             observer,
-            stored,
+            stored or cut_short,
             to_store(given),
             options.engine,
             options.policies,
             limits_typed=bool(options.slo and is_typed(options.slo)),
+            may_restart=cut_short is not None,
         )
         try:
             summary = dataclasses.replace(self._job(experiment, options), folder=folder)
@@ -98,6 +124,8 @@ class Command:
                 observer.note(
                     f"Interrupted. Finish it with: batch-budget {kind} --resume --out {folder}"
                 )
+            elif self._is_whole and (folder / FILE_NAME).exists():
+                observer.note(f"Interrupted. The same command, with --out {folder}, finishes it.")
             raise
         paths = {"result": folder}
         if options.vary or summary.failed or kind not in ("verify", "simulate"):

@@ -45,6 +45,8 @@ class Experiment:
     asked: Sequence[str | Policy] = ()
     """The policies that the user named. A command may add others."""
     limits_typed: bool = False
+    may_restart: bool = False
+    """Nobody asked for `resumed`, so it is replaced if it does not fit."""
 
     def lineup(
         self, manifest: Manifest, find_cost: FindCost = cached_cost_model
@@ -82,6 +84,8 @@ class Experiment:
         if self.resumed is None:
             return result
         if changed := _differences(self.resumed, result):
+            if self.may_restart:
+                return result
             raise InputError(
                 f"--resume: {self.folder} was begun with other {', '.join(changed)}. "
                 "Leave out what has changed, or start afresh with another --out."

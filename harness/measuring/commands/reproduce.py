@@ -55,14 +55,6 @@ def reproduce(experiment: Experiment, options: Options) -> Summary:
         trial = own.play(published.timetable, conditions, exact_timing(_ARTICLE_SPEED))
         trial.scenario, trial.policy = len(workloads), number
         result.virtual_trials.append(trial)
-    if runner.interleave:
-        experiment.observer.note("First, one round in real time, as the article ran it.")
-        for number, info in enumerate(experiment.plan.policies):
-            trial = runner.in_real_time(
-                workloads[0], info, experiment.observer.during("in real time")
-            )
-            trial.policy = number
-            result.real_time_trials.append(trial)
     return experiment.finish(runner, workloads, result)
 
 

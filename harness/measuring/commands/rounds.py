@@ -10,6 +10,7 @@ from harness.measuring.records.result import Result
 from harness.measuring.trials.runner import Runner, run_trials
 from harness.measuring.trials.workload import Workload
 from harness.measuring.verdict.answer import verdict
+from harness.measuring.verdict.comparison import Comparison, compare, model_error_of
 from harness.measuring.verdict.ranking import Assessment
 from harness.measuring.verdict.summary import Summary, summarise
 from harness.system.messages import Observer, counted, duration
@@ -37,11 +38,25 @@ def conclude(
 
 
 def _could_win(challenger: Assessment, summary: Summary) -> bool:
-    """While the baseline is unsound, even a slower challenger may be the one to adopt."""
-    baseline, found = summary.contenders[0], challenger.comparison
-    is_beaten = found is not None and found.standing == "loses"
-    is_sound = not baseline.failures and baseline.faults == summary.answer.ranking[0].faults
-    return not challenger.has_wrong_vectors and not (is_sound and is_beaten)
+    """Tell whether more rounds might show that this is the one to adopt.
+
+    It must beat the leader. That is the best, unless the baseline is shown to be about as good.
+    While the leader is unsound, even a slower challenger may be the one.
+    """
+    result, baseline, best = summary.result, summary.contenders[0], summary.answer.ranking[0]
+    leader = baseline if baseline.faults == best.faults and _loses(best.comparison) else best
+    if challenger.has_wrong_vectors:
+        return False
+    if challenger is leader or leader.failures:
+        return True
+    if baseline.faults == best.faults and _loses(challenger.comparison):
+        return False
+    return not _loses(compare(result.plan, challenger.runs, leader.runs, model_error_of(result)))
+
+
+def _loses(found: Comparison | None) -> bool:
+    """Requests that were lost in one round alone may have met a stall of the machine."""
+    return bool(found and found.standing == "loses" and (found.rounds[1:] or not found.note))
 
 
 class Rounds:
@@ -88,13 +103,11 @@ class Rounds:
             return self._everyone if round_ < (plan.repeats or 1) else []
         summary = summarise(self._result, [run for run in self._runs if run.trial.round < round_])
         challengers = summary.contenders[1:]
-        unsettled = [
-            number
-            for number, each in enumerate(challengers, 1)
-            if round_ < 2 or _could_win(each, summary)
-        ]
+        unsettled = [each.number for each in challengers if _could_win(each, summary)]
         clear = summary.answer.decision != "inconclusive"
-        policies = [0, *unsettled] if unsettled or clear else self._everyone
+        # The verdict sets the best beside the baseline, and beside the next best.
+        paired = {0, *(each.number for each in summary.answer.ranking[:2])}
+        policies = sorted({*paired, *unsettled}) if unsettled or clear else self._everyone
         if any(done[0] == round_ for done in self._done):
             return policies  # A resumed run finishes the round that it was in.
         least = (_LEAST_ROUNDS if unsettled else 2) if challengers else _ROUNDS_ALONE
@@ -127,10 +140,10 @@ class Rounds:
                 yield from ((number, policy) for policy in order)
 
     def _groups(self, policies: list[int]) -> list[list[int]]:
-        """Those that take turns. A challenger is compared with the baseline of its own group."""
-        if not self._runner.interleave:
-            return [[policy] for policy in policies]
+        """Those that run together. In turns, a challenger meets the baseline of its own group."""
         room = self._runner.room(self._plan)
+        if not self._runner.interleave:
+            return [policies[start : start + room] for start in range(0, len(policies), room)]
         if len(policies if 0 in policies else self._everyone) <= room:
             return [policies]
         others, size = [policy for policy in policies if policy], max(room - 1, 1)

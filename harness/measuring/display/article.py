@@ -112,8 +112,8 @@ class Replication(Struct, frozen=True):
         }
 
 
-def real_time_runs(summary: Summary) -> list[list[Run]]:
-    """For each policy, the runs that stand beside the article's."""
+def article_runs(summary: Summary) -> list[list[Run]]:
+    """For each policy, the runs that stand beside the article's: a real-time round, if stored."""
     plain = [[run] for run in runs_of(summary.result, summary.result.real_time_trials)]
     return plain or [contender.timed_runs for contender in summary.contenders]
 
@@ -124,7 +124,7 @@ def replicate(summary: Summary) -> Replication | None:
     if result.reproduction is None or not result.finished:
         return None
     virtual = [run.metrics for run in runs_of(result, result.virtual_trials)]
-    plain = real_time_runs(summary)
+    plain = article_runs(summary)
     measured = [typical_run(runs).metrics for runs in plain]
     exact = []
     for name, published in EXACT.items():
@@ -188,12 +188,12 @@ def tell_claims(found: Replication) -> list[tuple[str, bool | None, str]]:
         ),
         "wait_limit": (
             "The wait limit does not bound queue age",
-            f"under buckets it reached {waits[-1]:,.1f} ms in real time, with a limit of "
+            f"under buckets it reached {waits[-1]:,.1f} ms, with a limit of "
             f"{found.wait_limit_ms:g}",
         ),
         "backlog": (
             "Fixed builds a backlog",
-            f"in real time, its queue age reached {waits[1]:,.1f} ms, or "
+            f"its queue age reached {waits[1]:,.1f} ms, or "
             f"{waits[1] / found.full_batch_ms:.1f} batch times",
         ),
         "order": (
@@ -279,7 +279,7 @@ def figures(summary: Summary) -> Iterator[Block]:
     title = "Figures that must match on any machine (bracketed: not published, our arithmetic)"
     yield Grid(title, ("figure", "source", *POLICIES, ""), rows, left=2)
 
-    columns = [_sketch(typical_run(runs)) for runs in real_time_runs(summary)[1:]]
+    columns = [_sketch(typical_run(runs)) for runs in article_runs(summary)[1:]]
     title = (
         f"The first burst's batches (█ used, · padding; a mark is {_POSITIONS_A_MARK} positions)"
     )
@@ -296,7 +296,8 @@ def figures(summary: Summary) -> Iterator[Block]:
         ["largest difference", "published", *map(difference, LARGEST_DIFFERENCE)],
         ["", "measured", *map(difference, differences)],
     ]
-    title = "Figures that depend on the machine, from the one round in real time"
+    title = "Figures that depend on the machine"
+    title += ", from the one round in real time" if summary.result.real_time_trials else ""
     yield Grid(title, ("figure", "source", *POLICIES), rows, left=2)
 
 

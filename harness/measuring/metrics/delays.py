@@ -2,6 +2,7 @@
 starvation.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from harness.measuring.metrics.metrics import (
     counted_requests,
     left_queue_ns,
     paused_ns,
+    places_by_class,
     running_spans,
 )
 from harness.measuring.records.result import Scenario
@@ -142,19 +144,18 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
     if not trial.batches:
         return None
     arrival, end, bulk = np.array(scenario.arrival_ns), np.array(trial.end_ns), in_bulk(scenario)
-    rows, served = [], defaultdict(list)
+    rows, served = array("q"), defaultdict[str, "array[int]"](lambda: array("q"))
     for batch in trial.batches:
         front = min(batch.members)
         for span in running_spans(trial, batch):
-            rows.append((*span, front))
+            rows.extend((*span, front))
             for name in {scenario.class_name[index] for index in batch.members}:
-                served[name].append(span)
-    starts, stops, fronts = np.array(sorted(rows)).T
+                served[name].extend(span)
+    columns = np.asarray(rows).reshape(-1, 3).T
+    starts, stops, fronts = columns[:, np.lexsort(columns[::-1])]
     mean_batch_ns = sum([batch.busy_ns for batch in trial.batches]) / len(trial.batches)
     allowed_ns = max(STARVED_AFTER_NS, STARVED_AFTER_BATCHES * mean_batch_ns)
-    members = defaultdict(list)
-    for index, name in enumerate(scenario.class_name):
-        members[name].append(index)
+    members = places_by_class(scenario, np.arange(len(arrival)))
 
     def others_ns(since: int, until: int, chosen: NDArray[np.bool_]) -> int:
         """Of the stretch, how long some chosen batch ran."""
@@ -171,7 +172,7 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
     for place, (length, since, name) in enumerate(sorted(stretches, reverse=True)):
         if place and length <= allowed_ns:
             break
-        own = np.array(members[name])
+        own = members[name]
         oldest = own[end[own] > since][0]
         passing = (fronts > oldest) | (bulk[fronts] & ~bulk[oldest])
         spent = (others_ns(since, since + length, some) for some in (fronts >= 0, passing))
@@ -180,9 +181,12 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
 
 
 def _longest_waits(
-    arrival: Times, end: Times, served: list[tuple[int, int]], allowed_ns: float
+    arrival: Times, end: Times, served: Sequence[int], allowed_ns: float
 ) -> list[tuple[int, int]]:
-    """Stretches with a request open and none running: the longest, and any that is too long."""
+    """Stretches with a request open and none running: the longest, and any that is too long.
+
+    `served` has each running span's start and stop, in turn.
+    """
     starts, stops = np.array(served, np.int64).reshape(-1, 2).T
     times = np.unique(np.concatenate([arrival, end, starts, stops]))
 

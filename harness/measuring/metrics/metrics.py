@@ -6,19 +6,22 @@ completed is infinitely late, so overload cannot look fast.
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.measuring.records.result import Plan, PolicyInfo, Scenario
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, REFUSED_BY_MANIFEST, Outcome
 from harness.scheduling.trial import BatchRecord, Trial
 from harness.system.bulk import without_collector
-from harness.system.percentiles import Spread, spread
+from harness.system.percentiles import Spread, spread_of_sorted
 
 _MOST_CLASSES = 8
+Places = NDArray[np.intp]
 
 
 def call_names(scenario: Scenario) -> list[str | None]:
@@ -173,27 +176,43 @@ def batch_end_ns(trial: Trial, batch: BatchRecord) -> int:
     return max(batch.dispatch_ns, *(trial.end_ns[index] for index in batch.members))
 
 
+def places_by_class(scenario: Scenario, among: Places) -> dict[str, Places]:
+    """Split these requests by class, in the order in which the classes first come among them."""
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(scenario.class_name))}
+    classes = np.fromiter(map(numbers.__getitem__, scenario.class_name), np.int32)[among]
+    order = np.argsort(classes, kind="stable")
+    parts = (
+        np.split(among[order], np.flatnonzero(np.diff(classes[order])) + 1) if len(among) else []
+    )
+    return {scenario.class_name[own[0]]: own for own in sorted(parts, key=lambda own: own[0])}
+
+
+def _spread(values: NDArray[np.float64]) -> Spread:
+    return spread_of_sorted(cast(Sequence[float], np.sort(values).astype(float).data))
+
+
 @without_collector()
 def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
-    latency = latencies_ms(scenario, trial)
-    waited = waits_ms(scenario, trial)
-    counted = counted_requests(scenario, trial)
-    completed = [i for i in counted if latency[i] < math.inf]
-    by_class: dict[str, list[int]] = defaultdict(list)
-    for index in counted:
-        by_class[scenario.class_name[index]].append(index)
+    """The columns are arrays, since lists of a million numbers take four times the memory."""
+    arrival_ns, end_ns = np.array(scenario.arrival_ns), np.array(trial.end_ns)
+    is_done = np.array([outcome is Outcome.COMPLETED for outcome in trial.outcome])
+    latency = np.where(is_done, (end_ns - arrival_ns) / NS_PER_MS, math.inf)
+    waited = (np.array(left_queue_ns(trial)) - arrival_ns) / NS_PER_MS
+    counted = np.flatnonzero([*map(is_counted, trial.outcome, trial.reason)])
+    completed = counted[is_done[counted]]
     tally = Counter(trial.outcome)
     reasons: dict[str, dict[str, int]] = {}
     for (outcome, reason), count in Counter(zip(trial.outcome, trial.reason, strict=True)).items():
         if reason is not None:
             reasons.setdefault(outcome.value, {})[reason] = count
 
-    calls = whole_calls(scenario, latency, counted)
+    calls = whole_calls(scenario, latency.tolist(), counted.tolist()) if scenario.calls else {}
 
-    def spreads(members: list[int]) -> dict[str, Any]:
-        texts = whole = spread([latency[i] for i in members])
+    def spreads(members: Places) -> dict[str, Any]:
+        texts = whole = _spread(latency[members])
         if calls:
-            whole = spread(dict(calls.get(i, (i, latency[i])) for i in members).values())
+            by_call = dict(calls.get(i, (i, latency[i])) for i in members.tolist())
+            whole = _spread(np.fromiter(by_call.values(), float))
         return {"latency_ms": texts, "call_latency_ms": None if scenario.calls is None else whole}
 
     offered, cancelled = len(latency), tally[Outcome.CANCELLED]
@@ -201,7 +220,7 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
     # A batch whose members were all cancelled runs on after the last outcome.
     ends_ns = [max(trial.end_ns), *(batch.end_ns or 0 for batch in trial.batches or ())]
     elapsed_ns = max(max(ends_ns) - scenario.arrival_ns[0], 1)
-    ages = (waited[i] if latency[i] < math.inf else math.inf for i in counted)
+    ages = np.where(is_done, waited, math.inf)[counted]
     return Metrics(
         offered=offered,
         outcomes={outcome.value: tally[outcome] for outcome in Outcome},
@@ -209,22 +228,22 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
         not_counted={"cancelled": cancelled, "refused": offered - len(counted) - cancelled},
         counted=len(counted),
         errors=errors,
-        error_share=errors / len(counted) if counted else 0.0,
+        error_share=errors / len(counted) if errors else 0.0,
         truncated=scenario.truncated,
         **spreads(counted),
-        completed_only_latency_ms=spread([latency[i] for i in completed]),
-        queue_age_ms=None if trial.batches is None else spread(ages),
+        completed_only_latency_ms=_spread(latency[completed]),
+        queue_age_ms=None if trial.batches is None else _spread(ages),
         classes={
             name: ClassMetrics(
-                completed=sum([latency[i] < math.inf for i in members]),
+                completed=int(is_done[members].sum()),
                 **spreads(members),
-                oldest_age_ms=max([waited[i] for i in members]),
+                oldest_age_ms=float(waited[members].max()),
             )
-            for name, members in by_class.items()
+            for name, members in places_by_class(scenario, counted).items()
         },
         elapsed_ms=elapsed_ns / NS_PER_MS,
         throughput_per_s=len(completed) * NS_PER_S / elapsed_ns,
-        reordered=any(a > b for a, b in pairwise([trial.end_ns[i] for i in completed])),
+        reordered=bool((np.diff(end_ns[completed]) < 0).any()),
         peak_rss_mb=trial.memory.peak_mb if trial.memory else None,
         resting_rss_mb=trial.memory.resting_mb if trial.memory else None,
         **_batch_figures(plan, scenario, trial, elapsed_ns),
@@ -254,5 +273,7 @@ def _batch_figures(plan: Plan, scenario: Scenario, trial: Trial, elapsed_ns: int
         "busy_ms": busy_ns / NS_PER_MS,
         "utilisation": busy_ns / (elapsed_ns * plan.conditions_of(trial.policy).workers),
         "pauses": sum([len(batch.pauses) for batch in trial.batches]),
-        "paused_ms": spread([ns / NS_PER_MS for ns in paused_ns(trial) if ns is not None]),
+        "paused_ms": _spread(
+            np.array([ns for ns in paused_ns(trial) if ns is not None]) / NS_PER_MS
+        ),
     }

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from harness.measuring.records.result import FORMAT, Result
+from harness.measuring.records.result import FORMAT, Result, Scenario
 from harness.scheduling.trial import Trial
 from harness.system.checks import SWITCH, Option
 from harness.system.errors import InputError
 from harness.system.messages import flag_values
-from harness.system.outputs import locked, own, write_atomically
+from harness.system.outputs import atomic_writer, locked, own, write_atomically
 from harness.system.typed_files import read_versioned
 from harness.tool_table import TOOLS, experiments, tool_module
 
@@ -35,6 +35,7 @@ REPRODUCER = "reproducer.py"
 REPLAYS = "measured"
 """The folder, inside a prediction's, that holds the replays of `--validate`."""
 _WRITTEN_BESIDE: tuple[str, ...] = (EXPORTS["html"], REPRODUCER)
+_ITEMS_A_PIECE = 10_000
 
 T = TypeVar("T")
 
@@ -60,10 +61,32 @@ def write_record(folder: Path, record: msgspec.Struct) -> None:
     if isinstance(record, Result):
         unused = {key: value for entry in TOOLS.values() for key, value in entry.keys.items()}
         document |= unused | document.pop("parts")
-    write_atomically(folder / FILE_NAME, msgspec.json.encode(document) + b"\n")
+    with atomic_writer(folder / FILE_NAME) as file:
+        file.writelines(_in_pieces(document))
+        file.write(b"\n")
     if folder.parent == DEFAULT_PARENT and [*DEFAULT_PARENT.iterdir()] == [folder]:
         # Runs stay out of whichever repository they are made in.
         write_atomically(DEFAULT_PARENT / ".gitignore", b"*\n")
+
+
+def _in_pieces(value: object) -> Iterator[bytes]:
+    """Encode as JSON a piece at a time, since a long trace's trials are too large to copy."""
+    encode = msgspec.json.encode
+    value = asdict(value) if isinstance(value, Trial | Scenario) else value
+    if isinstance(value, dict) and value and all(isinstance(key, str) for key in value):
+        for place, (key, each) in enumerate(value.items()):
+            yield (b"," if place else b"{") + encode(key) + b":"
+            yield from _in_pieces(each)
+        yield b"}"
+    elif isinstance(value, list) and value:
+        size = 1 if isinstance(value[0], Trial | Scenario) else _ITEMS_A_PIECE
+        for start in range(0, len(value), size):
+            yield b"," if start else b"["
+            items = value[start : start + size]
+            yield from _in_pieces(*items) if size == 1 else [encode(items)[1:-1]]
+        yield b"]"
+    else:
+        yield encode(value)
 
 
 def read_record(path: Path, generation: type[T]) -> Result | T:

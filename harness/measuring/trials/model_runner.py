@@ -11,13 +11,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.measuring.metrics.equality import Vector, Vectors, check_equality
+from harness.measuring.metrics.runs import cpus
 from harness.measuring.records.result import Basis, Plan, PolicyInfo
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
 from harness.measuring.trials.reference import Reference, from_float32
 from harness.measuring.trials.runner import Entrant, LocalRunner, Simulator, note_lengths
 from harness.measuring.trials.vector_store import VectorStore
-from harness.measuring.trials.watching import TrialSetup, interleave, replay
+from harness.measuring.trials.watching import TrialSetup, interleave, replay, side_by_side
 from harness.measuring.trials.workload import TokenisedTrace, Workload, text_of
 from harness.measuring.workers.direct import Direct
 from harness.measuring.workers.messages import CALL_TIMEOUT_MS, Sealed, Shape, WorkerSetup
@@ -33,7 +34,9 @@ from harness.system.engine_names import DEFAULT_ENGINE
 from harness.system.errors import InputError
 from harness.system.messages import Tick
 
-START_UP_S = 1.2
+START_UP_S = 0.8
+_UNTIMED_A_CPU = 2
+"""Trials that are only for their vectors share the CPUs, since each also waits for arrivals."""
 _REHEARSED_REQUESTS = 5000
 _COMPILED_SHAPES = 128
 _KEPT_CHARACTERS = 64
@@ -73,24 +76,31 @@ class ModelRunner(LocalRunner):
         at_once = min(workers, max(available_cpus(), 1))
         start_s = START_UP_S * workers / at_once
         if not self.interleave:
-            return start_s + max(workload.scenario.duration_ns, *dry.end_ns) / NS_PER_S
+            replay_s = max(workload.scenario.duration_ns, *dry.end_ns) / NS_PER_S
+            return (start_s + replay_s) / (available_cpus() if self._keeps_texts else 1)
         batches, size = dry.batches or [], len(workload.timetable.requests)
         idle_ns = min(IDLE_KEPT_NS * len(batches) / 2, max(dry.end_ns))
         work_ns = sum(batch.busy_ns for batch in batches) / at_once
         return start_s + (work_ns + idle_ns) * size / len(dry.end_ns) / NS_PER_S
 
     def room(self, plan: Plan) -> int:
-        """As many as fit if the largest come together, and never fewer than a pair."""
+        """As many as fit if the largest come together. Turns need a pair at least."""
+        engines = [self.lineup.contender(policy.spec).engine for policy in plan.policies]
+        if not self.interleave and (not self._keeps_texts or any(e.foreign for e in engines)):
+            return 1
         needs = [
-            policy.conditions(plan.conditions).workers
-            * self.direct(self.lineup.contender(policy.spec).engine).worker_bytes
-            for policy in plan.policies
+            policy.conditions(plan.conditions).workers * self.direct(engine).worker_bytes
+            for policy, engine in zip(plan.policies, engines, strict=True)
         ]
         free = USABLE_MEMORY * free_memory_bytes()
-        return max(sum(total <= free for total in accumulate(sorted(needs, reverse=True))), 2)
+        fit = sum(total <= free for total in accumulate(sorted(needs, reverse=True)))
+        if self.interleave:
+            return max(fit, 2)
+        widest = max(cpus(plan, policy) for policy in range(len(engines)))
+        return max(min(fit, int(_UNTIMED_A_CPU * available_cpus() / widest)), 1)
 
     def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
-        if self.interleave:
+        if self.interleave or self._keeps_texts:
             return self.together([(workload, policy)], seed, tick)[0]
         return self.in_real_time(workload, policy, tick)
 
@@ -101,15 +111,20 @@ class ModelRunner(LocalRunner):
 
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         stores = [VectorStore() for _ in entries]
-        setups = [self._setup(*e, s, cpu_clock=True) for e, s in zip(entries, stores, strict=True)]
-        policies = [policy for _, policy in entries]
-        if not self._needs_wall(policies):
-            each = zip(entries, setups, interleave(setups, tick), stores, strict=True)
+        in_turns, policies = self.interleave, [policy for _, policy in entries]
+        setups = [
+            self._setup(*entry, store, cpu_clock=in_turns)
+            for entry, store in zip(entries, stores, strict=True)
+        ]
+        if not (in_turns and self._needs_wall(policies)):
+            played = (interleave if in_turns else side_by_side)(setups, tick)
+            each = zip(entries, setups, played, stores, strict=True)
             trials = [
                 self._checked(*entry, setup.rows, trial, store, tick)
                 for entry, setup, trial, store in each
             ]
-            if not self._needs_wall(policies):  # The check has now seen it with every text.
+            # The check has now seen the engine with every text.
+            if not (in_turns and self._needs_wall(policies)):
                 return trials
         return [self.in_real_time(*entry, tick) for entry in entries]
 
@@ -219,7 +234,9 @@ class ModelRunner(LocalRunner):
         engine, conditions, cut_at = own.engine, met.conditions, None
         rows_of = partial(self._rows, engine, met.tokenised)
         shapes_of = partial(warmups, met.tokenised.lengths, rows_of, dry.batches or [])
-        shapes = shapes_of(own.model.manifest.warmups, engine.compiles)
+        # A warm-up only serves the timing, unless the engine is one whose first call may hang.
+        is_cold = self._keeps_texts and not self.interleave and not engine.foreign
+        shapes = shapes_of(0) if is_cold else shapes_of(own.model.manifest.warmups, engine.compiles)
         direct = self.direct(engine, conditions.batch_timeout_ms)
         if engine.foreign and policy.label not in self._rehearsed:
             for rows, layout in shapes_of(4):

@@ -48,14 +48,14 @@ class Runner(Protocol):
         """`tick` is to be called about twice a second."""
 
     def room(self, plan: Plan) -> int:
-        """How many trials can take turns."""
+        """How many trials can run together."""
 
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-        """Trials that take turns."""
+        """Trials that take turns; or, without `interleave`, that run side by side."""
 
 
 def run_trials(runner: Runner, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-    if runner.interleave:
+    if runner.interleave or entries[1:]:
         return runner.together(entries, seed, tick)
     return [runner.trial(*entry, seed, tick) for entry in entries]
 

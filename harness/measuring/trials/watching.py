@@ -66,6 +66,19 @@ def replay(setup: TrialSetup, tick: Tick) -> Trial:
         return process.trial
 
 
+def side_by_side(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
+    """In real time and all at once, for trials whose timing does not matter."""
+    with ExitStack() as stack:
+        processes = [_TrialProcess(setup, stack, tick) for setup in setups]
+        for process in processes:
+            process.watch()
+            process.meter = HealthMeter(None, process.memory.workers)
+            process.child.send(None)
+        for process in processes:
+            process.watch()
+        return [process.trial for process in processes if process.trial]
+
+
 def interleave(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
     with ExitStack() as stack:
         yardstick = stack.enter_context(Yardstick())

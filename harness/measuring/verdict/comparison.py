@@ -179,7 +179,10 @@ def standing_of(
 ) -> tuple[Standing, bool]:
     """The standing, and whether it is shown to be worse. No win contradicts its interval."""
     interval = _interval(log_ratios, challengers, plan, model_error)
-    if len(log_ratios) >= 2 and min(log_ratios) >= math.log(BEYOND_NOISE * (1 + model_error)):
+    # A plan that may stop early takes one round that is as bad as two such rounds together.
+    beyond = math.log(BEYOND_NOISE * (1 + model_error))
+    enough = sum(log_ratios) >= 2 * beyond if plan.repeats is None else len(log_ratios) >= 2
+    if enough and min(log_ratios) >= beyond:
         return "loses", True
     early = len(log_ratios) >= LEAST_ROUNDS and not interval.bounded
     gross = _gross_gain([[ratio] for ratio in log_ratios], model_error)

@@ -26,7 +26,11 @@ from harness.scheduling.trial import Fault
 from harness.system.cpus import ran_and_waited_ns
 
 IDLE_KEPT_NS = 10 * NS_PER_MS
-"""Of each idle spell, this much passes for real, so that the next batch starts cold."""
+"""Of each idle spell, this much passes for real, so that the next batch starts cold.
+
+Others' turns count towards it, since they leave the caches as cold. But some of it is always slept.
+"""
+_LEAST_SLEEP_NS = NS_PER_MS
 _LONGEST_TURN_NS = 100 * NS_PER_MS
 UNDISTURBED_NS = 600_000
 """A hand-over or a wake-up that takes longer has waited for a CPU."""
@@ -200,7 +204,10 @@ class TurnWorkers:
 
     def _rest(self, target_ns: int) -> None:
         if target_ns >= self._turn_ends_ns or self._wall_ns() >= self._turn_limit_ns:
+            before_ns = self._away_ns
             self._yield_turn(target_ns)
+            rested_ns = self._rested_ns + self._away_ns - before_ns
+            self._rested_ns = max(self._rested_ns, min(rested_ns, IDLE_KEPT_NS - _LEAST_SLEEP_NS))
         sleep_ns = min(target_ns - self._now_ns, IDLE_KEPT_NS - self._rested_ns)
         if sleep_ns > 0 and not self._events:
             self._rested_ns += sleep_ns

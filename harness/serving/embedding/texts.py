@@ -6,8 +6,9 @@ batches on one shared graph, which is faster than splitting every operator among
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -43,10 +44,14 @@ LEAST_BATCH_POSITIONS = 64
 """Loading the weights for a batch takes as long as about 15 positions do."""
 WINDOW_TEXTS = 2048
 WINDOW_CHARACTERS = 500_000
+REMEMBERED_TEXTS = 16_384
+"""A text that repeats is embedded once, unless so many others have come since it last did."""
 _UNHURRIED = Conditions(drain_ms=1e15, batch_timeout_ms=1e15)
 Method = Literal["packed", "padded", "one-by-one", "policy"]
 _Cut = tuple[list[int], Layout]
-"""A batch: its members' places in the window, and its shape."""
+"""A batch: its members' places among the texts that were cut, and its shape."""
+_Running = tuple[list[int], int, "Future[Floats]"]
+"""A batch: its members' places in the window, their tokens in all, and their vectors to come."""
 if TYPE_CHECKING:
     from collections.abc import Iterable
     from pathlib import Path
@@ -63,6 +68,15 @@ class Tally:
     batches: int = 0
     used_positions: int = 0
     occupied_positions: int = 0
+
+
+@dataclass(slots=True)
+class _Embedding:
+    """What all the rows of one text share."""
+
+    truncated: bool = False
+    vector: bytes = b""
+    """Empty until its window has been collected."""
 
 
 class RefusedText(InputError):
@@ -107,9 +121,10 @@ class Offline:
         self.tally = Tally()
         pool = ThreadPoolExecutor(self._at_once)
         started: deque[Iterator[Floats]] = deque()
+        known = OrderedDict[bytes, _Embedding]()
         try:
             for window in windows(texts):
-                started.append(self._start(window, pool, on_progress))
+                started.append(self._start(window, known, pool, on_progress))
                 # With a second window under way, no thread idles at the end of the first.
                 if len(started) > 1 or self.threads == 1:
                     yield from started.popleft()
@@ -153,30 +168,37 @@ class Offline:
         return not np.abs(together - alone).max() <= self._engine.tolerance
 
     def _start(
-        self, texts: list[str], pool: ThreadPoolExecutor, on_progress: Callable[[float], None]
+        self,
+        window: list[str],
+        known: OrderedDict[bytes, _Embedding],
+        pool: ThreadPoolExecutor,
+        on_progress: Callable[[float], None],
     ) -> Iterator[Floats]:
-        """Hand a window's batches to the threads. The result waits for them when it is read."""
+        """Hand a window's new texts to the threads. The result waits for them when it is read."""
         tally, first = self.tally, self.tally.texts
+        embeddings, new = _recall(window, known)
+        texts = [window[place] for place in new]
         # The threads help with the first window. Later ones are tokenised while they are busy.
         tokens = self._tokenizer.encode(texts) if first else self._tokenize_together(texts, pool)
-        for place, each in enumerate(tokens):
+        for place, each in zip(new, tokens, strict=True):
             if each.refusal:
                 raise RefusedText(first + place, refusal_cause(each, self._manifest))
+            embeddings[place].truncated = each.truncated
         if not first and (doubt := self._tokenizer.unknown_warning(each.ids for each in tokens)):
             warn(doubt)
-        lengths = [each.length for each in tokens]
-        running: deque[tuple[list[int], Future[Floats]]] = deque()
-        for places, layout in self._cut(lengths, texts, first):
+        lengths, running = [each.length for each in tokens], deque[_Running]()
+        for members, layout in self._cut(lengths, texts, first) if texts else ():
             self._direct.load(layout)
-            rows = [self._engine.row(tokens[place]) for place in places]
-            indexes = [first + place for place in places]
-            running.append((places, pool.submit(self._encode, rows, layout, indexes)))
+            rows = [self._engine.row(tokens[at]) for at in members]
+            places, own = [new[at] for at in members], [lengths[at] for at in members]
+            future = pool.submit(self._encode, rows, layout, [first + place for place in places])
+            running.append((places, sum(own), future))
             tally.batches += 1
-            tally.occupied_positions += layout.occupied_positions([lengths[at] for at in places])
-        tally.texts += len(texts)
+            tally.occupied_positions += layout.occupied_positions(own)
+        tally.texts += len(window)
         tally.used_positions += sum(lengths)
-        tally.truncated += sum(each.truncated for each in tokens)
-        return _collect(running, lengths, first, on_progress)
+        tally.truncated += sum(each.truncated for each in embeddings)
+        return _collect(running, embeddings, first, on_progress)
 
     def _encode(self, rows: list[bytes], layout: Layout, indexes: list[int]) -> Floats:
         """Encode a batch. If the engine raises, run each text alone, up to the first at fault."""
@@ -288,23 +310,40 @@ def windows(texts: Iterable[str]) -> Iterator[list[str]]:
     return in_groups(texts, WINDOW_TEXTS, WINDOW_CHARACTERS)
 
 
+def _recall(
+    window: list[str], known: OrderedDict[bytes, _Embedding]
+) -> tuple[list[_Embedding], list[int]]:
+    """Give each text its embedding, and list the places of those that have yet to be made."""
+    embeddings, new = [], []
+    for place, text in enumerate(window):
+        key = hashlib.sha256(repr(text).encode()).digest()
+        if key not in known:
+            known[key] = _Embedding()
+            new.append(place)
+        known.move_to_end(key)
+        embeddings.append(known[key])
+    while len(known) > REMEMBERED_TEXTS:
+        known.popitem(last=False)
+    return embeddings, new
+
+
 def _collect(
-    running: deque[tuple[list[int], Future[Floats]]],
-    lengths: list[int],
+    running: deque[_Running],
+    embeddings: list[_Embedding],
     first: int,
     on_progress: Callable[[float], None],
 ) -> Iterator[Floats]:
-    block: Floats | None = None
-    done, total = 0, sum(lengths)
+    done, total = 0, sum(tokens for _, tokens, _ in running)
+    if not running:
+        on_progress(first + len(embeddings))
     while running:
-        places, future = running.popleft()
-        vectors = future.result()
-        if block is None:
-            block = np.empty((len(lengths), vectors.shape[1]), np.float32)
-        block[places] = vectors
-        done += sum(lengths[place] for place in places)
-        on_progress(first + len(lengths) * done / total)
-    assert block is not None
+        places, tokens, future = running.popleft()
+        for place, vector in zip(places, future.result(), strict=True):
+            embeddings[place].vector = vector.astype(np.float32, copy=False).tobytes()
+        done += tokens
+        on_progress(first + len(embeddings) * done / total)
+    joined = bytearray().join(each.vector for each in embeddings)
+    block = np.frombuffer(joined, np.float32).reshape(len(embeddings), -1)
     for place in np.flatnonzero(~np.isfinite(block).all(axis=1)):
         raise RefusedText(first + int(place), "the model gave NaN or infinity. Pin another export.")
     yield block

@@ -72,7 +72,7 @@ class ServerRunner:
         return self.together([(workload, policy)], seed, tick)[0]
 
     def room(self, plan: Plan) -> int:
-        return len(self._subjects)
+        return len(self._subjects) if self.interleave else 1
 
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
         ready = [self._prepare(self._subjects[policy.label], load) for load, policy in entries]

@@ -5,15 +5,16 @@ on relative error.
 """
 
 import dataclasses
+import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
 from pathlib import Path
-from statistics import fmean, median, pstdev
+from statistics import fmean, median, stdev
 from typing import Any
 
 import msgspec
@@ -22,7 +23,7 @@ import psutil
 from msgspec.structs import replace
 from scipy.optimize import nnls
 
-from harness.measuring.metrics.runs import describe_invalid, disturbances
+from harness.measuring.metrics.runs import InvalidReason, describe_invalid, disturbances
 from harness.measuring.records.provenance import timestamp
 from harness.measuring.trials.health import HealthMeter
 from harness.measuring.trials.yardstick import Yardstick
@@ -35,6 +36,7 @@ from harness.model.engines.engine import Engine
 from harness.report.page import Block, GridColumns, Sentence, grid
 from harness.report.text import number, percent
 from harness.scheduling.batch import Job, Layout
+from harness.scheduling.cost import batch_ns
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Request
 from harness.system.cpus import pin, quietest_cpus
 from harness.system.engine_names import DEFAULT_ENGINE
@@ -47,8 +49,14 @@ Widths = tuple[int, ...]
 """A shape: the positions that each member occupies."""
 _HELD_OUT = 4
 """Every fourth shape, in order of size, judges the fit and has no say in it."""
-SECONDS = 45.0
+_MOST_SECONDS = 15
 _LEAST_PASSES = 2
+_SETTLED = 0.015
+"""The fit's standard error at which more passes are not worth the wait."""
+_CHECKED_POSITIONS = (16, 256)
+_CHECKED_SHAPES = 8
+_MOST_OFF = 1.1
+"""A cached model is renewed if the encoder is this much faster or slower than it says."""
 _SIZES = (1, 2, 4, 8, 16, 32)
 _MOST_POSITIONS = 2048
 _MOST_WORDS = 512
@@ -112,6 +120,11 @@ class Timed:
     busy_ns: int
     wall_ns: int
 
+    @property
+    def is_plain(self) -> bool:
+        """It ran whole, on a warm worker."""
+        return not self.idle_ms and not self.shape.layers
+
 
 class _Rows:
     """Makes a new text for each use, since an engine may have a cache that outlives a command."""
@@ -137,66 +150,123 @@ class _Rows:
         return self._waiting.pop(request.index)
 
 
-def find_cost_model(engine: Engine[Any], observer: Observer, seconds: float = SECONDS) -> CostModel:
-    """This machine's stored model, or else a new one."""
+def find_cost_model(engine: Engine[Any], observer: Observer) -> CostModel:
+    """This machine's stored model, if a brief check bears it out; or else a new one."""
+    subject = (
+        f"{engine.model.manifest.name} on {engine.name} with {counted(engine.threads, 'thread')}"
+    )
     if (model := cached_cost_model(engine)) is None:
-        observer.note(
-            f"No cost model fits {engine.model.manifest.name} on {engine.name} with "
-            f"{counted(engine.threads, 'thread')} yet: calibrating once, for about {seconds:.0f} s."
-        )
-        model = calibrate(engine, seconds, observer)
-        write_cost_model(model, model.key.path)
+        cause = f"No cost model fits {subject} yet"
+    elif fault := _fault_of(model, engine):
+        cause = f"The cost model for {subject} {fault}"
+    else:
+        return model
+    observer.note(f"{cause}: calibrating, for up to about {_MOST_SECONDS} s.")
+    model = calibrate(engine, None, observer)
+    write_cost_model(model, model.key.path)
     return model
+
+
+def _fault_of(model: CostModel, engine: Engine[Any]) -> str | None:
+    """Say why a new model would be better. A busy machine would only make a worse one."""
+    if model.yardstick_ns is None:  # No calibration made it, so it is not ours to replace.
+        return None
+    low, high = _CHECKED_POSITIONS
+    grid = _grids(engine)[0]
+    fitting = [shape for shape in grid if low <= sum(shape.widths) <= high] or grid[:1]
+    shapes = fitting[:: len(fitting) // _CHECKED_SHAPES + 1]
+    with _timing(engine, [shapes], Observer()) as timer:
+        started_s, ratios = time.monotonic(), list[float]()
+
+        def is_off() -> bool:
+            return not 1 / _MOST_OFF <= median(ratios) <= _MOST_OFF
+
+        # A doubt gets a longer look, which also shows what else the machine is doing.
+        while not ratios or ((model.disturbed or is_off()) and time.monotonic() < started_s + 1):
+            ratios += [
+                batch_ns(model, shape.widths, shape.layout) / max(timer.time(shape).busy_ns, 1)
+                for shape in shapes
+            ]
+        is_busy, ratio = bool(timer.disturbances()), median(ratios)
+    if ratio > _MOST_OFF or (is_off() and not is_busy):
+        return f"is {abs(ratio - 1):.0%} too {'high' if ratio > 1 else 'low'}"
+    return "was made on a busy machine" if model.disturbed and not is_busy else None
 
 
 def write_cost_model(model: CostModel, path: Path) -> None:
     write_atomically(path, msgspec.json.encode(model) + b"\n")
 
 
-def calibrate(engine: Engine[Any], seconds: float, observer: Observer) -> CostModel:
-    model, tokenizer, threads = engine.model, engine.model.tokenizer, engine.threads
-    low, high = tokenizer.min_length, model.manifest.max_length
+def calibrate(engine: Engine[Any], seconds: float | None, observer: Observer) -> CostModel:
+    """Time the encoder for so many seconds, or with None until the fit has settled."""
+    grids = _grids(engine)
+    if engine.layers:
+        stepped = grids[-1][:_STEPPED_SHAPES]
+        grids.append([dataclasses.replace(each, layers=engine.layers) for each in stepped])
+    with _timing(engine, grids, observer) as timer, Yardstick() as yardstick:
+        timings, yardstick_ns = _time_passes(timer, yardstick, grids, seconds, observer)
+        reasons = timer.disturbances()
+    for reason in reasons:
+        observer.note(f"Warning: this cost model is in doubt, as {describe_invalid(reason)}.")
+    return replace(_fitted(engine, timings), disturbed=bool(reasons), yardstick_ns=yardstick_ns)
+
+
+def _grids(engine: Engine[Any]) -> list[list[Shape]]:
+    """The shapes of each layout that the engine has."""
+    model = engine.model
+    low, high = model.tokenizer.min_length, model.manifest.max_length
     high = _MOST_WORDS if model.manifest.counts_words else high
     grids = [] if model.always_packed else [_padded_grid(low, high)]
     if model.always_packed or not engine.why_not_packed:
         grids.append(_packed_grid(low, high))
-    for shapes in grids:
-        engine.prepare(shapes[0].layout)
-    rows = _Rows(engine)
-    warmups = [(rows.make([high]), grid[0].layout) for grid in grids]
-    if engine.layers:
-        grids.append(
-            [
-                dataclasses.replace(each, layers=engine.layers)
-                for each in grids[-1][:_STEPPED_SHAPES]
-            ]
+    return grids
+
+
+class _Timer:
+    """Times shapes on one worker, which it pins to the quietest CPUs."""
+
+    def __init__(self, pool: ProcessWorkers, rows: _Rows, threads: int) -> None:
+        self.pool, self.rows, self.cpus = pool, rows, quietest_cpus(threads)
+        pin(pid := pool.pids()[0], self.cpus)
+        self._machine = HealthMeter(psutil.Process(), [psutil.Process(pid)])
+        self._threads = threads
+
+    def time(
+        self, shape: Shape, job: Job | None = None, grid_pass: int = 0, idle_ms: float = 0
+    ) -> Timed:
+        """A `job` that was made beforehand leaves the worker no time to go cold."""
+        pool, job = self.pool, job or self.rows.job(shape)
+        due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
+        if idle_ms:
+            time.sleep(idle_ms / 1000)
+        if pool.free:
+            pool.start(job, pool.now_ns())
+            now_ns, ended = pool.wait(None)
+            if ended and ended[0].failure is None:
+                busy_ns = ended[0].busy_ns
+                wall_ns = min(now_ns - due_ns, busy_ns + UNDISTURBED_NS)
+                return Timed(shape, grid_pass, idle_ms, busy_ns, wall_ns)
+        raise MachineError(
+            "the worker failed during calibration. Check the memory, and run it again."
         )
+
+    def disturbances(self) -> list[InvalidReason]:
+        return disturbances(self._machine.health(()), self._threads)
+
+
+@contextmanager
+def _timing(engine: Engine[Any], grids: list[list[Shape]], observer: Observer) -> Iterator[_Timer]:
+    rows, warmups = _Rows(engine), []
+    for shapes in (shapes for shapes in grids if not shapes[0].layers):
+        engine.prepare(shapes[0].layout)
+        widest = max(max(shape.widths) for shape in shapes)
+        warmups.append((rows.make([widest]), shapes[0].layout))
     by_cpu = not engine.foreign or _cpu_clock_holds(engine, rows, grids[0], observer)
     setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
-    timeout_ms = CALL_TIMEOUT_MS if engine.foreign else 600_000
-    with (
-        Yardstick() as yardstick,
-        ProcessWorkers(setup, 1, timeout_ms, rows.take) as pool,
-    ):
-        cpus, pid, yardstick_ns = quietest_cpus(threads), pool.pids()[0], list[int]()
-        pin(pid, cpus)
-        machine = HealthMeter(psutil.Process(), [psutil.Process(pid)])
-        timings = _time_passes(
-            pool,
-            rows,
-            grids,
-            seconds,
-            observer,
-            lambda: yardstick_ns.extend(yardstick.times_ns(cpus)),
-        )
-        reasons = disturbances(machine.health(()), threads)
-    for reason in reasons:
-        observer.note(f"Warning: this cost model is in doubt, as {describe_invalid(reason)}.")
-    return msgspec.structs.replace(
-        _fitted(engine, timings),
-        disturbed=bool(reasons),
-        yardstick_ns=fmean(yardstick_ns),
-    )
+    with ProcessWorkers(
+        setup, 1, CALL_TIMEOUT_MS if engine.foreign else 600_000, rows.take
+    ) as pool:
+        yield _Timer(pool, rows, engine.threads)
 
 
 def _cpu_clock_holds(
@@ -243,28 +313,34 @@ def _packed_grid(low: int, high: int) -> list[Shape]:
 
 
 def _time_passes(
-    pool: ProcessWorkers,
-    rows: _Rows,
+    timer: _Timer,
+    yardstick: Yardstick,
     grids: list[list[Shape]],
-    seconds: float,
+    wanted_s: float | None,
     observer: Observer,
-    measure_speed: Callable[[], None],
-) -> list[Timed]:
-    """Whole passes in a random order, so that the machine's drift falls on every shape alike."""
-    draw, timings = random.Random(0), list[Timed]()
+) -> tuple[list[Timed], float]:
+    """Whole passes in a random order, so that the machine's drift falls on every shape alike.
+
+    It returns the timings, and the yardstick's mean time among them.
+    """
+    draw, timings, yardstick_ns = random.Random(0), list[Timed](), list[int]()
+    pool, seconds = timer.pool, wanted_s or _MOST_SECONDS
     passes = due_ns = 0
-    while passes < _LEAST_PASSES or pool.now_ns() * (1 + 0.5 / passes) < seconds * NS_PER_S:
+    while passes < _LEAST_PASSES or (
+        pool.now_ns() * (1 + 0.5 / passes) < seconds * NS_PER_S
+        and (wanted_s or standard_error(timings) > _SETTLED)
+    ):
         calls = [call for grid in grids for call in _shuffled_calls(grid, draw)]
         positions = list(accumulate(sum(shape.widths) for shape, _ in calls))
-        jobs = [rows.job(shape) for shape, _ in calls]
+        jobs = [timer.rows.job(shape) for shape, _ in calls]
         for (shape, idle_ms), job, reached in zip(calls, jobs, positions, strict=True):
-            timed = _time(pool, shape, job, passes, idle_ms or 0)
-            timings += [timed] * (idle_ms is not None)
+            timed = timer.time(shape, job, passes, idle_ms or 0)
+            timings += [] if idle_ms is None else [timed]
             if pool.now_ns() >= due_ns:
-                measure_speed()
+                yardstick_ns += yardstick.times_ns(timer.cpus)
                 due_ns = pool.now_ns() + _YARDSTICK_EVERY_NS
             done = passes + reached / positions[-1]
-            planned = round(done * seconds * NS_PER_S / pool.now_ns())
+            planned = round(done * (wanted_s or 0) * NS_PER_S / pool.now_ns())
             planned = max(planned, _LEAST_PASSES, passes + 1)
             observer.advance(done, planned, f"pass {passes + 1} of {planned} over the shapes")
         passes += 1
@@ -273,7 +349,19 @@ def _time_passes(
                 f"This will take about {least_s:.0f} s, and not {seconds:g}: a cost model needs "
                 f"{_LEAST_PASSES} passes over the shapes, and the first took half of that."
             )
-    return timings
+    return timings, fmean(yardstick_ns)
+
+
+def standard_error(timings: Sequence[Timed]) -> float:
+    """Estimate the fit's error as a share: half the gap between the odd and even passes' fits."""
+    halves = [_usual_ns([t for t in timings if t.grid_pass % 2 == half]) for half in (0, 1)]
+    odd, even = map(_curves, halves)
+    ratios = (
+        predict_ns(odd[shape.layout.kind], shape.widths)
+        / predict_ns(even[shape.layout.kind], shape.widths)
+        for shape in halves[0]
+    )
+    return median(abs(ratio - 1) for ratio in ratios) / 2
 
 
 def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape, float | None]]:
@@ -285,37 +373,32 @@ def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape,
     return [(grid[0], None), *calls]
 
 
-def _time(pool: ProcessWorkers, shape: Shape, job: Job, grid_pass: int, idle_ms: float) -> Timed:
-    due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
-    if idle_ms:
-        time.sleep(idle_ms / 1000)
-    if pool.free:
-        pool.start(job, pool.now_ns())
-        now_ns, ended = pool.wait(None)
-        if ended and ended[0].failure is None:
-            busy_ns = ended[0].busy_ns
-            return Timed(
-                shape, grid_pass, idle_ms, busy_ns, min(now_ns - due_ns, busy_ns + UNDISTURBED_NS)
-            )
-    raise MachineError("the worker failed during calibration. Check the memory, and run it again.")
-
-
-def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
-    warm = [timed for timed in timings if not timed.idle_ms and not timed.shape.layers]
+def _usual_ns(timings: Sequence[Timed]) -> dict[Shape, float]:
     samples: dict[Shape, list[int]] = defaultdict(list)
-    for timed in warm:
-        samples[timed.shape].append(timed.busy_ns)
-    usual_ns = {shape: median(times) for shape, times in samples.items()}
-    curves = {
+    for timed in timings:
+        if timed.is_plain:
+            samples[timed.shape].append(timed.busy_ns)
+    return {shape: median(times) for shape, times in samples.items()}
+
+
+def _curves(usual_ns: Mapping[Shape, float]) -> dict[str, Curve]:
+    return {
         kind: fit_curve({s.widths: ns for s, ns in usual_ns.items() if s.layout.kind == kind})
         for kind in {shape.layout.kind for shape in usual_ns}
     }
+
+
+def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
+    warm, usual_ns = [timed for timed in timings if timed.is_plain], _usual_ns(timings)
+    curves = _curves(usual_ns)
     by_pass: dict[int, list[float]] = defaultdict(list)
     for timed in warm:
         by_pass[timed.grid_pass].append(timed.busy_ns / usual_ns[timed.shape])
     # A hiccup that doubles a tiny call would, as a ratio, overstate the noise of a large one.
     small_ns = sorted(usual_ns.values())[len(usual_ns) // 4]
     noise = [t.busy_ns / usual_ns[t.shape] for t in warm if usual_ns[t.shape] >= small_ns]
+    # Few calls lie nearer to their own median than to the true one.
+    widening = math.sqrt(len(by_pass) / (len(by_pass) - 1))
     handovers_ns = [timed.wall_ns - timed.busy_ns for timed in warm]
     handover_ns = median([ns for ns in handovers_ns if ns < UNDISTURBED_NS] or handovers_ns)
     cold_ns = [
@@ -332,8 +415,8 @@ def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
         key=cost_key(engine),
         padded=curves.get("longest") or curves["packed"],
         packed=curves.get("packed"),
-        noise=tuple(round(ratio, 3) for ratio in noise[:_NOISE_KEPT]),
-        drift=pstdev(map(fmean, by_pass.values())),
+        noise=tuple(round(ratio**widening, 3) for ratio in noise[:_NOISE_KEPT]),
+        drift=stdev(map(fmean, by_pass.values())),
         handover_ns=handover_ns,
         stepping_ns=max(median(stepping_ns or [0]), 0),
         idle_ns=tuple(idle_ms * NS_PER_MS for idle_ms in _IDLE_MS),

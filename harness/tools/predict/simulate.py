@@ -20,6 +20,7 @@ from harness.measuring.records.store import REPLAYS
 from harness.measuring.trials.model_runner import measuring
 from harness.measuring.trials.runner import Simulator
 from harness.measuring.trials.workload import Workload, stage
+from harness.measuring.verdict.comparison import LEAST_ROUNDS
 from harness.measuring.verdict.summary import Summary
 from harness.model.cost import read_cost_model
 from harness.model.model import load_manifest
@@ -27,13 +28,17 @@ from harness.scheduling.cost import batch_ns
 from harness.scheduling.loading import load_policy
 from harness.scheduling.policy import Policy
 from harness.scheduling.specs import split_contender
+from harness.system.messages import flag_values
 from harness.tool_table import tool_module
 from harness.tools.predict.bound import add_bounds
-from harness.tools.predict.calibrate import SECONDS, find_cost_model
+from harness.tools.predict.calibrate import find_cost_model
 from harness.tools.predict.record import PREDICTIONS, Prediction, Range, Replayed
-from harness.traces.trace import Trace
+from harness.traces.trace import Trace, densest_requests
 
 _SEEDS = 5
+_ENOUGH_REQUESTS = 500_000
+"""So many have met all the recorded noise hundreds of times, so further rounds repeat them."""
+_RANGED_REQUESTS = 50_000
 _P50, _P95 = Objective("p50").of, Objective("p95").of
 
 
@@ -46,19 +51,21 @@ def simulate(experiment: Experiment, options: Options) -> Summary:
         return cast(
             Summary, tool_module("sweep.run").sweep(experiment, options, trace, make_runner)
         )
+    if not flag_values(experiment.command, "--repeats"):
+        least = LEAST_ROUNDS if specs[1:] else 1
+        rounds = min(max(_ENOUGH_REQUESTS // len(trace.requests), least), _SEEDS)
+        experiment = dataclasses.replace(experiment, plan=replace(experiment.plan, repeats=rounds))
     runner = simulator(experiment, options)
     return simulate_on(experiment, runner, specs, trace, options.load, options.validate)
 
 
-def simulator(
-    experiment: Experiment, options: Options, calibration_s: float = SECONDS
-) -> Simulator:
+def simulator(experiment: Experiment, options: Options) -> Simulator:
     for spec in options.policies:  # A mistyped one should not have to wait for a calibration.
         policy, own = split_contender(spec) if isinstance(spec, str) else (spec, None)
         load_policy(policy)
         if own and own.manifest:
             load_manifest(own.manifest)
-    find_cost = partial(find_cost_model, observer=experiment.observer, seconds=calibration_s)
+    find_cost = partial(find_cost_model, observer=experiment.observer)
     lineup = experiment.lineup(manifest_of(options), find_cost)
     engine, path = lineup.engine(), options.cost_model
     return Simulator(lineup, read_cost_model(path, engine) if path else find_cost(engine))
@@ -79,10 +86,7 @@ def simulate_on(
     for number, contender in enumerate(summary.contenders):
         runs = contender.runs
         p95_ms = [run.metrics.latency_ms.p95 for run in runs]
-        error = runner.cost(contender.info).error
-        for scale in (1 / (1 + error), 1 + error):
-            skewed = runner.run(experiment.plan, workload, number, experiment.plan.seed, scale)
-            p95_ms.append(skewed.metrics.latency_ms.p95)
+        p95_ms += _skewed_p95_ms(runner, experiment.plan, workload, number, p95_ms[0])
         predictions.append(
             Prediction(
                 policy=number,
@@ -103,6 +107,26 @@ def simulate_on(
             for found, own in zip(predictions, real, strict=True)
         ]
     return conclude(result, experiment.save, runs)
+
+
+def _skewed_p95_ms(
+    runner: Simulator, plan: Plan, workload: Workload, policy: int, p95_ms: float | None
+) -> list[float | None]:
+    """With every cost lower, and higher, by the model's error.
+
+    For a long trace, `p95_ms` moves by the same factors as that of the busiest part does.
+    """
+
+    def skewed(workload: Workload, scale: float) -> float | None:
+        return runner.run(plan, workload, policy, plan.seed, scale).metrics.latency_ms.p95
+
+    trace, error = workload.tokenised.trace, 1 + runner.cost(plan.policies[policy]).error
+    if len(trace.requests) > 3 * _RANGED_REQUESTS and p95_ms and finite(p95_ms):
+        busiest = runner.admit(densest_requests(trace, _RANGED_REQUESTS))
+        part = stage(busiest, workload.conditions, load=workload.scenario.load)
+        if usual_ms := finite(skewed(part, 1)):
+            return [p95_ms * (skewed(part, by) or 0) / usual_ms for by in (1 / error, error)]
+    return [skewed(workload, by) for by in (1 / error, error)]
 
 
 def _replay(

@@ -1,42 +1,34 @@
 """The rate to promise: found in runs that are noisy, and then confirmed. It knows no server.
 
-The edge is the rate at which the limits hold every second time. A machine's speed drifts by about
-10%, so a promise must lie below 0.9 of the edge to hold, and above 1.1 / 1.4 = 0.79 of it to be
-within 1.4 times of failing.
+The edge is the rate at which the limits hold every second time. A promise should hold, and 1.4
+times it should not. So it lies midway, where the edge may drift as far one way as the other.
 """
 
 from collections.abc import Callable
+from statistics import median
 
-import numpy as np
-
-MARGIN = 0.81
+MARGIN = 0.84
 _CLOSEST = 0.9
-_EDGES = np.linspace(-3, 3, 601)
-"""Those that are weighed, as logarithms of their ratio to the prediction."""
-_PREDICTION_ERROR, _DRIFT, _SETTLED = 0.25, 0.04, 0.06
-_LEAST_RUNS, _MOST_RUNS = 4, 8
-_SPOILED = 0.05
-"""The share of runs that miss through a hiccup, at any rate."""
-_LOWERINGS = (0.9, 0.8, 0.65, 0.45)
+_NEAR = 1.2
+"""A run that was further from the edge than this only shows where to look."""
+_SETTLED = 1.1
+_ENOUGH_RUNS, _MOST_RUNS = 3, 7
+_LOWERINGS = (0.95, 0.85, 0.7, 0.45)
 
 Holds = Callable[[float], bool]
 
 
-def find_edge(holds: Holds, predicted: float) -> float:
-    """Each run is at the median of the edges, weighed by how well they explain the runs so far.
-
-    That is a bisection which recovers from a wrong answer. It goes on while the edge is in doubt.
-    """
-    weights = (1 + (_EDGES / _PREDICTION_ERROR) ** 2) ** -1.5  # A prediction can be far off.
-    for run in range(_MOST_RUNS + 1):
-        shares = np.cumsum(weights) / weights.sum()
-        low, middle, high = np.interp([0.16, 0.5, 0.84], shares, _EDGES)
-        rate = predicted * float(np.exp(middle))
-        if run == _MOST_RUNS or (run >= _LEAST_RUNS and high - low < 2 * _SETTLED):
+def find_edge(edge_seen_at: Callable[[float], float], predicted: float) -> float:
+    """Take the median of the edges that runs near it point to. Two that agree are enough."""
+    rate, edges = predicted, list[float]()
+    for _ in range(_MOST_RUNS):
+        seen = edge_seen_at(rate)
+        is_near = rate / _NEAR < seen < rate * _NEAR
+        edges += [seen] if is_near else []
+        if len(edges) == _ENOUGH_RUNS or (edges[1:] and max(edges) <= _SETTLED * min(edges)):
             break
-        chance = (1 - _SPOILED) / (1 + np.exp((middle - _EDGES) / _DRIFT))
-        weights *= chance if holds(rate) else 1 - chance
-    return rate
+        rate = median(edges) if is_near else seen
+    return median(edges or [rate])
 
 
 def promise(holds: Holds, edge: float, correction: float = 1) -> float | None:

@@ -33,11 +33,15 @@ from harness.tools.tune.record import Offer, Served, Sizing
 from harness.traces.trace import Trace, part
 
 _WEIGHED = 32
-_RUN_SHARE = 0.6
+_RUN_SHARE = 0.4
 """Of `--replay-s`: about how long a run at the edge lasts. Short runs miss a trace's bursts."""
 _LEAST_REQUESTS = 100
 _WARM_UP_REQUESTS = 24
 _LEAST_SLACK_MS = 250
+_STRIDE = 1.25
+"""From a run whose latency does not say where the edge is, to the next."""
+_UNLIKE = 1.25
+"""A latency that is this far from the simulator's may have met a slow spell."""
 _BACKLOG_SHARE = 0.1
 """A replica that is still at work for this much longer than the traffic lasted has not kept up."""
 
@@ -181,27 +185,38 @@ class Sizer:
         expected = _highest(partial(simulated, window), start) or start
         longest_ns = 2 * len(window.rows) / expected * NS_PER_S
 
-        def holds(rate: float) -> bool:
+        def offered(rate: float) -> tuple[Workload, Run]:
             workload = opening(runner, self._staged(window, rate, slack_ns), longest_ns)
-            offers.append(Offer(rate, self._holds(real(workload))))
-            return offers[-1].held
+            run = real(workload)
+            offers.append(Offer(rate, self._holds(run)))
+            return workload, run
+
+        def edge_seen_at(rate: float) -> float:
+            """The simulator's edge, at the speed at which it gives this run's latency."""
+            scale = self._agreeing_scale(*offered(rate))
+            seen = scale and _highest(partial(simulated, window, scale=scale), rate)
+            held = offers[-1].held
+            if seen and (seen >= rate / 1.05 if held else seen <= rate * 1.05):
+                return min(max(seen, rate / 2), rate * 2)
+            return rate * _STRIDE if held else rate / _STRIDE
 
         warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
         real(stage(warm_up, plan.conditions, load=start / offered_per_s(sample.trace.arrival_ns)))
         own_runs = [real(self.own)]
-        edge = find_edge(holds, expected)
+        lasting = edge = find_edge(edge_seen_at, expected)
+        # The simulator, made to agree with these runs, says where the edge lies for the whole
+        # sample. A rate that is kept up for ever cannot be above the greatest throughput.
+        if scale := _highest(partial(simulated, window, edge), 1):
+            top = capacity_per_s(runner.changed(runner.cpus, scale), sample, info, plan.conditions)
+            lasting = min(_highest(partial(simulated, sample, scale=scale), edge) or edge, top)
         rate = None
-        if any(each.held for each in offers):
-            # The simulator, made to agree with these runs, says where the edge lies for the whole
-            # sample. A rate that is kept up for ever cannot be above the greatest throughput.
-            lasting = edge
-            if scale := _highest(partial(simulated, window, edge), 1):
-                agreeing = runner.changed(runner.cpus, scale)
-                top = capacity_per_s(agreeing, sample, info, plan.conditions)
-                lasting = min(_highest(partial(simulated, sample, scale=scale), edge) or edge, top)
-            rate = promise(holds, edge, lasting / edge / (1 - min(clients_share(), 0.5)))
-        # Apart from the first, so that one slow spell does not set the figures.
-        own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
+        if scale or any(each.held for each in offers):
+            correction = lasting / edge / (1 - min(clients_share(), 0.5))
+            rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction)
+        # One slow spell must not set the figures.
+        usual = self._strain(runner.run(plan, self.own, self.policy, plan.seed, scale or 1))
+        if not (self._holds(own_runs[0]) and self._strain(own_runs[0]) <= usual * _UNLIKE):
+            own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
             server_cpus=[],
@@ -224,6 +239,18 @@ class Sizer:
     def _holds(self, run: Run) -> bool:
         limits = self.plan.limits or Limits()
         return first_failure(limits, [run]) is None
+
+    def _strain(self, run: Run) -> float:
+        """The largest share of a limit that a latency takes; with no limit, the p95."""
+        shares = (ms / limit_ms for _, ms, limit_ms in against_limits(self.plan.limits, [run]))
+        return max(shares, default=run.metrics.latency_ms.p95 or 0)
+
+    def _agreeing_scale(self, workload: Workload, real: Run) -> float | None:
+        """Find how much dearer all work must be for the simulator to be as strained as this run."""
+        simulate = partial(self.runner.run, self.plan, workload, self.policy, self.plan.seed)
+        if (strain := self._strain(real)) == math.inf:
+            return None
+        return _highest(lambda scale: self._strain(simulate(scale)) <= strain, 1)
 
     def _slowest_ns(self, window: TokenisedTrace, rate: float) -> float:
         """How long a request may take with no backlog to blame."""

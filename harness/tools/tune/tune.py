@@ -15,7 +15,7 @@ from harness.measuring.metrics.metrics import left_queue_ns
 from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.metrics.runs import Run
 from harness.measuring.options import QUEUE, Options
-from harness.measuring.records.result import Plan, offered_per_s
+from harness.measuring.records.result import Plan, Result, offered_per_s
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.model_runner import ModelRunner, measuring
 from harness.measuring.trials.reference import paired_cosines
@@ -49,15 +49,21 @@ from harness.tools.tune.space import families
 from harness.traces.trace import Trace, busiest_stretch, densest_requests, part
 
 SEARCHED_REQUESTS = 20_000
-CALIBRATION_S = 20
-"""Shorter than `calibrate`'s: there are several, and real replays have the last word."""
 _SIZED_REQUESTS = 3000
 _LEAST_REQUESTS = 16
 _NEAR_SATURATION = 0.9
 _SPARE = 1.5
 
 
-@Command
+def _is_whole(result: Result) -> bool:
+    """The real server comes after the rounds, which are all that `finished` speaks of."""
+    if (tuning := TUNING.of(result)) and (sizing := tuning.sizing):
+        return bool(sizing.served or sizing.not_served)
+    is_sized = result.verdict and result.verdict.policy and result.scenarios[0].duration_ns
+    return result.finished and not is_sized
+
+
+@partial(Command, is_whole=_is_whole)
 def tune(experiment: Experiment, options: Options) -> Summary:
     """Search policies, workers and threads on half a trace, and confirm on the other, for real."""
     trace, baseline = trace_of(options), str(next(iter(options.policies), "single"))
@@ -68,7 +74,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
         )
     changes = [load_manifest(name) for name in options.manifest[1:]]
     retrieval = retrieval_task(options, manifest_of(options))
-    workers_alone = simulator(experiment, options, CALIBRATION_S)
+    workers_alone = simulator(experiment, options)
     runner = whole_replica(workers_alone, options, experiment.observer)
     experiment = experiment.with_policies(runner, [baseline])
     whole = at_own_load(experiment, workers_alone, trace, options.load)
@@ -76,11 +82,24 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     conditions, load = experiment.plan.conditions, whole.scenario.load
     halves = split(whole, experiment.plan)
     first, second = halves or (trace, trace)
+    judged = _judged_classes(experiment.plan) & set(whole.scenario.class_name)
+    for doublings in count():  # A replay that lacked a class would pass its limits unseen.
+        replayed = busiest_stretch(second, 2**doublings * options.replay_s * NS_PER_S * load)
+        if judged <= set(stage(runner.admit(replayed), conditions).scenario.class_name):
+            break
 
     searched = stage(
         runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
     )
-    candidates = _candidates(experiment, runner, options, searched, whole)
+    earlier = experiment.resumed
+    kept = (
+        TUNING.of(earlier)
+        if earlier and earlier.scenarios[0].trace_digest == replayed.digest
+        else None
+    )
+    candidates = (
+        kept.candidates if kept else _candidates(experiment, runner, options, searched, whole)
+    )
     by_luck = partial(may_lead_by_luck, runner, SearchSetup(experiment.plan, searched))
     best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
     pareto = front(candidates)
@@ -98,12 +117,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     plan = replace(experiment.plan, conditions=conditions)
     experiment = dataclasses.replace(experiment, plan=plan)
     name = f"{trace.name}, held out" if halves else trace.name
-    judged = _judged_classes(plan) & set(whole.scenario.class_name)
-    for doublings in count():  # A replay that lacked a class would pass its limits unseen.
-        replayed = busiest_stretch(second, 2**doublings * options.replay_s * NS_PER_S * load)
-        workload = stage(real.admit(replayed), conditions, name=name, load=load)
-        if judged <= set(workload.scenario.class_name):
-            break
+    workload = stage(real.admit(replayed), conditions, name=name, load=load)
     result = experiment.begin(real, [workload])
     server_flags = {}
     for own in (runner.lineup.contender(info.spec) for info in experiment.plan.policies):

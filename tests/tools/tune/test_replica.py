@@ -119,19 +119,31 @@ def test_a_promise_holds_and_is_not_timid_on_a_machine_that_drifts(wrong_by):
         draw = random.Random(seed)
         phase, clock = draw.uniform(0, 7), iter(range(999))
 
-        def holds(rate, draw=draw, phase=phase, clock=clock):
+        def edge_now(_rate, draw=draw, phase=phase, clock=clock):
             edge = 100 * (1 + 0.1 * math.sin(phase + next(clock) / 3)) * draw.gauss(1, 0.03)
-            return rate < edge and draw.random() > 0.05
+            return edge * (1 if draw.random() > 0.05 else 0.6)
 
-        rate = promise(holds, find_edge(holds, 100 * wrong_by))
+        def holds(rate, edge_now=edge_now):
+            return rate < edge_now(rate)
+
+        rate = promise(holds, find_edge(edge_now, 100 * wrong_by))
         kept, beyond = (sum(holds(each) for _ in range(5)) for each in (rate, 1.4 * rate))
         good += kept >= 4 > beyond
-    assert good >= (60 if wrong_by == 0.5 else 70)
+    assert good >= 70
 
 
 def test_the_promise_is_lowered_until_it_holds_or_else_withheld():
     assert 40 < promise(lambda rate: rate < 60, 100) < 60
-    assert promise(lambda rate: False, find_edge(lambda rate: False, 100)) is None
+    assert promise(lambda rate: False, find_edge(lambda rate: rate / 2, 100)) is None
+
+
+@pytest.mark.parametrize(
+    ("seen", "edge"), [([104, 106], 105), ([104, 90, 103], 103), ([150, 160, 158], 159)]
+)
+def test_the_search_stops_once_runs_near_the_edge_agree(seen, edge):
+    left = iter(seen)
+    assert find_edge(lambda rate: next(left), 100) == edge
+    assert not list(left)
 
 
 @pytest.mark.parametrize(
@@ -147,7 +159,7 @@ def test_the_served_rate_follows_the_server_and_not_the_prediction(replica, slo,
     rate, served = Sizer(plan, 0, runner, sample, second, own, 4).confirm(
         170, lambda workload: server.trial(workload, plan.policies[0], 0, unheard), lambda: 0
     )
-    assert truth / 1.4 < rate < 0.92 * truth
+    assert truth / 1.3 < rate < 0.92 * truth
     assert (served.offers[-1].rate_per_s, served.offers[-1].held) == (rate, True)
     if slo:
         assert served.latency_ms == [server.run(plan, own, 0, 0).metrics.latency_ms.p95]
