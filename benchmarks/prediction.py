@@ -19,6 +19,7 @@ from harness.system.messages import Observer
 from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace, read_trace
 from harness.tools.predict.calibrate import find_cost_model
+from harness.tools.predict.record import PREDICTIONS
 from harness.tools.predict.simulate import simulate_on
 from harness.traces.making import Arrivals, make_trace
 
@@ -65,7 +66,7 @@ def cases(options, runner):
 
 
 def cells(summary):
-    (found,) = summary.result.predictions
+    (found,) = PREDICTIONS.of(summary.result)
     for figure in ("p50", "p95"):
         predicted = getattr(found, f"{figure}_ms")
         corrected = getattr(found.replayed, f"corrected_{figure}_ms")

@@ -39,6 +39,12 @@ TRACES = {
         "question:p95=100,passage:p95=1000",
     ),
     "questions": (f"make --rate 50 --requests 700 {MIX} question=1", "question:p95=50"),
+    "tight": (f"make --rate 80 --requests 1200 --seed 7 {MIX} question=1", "question:p95=30"),
+    "bursty": (
+        f"make --arrivals gamma --cv 2 --rate 40 --requests 800 --seed 11 {MIX} "
+        "question=0.9,passage=0.1",
+        "p95=150",
+    ),
     "bulk": (
         f"make --rate 35 --requests 700 --call-size mixed:1=0.97,32=0.03 {MIX} question=1",
         "call_p50=50,call_max=1500",

@@ -140,7 +140,8 @@ def stage(
     given = arrival_ns or trace.arrival_ns
     if (given[-1] - given[0]) / load > _LONGEST_REPLAY_NS:
         raise InputError(f"--load {load:g} stretches trace {trace.name} over decades. Raise it.")
-    times = [round((time_ns - given[0]) / load) for time_ns in given]
+    as_given = load == 1 and not given[0]  # A long trace's times are then held only once.
+    times = list(given) if as_given else [round((time_ns - given[0]) / load) for time_ns in given]
     default_ns = (
         None if conditions.deadline_ms is None else round(conditions.deadline_ms * NS_PER_MS)
     )

@@ -38,6 +38,8 @@ _RUN_SHARE = 0.4
 _LEAST_REQUESTS = 100
 _WARM_UP_REQUESTS = 24
 _LEAST_SLACK_MS = 250
+_PRECISION, _AGREEMENT = 1.02, 1.05
+"""Of a search in the simulator; and of its edge with whether a real run held."""
 _STRIDE = 1.25
 """From a run whose latency does not say where the edge is, to the next."""
 _UNLIKE = 1.25
@@ -193,12 +195,15 @@ class Sizer:
 
         def edge_seen_at(rate: float) -> float:
             """The simulator's edge, at the speed at which it gives this run's latency."""
-            scale = self._agreeing_scale(*offered(rate))
-            seen = scale and _highest(partial(simulated, window, scale=scale), rate)
-            held = offers[-1].held
-            if seen and (seen >= rate / 1.05 if held else seen <= rate * 1.05):
-                return min(max(seen, rate / 2), rate * 2)
-            return rate * _STRIDE if held else rate / _STRIDE
+            workload, run = offered(rate)
+            scale = self._agreeing_scale(workload, run)
+            seen = (scale and _highest(partial(simulated, window, scale=scale), rate)) or 0
+            if offers[-1].held:
+                agrees = seen >= rate / _AGREEMENT
+                return min(max(seen, rate), 2 * rate) if agrees else rate * _STRIDE
+            if 0 < seen <= rate * _AGREEMENT:
+                return max(min(seen, rate / _PRECISION), rate / 2)
+            return max(min(run.metrics.throughput_per_s, rate / _STRIDE), rate / 2)
 
         warm_up = runner.admit(part(window.trace, 0, min(_WARM_UP_REQUESTS, len(window.rows))))
         real(stage(warm_up, plan.conditions, load=start / offered_per_s(sample.trace.arrival_ns)))
@@ -262,5 +267,7 @@ class Sizer:
 
 
 def _highest(holds: Callable[[float], bool], near: float) -> float | None:
-    search = LoadSearch(start=near, lowest=near / 20, highest=near * 20, step=1.16, precision=1.02)
+    search = LoadSearch(
+        start=near, lowest=near / 20, highest=near * 20, step=1.16, precision=_PRECISION
+    )
     return search.run(holds)
