@@ -148,7 +148,7 @@ def embed_file(
         keep_ids([])
         sample = _Sample(earlier.rows if earlier else 0)
         if earlier:
-            for entries in feed.skip(earlier.rows):
+            for entries in feed.skip(output.rows(earlier)):
                 keep_ids(entries)
                 sample.add(entries)
             if feed.digest != earlier.input_digest:

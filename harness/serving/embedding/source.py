@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from harness.model.pooling import Floats
-from harness.serving.embedding.texts import Offline, RefusedText, Tally, windows
+from harness.serving.embedding.texts import Offline, RecentTexts, RefusedText, Tally, windows
 from harness.system.errors import InputError
 from harness.system.inputs import iter_lines
 from harness.traces.tables.cells import read_strings
@@ -132,16 +132,21 @@ class Feed:
     def __init__(self, source: Source, fault_of: Callable[[Entry], str | None]) -> None:
         self._path, self._entries, self._fault_of = source.path, iter(source), fault_of
         self._digest = hashlib.sha256()
+        self._recent = RecentTexts()
 
     @property
     def digest(self) -> str:
         """Of the texts that have been skipped or embedded."""
         return self._digest.hexdigest()
 
-    def skip(self, count: int) -> Iterator[list[Entry]]:
-        entries = islice(self._entries, count)
-        while step := list(islice(entries, 1024)):
-            yield self._done(step)
+    def skip(self, finished: Floats) -> Iterator[list[Entry]]:
+        """Pass over the texts of these rows, and remember them as an unbroken run would."""
+        rows = zip(finished, self._entries, strict=False)
+        while step := list(islice(rows, 1024)):
+            for row, entry in step:
+                vector, _ = self._recent.recall(entry.text)
+                vector[:] = row.tobytes()
+            yield self._done([entry for _, entry in step])
 
     def embed(
         self, offline: Offline, on_progress: Callable[[float], None]
@@ -172,7 +177,7 @@ class Feed:
 
         done = 0
         try:
-            for block in offline.vectors(texts(), on_progress):
+            for block in offline.vectors(texts(), on_progress, self._recent):
                 done += len(block)
                 entries = self._done([pending.popleft() for _ in block])
                 yield entries, block, tallies.pop(done, replace(offline.tally))

@@ -70,13 +70,21 @@ class Tally:
     occupied_positions: int = 0
 
 
-@dataclass(slots=True)
-class _Embedding:
-    """What all the rows of one text share."""
+class RecentTexts:
+    """The vectors of the latest distinct texts, by their digests."""
 
-    truncated: bool = False
-    vector: bytes = b""
-    """Empty until its window has been collected."""
+    def __init__(self) -> None:
+        self._vectors = OrderedDict[bytes, bytearray]()
+
+    def recall(self, text: str) -> tuple[bytearray, bool]:
+        """Return the text's vector, and whether it is new: then the caller is to fill it."""
+        key = hashlib.sha256(repr(text).encode()).digest()
+        is_new = key not in self._vectors
+        vector = self._vectors.setdefault(key, bytearray())
+        self._vectors.move_to_end(key)
+        if len(self._vectors) > REMEMBERED_TEXTS:
+            self._vectors.popitem(last=False)
+        return vector, is_new
 
 
 class RefusedText(InputError):
@@ -115,16 +123,19 @@ class Offline:
             self.method = self._fastest_method()
 
     def vectors(
-        self, texts: Iterable[str], on_progress: Callable[[float], None] = lambda done: None
+        self,
+        texts: Iterable[str],
+        on_progress: Callable[[float], None] = lambda done: None,
+        recent: RecentTexts | None = None,
     ) -> Iterator[Floats]:
         """Blocks of rows, in the order of `texts`. Progress is the number of texts done."""
         self.tally = Tally()
         pool = ThreadPoolExecutor(self._at_once)
         started: deque[Iterator[Floats]] = deque()
-        known = OrderedDict[bytes, _Embedding]()
+        recent = recent or RecentTexts()
         try:
             for window in windows(texts):
-                started.append(self._start(window, known, pool, on_progress))
+                started.append(self._start(window, recent, pool, on_progress))
                 # With a second window under way, no thread idles at the end of the first.
                 if len(started) > 1 or self.threads == 1:
                     yield from started.popleft()
@@ -169,36 +180,35 @@ class Offline:
 
     def _start(
         self,
-        window: list[str],
-        known: OrderedDict[bytes, _Embedding],
+        texts: list[str],
+        recent: RecentTexts,
         pool: ThreadPoolExecutor,
         on_progress: Callable[[float], None],
     ) -> Iterator[Floats]:
         """Hand a window's new texts to the threads. The result waits for them when it is read."""
         tally, first = self.tally, self.tally.texts
-        embeddings, new = _recall(window, known)
-        texts = [window[place] for place in new]
         # The threads help with the first window. Later ones are tokenised while they are busy.
         tokens = self._tokenizer.encode(texts) if first else self._tokenize_together(texts, pool)
-        for place, each in zip(new, tokens, strict=True):
+        for place, each in enumerate(tokens):
             if each.refusal:
                 raise RefusedText(first + place, refusal_cause(each, self._manifest))
-            embeddings[place].truncated = each.truncated
         if not first and (doubt := self._tokenizer.unknown_warning(each.ids for each in tokens)):
             warn(doubt)
-        lengths, running = [each.length for each in tokens], deque[_Running]()
-        for members, layout in self._cut(lengths, texts, first) if texts else ():
+        vectors, is_new = zip(*map(recent.recall, texts), strict=True)
+        new = [place for place in range(len(texts)) if is_new[place]]
+        lengths, running = [tokens[place].length for place in new], deque[_Running]()
+        for members, layout in self._cut(lengths, [texts[at] for at in new], first) if new else ():
             self._direct.load(layout)
-            rows = [self._engine.row(tokens[at]) for at in members]
             places, own = [new[at] for at in members], [lengths[at] for at in members]
+            rows = [self._engine.row(tokens[place]) for place in places]
             future = pool.submit(self._encode, rows, layout, [first + place for place in places])
             running.append((places, sum(own), future))
             tally.batches += 1
             tally.occupied_positions += layout.occupied_positions(own)
-        tally.texts += len(window)
+        tally.texts += len(texts)
         tally.used_positions += sum(lengths)
-        tally.truncated += sum(each.truncated for each in embeddings)
-        return _collect(running, embeddings, first, on_progress)
+        tally.truncated += sum(each.truncated for each in tokens)
+        return _collect(running, vectors, first, on_progress)
 
     def _encode(self, rows: list[bytes], layout: Layout, indexes: list[int]) -> Floats:
         """Encode a batch. If the engine raises, run each text alone, up to the first at fault."""
@@ -310,40 +320,22 @@ def windows(texts: Iterable[str]) -> Iterator[list[str]]:
     return in_groups(texts, WINDOW_TEXTS, WINDOW_CHARACTERS)
 
 
-def _recall(
-    window: list[str], known: OrderedDict[bytes, _Embedding]
-) -> tuple[list[_Embedding], list[int]]:
-    """Give each text its embedding, and list the places of those that have yet to be made."""
-    embeddings, new = [], []
-    for place, text in enumerate(window):
-        key = hashlib.sha256(repr(text).encode()).digest()
-        if key not in known:
-            known[key] = _Embedding()
-            new.append(place)
-        known.move_to_end(key)
-        embeddings.append(known[key])
-    while len(known) > REMEMBERED_TEXTS:
-        known.popitem(last=False)
-    return embeddings, new
-
-
 def _collect(
     running: deque[_Running],
-    embeddings: list[_Embedding],
+    vectors: Sequence[bytearray],
     first: int,
     on_progress: Callable[[float], None],
 ) -> Iterator[Floats]:
     done, total = 0, sum(tokens for _, tokens, _ in running)
     if not running:
-        on_progress(first + len(embeddings))
+        on_progress(first + len(vectors))
     while running:
         places, tokens, future = running.popleft()
         for place, vector in zip(places, future.result(), strict=True):
-            embeddings[place].vector = vector.astype(np.float32, copy=False).tobytes()
+            vectors[place][:] = vector.astype(np.float32, copy=False).tobytes()
         done += tokens
-        on_progress(first + len(embeddings) * done / total)
-    joined = bytearray().join(each.vector for each in embeddings)
-    block = np.frombuffer(joined, np.float32).reshape(len(embeddings), -1)
+        on_progress(first + len(vectors) * done / total)
+    block = np.frombuffer(bytearray().join(vectors), np.float32).reshape(len(vectors), -1)
     for place in np.flatnonzero(~np.isfinite(block).all(axis=1)):
         raise RefusedText(first + int(place), "the model gave NaN or infinity. Pin another export.")
     yield block

@@ -128,3 +128,15 @@ def test_some_limit_must_apply_but_an_absent_class_is_allowed_beside_one_that_do
     with pytest.raises(InputError, match="no class query, so its limit would check nothing"):
         run(Runner(), limits=limits("query"))
     assert not run(Runner(), limits=limits("query", p95_ms=9000), repeats=1).failed
+
+
+def test_a_challenger_that_is_far_worse_leaves_after_one_round():
+    ran = order(repeats=None)
+    assert ran.count("fixed") == 1 < ran.count("buckets") == ran.count("single")
+
+
+def test_rounds_go_to_the_baseline_the_best_and_the_next_best():
+    specs = ["fixed", "single", *(f"fixed:width={n}" for n in (170, 200, 230))]
+    run(runner := Runner(), specs, repeats=None, objective="encoder-time")
+    baseline, best, second, *beaten = map(runner.ran.count, specs)
+    assert baseline == best == second >= 3 > max(beaten)

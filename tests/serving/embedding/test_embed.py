@@ -109,7 +109,8 @@ def test_an_unpackable_model_is_padded_and_stays_in_order(embed, small, monkeypa
     [("single", 580), ("fixed", 73), ("longest:max_batch=100", 6), ("infinity", 19), ("tei", 73)],
 )
 def test_a_policy_forms_the_batches_and_turns_no_line_away(embed, small, spec, batches):
-    report, vectors = embed(TINY_LINES * 20, small, policy=load_policy(spec), policy_name=spec)
+    distinct = [line + " " * turn for turn, line in enumerate(TINY_LINES * 20)]
+    report, vectors = embed(distinct, small, policy=load_policy(spec), policy_name=spec)
     assert (report.method, report.batches) == ("policy", batches)
     assert np.abs(vectors - np.tile(alone(small, *TINY_LINES), (20, 1))).max() <= 1e-5
 
@@ -197,3 +198,16 @@ def test_sorted_batches_hold_each_text_once_within_the_limit(threads, lengths, l
     assert sorted(place for batch in batches for place in batch) == list(range(len(lengths)))
     for batch in batches:
         assert len(batch) == 1 or layout.occupied_positions([lengths[at] for at in batch]) <= 256
+
+
+@pytest.mark.parametrize(("remembered", "embedded"), [(100, 4), (1, 7)])
+def test_a_repeated_text_is_embedded_once_while_it_is_remembered(
+    small, known_unpackable, monkeypatch, remembered, embedded
+):
+    monkeypatch.setattr(offline, "WINDOW_TEXTS", 3)
+    monkeypatch.setattr(offline, "REMEMBERED_TEXTS", remembered)
+    texts, encoder = list("aabbcdabcccc"), Offline(small, Tokenizer(small), 2)
+    vectors = np.concatenate([*encoder.vectors(texts)])
+    assert np.abs(vectors - alone(small, *texts)).max() <= 1e-6
+    each = Tokenizer(small).count("a")
+    assert (encoder.tally.texts, encoder.tally.used_positions) == (12, embedded * each)

@@ -1,4 +1,5 @@
 import random
+from itertools import accumulate
 from statistics import fmean
 
 import msgspec
@@ -21,11 +22,12 @@ from harness.system.errors import InputError
 from harness.tools.capacity.capacity import find_capacity
 from harness.tools.capacity.record import CAPACITY
 from harness.tools.logs.reading import read_trace
+from harness.tools.predict import simulate as simulating
 from harness.tools.predict.calibrate import fit_curve, predict_ns
 from harness.tools.predict.record import PREDICTIONS
 from harness.tools.predict.simulate import simulate_on as simulate
 from harness.traces.trace import Trace, busiest_stretch, densest_requests
-from tests.support import MS, cost_model, play, scenario, script
+from tests.support import MS, cost_model, play, scenario, script, write_rows
 
 
 def experiment(kind, **plan):
@@ -138,3 +140,21 @@ def test_running_layer_by_layer_is_charged_to_batches_that_can_pause():
     for layers, extra_ns in ((0, 0), (6, 400_000)):
         job = Job((Request("a", 15, 0),), Layout.packed(), layers=layers)
         assert timings[1](job, 0)[0] - timings[0](job, 0)[0] == extra_ns
+
+
+def test_a_long_trace_gets_fewer_rounds_and_its_range_from_a_part(tmp_path, monkeypatch):
+    def predicted(**keywords):
+        found = simulating.simulate(trace=trace, policy=["single"], cost_model=cost, **keywords)
+        return len(found.runs()), found.to_dict()["predictions"][0]["p95_range_ms"]
+
+    monkeypatch.chdir(tmp_path)
+    draw, cost = random.Random(0), tmp_path / "cost.json"
+    cost.write_bytes(msgspec.json.encode(cost_model()))
+    times = accumulate(draw.expovariate(1 / 20) for _ in range(2000))
+    trace = write_rows(tmp_path / "t.jsonl", [{"arrival_ms": ms, "tokens": 20} for ms in times])
+    whole = predicted(repeats=1)
+    monkeypatch.setattr(simulating, "_ENOUGH_REQUESTS", 2000)
+    monkeypatch.setattr(simulating, "_RANGED_REQUESTS", 600)
+    rounds, (low, high) = predicted()
+    assert rounds == 1 and low < high and [low, high] == pytest.approx(whole[1], rel=0.05)
+    assert predicted(repeats=2)[0] == 2

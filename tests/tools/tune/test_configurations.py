@@ -104,6 +104,7 @@ def test_the_room_for_turns_counts_each_contenders_workers(monkeypatch):
     monkeypatch.setattr(
         model_runner, "free_memory_bytes", lambda: 6 * runner.model.most_worker_bytes
     )
+    runner.interleave = True
     assert runner.room(Plan(policies=runner.describe(["single"] * 4))) == 4
     assert runner.room(Plan(policies=runner.describe(["single"] * 3 + ["single@workers=2"]))) == 3
 

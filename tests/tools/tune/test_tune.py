@@ -13,6 +13,7 @@ from harness.model.cost import cost_key
 from harness.model.engines.registry import ENGINES
 from harness.model.model import load_manifest
 from harness.system.cpus import Cpus
+from harness.system.errors import InputError
 from harness.tools.logs.reading import read_trace
 from harness.tools.predict import replica_cost
 from harness.tools.tune import space
@@ -151,3 +152,37 @@ def test_a_parameter_that_a_spec_fixes_is_not_searched_however_it_is_spaced():
         Simulator(ContenderResolver(MINILM), cost_model()), options, "single", [5], 1
     )
     assert list(family.ranges) == ["max_tokens"]
+
+
+@pytest.mark.parametrize("trials_before", [3, 6])
+def test_the_same_command_finishes_an_interrupted_tune(predicted, monkeypatch, trials_before):
+    """It is interrupted in the rounds, or after them."""
+    ran, stops = [], [trials_before]
+
+    def stop_once():
+        if len(ran) in stops:
+            stops.clear()
+            raise KeyboardInterrupt
+
+    class Replays(Simulator):
+        basis = "measured"
+
+        def trial(self, *arguments):
+            stop_once()
+            ran.append(arguments[1].label)
+            return super().trial(*arguments)
+
+    sized = tuning.Sizer.predicted
+    monkeypatch.setattr(tuning.Sizer, "predicted", lambda sizer: stop_once() or sized(sizer))
+    monkeypatch.setattr(tuning, "measuring", lambda runner, plan: Replays(runner.lineup))
+    quick = {"candidates": 1, "finalists": 1, "repeats": 3, "threads": 1, "workers": 1}
+    keywords = {"trace": "bursts", "out": "choice", "quick": True, "interleave": False, **quick}
+    with pytest.raises(KeyboardInterrupt):
+        tuning.tune(**keywords)
+    with pytest.raises(InputError, match="exists"):
+        tuning.tune(**keywords, seed=1)
+    monkeypatch.setattr(tuning, "search", None)
+    assert tuning.tune(**keywords).to_dict()["tuning"]["sizing"]["rate_per_s"]
+    assert len(ran) == 6
+    with pytest.raises(InputError, match="exists"):
+        tuning.tune(**keywords)
