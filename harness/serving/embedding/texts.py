@@ -336,8 +336,8 @@ def _collect(
         done += tokens
         on_progress(first + len(vectors) * done / total)
     block = np.frombuffer(bytearray().join(vectors), np.float32).reshape(len(vectors), -1)
-    for place in np.flatnonzero(~np.isfinite(block).all(axis=1)):
-        raise RefusedText(first + int(place), "the model gave NaN or infinity. Pin another export.")
+    for place in np.flatnonzero(~np.isfinite(block).all(axis=1)).tolist():
+        raise RefusedText(first + place, "the model gave NaN or infinity. Pin another export.")
     yield block
 
 
