@@ -60,14 +60,14 @@ def usual_fields(summary: Summary) -> Fields:
         return _none_passes(summary)
     baseline, (best, *rest) = summary.contenders[0], answer.ranking
     why = under(summary, chosen, summary.objective)
-    sure = f"{chosen.label} had no challenger, so no gain was tested."
+    sure = f"{chosen.name} had no challenger, so no gain was tested."
     if rival := answer.challenger if chosen is baseline else baseline:
         lead = answer.lead or separate(result, baseline, rival)
         pair = (answer.challenger or rival, baseline) if answer.lead else (baseline, rival)
         if defect := _defect(rival):
-            why += f" Under {rival.label}, {defect.finding}."
+            why += f" Under {rival.name}, {defect.finding}."
         elif all(score(lead.figure, each.runs) == math.inf for each in pair):
-            why = f"Under both {chosen.label} and {rival.label}, {lead.figure.statement(math.inf)}."
+            why = f"Under both {chosen.name} and {rival.name}, {lead.figure.statement(math.inf)}."
         else:
             one = lead.rounds and len(lead.values) < len(summary.loads)
             load = lead.rounds[0][0][0].trial.scenario if one else None
@@ -104,8 +104,8 @@ def under(summary: Summary, each: Assessment, figure: Objective, load: int | Non
     # A mean over loads says nothing of a limit, which holds at each of them.
     limits = latency_limits(summary.result.plan.limits if len(by_load(runs)) == 1 else None)
     if not any(run.metrics.counted for run in runs):
-        return f"Under {each.label}, every request is refused or cancelled."
-    return f"Under {each.label}, {figure.statement(value, where, limits.get(figure))}."
+        return f"Under {each.name}, every request is refused or cancelled."
+    return f"Under {each.name}, {figure.statement(value, where, limits.get(figure))}."
 
 
 def cost_of(summary: Summary, chosen: Assessment) -> str:
@@ -123,16 +123,17 @@ def cost_of(summary: Summary, chosen: Assessment) -> str:
         != result.provenance_of(0).manifest_digest
     ):
         told.append("the vectors change, since it has another manifest")
-    first = f"Under {chosen.label}, {joined(told or [f'no class gets {NOTABLE - 1:.0%} slower'])}."
+    level = f"no class is {NOTABLE - 1:.0%} slower than under {baseline.name}"
+    first = f"Under {chosen.name}, {joined(told or [level])}."
     if chosen is baseline:
-        first = f"Nothing changes, since {chosen.label} is the baseline."
+        first = f"Nothing changes, since {chosen.name} is the baseline."
     if chosen.lost:
-        return f"{first} Under {chosen.label}, {LOST.amount(chosen.lost)} of the requests are lost."
+        return f"{first} Under {chosen.name}, {LOST.amount(chosen.lost)} of the requests are lost."
     slowest = Objective("max")
     values = [typical(runs, slowest.of) for runs in by_load(chosen.runs)]
     if (worst := max(filter(None, values), default=None)) is None:
         return first
-    return f"{first} The slowest request under {chosen.label} takes {slowest.amount(worst)}."
+    return f"{first} The slowest request under {chosen.name} takes {slowest.amount(worst)}."
 
 
 def command_to_use(summary: Summary) -> str:
@@ -150,8 +151,8 @@ def other_traffic(summary: Summary) -> Iterator[Block]:
     lead, who = summary.answer.lead, summary.answer.challenger
     if not (lead and who and lead.standing == "wins" and (traffic := lead.traffic_interval)):
         return
-    ratio = f"{bounds(traffic) or 'anything'} times that of {summary.labels[0]}"
-    told = f"On other traffic like this, the {lead.figure.words} of {who.label} may be {ratio}."
+    ratio = f"{bounds(traffic) or 'anything'} times that of {summary.contenders[0].name}"
+    told = f"On other traffic like this, the {lead.figure.words} of {who.name} may be {ratio}."
     if lead.may_be_luck and not isinstance(lead.resampled, str):
         needed = lead.resampled.requests_to_settle(traffic.ratio)
         told += " So the gain is shown for this trace alone"
@@ -171,13 +172,13 @@ def _rises(ours: Assessment, theirs: Assessment) -> Iterator[tuple[Objective, fl
 def _none_passes(summary: Summary) -> Fields:
     best, step = summary.answer.ranking[0], repeat_command(summary.result)
     rounds = counted(len({run.trial.round for run in best.runs}), "round")
-    sure = f"That is from {rounds} of {best.label}."
+    sure = f"That is from {rounds} of {best.name}."
     if not best.valid_at_every_load:
-        sure = f"{best.label} has a load with no valid trial, so the machine may be to blame."
+        sure = f"{best.name} has a load with no valid trial, so the machine may be to blame."
     if shared := failures(summary.shared_checks):
         why = f"The gate of {shared[0].name} fails for every policy: {shared[0].finding}."
     else:
-        why = f"Every policy fails a gate. Under {best.label}, the best of them, "
+        why = f"Every policy fails a gate. Under {best.name}, the best of them, "
         why += f"{best.failures[0].finding}."
         step = _change_for(best, next_steps(summary))
     return Fields(NOTHING_TO_RUN, why, sure, "Any of these policies would fail a gate.", step)
@@ -185,7 +186,7 @@ def _none_passes(summary: Summary) -> Fields:
 
 def _change_for(each: Assessment, steps: list[Advice]) -> str:
     step = next(step for step in steps if step.policy == each.label)
-    return f"Under {each.label}, {step.mechanism}. For {each.label}, {step.change}."
+    return f"Under {each.name}, {step.mechanism}. For {each.name}, {step.change}."
 
 
 def _defect(each: Assessment) -> Check | None:
@@ -209,16 +210,16 @@ def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "
     """One sentence on how `a` did against `b`, round by round."""
     ratio, rounds = found.shown, len(found.rounds)
     if defect := _defect(b):
-        return f"{b.label} fails the check of {defect.name}, and once is enough to rule it out."
+        return f"{b.name} fails the check of {defect.name}, and once is enough to rule it out."
     if not rounds:
-        return f"No round is valid for both {a.label} and {b.label}{caution}."
+        return f"No round is valid for both {a.name} and {b.name}{caution}."
     way, count = "lower", found.rounds_lower
     higher = sum(sum(own) > 0 for own in found.logs)
     if not count + higher:
-        return f"The {found.figure.words} does not tell {a.label} from {b.label}{caution}."
+        return f"The {found.figure.words} does not tell {a.name} from {b.name}{caution}."
     if ratio.ratio > 1 if ratio else higher > count:
         way, count = "higher", higher
-    told = f"The {found.figure.words} was {way} under {a.label} than under {b.label} in "
+    told = f"The {found.figure.words} was {way} under {a.name} than under {b.name} in "
     told += f"{count} of {counted(rounds, 'round')}"
     if ratio is None or found.note or not all(map(all, found.values)):
         return f"{told}{caution}."

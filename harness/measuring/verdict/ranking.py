@@ -29,6 +29,8 @@ class Assessment:
     number: int
     """Its place in the plan. The baseline's is 0."""
     info: PolicyInfo
+    name: str
+    """What a sentence calls it: its label, without long settings that tell it from no other."""
     runs: list[Run]
     checks: list[Check]
     comparison: Comparison | None

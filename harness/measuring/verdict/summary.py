@@ -14,8 +14,10 @@ from harness.measuring.verdict.gates import Check, correctness_checks, failures,
 from harness.measuring.verdict.ranking import Answer, Assessment, decide
 from harness.report.chart import Chart, Look
 from harness.report.page import Fields, Gallery, Place, Section
+from harness.scheduling.specs import split_spec
 from harness.tool_table import TOOLS, tool_module
 
+_LONG_LABEL = 30
 _CORE_TOOLS = {
     "reproduce": "harness.measuring.display.article",
     "verify": "harness.measuring.display.vectors",
@@ -138,6 +140,14 @@ def tools_of(result: Result) -> list[Tool]:
     return [module.TOOL for module in core + modules]
 
 
+def _names(policies: Sequence[PolicyInfo]) -> list[str]:
+    classes = [split_spec(each.spec)[0] for each in policies]
+    return [
+        name if len(each.label) > _LONG_LABEL and classes.count(name) == 1 else each.label
+        for each, name in zip(policies, classes, strict=True)
+    ]
+
+
 def summarise(
     result: Result, runs: Sequence[Run] | None = None, folder: Path | None = None
 ) -> Summary:
@@ -146,14 +156,14 @@ def summarise(
     runs = runs_of(result, result.trials) if runs is None else runs
     own = [[run for run in runs if run.trial.policy == n] for n in range(len(plan.policies))]
     compares, error = all(tool.compares for tool in tools), model_error_of(result)
-    contenders = []
+    contenders, names = [], _names(plan.policies)
     for number, info in enumerate(plan.policies):
         checks = correctness_checks(result, number, own[number])
         checks += [check for tool in tools for check in tool.checks(result, number, own[number])]
         checks += [] if result.kind == "verify" else timing_checks(plan.limits, own[number])
         checks = list({check.name: check for check in checks}.values())
         comparison = compare(plan, own[number], own[0], error) if number and compares else None
-        contenders.append(Assessment(number, info, own[number], checks, comparison))
+        contenders.append(Assessment(number, info, names[number], own[number], checks, comparison))
     shared = [check for tool in tools for check in tool.shared_checks(result, runs)]
     answer = next((t.decide for t in reversed(tools) if t.decide), decide)(result, contenders)
     if failures(shared) and all(each.timed_runs for each in contenders):

@@ -7,13 +7,13 @@ from statistics import median
 from typing import Any
 
 from harness.measuring.display.document import with_specs
-from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.metrics.runs import Run, by_load, typical
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.gates import TOLERANCE, Check
 from harness.measuring.verdict.summary import Summary, Tool
 from harness.report.chart import Chart, Key, Look, Panel
-from harness.report.page import Block, Grid, Place, Section, Sentence, warn
+from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
 from harness.report.plot import frame, log_axis, point, row_axis, row_note, whiskers
 from harness.report.text import NEVER, NOTHING, from_to, never_or, number, percent
 from harness.tools.predict.record import (
@@ -158,7 +158,9 @@ def predictions(summary: Summary) -> Iterator[Block]:
         told = f"In the replays, batches took {median(ratios):.2f} times what the cost model says."
         if drifts := [real.drift for *_, real in replays if real.drift]:
             told += f" The yardstick took {median(drifts):.2f} times as long as in the calibration."
-        yield Sentence(told + " Run `calibrate` again." * (abs(median(ratios) - 1) > _STALE))
+        yield Sentence(
+            told + (" Run `calibrate` again." if abs(median(ratios) - 1) > _STALE else "")
+        )
 
 
 def _errors(predicted: float | None, corrected: float | None, real: float | None) -> list[str]:
@@ -203,6 +205,18 @@ def _replayed_vectors(result: Result, policy: int, _runs: Sequence[Run]) -> Iter
             yield Check(3, TOLERANCE, False, "the real replays gave wrong vectors")
 
 
+def _amend(summary: Summary, told: Fields) -> Fields:
+    """Where a limit lies below the bound, no change of policy can help."""
+    for figure, limit_ms in latency_limits(summary.result.plan.limits).items():
+        floors = [least_ms(bound, figure) or 0 for bound in BOUNDS.of(summary.result) or ()]
+        if summary.answer.chosen is None and (floor := min(floors, default=0)) > limit_ms:
+            return told._replace(
+                next=f"No policy can reach a {figure.words} of {limit_ms:,g} ms here, as the floor "
+                f"is {figure.amount(floor)}. Raise --threads or --workers, or loosen that limit."
+            )
+    return told
+
+
 def _document(summary: Summary) -> dict[str, Any]:
     found = {"predictions": PREDICTIONS.of(summary.result), "bound": bound_document(summary)}
     return dict(with_specs(found, summary.result.plan))
@@ -211,6 +225,7 @@ def _document(summary: Summary) -> dict[str, Any]:
 TOOL = Tool(
     parts=[PREDICTIONS, BOUNDS, LEAST_PADDING],
     checks=_replayed_vectors,
+    amend=_amend,
     sections=[
         Section(predictions, Place.FIRST_SCREEN | Place.FULL, lambda s: PREDICTIONS.of(s.result)),
         Section(distances, Place.DETAIL, lambda summary: summary.compares),

@@ -8,6 +8,7 @@ from harness.measuring.verdict.summary import Summary
 from harness.report.chart import INK, MUTED, Chart, Key, Look, Panel, Plotly
 from harness.report.page import Gallery
 from harness.report.plot import axis, frame, literal, log_axis, scatter, series
+from harness.report.text import per_second
 from harness.tools.predict.report import bound_of, least_ms
 from harness.tools.sweep.points import (
     CONDITIONS,
@@ -38,6 +39,14 @@ def _charts(summary: Summary, sweep: Sweep) -> list[Chart]:
     return [_curves(summary, sweep, along), *maps]
 
 
+def _title(summary: Summary, name: str) -> str:
+    """An axis of loads says what rate they stand for."""
+    if name != "load":
+        return name
+    rate = per_second(swept(summary).rate_at(1))
+    return f"load (1 is {rate} requests a second)"
+
+
 def _places(values: Sequence[Value], name: str) -> tuple[dict[Value, float], Plotly]:
     """Numbers stand at their own distances, and anything else in the order given."""
     numbers = {v: float(v) for v in values if isinstance(v, int | float) and type(v) is not bool}
@@ -64,7 +73,7 @@ def _best(points: Sequence[Point], values: Values) -> Point | None:
 def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
     result, points = summary.result, swept(summary).points
     predicted, objective = result.basis == "predicted", summary.objective
-    places, x = _places(sweep.varied[along], along)
+    places, x = _places(sweep.varied[along], _title(summary, along))
     families: dict[str, list[Point]] = {}
     for point in points:
         rest = setting({name: v for name, v in point.values.items() if name != along})
@@ -115,7 +124,8 @@ def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
 def _curve(look: Look, figure: Objective, curve: Sequence[tuple[float, Point]]) -> Plotly:
     heights = [point.figure(figure) for _, point in curve]
     text = [
-        f"{literal(setting(point.values), 80)}<br>{literal(figure.name)} {figure.cell(height)}"
+        f"{literal(setting(point.values), 80)}<br>{per_second(point.rate_per_s)} requests a second"
+        f"<br>{literal(figure.name)} {figure.cell(height)}"
         for (_, point), height in zip(curve, heights, strict=True)
     ]
     y = [None if height == math.inf else height for height in heights]
@@ -176,7 +186,10 @@ def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
     )
     height = min(34 * len(rows), 480) + 60
     layout = frame(
-        _named_axis(columns, along, 12), _named_axis(rows, across, 20), height, shapes=shapes
+        _named_axis(columns, _title(summary, along), 12),
+        _named_axis(rows, across, 20),
+        height,
+        shapes=shapes,
     )
     winners = dict.fromkeys(sorted(point.origin for *_, point in cells))
     legend = [Key(sweep.policies[n], "block", Look("", n).colour) for n in winners]

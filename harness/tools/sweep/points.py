@@ -81,6 +81,10 @@ class Swept(Answer):
     contests: list[tuple[Values, list[Point]]]
     """For each load and number of workers and threads, the points there, the best first."""
 
+    def rate_at(self, load: float) -> float:
+        first = self.points[0]
+        return load * (first.rate_per_s or 0) / float(first.values.get("load") or 1)
+
 
 SWEEP = Part("sweep", Sweep)
 

@@ -75,7 +75,7 @@ def _table(summary: Summary, title: str, points: list[Point]) -> Block:
         **{name: value(name) for name in names},
         **({"requests a second": lambda p: per_second(p.rate_per_s)} if "load" in names else {}),
         **{
-            each.name + f", {each.unit}" * (not each.is_counted): figure(each)
+            each.name + ("" if each.is_counted else f", {each.unit}"): figure(each)
             for each in dict.fromkeys(
                 [objective, *limited[:2], _P95, Objective("p50"), _PADDING][: 4 + len(limited[:1])]
             )
@@ -98,10 +98,8 @@ def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iter
     )
     if not crossed:
         return
-    first = found.points[0]
-    per_load = (first.rate_per_s or 0) / float(first.values.get("load") or 1)
     shown = crossed[: most or 100]
-    part = f" ({len(shown)} of {len(crossed):,})" * (len(shown) < len(crossed))
+    part = f" ({len(shown)} of {len(crossed):,})" if len(shown) < len(crossed) else ""
     yield grid(
         f"Crossovers{part}, where a lead of over {plan.min_gain:.0%} changes sides",
         shown,
@@ -109,7 +107,7 @@ def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iter
             "ahead below": lambda each: each.ahead_below,
             "ahead above": lambda each: each.ahead_above,
             "near load": lambda each: f"{each.load:.3g}",
-            "requests a second": lambda each: per_second(each.load * per_load),
+            "requests a second": lambda each: per_second(found.rate_at(each.load)),
             "between": lambda each: " and ".join(map(spelled, each.between)),
         },
         left=2,
@@ -141,7 +139,7 @@ def _explain(summary: Summary) -> Fields:
         elif leads:
             where = f"over all {len(points)} rates together, and at {joined(rates)} a second"
         why = f"{best.label} ranks first {where}. {under(summary, best, objective, load)}"
-    sure = f"A sweep proves no winner, since {best.label} was picked from {size} after the fact."
+    sure = f"A sweep proves no winner: among {size}, {best.label} may lead by luck."
     if missed := [point for point in points if not point.holds]:
         sure += (
             f" {best.label} fails a gate at {per_second(missed[0].rate_per_s)} requests a second."
