@@ -86,7 +86,7 @@ def _deciding_figures(summary: Summary) -> list[Objective]:
     lead, first = summary.answer.lead, next(iter(summary.loads.values()))
     missed = [check.figure for each in summary.answer.ranking for check in each.failures]
     usual = ["p95", *(["call_p95"] if has_calls(first) else []), "p50"]
-    wanted = [lead.figure if lead else None, *missed, summary.objective]
+    wanted = [lead.figure if lead else next(iter(missed), None), summary.objective, *missed]
     wanted += [*limits_on(summary.result.plan.limits, first), *map(Objective, usual)]
     return [each for each in dict.fromkeys(wanted) if each and each != LOST]
 

@@ -85,7 +85,7 @@ class Objective:
 
     def statement(self, value: float | None, where: str = "", limit_ms: float | None = None) -> str:
         """A clause that gives its value, and says how that stands to its limit."""
-        if value is None:
+        if value is None or (value == math.inf and not self.is_latency):
             return f"there is no {self.words}{where}"
         if value == math.inf:
             some = "some" if self.percent == 100 else f"over {100 - self.percent:g}% of the"
@@ -93,7 +93,8 @@ class Objective:
         if limit_ms is None:
             return f"the {self.words}{where} is {self.amount(value)}"
         # Rounded, a figure that is over its limit could read as if it were not.
-        shown = f"{value:,.7g} ms" if 0 < abs(value - limit_ms) < 0.5 else self.amount(value)
+        digits = next((n for n in range(1, 7) if round(value, n) != limit_ms), 1)
+        shown = f"{value:,.{digits}f} ms" if abs(value - limit_ms) < 1 else self.amount(value)
         side = "over" if value > limit_ms else "within"
         return f"the {self.words}{where} is {shown}, {side} the limit of {limit_ms:,g} ms"
 

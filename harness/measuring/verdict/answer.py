@@ -98,9 +98,10 @@ def unfinished_fields(summary: Summary) -> Fields:
 def under(summary: Summary, each: Assessment, figure: Objective, load: int | None = None) -> str:
     """A sentence with a contender's figure, at one load or else over them all."""
     runs, where = each.timed_runs if load is None else each.runs_at(load), ""
-    if (loads := len(summary.loads)) > 1:
-        where = f" over {loads} loads" if load is None else at_load(summary.loads[load])
     value = lost_share(trusted(runs)) if figure == LOST else score(figure, runs)
+    if (loads := len(summary.loads)) > 1:
+        overall = " at some load" if value == math.inf else f" averaged over {loads} loads"
+        where = overall if load is None else at_load(summary.loads[load])
     # A mean over loads says nothing of a limit, which holds at each of them.
     limits = latency_limits(summary.result.plan.limits if len(by_load(runs)) == 1 else None)
     if not any(run.metrics.counted for run in runs):
@@ -114,7 +115,7 @@ def cost_of(summary: Summary, chosen: Assessment) -> str:
     largest: dict[str | None, str] = {}
     for figure, old, new in sorted(_rises(chosen, baseline), key=lambda rise: rise[1] / rise[2]):
         rise = f"the {figure.words} rises from {figure.amount(old)} to {figure.amount(new)}"
-        largest.setdefault(figure.class_name, rise if new < math.inf else figure.statement(new))
+        largest.setdefault(figure.class_name, rise)
     told = list(largest.values())[:2]
     if (ours := cpus(result.plan, chosen.number)) > (theirs := cpus(result.plan, 0)):
         told.append(f"a replica takes {ours} CPUs instead of {theirs}")
@@ -128,7 +129,8 @@ def cost_of(summary: Summary, chosen: Assessment) -> str:
     if chosen is baseline:
         first = f"Nothing changes, since {chosen.name} is the baseline."
     if chosen.lost:
-        return f"{first} Under {chosen.name}, {LOST.amount(chosen.lost)} of the requests are lost."
+        lost = f"Under {chosen.name}, {LOST.amount(chosen.lost)} of the requests are lost."
+        return f"{first} {lost}" if told else lost
     slowest = Objective("max")
     values = [typical(runs, slowest.of) for runs in by_load(chosen.runs)]
     if (worst := max(filter(None, values), default=None)) is None:
@@ -165,7 +167,7 @@ def _rises(ours: Assessment, theirs: Assessment) -> Iterator[tuple[Objective, fl
         figures = [Objective(s, name) for name in runs[0].metrics.classes for s in ("p50", "p95")]
         for figure in (*figures, Objective("encoder-time"), Objective("peak-rss")):
             old = typical(theirs.runs_at(runs[0].trial.scenario), figure.of)
-            if old and (new := typical(runs, figure.of)) and new / old >= NOTABLE:
+            if old and (new := typical(runs, figure.of)) and NOTABLE <= new / old < math.inf:
                 yield figure, old, new
 
 
@@ -227,10 +229,12 @@ def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "
         return f"{told}, too few for an interval{caution}."
     near, far = sorted(r if way == "higher" else 1 / r for r in (ratio.low, ratio.high))
     if near >= 2:
-        gap = f"by {near:,.{1 if near < 10 else 0}f} to {far:,.{1 if near < 10 else 0}f} times"
+        ends = [f"{end:,.{1 if near < 10 else 0}f}" for end in (near, far)]
+        gap = f"by {' to '.join(dict.fromkeys(ends))} times"
     elif near > 1 and far < 10:
         gaps = sorted(abs(1 - end) for end in (ratio.low, ratio.high))
-        gap = "by " + " to ".join(percent(each, 0 if each >= 0.01 else 1) for each in gaps)
+        ends = [percent(each, 0 if each >= 0.01 else 1) for each in gaps]
+        gap = f"by {' to '.join(dict.fromkeys(ends))}"
     else:
         gap = f"with a ratio of {times(ratio.low)} to {times(ratio.high)}"
     return f"{told}, {gap} (95% interval){caution}."

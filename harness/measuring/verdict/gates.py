@@ -205,6 +205,6 @@ def _error_budget(loads: list[Sequence[Run]], budget: float) -> Check:
     errors, total = sum(r.metrics.errors for r in runs), sum(r.metrics.counted for r in runs)
     where = at_load(runs[0].scenario) if errors and loads[1:] else ""
     told = f"{errors:,} of {total:,} counted requests did not complete{where}"
-    told += f" ({lost_share(runs):.2%}, budget {budget:.2%})"
+    told += f", which is {lost_share(runs):.2%} against a budget of {budget:.2%}"
     worst = max(runs, key=lambda run: run.metrics.errors)
     return Check(4, "error budget", lost_share(runs) <= budget, told, (), LOST, worst)

@@ -157,10 +157,10 @@ def separate(result: Result, better: Assessment, worse: Assessment) -> Compariso
     plan, error = result.plan, model_error_of(result)
     if better.faults == worse.faults:
         return compare(plan, better.runs, worse.runs, error)
-    plan, found = structs.replace(plan, min_gain=0.0), []
+    any_gain, found = structs.replace(plan, min_gain=0.0), []
     for check in sorted(worse.failures, key=lambda check: -check.gate):
         load = check.run.trial.scenario if check.run and check.gate == 4 else None
         ours, theirs = (e.runs if load is None else e.runs_at(load) for e in (better, worse))
-        found.append(compare(plan, ours, theirs, error, check.figure))
+        found.append(compare(any_gain, ours, theirs, error, check.figure))
     found = found or [compare(plan, better.runs, worse.runs, error, LOST)]
     return min(found, key=lambda each: each.standing != "wins")

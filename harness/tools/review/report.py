@@ -148,7 +148,8 @@ def rollback(summary: Summary) -> str:
     for each in (summary.contenders[0], *answer.ranking):
         if each is not answer.chosen and not each.failures:
             settings = ", ".join(f"{key}={value}" for key, value in each.info.settings.items())
-            return f"Roll back to {each.info.spec}{f' ({settings})' if settings else ''} {when}."
+            verb = "Fall back" if each.number else "Roll back"
+            return f"{verb} to {each.info.spec}{f' ({settings})' if settings else ''} {when}."
     return f"No other policy passes, so none is fit to roll back to. Shed load, or stop, {when}."
 
 

@@ -124,7 +124,8 @@ def _explain(summary: Summary) -> Fields:
     if found.chosen is None:
         why = f"None of the {size} holds the limits with right vectors."
         step = "Try lower loads, or more workers."
-        sure = f"No setting of {joined(list(dict.fromkeys(p.policy for p in found.points)))} did."
+        policies = joined(list(dict.fromkeys(point.policy for point in found.points)))
+        sure = f"That holds for the settings of {policies} that were tried."
         return Fields(NOTHING_TO_RUN, why, sure, "Any of these settings would fail a gate.", step)
     firsts = [rivals[0] for _, rivals in found.contests]
     leads = [point for point in points if point.holds and any(point is first for first in firsts)]

@@ -58,7 +58,7 @@ def test_starvation_is_called_that_and_the_verdict_leads_with_the_starved_class(
     ("specs", "told"),
     [
         (["single", "buckets"], "No other policy passes, so none is fit to roll back to."),
-        (["single", "buckets", "buckets:max_batch=9"], "Roll back to buckets:max_batch=9 "),
+        (["single", "buckets", "buckets:max_batch=9"], "Fall back to buckets:max_batch=9 "),
     ],
 )
 def test_a_review_shows_its_gates_and_never_rolls_back_to_a_policy_that_fails(specs, told):

@@ -54,6 +54,11 @@ def test_every_invalid_trial_has_a_cause_and_a_remedy(kind):
         ),
         (
             ["longest"],
+            {"objective": "peak-rss"},
+            "Under longest, there is no peak RSS.",
+        ),
+        (
+            ["longest"],
             {"conditions": {"faults": (Fault("raise", 0),)}},
             "Under longest, 12.5% of the requests are lost.",
         ),
@@ -70,7 +75,7 @@ def test_a_verdict_reads_as_whole_sentences(specs, options, sentence):
 
 def test_rounding_never_puts_a_latency_on_the_other_side_of_its_limit():
     summary = summarise(result(["single"], [(0, 20)], [[1.007]], limits=limits(short=3)))
-    assert check(summary, 0, "short p95").finding.endswith("is 3.021 ms, over the limit of 3 ms")
+    assert check(summary, 0, "short p95").finding.endswith("is 3.02 ms, over the limit of 3 ms")
 
 
 def test_recall_is_given_at_the_depth_at_which_it_fell():

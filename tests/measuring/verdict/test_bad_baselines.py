@@ -71,7 +71,7 @@ def test_tune_says_no_limit_holds_that_the_whole_replica_misses(replica):
 
 
 def test_a_cost_is_given_to_the_policy_that_pays_it():
-    played = calls((0, 300, 150, "ingest"), *[(50 + 100 * n, 1, 150, "query") for n in range(45)])
+    played = calls((0, 300, 150, "ingest"), *[(50 + 40 * n, 1, 150, "query") for n in range(110)])
     told = fields(
         summarise(result(["single", "continuous:priority=query"], played, [[1, 1.01, 1]] * 2))
     )

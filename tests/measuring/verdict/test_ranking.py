@@ -35,7 +35,7 @@ SPECS = ("single", "fixed", "longest", "buckets", "adaptive", "tei:max_concurren
 OBJECTIVES = ("p95", "p95", "p50", "max", "short:p95", "padding", "outcomes", "occupied-positions")
 RIGHT = Equality(passed=True, compared=24, max_abs_diff=0, min_cosine=1, tolerance=1e-5)
 WRONG = replace(RIGHT, passed=False, failed=1, mismatches=[Mismatch("r1", "misplaced", 0.2, "r2")])
-each_seed = pytest.mark.parametrize("seed", range(30))
+each_seed = pytest.mark.parametrize("seed", range(10, 40))
 
 
 @dataclass(frozen=True)
@@ -217,6 +217,6 @@ def test_the_terminal_the_page_json_and_the_server_name_one_policy(seed, tmp_pat
 
     failing = {each.info.spec.partition(":")[0] for each in summary.contenders if each.failures}
     advised = re.findall(r"as (\S+) does", str([document["advice"], document["next_steps"]]))
-    advised += re.findall(r"Roll back to ([\w-]+)", document.get("rollback", ""))
+    advised += re.findall(r"ll back to ([\w-]+)", document.get("rollback", ""))
     passing = {each.info.spec.partition(":")[0] for each in summary.contenders if not each.failures}
     assert not set(advised) & (failing - passing)
