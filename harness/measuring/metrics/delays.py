@@ -151,9 +151,9 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
             rows.extend((*span, front))
             for name in {scenario.class_name[index] for index in batch.members}:
                 served[name].extend(span)
-    columns = np.asarray(rows).reshape(-1, 3).T
-    starts, stops, fronts = columns[:, np.lexsort(columns[::-1])]
-    mean_batch_ns = sum([batch.busy_ns for batch in trial.batches]) / len(trial.batches)
+    np.frombuffer(rows, "i8,i8,i8").sort()
+    starts, stops, fronts = np.asarray(rows).reshape(-1, 3).T
+    mean_batch_ns = sum(batch.busy_ns for batch in trial.batches) / len(trial.batches)
     allowed_ns = max(STARVED_AFTER_NS, STARVED_AFTER_BATCHES * mean_batch_ns)
     members = places_by_class(scenario, np.arange(len(arrival)))
 
@@ -187,15 +187,17 @@ def _longest_waits(
 
     `served` has each running span's start and stop, in turn.
     """
-    starts, stops = np.array(served, np.int64).reshape(-1, 2).T
-    times = np.unique(np.concatenate([arrival, end, starts, stops]))
-
-    def within(since: Times, until: Times) -> NDArray[np.bool_]:
-        counts = [np.searchsorted(np.sort(each), times, "right") for each in (since, until)]
-        return np.asarray(counts[0] > counts[1])
-
-    waits = np.concatenate([[False], within(arrival, end) & ~within(starts, stops)])
-    stretches = times[np.flatnonzero(waits[1:] != waits[:-1])].reshape(-1, 2)
+    spans = np.asarray(served, np.int64).reshape(-1, 2)
+    spans = spans[spans[:, 0] < spans[:, 1]]
+    reach = np.maximum.accumulate(end)
+    closed = np.flatnonzero(arrival[1:] > reach[:-1])
+    # It waits in the gaps between the spans in which it is served or has no request open.
+    starts = np.concatenate([spans[:, 0], reach[closed], reach[-1:]])
+    stops = np.concatenate([arrival[:1], spans[:, 1], arrival[closed + 1]])
+    starts.sort()
+    stops.sort()
+    gaps = starts > stops
+    stretches = np.column_stack([stops[gaps], starts[gaps]])
     lengths = stretches[:, 1] - stretches[:, 0]
     wanted = (lengths > allowed_ns) | (
         np.arange(len(lengths)) == lengths.argmax() if len(lengths) else False

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -188,12 +189,16 @@ def places_by_class(scenario: Scenario, among: Places) -> dict[str, Places]:
 
 
 def _spread(values: NDArray[np.float64]) -> Spread:
-    return spread_of_sorted(cast(Sequence[float], np.sort(values).astype(float).data))
+    return spread_of_sorted(cast(Sequence[float], np.sort(values).astype(float, copy=False).data))
 
 
 @without_collector()
 def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
     """The columns are arrays, since lists of a million numbers take four times the memory."""
+    # A batch whose members were all cancelled runs on after the last outcome.
+    last_ns = max(chain(trial.end_ns, (batch.end_ns or 0 for batch in trial.batches or ())))
+    elapsed_ns = max(last_ns - scenario.arrival_ns[0], 1)
+    batch_figures = _batch_figures(plan, scenario, trial, elapsed_ns)
     arrival_ns, end_ns = np.array(scenario.arrival_ns), np.array(trial.end_ns)
     is_done = np.array([outcome is Outcome.COMPLETED for outcome in trial.outcome])
     latency = np.where(is_done, (end_ns - arrival_ns) / NS_PER_MS, math.inf)
@@ -217,10 +222,6 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
 
     offered, cancelled = len(latency), tally[Outcome.CANCELLED]
     errors = len(counted) - len(completed)
-    # A batch whose members were all cancelled runs on after the last outcome.
-    ends_ns = [max(trial.end_ns), *(batch.end_ns or 0 for batch in trial.batches or ())]
-    elapsed_ns = max(max(ends_ns) - scenario.arrival_ns[0], 1)
-    ages = np.where(is_done, waited, math.inf)[counted]
     return Metrics(
         offered=offered,
         outcomes={outcome.value: tally[outcome] for outcome in Outcome},
@@ -232,7 +233,9 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
         truncated=scenario.truncated,
         **spreads(counted),
         completed_only_latency_ms=_spread(latency[completed]),
-        queue_age_ms=None if trial.batches is None else _spread(ages),
+        queue_age_ms=None
+        if trial.batches is None
+        else _spread(np.where(is_done, waited, math.inf)[counted]),
         classes={
             name: ClassMetrics(
                 completed=int(is_done[members].sum()),
@@ -246,7 +249,7 @@ def measure(plan: Plan, scenario: Scenario, trial: Trial) -> Metrics:
         reordered=bool((np.diff(end_ns[completed]) < 0).any()),
         peak_rss_mb=trial.memory.peak_mb if trial.memory else None,
         resting_rss_mb=trial.memory.resting_mb if trial.memory else None,
-        **_batch_figures(plan, scenario, trial, elapsed_ns),
+        **batch_figures,
     )
 
 

@@ -19,7 +19,7 @@ A request that is refused, expires or fails counts as late, so those are no way 
 import math
 from bisect import insort
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -48,7 +48,7 @@ _BUCKETS = (1, 2, 3, 4, 6, 8)
 
 
 def fewest_late(
-    gaps: Sequence[float], work: Sequence[float], window: float, enough: float = math.inf
+    gaps: Iterable[float], work: Iterable[float], window: float, enough: float = math.inf
 ) -> tuple[int, bool]:
     """How many jobs one worker must give up, if each has `window` from its arrival.
 
@@ -118,7 +118,7 @@ def latency_bound(timetable: Timetable, cost: CostModel, workers: int) -> Bound:
     if any(min(c.call_ns, c.request_ns, c.attention_ns, *c.position_ns) < 0 for c in curves):
         staying, weakness = [], "falling_cost"
 
-    lengths, kinds = np.unique([float(r.length) for r in staying], return_inverse=True)
+    lengths, kinds = np.unique(np.array([r.length for r in staying], float), return_inverse=True)
     arrival_ns = np.array([request.arrival_ns for request in staying], dtype=np.int64)
     gain_ns = min(0, *cost.cold_ns) + min(0, cost.stepping_ns) * max(cost.noise) - _ROUNDING_NS
     extra_ns = cost.handover_ns + gain_ns
@@ -132,9 +132,9 @@ def latency_bound(timetable: Timetable, cost: CostModel, workers: int) -> Bound:
         charges_ns = np.min([one_by_one_ns, *(e.charges_ns(limit_ns) for e in layouts)], axis=0)
         able = (alone_ns <= limit_ns)[kinds]
         allowed -= len(able) - int(able.sum())
-        gaps = np.diff(arrival_ns[able], prepend=arrival_ns[able][:1]).astype(float).tolist()
-        work = (charges_ns.clip(min=0) / workers)[kinds[able]].tolist()
-        late, eased = fewest_late(gaps, work, limit_ns, allowed)
+        gaps = np.diff(arrival_ns[able], prepend=arrival_ns[able][:1]).astype(float)
+        work = (charges_ns.clip(min=0) / workers)[kinds[able]]
+        late, eased = fewest_late(gaps.data, work.data, limit_ns, allowed)
         weakness = weakness or ("backlog" if eased else None)
         return late > allowed
 

@@ -21,7 +21,6 @@ import msgspec
 import numpy as np
 import psutil
 from msgspec.structs import replace
-from scipy.optimize import nnls
 
 from harness.measuring.metrics.runs import InvalidReason, describe_invalid, disturbances
 from harness.measuring.records.provenance import timestamp
@@ -67,6 +66,8 @@ _YARDSTICK_EVERY_NS = 100 * NS_PER_MS
 
 
 def fit_curve(times_ns: Mapping[Widths, float]) -> Curve:
+    from scipy.optimize import nnls  # Slow to import, and a cached model needs none of it.
+
     shapes = sorted(times_ns, key=lambda widths: (sum(widths), widths))
     held_out = shapes[2:-1:_HELD_OUT]
     fitted = [shape for shape in shapes if shape not in held_out]
