@@ -38,6 +38,7 @@ from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
 from harness.system.percentiles import spread
 from harness.tools.capacity.capacity import find_capacity
+from harness.tools.capacity.record import CAPACITY
 from harness.tools.predict.calibrate import find_cost_model
 from harness.traces.corpus import read_retrieval
 from harness.traces.making import Arrivals, make_trace
@@ -92,7 +93,7 @@ def capacity(options):
         def search(specs, limits=limits, **flags):
             experiment = study("capacity", limits=limits, repeats=1, interleave=True)
             summary = find_capacity(experiment, simulator, specs, trace, Options(**flags))
-            return dict(zip(specs, summary.result.capacity.policies, strict=True))
+            return dict(zip(specs, CAPACITY.of(summary.result).policies, strict=True))
 
         predicted = search(list(BUILT_IN))
         ranked = sorted(predicted, key=lambda spec: -(predicted[spec].rate_per_s or 0))

@@ -41,18 +41,20 @@ ONE_TURN_A_LINE = """
 import sys, time
 from pathlib import Path
 import msgspec
-from harness.records.plan import Conditions, Plan
-from harness.workloads.reading import read_trace
-if Path("harness/execution").is_dir():
-    from harness.execution.contender import Lineup
-    from harness.execution.workload import stage
-    from harness.experiments.runners.simulator import Simulator
-    from harness.model.cost.model import CostModel
-    subject = Lineup("minilm")
+from harness.model.cost import CostModel
+if Path("harness/measuring").is_dir():
+    from harness.measuring.records.result import Plan
+    from harness.measuring.trials.contender import ContenderResolver
+    from harness.measuring.trials.runner import Simulator
+    from harness.measuring.trials.workload import stage
+    from harness.scheduling.trial import Conditions
+    from harness.tools.logs.reading import read_trace
+    subject = ContenderResolver("minilm")
 else:
     from harness.experiments.simulate import Simulator
     from harness.experiments.workload import stage
-    from harness.model.cost import CostModel
+    from harness.records.plan import Conditions, Plan
+    from harness.workloads.reading import read_trace
     from harness.model.manifest import load_manifest
     subject = load_manifest("minilm")
 runner = Simulator(subject, msgspec.json.decode(Path(sys.argv[2]).read_bytes(), type=CostModel))

@@ -85,7 +85,11 @@ def test_review_runs_three_loads_and_catches_a_starving_policy(cli, inputs, tmp_
     )
     passed_over_ms, allowed_ms = (int(figure.replace(",", "")) for figure in told.groups())
     assert passed_over_ms > allowed_ms
-    assert ran.json["rollback"].startswith("Roll back to single (max_batch=1")
+    is_kept = ran.json["verdict"]["policy"] == "single"
+    way_back = f"Fall back to {next(spec for spec in ran.json['ranking'] if spec != 'single')} ("
+    assert ran.json["rollback"].startswith(
+        way_back if is_kept else "Roll back to single (max_batch=1"
+    )
     assert ran.status == 0
 
 

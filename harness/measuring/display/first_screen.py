@@ -82,7 +82,7 @@ def measurements(summary: Summary) -> Iterator[Block]:
 
 
 def _deciding_figures(summary: Summary) -> list[Objective]:
-    """List figures by weight: the one that decided, missed limits, the objective, and the rest."""
+    """List figures by weight: the one that decided, the objective, missed limits, and the rest."""
     lead, first = summary.answer.lead, next(iter(summary.loads.values()))
     missed = [check.figure for each in summary.answer.ranking for check in each.failures]
     usual = ["p95", *(["call_p95"] if has_calls(first) else []), "p50"]

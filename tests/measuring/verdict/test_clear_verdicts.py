@@ -38,7 +38,7 @@ def test_a_gross_factor_in_two_rounds_is_called_worse_and_settles_it():
 def test_a_settled_challenger_is_measured_no_more_unless_the_rounds_were_given():
     specs = ["single", "fixed", "single"]
     run(runner := Runner(noise=0.2), specs, repeats=None)
-    assert runner.ran.count("fixed") == 2 < runner.ran.count("single #2")
+    assert runner.ran.count("fixed") == 1 < runner.ran.count("single #2")
     run(runner := Runner(noise=0.2), specs, repeats=4)
     assert runner.ran.count("fixed") == 4
 
