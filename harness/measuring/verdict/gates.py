@@ -61,8 +61,9 @@ def failures(checks: Iterable[Check]) -> list[Check]:
 
 def at_load(scenario: Scenario) -> str:
     """Words that place a figure at one of several loads, with its rate."""
-    rate = f" ({per_second(scenario.rate_per_s)} requests a second)" if scenario.rate_per_s else ""
-    return f" at {scenario.name}{rate}"
+    if not scenario.rate_per_s:
+        return f" at {scenario.name}"
+    return f" at {per_second(scenario.rate_per_s)} requests a second ({scenario.name})"
 
 
 def correctness_checks(result: Result, policy: int, runs: Sequence[Run]) -> list[Check]:

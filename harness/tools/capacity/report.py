@@ -111,7 +111,7 @@ def _explain(summary: Summary) -> Fields:
         caution = ", which is inconclusive" if summary.answer.decision == "inconclusive" else ""
         sure += f" {chosen.label} holds {bounds(gain)} times the rate of {rival.label}{caution}."
     broke = first_break(row, result.plan.limits)
-    cost = f"Above that rate under {chosen.label}, {broke or 'the queue grows without end'}."
+    cost = f"Just above that rate under {chosen.label}, {broke or 'the queue grows without end'}."
     if row.workers_needed and (capacity := CAPACITY.of(result)):
         workers = counted(row.workers_needed, "worker")
         cost += f" For {capacity.target_rate_per_s:g} a second, {chosen.label} needs {workers}."
