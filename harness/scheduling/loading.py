@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import inspect
-import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -12,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from harness.scheduling.cost import Cost
+from harness.scheduling.limits import Limits
 from harness.scheduling.policy import Policy, declare, plain
 from harness.scheduling.specs import (
     BUILT_IN,
     arguments_of,
-    is_cost,
+    handed,
     named_policies,
     parameters,
     spec_of,
     spell,
     split_contender,
     split_spec,
-    takes_cost,
 )
 from harness.scheduling.watchdog import watched_call
 from harness.system.errors import HarnessError, InputError, PolicyError, describe_exception, suggest
@@ -32,12 +31,15 @@ from harness.system.users_code import load_failure, load_module, pickled
 _METHODS = ("lane", "layout", "decide", "should_pause")
 
 
-def load_policy(spec: str | Policy, cost: Cost | None = None) -> Policy:
-    """A policy with a field `cost: Cost` is handed `cost`, unless its maker chose another."""
+def load_policy(
+    spec: str | Policy, cost: Cost | None = None, limits: Limits | None = None
+) -> Policy:
+    """Make a policy, and hand it `cost` and `limits` if it declares them and has none yet."""
+    given: dict[str, Any] = {"cost": cost, "limits": limits}
     if isinstance(spec, Policy):
-        fields = filter(is_cost, dataclasses.fields(spec))
-        unset = {f.name: cost for f in fields if cost and getattr(spec, f.name) is f.default}
-        remake = partial(dataclasses.replace, spec, **typing.cast(Any, unset))
+        fields = handed(type(spec)).items()
+        unset = {k: given[k] for k, f in fields if given[k] and getattr(spec, k) is f.default}
+        remake = partial(dataclasses.replace, spec, **unset)
         return watched_call(type(spec).__name__, "__post_init__()", remake) if unset else spec
     if split_contender(spec_of(spec))[0] != spec:
         raise InputError(
@@ -47,8 +49,7 @@ def load_policy(spec: str | Policy, cost: Cost | None = None) -> Policy:
     target, settings = split_spec(spec)
     kind = policy_class(target)
     arguments = arguments_of(spec, kind, settings)
-    if cost is not None and takes_cost(kind):
-        arguments["cost"] = cost
+    arguments |= {name: given[name] for name in handed(kind) if given[name]}
 
     def make() -> Policy:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from harness.scheduling.cost import Cost
+from harness.scheduling.limits import Limits
 from harness.scheduling.policy import Policy
 from harness.system.checks import THREADS, WORKERS, accepted
 from harness.system.errors import InputError, suggest
@@ -32,6 +33,7 @@ BUILT_IN = {
     "triton": "harness.scheduling.policies.servers:Triton",
     "ray-serve": "harness.scheduling.policies.servers:RayServe",
 }
+_HANDED: dict[str, type] = {"cost": Cost, "limits": Limits}
 _KEYS = ("workers", "threads", "manifest", "engine")
 _NAMES = _KEYS[2:]
 
@@ -44,18 +46,23 @@ def named_policies() -> dict[str, str]:
     return BUILT_IN | {name: installed[name] for name in sorted(installed.keys() - BUILT_IN)}
 
 
+def handed(kind: type[Policy]) -> dict[str, dataclasses.Field[Any]]:
+    """Return its fields for the cost model and the limits. A `cost: float` is no such field."""
+    return {
+        field.name: field
+        for field in dataclasses.fields(kind)
+        if (wanted := _HANDED.get(field.name))
+        and field.type in (wanted, wanted.__name__, f"harness.{wanted.__name__}")
+    }
+
+
 def takes_cost(kind: type[Policy]) -> bool:
-    return any(map(is_cost, dataclasses.fields(kind)))
-
-
-def is_cost(field: dataclasses.Field[Any]) -> bool:
-    """A user's `cost: float` is a parameter like any other."""
-    return field.name == "cost" and field.type in (Cost, "Cost", "harness.Cost")
+    return "cost" in handed(kind)
 
 
 def parameters(kind: type[Policy]) -> dict[str, dataclasses.Field[Any]]:
     """What a spec may set."""
-    return {f.name: f for f in dataclasses.fields(kind) if f.init and not is_cost(f)}
+    return {f.name: f for f in dataclasses.fields(kind) if f.init and f.name not in handed(kind)}
 
 
 def settings_of(policy: Policy) -> dict[str, str]:
