@@ -3,7 +3,7 @@
     python -m benchmarks.limits FOLDER [rates confirm overload engines] --out results/limits.json
 
 FOLDER holds xquad.en.json and AzureLLMInferenceTrace_conv.csv. `rates` has the workloads on which
-`deadline` was tuned. `confirm` has other seeds, limits and costs. docs/benchmarks.md has the method.
+`deadline` was tuned. `confirm` has other seeds, limits and costs. See docs/benchmarks.md.
 """
 
 import argparse

@@ -15,6 +15,7 @@ __all__ = [
     "Engine",
     "HarnessError",
     "Layout",
+    "Limits",
     "NotServed",
     "Policy",
     "PositionCost",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from harness.model.engines.engine import Engine
     from harness.scheduling.batch import Batch, Layout, Started
     from harness.scheduling.cost import Cost, PositionCost
+    from harness.scheduling.limits import Limits
     from harness.scheduling.play import play
     from harness.scheduling.policy import Decision, Policy
     from harness.scheduling.request import Request
@@ -56,6 +58,7 @@ else:
         "Engine": "model.engines.engine",
         "HarnessError": "system.errors",
         "Layout": "scheduling.batch",
+        "Limits": "scheduling.limits",
         "NotServed": "serving.calls",
         "Policy": "scheduling.policy",
         "PositionCost": "scheduling.cost",

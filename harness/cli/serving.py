@@ -20,7 +20,7 @@ from harness.system.outputs import own
 if TYPE_CHECKING:
     from harness.serving.batcher import Replica
 
-_SET_BY_RESULT = ("policies", "workers", "threads", "batch_timeout_ms")
+_SET_BY_RESULT = ("policies", "slo", "workers", "threads", "batch_timeout_ms")
 _ADMISSION = ("max_queue", "max_bulk_queue", "deadline_ms", "drain_ms")
 
 
@@ -30,6 +30,8 @@ def serve(typed: dict[str, Any]) -> None:
 
     If BATCH_BUDGET_API_KEY is set, callers must send that key.
     """
+    from harness.scheduling.specs import handed
+
     options = complete("serve", checked("serve", typed, as_flags=True))
     try:
         from harness.serving.server import lifecycle
@@ -44,6 +46,8 @@ def serve(typed: dict[str, Any]) -> None:
 
     def announce(url: str) -> None:
         remark(batcher.cost_model)
+        if options.slo and "limits" not in handed(type(batcher.contender.policy)):
+            remark("It does not schedule to limits, so --slo only sets the edges in /metrics.")
         if options.prompt_name is None:
             try:
                 batcher.contender.engine.check_prompt(None)

@@ -117,7 +117,11 @@ class Options:
                 "built-ins, or a server's preset alone if that is the baseline.",
                 "shown": "single",
             },
-            "serve Batcher": {"help": _SPEC, "shown": "continuous", "once": True},
+            "serve Batcher": {
+                "help": _SPEC,
+                "shown": "continuous, or with --slo deadline",
+                "once": True,
+            },
             "embed": {
                 "help": "Let this policy form the batches.",
                 "shown": "the fastest method",
@@ -169,7 +173,7 @@ class Options:
     slo: str | Path | None = option(
         None,
         NAME,
-        f"{_COMPARE} capacity",
+        _SERVE,
         "Limits in ms, as in p95=400 or query:p95=50,ingest:call_p95=5000; or a TOML file of them.",
         metavar="LIMITS",
         own={"review capacity": {"required": True}},
@@ -218,7 +222,12 @@ class Options:
         "Reject a call while this many texts wait.",
         panel=_SERVING,
         local_only=_THERE,
-        own={"serve": {"help": "Answer 429 while this many texts wait.", "shown": str(QUEUE)}},
+        own={
+            "serve": {
+                "help": "Answer 429 while this many texts wait ahead of a call.",
+                "shown": str(QUEUE),
+            }
+        },
     )
     max_bulk_queue: int | None = option(
         None,

@@ -2,8 +2,9 @@
 
 import math
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -18,6 +19,19 @@ Milliseconds = Annotated[float, Meta(gt=0)]
 LATENCIES = (*STATISTICS, *(f"call_{statistic}" for statistic in STATISTICS))
 """Of texts, and of whole calls."""
 _BUDGET = "error_budget"
+_LATE_SHARES = {"p50": 0.5, "p95": 0.05, "p99": 0.01, "max": 0.0}
+
+
+class Limit(NamedTuple):
+    """One limit on a latency, as a policy sees it."""
+
+    ms: float
+    late_share: float
+    """How many may take longer: 0.05 under a p95, and 0 under a max."""
+    of_calls: bool
+    """It counts whole calls, and not texts."""
+    class_name: str | None
+    """None is all classes together."""
 
 
 class ClassLimits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -35,7 +49,7 @@ class ClassLimits(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
         return {key[:-3]: ms for key, ms in asdict(self).items() if key.endswith("_ms") and ms}
 
 
-class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
+class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False, dict=True):
     """The `--slo` file. A limit outside `classes` is on all requests together."""
 
     format: int = 1
@@ -44,7 +58,20 @@ class Limits(ClassLimits, frozen=True, kw_only=True, omit_defaults=False):
 
     def every_ms(self) -> list[float]:
         """Each limit on a latency, whatever its class and statistic."""
-        return [ms for each in (self, *self.classes.values()) for ms in each.given().values()]
+        return [limit.ms for limit in self._all]
+
+    def on(self, class_name: str) -> list[Limit]:
+        """Return the limits on a request of this class, the tightest first."""
+        return [limit for limit in self._all if limit.class_name in (None, class_name)]
+
+    @cached_property
+    def _all(self) -> list[Limit]:
+        found = [
+            Limit(ms, _LATE_SHARES[key.removeprefix("call_")], key.startswith("call_"), name)
+            for name, each in [(None, self), *self.classes.items()]
+            for key, ms in each.given().items()
+        ]
+        return sorted(found, key=lambda limit: limit.ms)
 
 
 def read_limits(given: str | Path) -> Limits:

@@ -4,15 +4,18 @@ The clock belongs to the workers: `wait` jumps on a virtual clock, and sleeps on
 requests come from, and who hears of their fate, is the traffic's business.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
 from harness.scheduling.batch import Job
+from harness.scheduling.cost import CorrectedCost
 from harness.scheduling.policy import Policy
 from harness.scheduling.request import NS_PER_MS, Outcome, Request
 from harness.scheduling.scheduler import Scheduler
+from harness.scheduling.specs import takes_cost
 from harness.scheduling.trial import Conditions, Fault
 from harness.scheduling.watchdog import policy_watchdog
 from harness.system.errors import PolicyError
@@ -83,16 +86,25 @@ class Loop:
         layers: int,
         watched: bool = True,
         rerun_alone: bool = False,
+        corrects_cost: bool = False,
     ) -> None:
-        """A policy that is not `watched` may take for ever, as it does under a debugger."""
-        self._watched = watched
+        """A policy that is not `watched` may take for ever, as it does under a debugger.
+
+        With `corrects_cost`, the policy's cost model follows the batches that have run.
+        """
+        self._watched, self._worker_count, self._last_done_ns = watched, conditions.workers, 0
+        self._cost: CorrectedCost | None = None
         with policy_watchdog(name) if watched else nullcontext():
+            if corrects_cost and takes_cost(type(policy)):
+                policy = copy.copy(policy)
+                self._cost = vars(policy)["cost"] = CorrectedCost(vars(policy)["cost"])
             self.scheduler = Scheduler(
                 policy,
-                traffic.ended,
+                self._ended if self._cost else traffic.ended,
                 max_length=max_length,
                 always_packed=always_packed,
                 layers=layers,
+                workers=conditions.workers,
                 max_queue=conditions.max_queue,
                 max_bulk_queue=conditions.max_bulk_queue,
                 pause_always=conditions.pause_always,
@@ -126,6 +138,8 @@ class Loop:
             traffic.offer(scheduler, now_ns - 1)
             scheduler.expire(now_ns - 1)
         for done in ended:
+            if self._cost:
+                self._learn(self._cost, done, now_ns)
             traffic.finished(done, now_ns)
             scheduler.finish(done.job, now_ns, done.failure, done.paused_at)
         traffic.offer(scheduler, now_ns)
@@ -141,3 +155,17 @@ class Loop:
         for worker in scheduler.pauses(now_ns) if scheduler.can_pause else ():
             workers.pause(worker, now_ns)
         return traffic.settle(scheduler, ended) and not closed
+
+    def _learn(self, cost: CorrectedCost, done: Done, now_ns: int) -> None:
+        job, self._last_done_ns = done.job, now_ns
+        share = ((done.paused_at or job.layers) - job.layers_done) / job.layers if job.layers else 1
+        if done.failure is None and done.busy_ns > 0 and share > 0:
+            cost.observe(job.lengths, job.layout, done.busy_ns / share)
+
+    def _ended(self, request: Request, outcome: Outcome, reason: str | None, now_ns: int) -> None:
+        """Doubt the cost model if a request has expired while every worker sat idle."""
+        all_free = len(self._workers.free) == self._worker_count
+        sat_idle = all_free and request.arrival_ns >= self._last_done_ns
+        if self._cost and outcome is Outcome.EXPIRED and sat_idle:
+            self._cost.doubt()
+        self._traffic.ended(request, outcome, reason, now_ns)

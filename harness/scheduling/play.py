@@ -4,6 +4,7 @@ import math
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -11,13 +12,14 @@ import msgspec
 from harness.scheduling import replay
 from harness.scheduling.batch import Job, Layout
 from harness.scheduling.cost import Cost, PositionCost, batch_ns
+from harness.scheduling.limits import read_limits
 from harness.scheduling.loading import load_policy
 from harness.scheduling.policy import Policy
 from harness.scheduling.request import NS_PER_MS, Arrival, Outcome, Request
 from harness.scheduling.specs import spec_of
 from harness.scheduling.trial import Conditions, Trial
 from harness.scheduling.virtual import VirtualWorkers
-from harness.system.checks import WORKERS, accepted
+from harness.system.checks import NAME, WORKERS, accepted
 from harness.system.errors import InputError, PolicyError
 
 LAYERS, WIDTH = 6, 256
@@ -71,17 +73,20 @@ def play(
     *,
     cost: Cost | None = None,
     workers: int = 1,
+    slo: str | Path | None = None,
 ) -> Played:
     """The batches that a policy forms from `(arrival_ms, tokens)` pairs, or from a trace's rows.
 
-    Each batch takes exactly what `cost` says. A policy's exception is raised as it is, and no
-    watchdog runs, so a debugger works.
+    Each batch takes exactly what `cost` says, and `slo` is as `--slo`. A policy's exception is
+    raised as it is, and no watchdog runs, so a debugger works.
     """
     if cost is not None and not (hasattr(cost, "padded_ns") and hasattr(cost, "packed_ns")):
         raise InputError(f"play(): cost is {reprlib.repr(cost)}. Give a harness.PositionCost.")
     count = accepted("workers", WORKERS, workers)
     conditions = Conditions(workers=count, drain_ms=_NEVER_MS, batch_timeout_ms=_NEVER_MS)
-    name, loaded, timetable = spec_of(policy), load_policy(policy, cost), _timetable(arrivals)
+    limits = None if slo is None else read_limits(accepted("slo", NAME, slo))
+    name, timetable = spec_of(policy), _timetable(arrivals)
+    loaded = load_policy(policy, cost, limits)
     if not timetable.requests:
         return Played([], {}, {})
     full = Layout.fixed(max(WIDTH, *(request.length for request in timetable.requests)))

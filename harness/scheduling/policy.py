@@ -71,6 +71,17 @@ class Policy:
         """How many batches one worker may hold paused."""
         return 0 if type(self).should_pause is Policy.should_pause else 4
 
+    def gives_up(self, request: Request, now_ns: int) -> bool | int:
+        """Whether a waiting request is left to expire unstarted; or else when to be asked again.
+
+        Asked when a request with a deadline arrives. After True, it is not in `waiting`.
+        """
+        return False
+
+    def rank(self, request: Request) -> float:
+        """Its place in a full queue: only texts of this rank or a lower one count against it."""
+        return 0
+
     def due_ns(self, request: Request) -> int:
         """The time at which `request` has waited `max_wait_ms`."""
         return request.arrival_ns + round(self.max_wait_ms * NS_PER_MS)

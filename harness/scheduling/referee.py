@@ -92,15 +92,27 @@ class Referee:
         return [self._job(batch, waiting, taken) for batch in decision]
 
     def should_pause(self, job: Job, waiting: Waiting, now_ns: int) -> bool | int:
+        return self._yes_no_or_later("should_pause", now_ns, job.view(), waiting)
+
+    def gives_up(self, request: Request, now_ns: int) -> bool | int:
+        return self._yes_no_or_later("gives_up", now_ns, request)
+
+    def rank(self, request: Request) -> float:
+        rank = call_policy(self.name, "rank()", lambda: self._policy.rank(request))
+        if not (isinstance(rank, int | float) and math.isfinite(rank)):
+            raise self._fault(f"rank() returned {reprlib.repr(rank)}. Return a finite number.")
+        return rank
+
+    def _yes_no_or_later(self, method: str, now_ns: int, *about: object) -> bool | int:
         try:
-            answer = plain(self._policy.should_pause(job.view(), waiting, now_ns))
+            answer = plain(getattr(self._policy, method)(*about, now_ns))
         except (Exception, SystemExit) as error:
-            raise self._raised("should_pause", error) from error
+            raise self._raised(method, error) from error
         if isinstance(answer, bool):
             return answer
         if not (isinstance(answer, numbers.Real) and now_ns < float(answer) < math.inf):
             raise self._fault(
-                f"should_pause() returned {reprlib.repr(answer)}. Return True, False, or a time "
+                f"{method}() returned {reprlib.repr(answer)}. Return True, False, or a time "
                 f"after {now_ns} ns at which to be asked again."
             )
         return math.ceil(float(answer))

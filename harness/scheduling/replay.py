@@ -77,6 +77,7 @@ def play(
     lateness_ns: list[int] | None = None,
     on_start: Callable[[], None] | None = None,
     watched: bool = True,
+    corrects_cost: bool = False,
 ) -> Trial:
     """`lateness_ns` is filled with how long after its time each request was offered."""
     replay = _Replay(timetable, conditions.drain_ms, deliver, lateness_ns)
@@ -90,6 +91,7 @@ def play(
         always_packed=timetable.always_packed,
         layers=timetable.layers,
         watched=watched,
+        corrects_cost=corrects_cost,
     ).run(on_start=on_start)
     return replay.trial(workers.restarts)
 

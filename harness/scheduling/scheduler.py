@@ -14,7 +14,8 @@ and `pauses`.
 """
 
 import heapq
-from collections import defaultdict, deque
+import math
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from harness.scheduling.batch import Job
@@ -44,6 +45,7 @@ class Scheduler:
         max_length: int,
         always_packed: bool = False,
         layers: int = 0,
+        workers: int = 1,
         max_queue: int | None = None,
         max_bulk_queue: int | None = None,
         pause_always: bool = False,
@@ -61,14 +63,17 @@ class Scheduler:
         self.can_pause, self.has_deadlines = bool(self._layers), False
         """While these are false, the loop can save itself `pauses` and `expire`."""
         self._waiting = WaitingRoom()
+        self._waiting.workers = workers
         self._ready: deque[Job] = deque()  # formed, but with no worker yet
         self._open: dict[str, Request] = {}  # without an outcome: waiting, ready or started
         self._started: set[str] = set()  # running, paused, or to be run again
-        self._bulk: set[str] = set()  # not started, and from a large call
+        self._ranks: dict[str, float] = {}  # not started; only if the queue is limited
+        self._ranked = Counter[float]()
         self._pausable: dict[int, Job] = {}  # running, and not yet asked to pause; by worker
         self._pausing: set[int] = set()
         self._paused: dict[int, list[Job]] = defaultdict(list)
         self._deadlines: list[tuple[int, int, str]] = []
+        self._reviews: list[tuple[int, int, str]] = []  # when to ask whether the policy gives up
         self._ask_again_ns: int | None = None
         self._jobs = self._idle_workers = 0
 
@@ -86,30 +91,32 @@ class Scheduler:
         queued = [r for job in ready for r in job.requests if r.id in self._open]
         return min((r.arrival_ns for r in queued + self._waiting.first(1)), default=None)
 
-    def excess(self, call_size: int) -> int:
-        """How many texts must leave before a call of this size is admitted.
+    def excess(self, call: Sequence[Request]) -> int:
+        """How many texts must leave before this call is admitted.
 
-        Large calls' texts do not count against a small call, so they cannot lock it out.
+        Only those ahead of it count, so work that it would pass cannot lock it out.
         """
-        depth, limit = self.queue_depth, self._max_bulk_queue
-        if call_size <= SMALL_CALL:
-            depth, limit = depth - len(self._bulk), self._max_queue
-        beyond_open = 0 if self._max_open is None else len(self._open) + call_size - self._max_open
-        return max(0 if limit is None else depth - limit + 1, beyond_open, 0)
+        rank = self._rank(call)
+        limit = self._max_queue if rank < math.inf else self._max_bulk_queue
+        ahead = sum([count for other, count in self._ranked.items() if other <= rank])
+        beyond_open = 0 if self._max_open is None else len(self._open) + len(call) - self._max_open
+        return max(0 if limit is None else ahead - limit + 1, beyond_open, 0)
 
     def arrive(self, call: Sequence[Request], now_ns: int) -> None:
-        if self._limited and (refusal := self._refusal(len(call))):
-            for request in call:
-                self._on_end(request, Outcome.REJECTED, refusal, now_ns)
-            return
-        if len(call) > SMALL_CALL:
-            self._bulk.update([request.id for request in call])
+        if self._limited:
+            if refusal := self._refusal(call):
+                for request in call:
+                    self._on_end(request, Outcome.REJECTED, refusal, now_ns)
+                return
+            self._ranked[rank := self._rank(call)] += len(call)
+            self._ranks.update({request.id: rank for request in call})
         for request in call:
             self._open[request.id] = request
             self._waiting.add(request, self._referee.lane(request))
             if request.deadline_ns is not None:
                 self.has_deadlines = True
                 heapq.heappush(self._deadlines, (request.deadline_ns, request.index, request.id))
+                heapq.heappush(self._reviews, (now_ns, request.index, request.id))
 
     def cancel(self, request_id: str, now_ns: int) -> None:
         """The caller gave up. A batch that cannot pause goes on, and this result is dropped."""
@@ -119,6 +126,14 @@ class Scheduler:
         deadlines = self._deadlines
         while deadlines and (deadlines[0][0] <= now_ns or deadlines[0][2] not in self._open):
             self._withdraw(heapq.heappop(deadlines)[2], Outcome.EXPIRED, now_ns)
+        reviews = self._reviews
+        while reviews and (reviews[0][0] <= now_ns or reviews[0][2] not in self._open):
+            request = self._open.get(heapq.heappop(reviews)[2])
+            if request is not None and request in self._waiting:
+                if (answer := self._referee.gives_up(request, now_ns)) is True:
+                    self._waiting.remove(request)
+                elif answer is not False:
+                    heapq.heappush(reviews, (answer, request.index, request.id))
 
     def dispatch(self, now_ns: int, free_workers: Sequence[int]) -> list[Job]:
         """The jobs to start or resume now, at most one for each free worker."""
@@ -187,10 +202,20 @@ class Scheduler:
         deadline_ns = self._deadlines[0][0]
         return deadline_ns if self._ask_again_ns is None else min(deadline_ns, self._ask_again_ns)
 
-    def _refusal(self, call_size: int) -> str | None:
-        if call_size > (self._max_call or call_size):
+    def _refusal(self, call: Sequence[Request]) -> str | None:
+        if len(call) > (self._max_call or len(call)):
             return TOO_MANY_INPUTS
-        return QUEUE_FULL if self.excess(call_size) else None
+        return QUEUE_FULL if self.excess(call) else None
+
+    def _rank(self, call: Sequence[Request]) -> float:
+        """A large call comes last under any policy."""
+        return math.inf if len(call) > SMALL_CALL else max(map(self._referee.rank, call), default=0)
+
+    def _unqueue(self, request_id: str) -> None:
+        if (rank := self._ranks.pop(request_id, None)) is not None:
+            self._ranked[rank] -= 1
+            if not self._ranked[rank]:
+                del self._ranked[rank]
 
     def _next_new(self, now_ns: int) -> Job | None:
         while self._ready or self._form(now_ns):
@@ -198,7 +223,7 @@ class Scheduler:
             for request in job.requests:
                 if request.id in self._open:
                     self._started.add(request.id)
-                    self._bulk.discard(request.id)
+                    self._unqueue(request.id)
                 else:  # It left while the batch was ready.
                     job.requests = tuple([each for each in job.requests if each is not request])
             if job.requests:
@@ -269,7 +294,7 @@ class Scheduler:
             return
         where = "running" if request_id in self._started else "waiting"
         self._started.discard(request_id)
-        self._bulk.discard(request_id)
+        self._unqueue(request_id)
         if request in self._waiting:
             self._waiting.remove(request)
         self._on_end(request, outcome, where, now_ns)

@@ -28,6 +28,7 @@ BUILT_IN = {
     "packed": "harness.scheduling.policies.packing:Packed",
     "adaptive": "harness.scheduling.policies.packing:Adaptive",
     "continuous": "harness.scheduling.policies.continuous:Continuous",
+    "deadline": "harness.scheduling.policies.deadline:Deadline",
     "tei": "harness.scheduling.policies.servers:Tei",
     "infinity": "harness.scheduling.policies.servers:Infinity",
     "triton": "harness.scheduling.policies.servers:Triton",

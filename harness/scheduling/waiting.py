@@ -18,6 +18,8 @@ class Waiting:
     def __init__(self) -> None:
         self.paused: Sequence[Started] = ()
         """The batches that are paused on the worker in question, the latest last."""
+        self.workers = 1
+        """How many workers share the queue."""
         self._all: OrderedDict[str, Request] = OrderedDict()
         self._lanes: OrderedDict[Hashable, OrderedDict[str, Request]] = OrderedDict()
         self._lane_keys: dict[str, Hashable] = {}

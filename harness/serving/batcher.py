@@ -17,7 +17,7 @@ from harness.model.cost import cost_in_words
 from harness.model.manifest import Manifest
 from harness.model.model import refuse_guesses
 from harness.model.pooling import Floats
-from harness.scheduling.limits import Limits
+from harness.scheduling.limits import Limits, read_limits
 from harness.scheduling.policy import Policy
 from harness.scheduling.specs import split_contender, takes_cost
 from harness.scheduling.trial import Conditions
@@ -33,7 +33,7 @@ class Batcher:
     """Batches the texts of many callers, from any thread or event loop. See docs/serving.md.
 
     Its workers start on entering a `with` or `async with` block, on `start`, or on the first call.
-    The default policy is `continuous`, with `pack=false` for a model that cannot be packed.
+    The default policy is `continuous`, or with `slo` it is `deadline`.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Batcher:
         *,
         engine: EngineSpec = DEFAULT_ENGINE,
         prompt_name: str | None = None,
+        slo: str | Path | None = None,
         workers: int = 1,
         threads: int | None = None,
         max_queue: int | None = None,
@@ -56,11 +57,12 @@ class Batcher:
             {"workers": workers, "threads": threads, "batch_timeout_ms": batch_timeout_ms}
             | {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
             | {"deadline_ms": deadline_ms, "drain_ms": drain_ms, "engine": engine}
-            | {"prompt_name": prompt_name},
+            | {"prompt_name": prompt_name, "slo": slo},
         )
         (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
-        lineup = ContenderResolver(manifest, given.get("threads"), engine=engine)
-        policy = default_policy(lineup.engine()) if policy is None else policy
+        self._limits = limits = None if slo is None else read_limits(given.pop("slo"))
+        lineup = ContenderResolver(manifest, given.get("threads"), engine=engine, limits=limits)
+        policy = default_policy(lineup.engine(), limits) if policy is None else policy
         self._contender = own = lineup.resolve(policy)
         if own.engine.applies_manifest:
             refuse_guesses(split_contender(own.spec)[1].manifest or manifest)
@@ -70,7 +72,6 @@ class Batcher:
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
         self._conditions = Conditions(**self._usual_limits(given) | given)
         self._result: Path | None = None
-        self._limits: Limits | None = None
         self._starting = threading.Lock()
         self._closed = False
         self._intake: Intake | None = None
@@ -265,7 +266,7 @@ class Replica(Batcher):
 
     @property
     def limits(self) -> Limits | None:
-        """Those of the result that it serves."""
+        """Those of --slo, or of the result that it serves."""
         return self._limits
 
     def _usual_limits(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -79,6 +79,8 @@ class LiveCall:
     vectors: dict[int, bytes] = field(default_factory=dict)
     failure: str | None = None
     failed_place: int = 0
+    excess: int = 0
+    """If the queue was full: by how many texts."""
 
     def succeed(self) -> None:
         self.answer([self.vectors[place] for place in range(len(self.rows))])

@@ -101,6 +101,7 @@ class Live:
                 always_packed=own.model.always_packed,
                 layers=layers,
                 rerun_alone=True,
+                corrects_cost=True,
             )
         except BaseException:
             self._workers.close()
@@ -157,7 +158,10 @@ class Live:
         # Both are read first: each call that came before them is then among the arrivals.
         self._draining, withdrawals = self.closes_ns is not None, len(self._withdrawals)
         for _ in range(len(self._arrivals)):
-            scheduler.arrive(self._requests(self._arrivals.popleft(), now_ns), now_ns)
+            call = self._arrivals.popleft()
+            scheduler.arrive(requests := self._requests(call, now_ns), now_ns)
+            if call.failure == QUEUE_FULL:
+                call.excess = scheduler.excess(requests)
         # A failed call's other texts are of no use now.
         given_up, self._failed = self._failed, []
         for call in given_up + [self._withdrawals.popleft() for _ in range(withdrawals)]:
@@ -200,7 +204,7 @@ class Live:
         self._queue = scheduler.queue_depth, scheduler.oldest_arrival_ns()
         for call in self._answerable:
             if call.failure:
-                call.answer(self._error(call, call.failure, scheduler))
+                call.answer(self._error(call, call.failure))
             else:
                 call.succeed()
         with self._lock:
@@ -208,10 +212,10 @@ class Live:
         self._answerable.clear()
         return self._breakdown is None and bool(self._places or not self._draining)
 
-    def _error(self, call: LiveCall, reason: str, scheduler: Scheduler) -> NotServed:
+    def _error(self, call: LiveCall, reason: str) -> NotServed:
         error = NotServed(reason, self._workers.faults.get(reason))
         if reason == QUEUE_FULL:
-            error.retry_after_s = self._drain_s(scheduler.excess(len(call.rows)))
+            error.retry_after_s = self._drain_s(call.excess)
         elif reason == WORKER_RAISED:
             error = NotServed(reason, f"input {call.failed_place} fails by itself: {error}")
             error.index = call.failed_place

@@ -23,6 +23,7 @@ from harness.model.manifest import Manifest
 from harness.model.pooling import Floats, check_dimensions, scale_and_cut, shorten, unit_length
 from harness.model.tokenizer import Tokens
 from harness.scheduling.batch import Layout
+from harness.scheduling.limits import Limits
 from harness.scheduling.request import (
     NS_PER_MS,
     NS_PER_S,
@@ -103,13 +104,13 @@ def check_ms(name: str, value: float) -> None:
         raise InputError(f"{name} is {value!r}. Give a finite number of milliseconds, 0 or more.")
 
 
-def default_policy(engine: Engine[Any]) -> str:
-    """Choose `continuous`, in whole batches for a model that cannot be packed."""
-    manifest = engine.model.manifest
+def default_policy(engine: Engine[Any], limits: Limits | None = None) -> str:
+    """Choose `deadline` or else `continuous`, in whole batches for a model that cannot pack."""
+    manifest, name = engine.model.manifest, "deadline" if limits else "continuous"
     if engine.name != DEFAULT_ENGINE or manifest.counts_words or not engine.model.why_not_packed:
-        return "continuous"
+        return name
     # A stock int8 graph's vectors depend on their batch.
-    return "continuous:pack=false" + ",max_batch=1" * (manifest.dtype == "int8")
+    return f"{name}:pack=false" + (",max_batch=1" if manifest.dtype == "int8" else "")
 
 
 def worker_setup(own: Contender, conditions: Conditions) -> WorkerSetup:

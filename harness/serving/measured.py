@@ -1,6 +1,5 @@
 """What a result's verdict names, checked against what is here now."""
 
-import dataclasses
 import inspect
 import re
 import sys
@@ -28,10 +27,14 @@ from harness.model.model import Model, load_manifest
 from harness.scheduling.cost import PositionCost
 from harness.scheduling.limits import Limits
 from harness.scheduling.loading import load_policy, source_digest
-from harness.scheduling.policies.continuous import Continuous
-from harness.scheduling.policies.packing import Packed
 from harness.scheduling.policy import Policy
-from harness.scheduling.specs import BUILT_IN, settings_of, split_contender, split_spec
+from harness.scheduling.specs import (
+    BUILT_IN,
+    settings_of,
+    split_contender,
+    split_spec,
+    with_settings,
+)
 from harness.scheduling.trial import Conditions
 from harness.system.cpus import available_cpus
 from harness.system.engine_names import EngineSpec
@@ -46,7 +49,7 @@ _RUN_SETTINGS = ("inter_op_threads", "spinning", "warmups")
 class Measured:
     spec: str
     policy: Policy
-    """With the cost model that it had then."""
+    """With the settings, cost model and limits that it had then."""
     manifest: Manifest
     engine: EngineSpec
     conditions: Conditions
@@ -94,7 +97,7 @@ def measured(
     doubts = engine_doubts(opened, then, conditions)
     return Measured(
         info.spec,
-        _policy(path, info, then),
+        _policy(path, info, then, result.plan.limits),
         pinned,
         engine,
         conditions,
@@ -116,7 +119,7 @@ def admission(path: Path, found: Measured, added: dict[str, Any]) -> dict[str, A
     return {name: value or getattr(found.conditions, name) for name, value in added.items()}
 
 
-def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
+def _policy(path: Path, info: PolicyInfo, then: Provenance, limits: Limits | None) -> Policy:
     target = split_spec(info.spec)[0]
     file = Path(target.rpartition(":")[0])
     changed = InputError(
@@ -130,15 +133,16 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance) -> Policy:
         raise InputError(f"{path}: its cost model is damaged ({error}). Measure again.") from None
     if is_file and sha256_of(file) != info.source_sha256:
         raise changed
+    spec = split_contender(info.spec)[0]
+    if target in BUILT_IN:  # Its defaults may have changed since, or not have suited its engine.
+        spec = with_settings(target, info.settings)
     try:
-        policy = load_policy(split_contender(info.spec)[0], cost)
+        policy = load_policy(spec, cost, limits)
     except HarnessError as error:
         raise InputError(
             f"{path}: its policy cannot be loaded here. Start in the folder where it was measured, "
             f"and measure a policy of your own as FILE.py:CLASS or MODULE:CLASS. {error}"
         ) from error
-    if isinstance(policy, Packed | Continuous) and info.settings.get("pack") == "false":
-        policy = dataclasses.replace(policy, pack=False)  # Its engine could not.
     # An upgrade may rewrite a built-in's file, but not its settings.
     same_source = is_file or target in BUILT_IN or source_digest(policy) == info.source_sha256
     if not (same_source and info.settings.items() <= settings_of(policy).items()):

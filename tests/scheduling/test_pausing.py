@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from harness import Batch, Layout, Policy
 from harness.measuring.metrics.metrics import paused_ns, running_spans
+from harness.scheduling.cost import PositionCost
 from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import play as play_loop
 from harness.scheduling.trial import Fault
@@ -61,7 +62,8 @@ def test_one_urgent_request_pauses_one_worker():
 @pytest.mark.parametrize("how", ["deadlines", "cancels"])
 def test_a_withdrawn_request_stops_at_the_next_layer(how):
     played = script([(0, LONG), (1, LONG)], **{how: {0: 5}})
-    assert play("continuous", played).dispatch_ns[1] == 8 * MS
+    hopeful = load_policy("continuous", PositionCost(0, 1000))  # It expects to be in time.
+    assert play(hopeful, played).dispatch_ns[1] == 8 * MS
     assert play("packed:max_batch=1", played).dispatch_ns[1] == 24 * MS
 
 

@@ -52,7 +52,9 @@ class Experiment:
         self, manifest: Manifest, find_cost: FindCost = cached_cost_model
     ) -> ContenderResolver:
         first, *others = self.engines or [DEFAULT_ENGINE]
-        return ContenderResolver(manifest, self.plan.conditions.threads, find_cost, first, others)
+        return ContenderResolver(
+            manifest, self.plan.conditions.threads, find_cost, first, others, self.plan.limits
+        )
 
     def with_policies(self, runner: Runner, specs: Sequence[str | Policy]) -> "Experiment":
         if self.resumed is not None and isinstance(runner, LocalRunner):

@@ -70,7 +70,11 @@ def probe_trace(
 
 def default_policies(runner: ModelRunner) -> list[str]:
     padded = ["single", "fixed", "longest", "buckets", "token-budget"]
-    return padded if runner.engine.why_not_packed else [*padded, "packed", "adaptive", "continuous"]
+    return (
+        padded
+        if runner.engine.why_not_packed
+        else [*padded, "packed", "adaptive", "continuous", "deadline"]
+    )
 
 
 def probes(runner: ModelRunner, policies: Sequence[PolicyInfo], seed: int = 0) -> TokenisedTrace:

@@ -16,8 +16,8 @@ from harness.model.manifest import Manifest
 from harness.model.model import Model, load_manifest
 from harness.scheduling.batch import Layout
 from harness.scheduling.cost import PositionCost
+from harness.scheduling.limits import Limits
 from harness.scheduling.loading import load_policy
-from harness.scheduling.policies.continuous import Continuous
 from harness.scheduling.policies.packing import Packed
 from harness.scheduling.policy import Policy, plain
 from harness.scheduling.replay import Timetable
@@ -41,12 +41,13 @@ class Contender:
     source: str | Policy
     """The policy as it was given: a spec with nothing after an @, or an object."""
     policy: Policy
-    """With `cost`, if it takes one."""
+    """With `cost` and `limits`, if it takes them."""
     engine: Engine[Any]
     """It has the model and the threads."""
     workers: int | None
     """Where its spec gives it a number of its own."""
     cost: CostModel | None
+    limits: Limits | None = None
 
     @property
     def model(self) -> Model:
@@ -70,7 +71,7 @@ class Contender:
         source = self.source
         with suppress(Exception):  # A live policy may hold a lock.
             source = copy.deepcopy(source)
-        return replace(self, policy=load_policy(source, self.cost))
+        return replace(self, policy=load_policy(source, self.cost, self.limits))
 
     def timetable(self, requests: Sequence[Request]) -> Timetable:
         """For batches that run whole."""
@@ -105,8 +106,9 @@ class ContenderResolver:
         find_cost: FindCost = cached_cost_model,
         engine: EngineSpec = DEFAULT_ENGINE,
         others: Sequence[EngineSpec] = (),
+        limits: Limits | None = None,
     ) -> None:
-        """All but `find_cost` are for specs that set none. Threads default to the manifest's.
+        """The manifest, threads and engine are for specs that set none.
 
         An engine that is an object, here or among `others`, goes by its `engine_name` in a spec.
         """
@@ -114,7 +116,7 @@ class ContenderResolver:
             OPTIONS["manifest"].accept([manifest], "manifest")
         self._manifest, self._threads, self._engine = manifest, threads, engine_name(engine)
         self._given = {engine_name(each): each for each in (*others, engine)}
-        self._find_cost = find_cost
+        self._find_cost, self.limits = find_cost, limits
         self._models: dict[str | Path | Manifest, Model] = {}
         self._engines: dict[tuple[Model, int, str], Engine[Any]] = {}
         self.costs: Costs = {}
@@ -132,11 +134,13 @@ class ContenderResolver:
             source, own = split_contender(spec) if policy is None else (policy, _AS_FLAGS_SAY)
             engine = self.engine(own)
             cost = self.cost(engine)
-            loaded = load_policy(source, cost)
-            if "packed" not in engine.layouts and isinstance(loaded, Packed | Continuous):
+            loaded = load_policy(source, cost, self.limits)
+            if "packed" not in engine.layouts and isinstance(loaded, Packed):
                 source = _padded(source)
-                loaded = load_policy(source, cost)
-            self.contenders[spec] = Contender(spec, source, loaded, engine, own.workers, cost)
+                loaded = load_policy(source, cost, self.limits)
+            self.contenders[spec] = Contender(
+                spec, source, loaded, engine, own.workers, cost, self.limits
+            )
         return self.contenders[spec]
 
     def engine(self, own: Overrides = _AS_FLAGS_SAY) -> Engine[Any]:

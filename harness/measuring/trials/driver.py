@@ -34,7 +34,7 @@ def run(parent: Connection) -> None:
     spec = setup.policy.spec
     pickled = setup.instance
     given = watched_call(spec, "loading", lambda: pickle.loads(pickled)) if pickled else spec
-    policy = load_policy(given, setup.cost)
+    policy = load_policy(given, setup.cost, setup.limits)
     from_file = not setup.instance and split_spec(spec)[0] not in BUILT_IN
     if from_file and source_digest(policy) != setup.policy.source_sha256:
         raise InputError(f"policy {spec}: its file changed during the run. Start the run again.")
@@ -80,6 +80,7 @@ def run(parent: Connection) -> None:
             deliver=deliver,
             lateness_ns=lateness_ns,
             on_start=workers.reset_clock,
+            corrects_cost=True,
         )
         for pid in pool.pids().values():
             os.kill(pid, signal.SIGSTOP)  # The drain may have left one busy, and others still run.

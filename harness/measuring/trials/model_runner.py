@@ -159,7 +159,15 @@ class ModelRunner(LocalRunner):
         if not self._keeps_texts:
             rows = self._rows(own.engine, met.tokenised, range(len(rows)))
         return TrialSetup(
-            alone, instance, own.cost, met.timetable, rows, met.conditions, workers, store.fileno()
+            alone,
+            instance,
+            own.cost,
+            own.limits,
+            met.timetable,
+            rows,
+            met.conditions,
+            workers,
+            store.fileno(),
         )
 
     def _rows(

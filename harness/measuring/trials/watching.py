@@ -18,6 +18,7 @@ from harness.measuring.trials.health import HealthMeter, MemorySampler
 from harness.measuring.trials.yardstick import Yardstick
 from harness.measuring.workers.messages import WorkerSetup
 from harness.scheduling.cost import Cost
+from harness.scheduling.limits import Limits
 from harness.scheduling.pulse import WatchedChild
 from harness.scheduling.replay import Timetable
 from harness.scheduling.request import NS_PER_MS, NS_PER_S
@@ -43,6 +44,7 @@ class TrialSetup:
     instance: bytes | None
     """The pickled policy, if it came as an object and not as a spec."""
     cost: Cost | None
+    limits: Limits | None
     timetable: Timetable
     rows: list[bytes]
     conditions: Conditions

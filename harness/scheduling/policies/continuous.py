@@ -12,14 +12,14 @@ times its own tokens.
 import heapq
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from harness.scheduling.batch import Batch, Layout, Started
-from harness.scheduling.cost import Cost, PositionCost, batch_ns
-from harness.scheduling.policy import TOKEN_BUDGETS, Decision, Policy, Ranges, require_count
+from harness.scheduling.batch import Batch, Started
+from harness.scheduling.policies.packing import CostAware, Outlook, first_deadline_ns
+from harness.scheduling.policy import TOKEN_BUDGETS, Ranges
 from harness.scheduling.request import NS_PER_S, Request
 from harness.scheduling.waiting import Waiting
 
@@ -111,49 +111,50 @@ class _Queue:
         return self.short if first else self.other
 
 
+@dataclass
+class Queues(Outlook):
+    """The state of `continuous`: a queue for each priority."""
+
+    levels: dict[int, _Queue] = field(default_factory=lambda: defaultdict(_Queue))
+
+
 @dataclass(frozen=True)
-class Continuous(Policy):
+class Continuous(CostAware):
     """Shares the encoder fairly between calls; long batches pause between layers for small ones."""
 
-    max_batch: int = 64
     max_wait_ms: float = field(default=0, init=False)
-    max_tokens: int = 512
-    """Half of it while short calls are arriving, as a layer's time bounds their wait."""
     patience: float = 12
     """Bulk work gets at least one token for so many that small calls get."""
     priority: tuple[str, ...] = ()
     """Classes, the most urgent first. Any other class comes last."""
     weights: tuple[str, ...] = ()
     """Each is CLASS=WEIGHT. A call of any other class weighs 1."""
-    pack: bool = True
-    """False for a model that cannot be packed: batches are padded, and run whole."""
-    cost: Cost = field(default=PositionCost(), repr=False)
 
-    def new_state(self) -> dict[int, _Queue]:
-        return defaultdict(_Queue)
+    def new_state(self) -> Queues:
+        return Queues()
 
-    def lane(self, request: Request) -> None:
-        name = request.class_name
-        level = self.priority.index(name) if name in self.priority else len(self.priority)
-        self.state[level].add(request, self._weights.get(name, 1), self.patience)
+    def lane(self, request: Request) -> Hashable:
+        weight = self._weights.get(request.class_name, 1)
+        self.state.levels[self._level(request)].add(request, weight, self.patience)
+        return None
 
-    def layout(self, requests: Sequence[Request]) -> Layout:
-        return Layout.packed() if self.pack else Layout.longest()
+    def rank(self, request: Request) -> float:
+        return 64 * self._level(request) + super().rank(request)
 
     @property
     def max_paused(self) -> int:
         return 4 if self.pack else 0
 
-    def decide(self, waiting: Waiting, now_ns: int) -> Decision:
+    def decide(self, waiting: Waiting, now_ns: int) -> Batch:
         heads = self._heads(waiting)
         paused = {batch.note.level for batch in waiting.paused}  # Their share goes to that batch.
         owed = [
             level
             for level, head in heads.items()
-            if level not in paused and self.state[level].owed_tokens >= head.request.length
+            if level not in paused and self.state.levels[level].owed_tokens >= head.request.length
         ]
         level = max(owed) if owed else min(heads)
-        queue, taken = self.state[level], list[_Entry]()
+        queue, taken = self.state.levels[level], list[_Entry]()
         if any(self._yields(batch) for batch in waiting.paused):
             queue.short_turn = max(queue.short_turn, 1)
         short = queue.front(waiting) is queue.short
@@ -166,17 +167,22 @@ class Continuous(Policy):
         queue.short_served += tokens * short
         queue.owed_tokens = queue.owed_tokens - tokens if owed else 0
         for lower in {*heads, *paused}:
-            self.state[lower].owed_tokens += LOWER_SHARE * tokens * (lower > level)
+            self.state.levels[lower].owed_tokens += LOWER_SHARE * tokens * (lower > level)
         note = _Note(level, taken[-1].tag, bool(owed))
         if any(entry.request.length > SMALL_TOKENS for entry in taken):
             note.yields_until = queue.short_served + self.patience * tokens
         return Batch([entry.request for entry in taken], note)
 
-    def should_pause(self, batch: Started, waiting: Waiting, now_ns: int) -> bool:
+    def should_pause(self, batch: Started, waiting: Waiting, now_ns: int) -> bool | int:
         note: _Note = batch.note
         if note.owed or not (heads := self._heads(waiting)):
             return False
         level = min(heads)
+        if (last_ns := first_deadline_ns(batch.requests)) < math.inf:
+            left_ns = self.left_ns(batch, waiting, now_ns)
+            other_ns = self.batch_ns([heads[level].request.length])
+            if left_ns <= last_ns - now_ns < 1.25 * (left_ns + other_ns):
+                return False  # It is in time, and would not be after a pause.
         if level != note.level:
             return level < note.level
         if self._yields(batch):
@@ -185,44 +191,56 @@ class Continuous(Policy):
         if head.request.length > SMALL_TOKENS and others >= self.max_paused - 1:
             return False  # The last place is kept, so that a long text can always pause.
         # Work of about the same size gains too little from a pause to be worth the other's delay.
-        return head.tag < note.tag and 2 * head.request.length <= _tokens_left(batch)
+        call_ns, token_ns, _ = self.prices
+        size = max(head.request.length, call_ns / token_ns)
+        return head.tag < note.tag and 2 * size <= _tokens_left(batch)
 
     def resume(self, waiting: Waiting, now_ns: int) -> Started | None:
         for batch in waiting.paused:
-            queue = self.state[batch.note.level]
+            queue = self.state.levels[batch.note.level]
             if queue.owed_tokens >= _tokens_left(batch):
                 queue.owed_tokens, batch.note.owed = 0, True
                 return batch
         best = min(waiting.paused, key=lambda batch: (batch.note.level, batch.note.tag))
         if self.should_pause(best, waiting, now_ns):
             return None
-        self.state[best.note.level].owed_tokens = 0
+        self.state.levels[best.note.level].owed_tokens = 0
         return best
 
     def tuning_ranges(self, lengths: Sequence[int]) -> Ranges:
         return {"max_tokens": TOKEN_BUDGETS[:9], "patience": (2, 3, 5, 8, 12, 16, 24, 40)}
 
+    def _level(self, request: Request) -> int:
+        name = request.class_name
+        return self.priority.index(name) if name in self.priority else len(self.priority)
+
     def _yields(self, batch: Started) -> bool:
         """Whether a short text waits, and this batch has a long one that must let it by."""
-        queue = self.state[batch.note.level]
+        queue = self.state.levels[batch.note.level]
         return bool(queue.short) and queue.short_served < batch.note.yields_until
 
     def _heads(self, waiting: Waiting) -> dict[int, _Entry]:
-        fronts = {level: queue.front(waiting, by_tag=True) for level, queue in self.state.items()}
+        fronts = {
+            level: queue.front(waiting, by_tag=True) for level, queue in self.state.levels.items()
+        }
         return {level: heap[0] for level, heap in fronts.items() if heap}
 
     def _joins(self, taken: list[_Entry], entry: _Entry, now_ns: int) -> bool:
         members, layout = [each.request for each in (*taken, entry)], self.layout(())
         lengths = [request.length for request in members]
-        hurry = now_ns - max([queue.short_seen_ns for queue in self.state.values()]) < HURRY_NS
-        most = self.max_tokens // 2 if hurry else self.max_tokens
+        hurry = (
+            now_ns - max([queue.short_seen_ns for queue in self.state.levels.values()]) < HURRY_NS
+        )
+        overloaded = self.is_overloaded(now_ns)
+        # A layer's time bounds a short call's wait.
+        most = self.budget // 2 if hurry and not overloaded else self.budget
         if len(members) > self.max_batch or layout.occupied_positions(lengths) > most:
             return False
-        together_ns = batch_ns(self.cost, lengths, layout)
-        apart_ns = [batch_ns(self.cost, part, layout) for part in (lengths[:-1], lengths[-1:])]
-        if together_ns > sum(apart_ns) and not self.pack:
+        together_ns = self.batch_ns(lengths)
+        apart_ns = [self.batch_ns(part) for part in (lengths[:-1], lengths[-1:])]
+        if (together_ns > sum(apart_ns) and not self.pack) or not self.is_in_time(members, now_ns):
             return False
-        if all(request.call == entry.request.call for request in members):
+        if overloaded or all(request.call == entry.request.call for request in members):
             return True
         if taken[0].small and not entry.small:
             return False
@@ -236,7 +254,6 @@ class Continuous(Policy):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_count("max_tokens", self.max_tokens)
         if not 0 < self.patience < math.inf:
             raise ValueError(f"patience must be above 0, and finite, not {self.patience}")
         try:

@@ -67,7 +67,7 @@ class Combination:
         engine = lineup.engine(self.overrides)
         lineup.contenders[spec] = dataclasses.replace(
             lineup.contender(spec, self.policy),
-            policy=load_policy(self.policy, lineup.cost(engine)),
+            policy=load_policy(self.policy, lineup.cost(engine), lineup.limits),
             engine=engine,
             workers=self.overrides.workers,
             cost=lineup.cost(engine),

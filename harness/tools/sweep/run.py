@@ -20,6 +20,7 @@ from harness.measuring.trials.runner import Simulator, note_lengths
 from harness.measuring.trials.workload import Workload, stage
 from harness.measuring.verdict.summary import Summary
 from harness.model.cost import CostModel, predicted_timing
+from harness.scheduling.limits import Limits
 from harness.scheduling.loading import load_policy, portable
 from harness.scheduling.policy import Policy
 from harness.scheduling.replay import Timetable
@@ -52,13 +53,15 @@ class Simulation:
     timetable: Timetable
     conditions: Conditions
     cost: CostModel
+    limits: Limits | None
     seed: int
 
     def play(self) -> Trial:
         source: str | Policy = (
             pickle.loads(self.policy) if isinstance(self.policy, bytes) else self.policy
         )
-        policy, timing = load_policy(source, self.cost), predicted_timing(self.cost, self.seed)
+        policy = load_policy(source, self.cost, self.limits)
+        timing = predicted_timing(self.cost, self.seed)
         return play_virtual(self.timetable, policy, self.name, self.conditions, timing)
 
 
@@ -172,7 +175,7 @@ def _simulate(
         source = own.source if isinstance(own.source, str) else portable(own.policy, own.spec)
         cost, seed = runner.cost(plan.policies[policy]), plan.seed * 1000 + round_
         simulations.append(
-            Simulation(own.spec, source, seen.timetable, seen.conditions, cost, seed)
+            Simulation(own.spec, source, seen.timetable, seen.conditions, cost, own.limits, seed)
         )
         met[scenario, policy] = seen
     processes = min(int(available_cpus()), len(slots))

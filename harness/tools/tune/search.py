@@ -80,7 +80,9 @@ def judges(runner: ReplicaSimulator, setup: SearchSetup, apart: bool) -> Iterato
 def _predictor(
     setup: SearchSetup, manifest: Manifest, engine: str, costs: Costs, cpus: Cpus
 ) -> Callable[[Proposal], Candidate]:
-    lineup = ContenderResolver(manifest, setup.plan.conditions.threads, engine=engine)
+    lineup = ContenderResolver(
+        manifest, setup.plan.conditions.threads, engine=engine, limits=setup.plan.limits
+    )
     lineup.costs = costs
     runner = ReplicaSimulator(lineup, cpus)
     return lambda proposal: predict(runner, setup, *proposal)

@@ -114,6 +114,8 @@ def _usual(single: Contender, baseline: str) -> list[str]:
         usable = ["single", "continuous:pack=false,max_batch=1"]
     else:
         usable = [*PADDED, "continuous:pack=false"]
+    if single.limits and single.limits.every_ms():  # With none, it is `continuous`.
+        usable.append(usable[-1].replace("continuous", "deadline"))
     own = split_spec(baseline)[0]
     return usable if own in BUILT_IN else [*usable, own]
 

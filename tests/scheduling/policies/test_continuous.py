@@ -136,7 +136,7 @@ def test_cancelled_requests_leave_nothing_behind():
         scheduler.cancel(f"{n}b", n)
         (job,) = scheduler.dispatch(n, [0])
         scheduler.finish(job, n)
-    (queue,) = scheduler._referee._policy.state.values()
+    (queue,) = scheduler._referee._policy.state.levels.values()
     assert len(queue.short) + len(queue.other) + len(queue.calls) < 100
 
 

@@ -46,8 +46,8 @@ def keeps_its_shape(name, policy, batch):
             return lone or padded <= policy.max_batch_tokens
         case "triton":
             return len(set(own)) == 1
-        case "packed" | "adaptive" | "continuous":
-            return batch.layout == "packed" and (lone or sum(own) <= policy.max_tokens)
+        case "packed" | "adaptive" | "continuous" | "deadline":
+            return batch.layout == "packed" and (lone or sum(own) <= 512)
     return batch.width == max(own)
 
 
