@@ -150,7 +150,7 @@ def checks_of(run):
         "errors": run.metrics.errors,
         "wrong_vectors": equality.failed,
         "largest_difference": equality.max_abs_diff,
-        "invalid_because": [describe_invalid(each) for each in run.doubts],
+        "invalid_because": [describe_invalid(each) for each in run.invalid_because],
     }
 
 
