@@ -16,6 +16,7 @@ def figures(result, seconds):
     row = {
         "seconds": round(seconds, 1),
         "latency_ms": found["latency_ms"] and round(found["latency_ms"], 1),
+        "cases": found["cases"],
         "problems": [defect["problem"] for defect in found["defects"]],
     }
     if case:

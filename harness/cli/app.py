@@ -2,6 +2,7 @@
 
 import io
 import sys
+import traceback
 from importlib import import_module
 from typing import Annotated, Any, NoReturn
 
@@ -125,6 +126,9 @@ def main() -> None:
         fail(PolicyError(f"a policy raised {describe_exception(error)}. Fix it there."))
     except KeyboardInterrupt:
         sys.exit(130)
+    except Exception:  # Python's own status would be 1, which is that of a finding.
+        traceback.print_exc()
+        fail(MachineError("batch-budget itself failed. Please report it, with the lines above."))
     sys.exit(status or 0)
 
 

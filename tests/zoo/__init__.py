@@ -1,1 +1,1 @@
-"""Batchers that a model wrote with no sight of the scenarios of `verify`."""
+"""Batchers that a model wrote with no sight of the cases of `verify`."""

@@ -189,7 +189,7 @@ def _as_flags(keywords: Mapping[str, Any]) -> list[str]:
         flag = OPTIONS[keyword].flag if keyword in OPTIONS else f"--{keyword.replace('_', '-')}"
         given = JSON.accept(given) if keyword == "request" and given is not None else given
         for value in given if isinstance(given, list | tuple) else [given]:
-            if keyword in ("function", "reference") and callable(value):
+            if keyword in ("function", "reference", "refusal") and callable(value):
                 words += [flag, tool_module("blackbox.function").name_of(value)]
             elif keyword == "interleave":
                 words += [] if value or value is None else ["--no-interleave"]

@@ -23,7 +23,7 @@ from harness.measuring.metrics.equality import (
 from harness.scheduling.request import OVERLONG
 from harness.scheduling.trial import Equality, Mismatch
 from harness.tools.blackbox import record as problems
-from harness.tools.blackbox.texts import fold, is_ordinary
+from harness.tools.blackbox.cases import is_ordinary
 
 TOLERANCE = 1e-5
 # Each is the length of a difference, as a share of the vector's.
@@ -68,7 +68,7 @@ class Judge:
         self._compared = self._diagnosed = self._rounded = 0
         self._largest: float | None = None
         self._smallest_cosine: float | None = None
-        self._largest_rounding = 0.0
+        self._largest_rounding, self._cuts = 0.0, False
         self._right: set[int] = set()
         """Hashes of the texts and vectors that have passed together, which mostly come again."""
 
@@ -168,7 +168,7 @@ class Judge:
             other, theirs = texts[nearest], vectors[nearest]
             seen = got if isinstance(scale, int) else _scaled(got, theirs)
             own = _share(got if isinstance(scale, int) else _scaled(got, want), want)
-            alike = fold(other) == fold(text) and own <= _MOST_ROUNDING
+            alike = other.casefold().split() == text.casefold().split() and own <= _MOST_ROUNDING
             plain = _share(seen, theirs) <= min(own / 4, _MOST_ROUNDING)
             if plain and not alike and _share(theirs, want) > self.rounding / 4 and own > 1e-6:
                 return other
@@ -198,8 +198,9 @@ class Judge:
     def _overlong(self, text: str, got: Vector) -> Wrong:
         self._diagnosed += 1
         slack = max(self.tolerance, _passing(self._largest_rounding) or 0)
-        cut = self._diagnosed <= MISMATCHES_KEPT and self._was_cut(text, got, slack)
-        return Wrong(TRUNCATED if cut else OVERLONG_ACCEPTED)
+        if self._diagnosed <= MISMATCHES_KEPT:  # The rest are taken to be like these.
+            self._cuts = self._was_cut(text, got, slack)
+        return Wrong(TRUNCATED if self._cuts else OVERLONG_ACCEPTED)
 
     def _was_cut(self, text: str, got: Vector, slack: float) -> bool:
         return not defect(got, self.size or got.size) and any(

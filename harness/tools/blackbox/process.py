@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -17,24 +18,33 @@ from typing import Any
 from harness.system.errors import InputError
 from harness.system.processes import Child, serve_parent
 from harness.system.users_code import load_named
-from harness.tools.blackbox.function import TARGETS_LOOP, Function, FunctionTarget
-from harness.tools.blackbox.playing import run_in_background
+from harness.tools.blackbox.function import TARGETS_LOOP, Function, FunctionTarget, Kinds, traits_of
 from harness.tools.blackbox.record import Call
 from harness.tools.blackbox.script import function_client
-from harness.tools.blackbox.target import Reply, Target, Traits
+from harness.tools.blackbox.target import LOADING_S, Reply, Target, run_in_background
 
-_LOADING_S = 120
 _SLICE_S = 0.1
+_HASH_SEED = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "1")}
+"""The same in every process, so that a stand-in model which uses `hash` agrees with itself."""
 
 
 class ProcessTarget(Target):
-    def __init__(self, address: str, flag: str, tick: Callable[[], None]) -> None:
-        source, _, name = address.rpartition(":")
-        if not source or not name:
-            raise InputError(f"{flag} {address} names no function. Write FILE.py:NAME.")
-        self._address, self._flag, self._tick = address, flag, tick
+    restarts = True
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        flag: str,
+        tick: Callable[[], None],
+        refusals: Sequence[str] = (),
+    ) -> None:
+        for address in addresses:
+            if not all(address.rpartition(":")[::2]):
+                raise InputError(f"{flag} {address} names no function. Write FILE.py:NAME.")
+        self._addresses, self._flag, self._tick, self._refusals = addresses, flag, tick, refusals
         self._child: Child | None = None
-        self.traits = Traits("plain")
+        self._kinds: Kinds = {}
+        self.traits = traits_of(self._kinds, len(addresses))
         self._start()
 
     def play(
@@ -42,25 +52,22 @@ class ProcessTarget(Target):
     ) -> list[Reply]:
         child, start_ns = self._child or self._start(), time.monotonic_ns()
         try:
-            child.connection.send((calls, patience_s))
+            child.connection.send((calls, patience_s, self._kinds))
             # It falls silent only if a call holds the interpreter's lock.
-            self.traits, self.last_error, replies = self._hear(child, patience_s + 1, tick)
+            self._kinds, self.last_error, replies = self._hear(child, patience_s + 1, tick)
         except (OSError, EOFError) as error:
             self.close()
             lost = Reply("silent" if isinstance(error, TimeoutError) else "died")
             lost.start_ns, lost.end_ns = start_ns, time.monotonic_ns()
             return [lost, *(Reply("unsent") for _ in calls[1:])]
+        self.traits = traits_of(self._kinds, len(self._addresses))
         return list(replies)
 
     def another(self) -> "ProcessTarget | None":
         try:
-            return ProcessTarget(self._address, self._flag, self._tick)
+            return ProcessTarget(self._addresses, self._flag, self._tick, self._refusals)
         except InputError:  # It may hold a port or a device.
             return None
-
-    def restart(self) -> bool:
-        self.close()
-        return True
 
     def close(self) -> None:
         if self._child is not None:
@@ -70,18 +77,16 @@ class ProcessTarget(Target):
         self._child = None
 
     def client(self) -> str:
-        source, _, name = self._address.rpartition(":")
-        source = str(Path(source).resolve()) if source.endswith(".py") else source
-        return function_client(f"{source}:{name}", self.traits.kind == "async")
+        return function_client(list(map(_absolute, self._addresses)), self._kinds)
 
     def _start(self) -> Child:
-        child = self._child = Child(__name__)
+        child = self._child = Child(__name__, env=_HASH_SEED)
         try:
-            child.connection.send(self._address)
-            failure = self._hear(child, _LOADING_S, self._tick)
+            child.connection.send((self._addresses, self._refusals))
+            failure = self._hear(child, LOADING_S, self._tick)
         except TimeoutError:
             failure = (
-                f"it is still loading after {_LOADING_S} s. If the file starts a server, put that "
+                f"it is still loading after {LOADING_S} s. If the file starts a server, put that "
                 'under `if __name__ == "__main__":`.'
             )
         except (OSError, EOFError):
@@ -91,7 +96,7 @@ class ProcessTarget(Target):
             raise
         if failure:
             self.close()
-            raise InputError(f"{self._flag} {self._address}: {failure}")
+            raise InputError(f"{self._flag} {' '.join(self._addresses)}: {failure}")
         return child
 
     @staticmethod
@@ -109,9 +114,14 @@ class ProcessTarget(Target):
         raise TimeoutError
 
 
-def _load(address: str) -> Function:
+def _absolute(address: str) -> str:
     source, _, name = address.rpartition(":")
-    function = load_named(source, name, own_process=True)
+    return f"{Path(source).resolve()}:{name}" if source.endswith(".py") else address
+
+
+def _load(address: str, modules: dict[str, str]) -> Function:
+    source, _, name = address.rpartition(":")
+    function = load_named(modules.get(source, source), name, own_process=True)
     if not callable(function) or isinstance(function, type):
         what = "a class" if isinstance(function, type) else f"a {type(function).__name__}"
         raise InputError(
@@ -126,13 +136,18 @@ def _serve(connection: Connection) -> None:
     sys.argv, sys.dont_write_bytecode = sys.argv[:1], True
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     asyncio.set_event_loop(loop)  # A file may put its worker on the loop as it is loaded.
-    target = FunctionTarget(_load(connection.recv()), loop)
+    addresses, refusals = connection.recv()
+    sources = Counter(address.rpartition(":")[0] for address in addresses)
+    # A file is loaded once, so that its functions share its batcher.
+    modules = {s: load_named(s, "__name__", own_process=True) for s in sources if sources[s] > 1}
+    target = FunctionTarget([_load(each, modules) for each in addresses], refusals, loop)
     run_in_background(TARGETS_LOOP, loop)
     connection.send("")
     while True:
-        calls, patience_s = connection.recv()
+        calls, patience_s, kinds = connection.recv()
+        target.kinds |= kinds
         replies = target.play(calls, patience_s, lambda: connection.send(None))
-        connection.send((target.traits, target.last_error, replies))
+        connection.send((target.kinds, target.last_error, replies))
 
 
 if __name__ == "__main__":

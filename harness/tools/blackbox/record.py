@@ -9,6 +9,7 @@ from harness.measuring.records.result import Part
 from harness.measuring.verdict.coverage import Topic, Untested
 
 CHANGED = "changed_after_return"
+SHARED = "shared_vector"
 MISPLACED = "misplaced"
 TIMEOUT = "timeout"
 DIED = "process_ended"
@@ -20,7 +21,10 @@ DEPENDS_ON_BATCH = "depends_on_its_batch"
 DIFFERENT = "different"
 
 _WORST_FIRST = (
-    (CHANGED,),  # Callers who come at once see a reused buffer as a swap, so it is the cause.
+    (
+        CHANGED,
+        SHARED,
+    ),  # Callers who come at once see a reused buffer as a swap, so it is the cause.
     (MISPLACED,),
     (TIMEOUT, DIED, STOPPED),
     ("repeated_index",),  # It leaves another index missing.
@@ -46,6 +50,10 @@ Trigger = Literal[
     "leaving",
     "refused_text",
     "silence",
+    "first_calls",
+    "overwriting",
+    "other_function",
+    "empty_call",
     "unusual_text",
     "repeated_text",
     "similar_texts",
@@ -66,6 +74,10 @@ class Call(Struct, frozen=True):
     """From the start of its step."""
     leaves_ms: float | None = None
     """How long the caller waits before it cancels."""
+    function: int = 0
+    """Which --function it calls."""
+    overwrites: bool = False
+    """The caller changes its vectors in place, once it has read them."""
 
 
 class Defect(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -82,6 +94,8 @@ class Defect(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     """An exception's type and place, or a status. Never its words, which may quote a text."""
     waited_s: float | None = None
+    refusal: str | None = None
+    """The exception's class, where --refusal could excuse it."""
 
 
 class Reproducer(Struct, frozen=True, kw_only=True):
@@ -102,6 +116,26 @@ class Reproducer(Struct, frozen=True, kw_only=True):
     shrunk_from: int
     """The calls of the case in which it was found."""
     script: str
+    script_fails: bool | None = None
+    """Whether the script showed the fault when it was run. None if it could not be run."""
+    spans: tuple[tuple[float, float, str], ...] = ()
+    """Each call's start and end, in ms, and how it ended."""
+
+
+class Reach(Struct, kw_only=True):
+    """How far a search got."""
+
+    seconds: float = 0
+    texts: int = 0
+    callers_who_left: int = 0
+    most_callers: int = 0
+    """At once. This and the next two count only calls that were answered."""
+    most_texts: int = 0
+    most_words: int = 0
+    good_texts: int = 0
+    """Of callers who stayed, and sent no text that is refused alone."""
+    turned_away: int = 0
+    """Those of them that it refused on purpose."""
 
 
 class Verification(Struct, frozen=True, kw_only=True):
@@ -109,7 +143,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     """The target's place in the plan."""
     seed: int
     latency_ms: float | None
-    """Of a lone call. The scenarios are timed from it."""
+    """Of a lone call. The cases are timed from it."""
     cases: int
     calls: int
     tested: list[Topic]
@@ -121,6 +155,7 @@ class Verification(Struct, frozen=True, kw_only=True):
     """The largest difference beyond the default tolerance that passed as rounding."""
     cuts_below_words: int | None = None
     """A text of so many words is not read to its end, which was allowed."""
+    reach: Reach | None = None
 
 
 VERIFICATIONS = Part("verifications", list[Verification])

@@ -1,13 +1,14 @@
 """What was found in a batcher: its faults, what set them off, and the smallest case."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 
+from harness.measuring.display import vectors
 from harness.measuring.display.document import with_specs
-from harness.measuring.display.vectors import explain_vectors
 from harness.measuring.metrics.equality import (
     OVERLONG_ACCEPTED,
     ROUNDING,
@@ -18,9 +19,13 @@ from harness.measuring.metrics.equality import (
 )
 from harness.measuring.metrics.runs import equalities
 from harness.measuring.records.result import Result
-from harness.measuring.verdict.coverage import Coverage
+from harness.measuring.records.store import REPRODUCER
+from harness.measuring.verdict.coverage import Coverage, listed
+from harness.measuring.verdict.ranking import Answer, Assessment
 from harness.measuring.verdict.summary import Advice, Summary, Tool
-from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
+from harness.report.chart import FAILURE, MUTED, PADDING, Chart, Key, Look, Panel
+from harness.report.page import Block, Fields, Gallery, Grid, Place, Section, Sentence, warn
+from harness.report.plot import axis, frame
 from harness.report.text import joined
 from harness.system.messages import counted
 from harness.tools.blackbox import record as problems
@@ -36,6 +41,7 @@ from harness.tools.blackbox.record import (
 
 _MEANINGS = {
     problems.CHANGED: "a vector changed after it was returned",
+    problems.SHARED: "a caller who changes its vector in place changes another caller's",
     problems.MISPLACED: "a caller holds the vector of another text",
     problems.TIMEOUT: "a call that was not cancelled got no answer",
     problems.DIED: "a call ended the whole process",
@@ -56,6 +62,10 @@ _TRIGGERS: dict[Trigger, str] = {
     "leaving": "a caller who leaves",
     "refused_text": "a text that is refused",
     "silence": "a silence before the call",
+    "first_calls": "callers who come together when it has just started",
+    "overwriting": "a caller who changes its vector in place",
+    "other_function": "calls to more than one function",
+    "empty_call": "a call with no text",
     "unusual_text": "an empty, long or unusual text",
     "repeated_text": "a repeated text",
     "similar_texts": "texts that are nearly the same",
@@ -65,6 +75,9 @@ _TRIGGERS: dict[Trigger, str] = {
     "other_call": "one call after another",
     "lone_call": "a lone call",
 }
+_CACHE = " A cache is the likely cause: check what its key is made of."
+_MOST_DRAWN = 40
+_MISSED = ("turned_away", "out_of_time", "cannot_leave", "own_reference", "nothing_refused")
 _TEXTS_SHOWN, _CALLS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 40
 
 
@@ -100,11 +113,12 @@ def _happened(case: Reproducer) -> str:
     victim = victim[0].upper() + victim[1:]
     if case.owner is not None:
         same = "the vector of" if case.problem == problems.MISPLACED else "the same vector as"
-        return f"{victim} got {same} {named(*case.owner)}."
+        return f"{victim} got {same} {named(*case.owner)}.{_CACHE if _is_a_cache(case) else ''}"
     others = [f"caller {call + 1}" for call in case.refused if call != case.victim[0]]
     error = f"the error of {others[0]}" if others else "an error"
     return {
         problems.CHANGED: f"The vector of {named(*case.victim)} changed after it was returned.",
+        problems.SHARED: f"{victim} got a vector that another caller had changed.",
         problems.MISPLACED: f"{victim} got the vector of a text from an earlier call.",
         problems.TIMEOUT: f"{caller} got no answer.",
         problems.DIED: "The process ended.",
@@ -112,6 +126,17 @@ def _happened(case: Reproducer) -> str:
         problems.RAISED: f"{caller} got an error.",
         problems.FOR_A_NEIGHBOUR: f"{caller} got {error}.",
     }.get(case.problem, f"{victim} did not get its vector ({case.problem.replace('_', ' ')}).")
+
+
+def _is_a_cache(case: Reproducer) -> bool:
+    """Say whether a text got the vector that a like one had got, in a call that had ended."""
+    like = ("repeated_text", "similar_texts", "other_function", "several_texts", "unusual_text")
+    return (
+        case.problem == problems.MISPLACED
+        and case.trigger in like
+        and case.owner is not None
+        and case.calls[case.owner[0]].step < case.calls[case.victim[0]].step
+    )
 
 
 def cause(case: Reproducer) -> str:
@@ -133,7 +158,12 @@ def _trigger(case: Reproducer, found: Verification) -> str:
 def _how_often(case: Reproducer) -> str:
     if not case.tries:
         return "It left the target broken, so it was not tried again. Restart that for the script."
-    return f"It showed again in {case.repeats} of {counted(case.tries, 'repeat')}."
+    ran = {
+        True: " The script was run, and showed it.",
+        False: " The script did not show it in one run, so the fault may be rare.",
+    }
+    told = f"It showed again in {case.repeats} of {counted(case.tries, 'repeat')}."
+    return told if case.script_fails is None else told + ran[case.script_fails]
 
 
 def _allowances(found: Verification) -> Iterator[str]:
@@ -148,10 +178,10 @@ def _allowances(found: Verification) -> Iterator[str]:
 
 def topics(summary: Summary) -> Iterator[Block]:
     for found in _found(summary.result):
-        pace = f", timed from a lone call's {found.latency_ms:,.1f} ms" if found.latency_ms else ""
+        timed = f", timed from a lone call's {found.latency_ms:,.1f} ms" if found.latency_ms else ""
         sent = f"{counted(found.calls, 'call')} in {counted(found.cases, 'case')}"
         yield Sentence(
-            f"{summary.labels[found.policy]} got {sent}{pace}. Seed {found.seed}.", "note"
+            f"{summary.labels[found.policy]} got {sent}{timed}. Seed {found.seed}.", "note"
         )
     yield from _coverage(summary.result).blocks()
 
@@ -174,6 +204,8 @@ def scripts(summary: Summary) -> Iterator[Block]:
             yield Sentence(
                 f"A script that shows the fault of {summary.labels[found.policy]}", "heading"
             )
+            if path := _script_path(summary, found):
+                yield Sentence(f"It is stored as {path}.")
             yield Sentence(found.reproducer.script, "listing")
 
 
@@ -196,18 +228,22 @@ def _when(calls: Sequence[Call], number: int) -> str:
     if call.step:
         last = max(n for n, other in enumerate(calls) if other.step < call.step) + 1
         told = f"{call.after_ms:g} ms after {last}" if call.after_ms else f"after {last}"
+    if any(other.function for other in calls):
+        told += f", to function {call.function + 1}"
+    if call.overwrites:
+        told += ", changes its vectors"
     return told if call.leaves_ms is None else f"{told}, leaves {call.leaves_ms:g} ms later"
 
 
 def _texts(texts: Sequence[str]) -> str:
     if len(texts) > _TEXTS_SHOWN:
         return f"{len(texts):,} texts"
-    return ", ".join(map(_text, texts))
+    return ", ".join(map(_text, texts)) or "none"
 
 
 def _text(text: str) -> str:
     if len(text) <= _CHARACTERS_SHOWN:
-        return repr(text)
+        return repr(text).replace(r"\\ud", r"\ud")  # A lone surrogate is stored as its escape.
     half = _CHARACTERS_SHOWN // 3
     return f"{f'{text[:half]}…{text[-half:]}'!r} ({len(text.split()):,} words)"
 
@@ -228,42 +264,156 @@ def _coverage(result: Result) -> Coverage:
     return Coverage(tested, list(untested.values()))
 
 
+def _script_path(summary: Summary, found: Verification) -> str | None:
+    if summary.folder is None or found is not worst_verification(summary.result):
+        return None
+    path = summary.folder / REPRODUCER
+    return None if summary.folder.is_file() or not found.reproducer else str(path)
+
+
+def _remedies(summary: Summary, found: Verification) -> dict[str, str]:
+    """Return how to accept each problem that may be on purpose."""
+    runs = summary.contenders[found.policy].runs
+    ways = {way.problem: excuse(way) for own in equalities(runs) for way in excuses(own)}
+    if ROUNDING in ways:
+        ways[problems.DEPENDS_ON_BATCH] = ways[ROUNDING]
+    for fault in found.defects:
+        if fault.refusal:
+            ways[fault.problem] = f"if it refuses calls on purpose, add --refusal {fault.refusal}"
+        elif fault.problem == problems.TIMEOUT:
+            ways[fault.problem] = "if it needs longer, raise --timeout-ms"
+    return ways
+
+
 def _next_steps(summary: Summary) -> list[Advice]:
     """For each target's worst fault, and for those that a flag or a manifest can settle."""
     steps = []
     for found in _found(summary.result):
-        each, case = summary.contenders[found.policy], found.reproducer
-        ways = {way.problem: excuse(way) for own in equalities(each.runs) for way in excuses(own)}
-        if ROUNDING in ways:
-            ways[problems.DEPENDS_ON_BATCH] = ways[ROUNDING]
+        label, ways = summary.labels[found.policy], _remedies(summary, found)
         for fault in found.defects:
-            step = partial(Advice, each.label, meaning(fault))
-            if fault.problem in ways:
-                steps.append(step("it may be doing this on purpose", ways[fault.problem]))
-            elif fault is not found.defects[0]:
-                continue
-            elif fault.problem == problems.DIFFERENT:
+            step = partial(Advice, label, meaning(fault))
+            if fault.problem == problems.DIFFERENT:
                 change = "check that the reference has its model, pooling and prompt"
                 steps.append(step("its answers are not those of the reference", change))
-            elif case is None:
+            elif fault is found.defects[0] and rank(fault.problem) < rank(problems.DIFFERENT):
+                why = "it needs your texts"
                 change = "look at those requests of the trace, since made-up texts do not show it"
-                steps.append(step("it needs your texts", change))
-            else:
-                change = "run the reproducer, mend the batcher until that passes, and verify again"
-                steps.append(step(f"it is set off by {cause(case)}", change))
-    return list({(step.policy, step.change): step for step in steps[::-1]}.values())[::-1]
+                if found.reproducer is not None:
+                    path = _script_path(summary, found)
+                    script = f"`python {shlex.quote(path)}`" if path else "the reproducer"
+                    why = f"it is set off by {cause(found.reproducer)}"
+                    change = f"run {script}, mend the batcher until that passes, and verify again"
+                steps.append(step(why, change))
+            if fault.problem in ways:
+                steps.append(step("it may be doing this on purpose", ways[fault.problem]))
+    return list(dict.fromkeys(steps))
+
+
+def _unproven(found: Verification) -> str | None:
+    """Say why a target with no fault has not passed, if it has not."""
+    if found.reach is None or found.defects:
+        return None
+    if found.reach.turned_away > found.reach.good_texts / 2:
+        return f"it refused {found.reach.turned_away:,} of {found.reach.good_texts:,} good texts"
+    together = found.reach.most_callers > 1
+    return None if together else "it never answered two callers who came together"
+
+
+def _decide(result: Result, contenders: Sequence[Assessment]) -> Answer:
+    assert vectors.TOOL.decide is not None
+    answer = vectors.TOOL.decide(result, contenders)
+    if answer.chosen and _unproven(_found(result)[answer.chosen.number]):
+        return Answer("inconclusive", answer.ranking, None)
+    return answer
+
+
+def _how_far(found: Verification) -> str:
+    if (reach := found.reach) is None:
+        return f"It got {counted(found.calls, 'call')} in {counted(found.cases, 'case')}."
+    told = (
+        f"In {reach.seconds:.0f} s, {counted(found.cases, 'case')} sent "
+        f"{counted(reach.texts, 'text')}, and {counted(reach.callers_who_left, 'caller')} left. "
+        f"It answered up to {counted(reach.most_callers, 'caller')} together, "
+        f"{counted(reach.most_texts, 'text')} in a call and {counted(reach.most_words, 'word')} "
+        "in a text."
+    )
+    refused = f" It refused {reach.turned_away:,} of {reach.good_texts:,} good texts on purpose."
+    return told + refused if reach.turned_away else told
 
 
 def _explain(summary: Summary) -> Fields:
-    told = explain_vectors(summary)
-    if worst := worst_verification(summary.result):
+    told, every = vectors.explain_vectors(summary), _found(summary.result)
+    worst, labels = worst_verification(summary.result), summary.labels
+    sure = " ".join(
+        f"{labels[each.policy]}: {_how_far(each)}" if every[1:] else _how_far(each)
+        for each in every
+    )
+    if worst is not None:
         fault, case = worst.defects[0], worst.reproducer
         names = joined([each.label for each in summary.contenders if each.failures])
         why = f"Verification failed for {names}: {meaning(fault)}, first seen in {fault.id}."
         if case and fault.problem != problems.DIFFERENT:
-            why += f" That fault is set off by {cause(case)}."
-        return told._replace(why=why)
-    return told
+            why += f" That fault is set off by {cause(case)}.{_CACHE if _is_a_cache(case) else ''}"
+        for way in dict.fromkeys(_remedies(summary, worst).values()):
+            why += f" {way[0].upper()}{way[1:]}."
+        sure = f"{_how_often(case)} {sure}" if case else sure
+        if any(gap.because == "stopped" for gap in worst.not_tested):
+            sure += " The search stopped at this fault, so there may be others."
+        return told._replace(why=why, how_sure=sure)
+    missed = [gap.topic for gap in _coverage(summary.result).not_tested if gap.because in _MISSED]
+    told = told._replace(how_sure=f"{sure} Not shown: {listed(missed)}." if missed else sure)
+    if summary.failed:
+        return told
+    for each in every:
+        if reason := _unproven(each):
+            why = f"No fault was found in {labels[each.policy]}, but it has not passed: {reason}."
+            return told._replace(why=why, next="Lift its limits for the test, or raise --budget-s.")
+    return told._replace(next="To look for rarer faults, raise --budget-s or give another --seed.")
+
+
+def _gallery(summary: Summary) -> Gallery:
+    """Draw each failing case in place of the usual charts, since no speed is measured."""
+    looks = [Look(label, number) for number, label in enumerate(summary.labels)]
+    charts = [
+        _case_chart(found.reproducer, looks[found.policy])
+        for found in _found(summary.result)
+        if found.reproducer and found.reproducer.spans
+    ]
+    return Gallery(charts, [], {look.label: look.colour for look in looks})
+
+
+def _case_chart(case: Reproducer, look: Look) -> Chart:
+    colours = {
+        "went wrong": FAILURE,
+        "was answered": look.colour,
+        "left": MUTED,
+        "got no vector": PADDING,
+    }
+    sent = [number for number, span in enumerate(case.spans) if span[2] != "unsent"]
+    shown = sorted({*sent[-_MOST_DRAWN:], case.victim[0], *(case.owner or ())[:1]})
+    endings = {"answered": "was answered", "left": "left"}
+    kinds = [
+        "went wrong" if n == case.victim[0] else endings.get(case.spans[n][2], "got no vector")
+        for n in shown
+    ]
+    least_ms = max(case.spans[number][1] for number in shown) / 200
+    names = [f"caller {number + 1}" for number in shown]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "y": names,
+        "base": [case.spans[number][0] for number in shown],
+        "x": [max(case.spans[n][1] - case.spans[n][0], least_ms) for n in shown],
+        "marker": {"color": [colours[kind] for kind in kinds]},
+        "width": 0.6,
+        "hoverinfo": "text",
+        "hovertext": [f"{counted(len(case.calls[n].texts), 'text')}" for n in shown],
+    }
+    callers = axis(autorange="reversed", showgrid=False, ticktext=names, tickvals=names)
+    layout = frame(axis("time, ms", rangemode="tozero"), callers, 80 + 26 * len(shown))
+    legend = [Key(kind, "block", colour) for kind, colour in colours.items() if kind in kinds]
+    title, panel = f"The failing case of {look.label}", Panel("", [bars], layout)
+    return Chart("failing-case", title, f"A bar is a call. {_happened(case)}", [panel], legend)
 
 
 def _document(summary: Summary) -> dict[str, Any]:
@@ -282,6 +432,7 @@ def _script(result: Result) -> str | None:
 TOOL = Tool(
     parts=[VERIFICATIONS],
     compares=False,
+    decide=_decide,
     explain=_explain,
     next_steps=_next_steps,
     sections=[
@@ -289,6 +440,7 @@ TOOL = Tool(
         Section(faults, Place.TERMINAL | Place.VERDICT),
         Section(scripts, Place.FIGURES),
     ],
+    gallery=_gallery,
     document=_document,
     reproducer=_script,
 )

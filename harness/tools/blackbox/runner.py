@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
 from harness.measuring.options import Options
 from harness.measuring.records.result import Basis, Plan, PolicyInfo, Provenance
-from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
+from harness.measuring.trials.fresh_texts import PROBE, FreshTexts
 from harness.measuring.trials.health import HealthMeter
 from harness.measuring.trials.runner import Entrant
 from harness.measuring.trials.vector_store import VectorStore
@@ -17,7 +15,6 @@ from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.scheduling.trial import Equality, Mismatch, Trial
 from harness.system.messages import Tick, unheard
 from harness.tools.blackbox.client import TIMED_OUT, Deliver, Post, play_in_blocks
-from harness.tools.blackbox.greeting import GREETING
 from harness.tools.blackbox.protocols import WRONG_RESULTS, Answer
 from harness.tools.blackbox.record import Call
 from harness.tools.blackbox.server import UrlTarget
@@ -29,6 +26,7 @@ from harness.tools.blackbox.subjects import (
     hidden_swaps,
     servers,
 )
+from harness.tools.blackbox.target import FIRST_TEXT
 from harness.traces.trace import Trace
 
 _NEIGHBOURS = 1000
@@ -83,21 +81,12 @@ class ServerRunner:
         ]
         healths = [machine.health(lateness_ns) for lateness_ns in play_in_blocks(replays, tick)]
         for (exchange, *_), health in zip(ready, healths, strict=True):
-            self._ask_past_a_cache(exchange.subject)
+            alone = exchange.subject.alone
+            if exchange.subject.judge.reference is alone and not alone.suffix:
+                alone.get_past_a_cache(*self._fresh.like([PROBE]))
             exchange.trial.health, exchange.trial.equality = health, _check(exchange, tick)
             exchange.trial.method = "alternated" if len(entries) > 1 else "real-time"
         return [exchange.trial for exchange, *_ in ready]
-
-    def _ask_past_a_cache(self, subject: Subject) -> None:
-        """Have a server's own reference add a space to each text, if that changes no vector."""
-        alone = subject.alone
-        if subject.judge.reference is alone and not alone.suffix:
-            (text,) = self._fresh.like([PROBE])
-            calls = [Call((text,)), Call((f"{text} ",), 1)]
-            replies = subject.target.play(calls, subject.pace.longest_s, unheard)
-            plain, spaced = (reply.vector for reply in replies)
-            if plain is not None and spaced is not None and np.array_equal(plain, spaced):
-                alone.suffix, alone.takes_suffix = " ", ends_in_a_word
 
     def _prepare(
         self, subject: Subject, workload: Workload
@@ -107,7 +96,7 @@ class ServerRunner:
         groups = sorted(calls_of(workload), key=max)
         if subject.target.traits.one_text:
             groups = [[index] for index in range(len(texts))]
-        timeout_s = subject.pace.longest_s
+        timeout_s = subject.timeouts.longest_s
         calls = [post_of(workload, members, texts, timeout_s * 1000) for members in groups]
         received = VectorStore()
         trial, deliver = recording(workload, groups, received)
@@ -115,7 +104,7 @@ class ServerRunner:
         longest = max((t for i, t in enumerate(given) if i not in refusals), key=len, default="")
         warming = [
             Call(tuple(self._fresh.like([text])), n)
-            for n, text in enumerate((GREETING, longest or GREETING, GREETING))
+            for n, text in enumerate((FIRST_TEXT, longest or FIRST_TEXT, FIRST_TEXT))
         ]
         subject.target.play(warming, timeout_s, unheard)
         return Exchange(subject, workload, texts, trial, received), calls, deliver
@@ -129,7 +118,9 @@ def _check(exchange: Exchange, tick: Tick) -> Equality:
     alone.tick, alone.lost, alone.errors = tick, None, {}
     if judge.reference is alone:
         alone.keep_only(texts)
-        alone.learn(texts[index] for index in completed if index not in inputs.refusals)
+        for index in completed:
+            if index not in inputs.refusals:
+                alone.vector(texts[index])
 
     def mismatches() -> Iterator[Mismatch]:
         for start in range(0, len(completed), _NEIGHBOURS):

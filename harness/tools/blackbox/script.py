@@ -1,44 +1,57 @@
-"""A script that shows a fault with Python's standard library alone."""
+"""Writes a script that shows a fault with Python's standard library alone, and runs it."""
 
-import json
+import os
 import re
-from collections.abc import Sequence
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
 from pprint import pformat
 from typing import Any
 
 from harness.system.places import KEY_VARIABLE
-from harness.tools.blackbox.record import Call
-from harness.tools.blackbox.texts import is_regular
+from harness.tools.blackbox.record import DIED, STOPPED, Call
+from harness.tools.blackbox.target import OVERWRITTEN
 
+NO_ADDRESS = "The function had no name in a file. Give it one, and run this with FILE.py:NAME."
+TRYING_S = 10
 _FUNCTION = '''\
-def connect():
-    """{how}"""
-    source, _, name = {address}.rpartition(":")
+def load(address):
+    source, _, name = address.rpartition(":")
     sys.path.append(os.getcwd())
     if source.endswith(".py"):
         path = Path(source).resolve()
         root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
         sys.path[:] = [str(root), *sys.path, str(path.parent)]
         source = ".".join(path.relative_to(root).with_suffix("").parts)
-    sys.modules.pop(source, None)
-    return wrap(functools.reduce(getattr, name.split("."), import_module(source)))
+    return functools.reduce(getattr, name.split("."), import_module(source))
 
-'''
-_AWAITED = """
-def wrap(function):
-    async def embed(texts):
-        result = function(texts)
-        return await (asyncio.wrap_future(result) if isinstance(result, Future) else result)
 
-    return embed
-"""
-_PLAIN = """
-def wrap(function):
+def connect():
+    """{how}"""
     sys.setswitchinterval(1e-5)  # So that a missing lock shows.
     threads = ThreadPoolExecutor(512)
-    return lambda texts: asyncio.wrap_future(threads.submit(function, texts))
-"""
+
+    async def embed(function, kind, texts):
+        if kind == "async":
+            result = function(texts)
+        else:
+            result = await asyncio.wrap_future(threads.submit(function, texts))
+        if kind != "plain" and not hasattr(result, "__aiter__"):
+            result = await (asyncio.wrap_future(result) if kind == "future" else result)
+        if hasattr(result, "__aiter__"):
+            return [row async for row in result]
+        return result if hasattr(result, "__len__") else await asyncio.to_thread(list, result)
+
+    addresses = sys.argv[1:] or {addresses}
+    return [functools.partial(embed, load(a), kind) for a, kind in zip(addresses, {kinds})]
+'''
 _URL = '''\
 def connect():
     url = urlsplit(sys.argv[1] if sys.argv[1:] else {url!r})
@@ -66,17 +79,18 @@ def connect():
         rows = {rows}
         return [array("f", b64decode(row)) if isinstance(row, str) else row for row in rows]
 
-    return embed
+    return [embed]
 '''
 _IMPORTS = {
     "functools.": "import functools",
     "io.": "import io",
+    "itertools.": "import itertools",
     "json.": "import json",
     "random.": "import random",
     "Path(": "from pathlib import Path",
     "array(": "from array import array",
     "b64decode": "from base64 import b64decode",
-    "Future)": "from concurrent.futures import Future",
+    "Pipe(": "from multiprocessing import Pipe",
     "ThreadPoolExecutor": "from concurrent.futures import ThreadPoolExecutor",
     "HTTPResponse": "from http.client import HTTPResponse",
     "import_module": "from importlib import import_module",
@@ -86,14 +100,16 @@ _IMPORTS = {
 _SCRIPT = '''\
 """Shows the fault `{problem}`. It exits with status 1 if it sees it, and with 0 if not."""
 
-{imports}
+IMPORTS
 
-# Each step's calls run at once: (texts, starts after seconds, leaves after seconds, may fail).
+# A step's calls run at once, when those of the step before have ended.
 STEPS = [
 {steps}
 ]
-PATIENCE_S = {patience_s:.2g}
-{constants}
+# The steps are played again and again, with other words for TAG, which no cache has met.
+TAG, WORDS = {tag!r}, {words!r}.split()
+TRYING_S, PATIENCE_S, TOLERANCE = {trying_s}, {patience_s:.0f}, {tolerance:.2g}
+
 
 {client}
 
@@ -107,79 +123,108 @@ def copy(rows):
 
 
 def same(a, b):
-    return len(a) == len(b) and all(abs(x - y) <= {tolerance:.2g} for x, y in zip(a, b))
+    return len(a) == len(b) and all(abs(x - y) <= TOLERANCE for x, y in zip(a, b))
 
 
-async def call(embed, texts, after_s=0, leaves_s=None, may_fail=False):
+async def call(tag, texts, function=0, after_s=0, leaves_s=None, errors="pass", overwrites=False):
+    texts = [text.replace(TAG, tag) for text in texts]
     await asyncio.sleep(after_s)
     watchdog = threading.Timer(PATIENCE_S, fail, [f"no answer in {{PATIENCE_S}} s to {{texts}}"])
     watchdog.start()
-    task = asyncio.ensure_future(embed(list(texts)))
-    await asyncio.wait([task], timeout=leaves_s)
-    watchdog.cancel()
     try:
-        return None if task.cancel() else (texts, task.result(), copy(task.result()))
-    except (Exception, asyncio.CancelledError) as error:
-        return None if may_fail else fail(f"{{texts}} got {{error!r}}")
+        while True:
+            task = asyncio.ensure_future(FUNCTIONS[function](list(texts)))
+            await asyncio.wait([task], timeout=leaves_s)
+            if task.cancel():
+                return None
+            try:
+                rows = copy(returned := task.result())
+                break
+            except (Exception, asyncio.CancelledError) as error:
+                if errors != "retry":
+                    return None if errors == "pass" else fail(f"{{error!r}} for {{texts}}")
+                await asyncio.sleep(0.1)
+    finally:
+        watchdog.cancel()
+    if len(rows) != len(texts):
+        fail(f"{{len(rows)}} vectors for {{texts}}")
+    for row in returned if overwrites else ():
+        with contextlib.suppress(Exception):  # It may be read-only.
+            row[0] = {overwritten}
+    return function, texts, rows if overwrites else returned, rows
 
-
-async def main(embed, reference):
-{before}    until, kept = time.monotonic() + 30, []
-    for _ in range(500):
-{renew}        answers = []
-        for step in {played}:
-            answers += filter(None, await asyncio.gather(*(call(embed, *each) for each in step)))
+{helper}
+async def main():
+{warm_up}    until, tag, kept = time.monotonic() + TRYING_S, {first_tag}, []
+    while time.monotonic() < until:
+        answers = []
+        for step in STEPS:
+            answers += filter(None, await asyncio.gather(*(call(tag, **each) for each in step)))
         kept = kept or answers
-        for texts, returned, rows in kept + answers:
-            if len(rows) != len(texts):
-                fail(f"{{len(rows)}} vectors for {{texts}}")
+        for _, texts, returned, rows in kept + answers:
             if repr(copy(returned)) != repr(rows):
                 fail(f"the vectors of {{texts}} changed after they were returned")
-        got = [pair for texts, _, rows in answers for pair in zip(texts, rows)]
-{check}        if time.monotonic() > until:
-            break
+        got = [((n, text), row) for n, texts, _, rows in answers for text, row in zip(texts, rows)]
+{check}        tag = {next_tag}
     print("The fault did not show.", flush=True)
-    os._exit(0)
+    os._exit({passed})
 
 
 if __name__ == "__main__":
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
-    embed = connect()
-    loop.run_until_complete(main(embed, {reference}))
+{fork}    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    FUNCTIONS = connect()
+    loop.run_until_complete(main())
 '''
-_RENEW = """\
-        new = " ".join(random.choices(WORDS, k=4)) + " "  # So that no cache has seen them.
-        steps = [[([new + t if t.strip() else t for t in c[0]], *c[1:]) for c in s] for s in STEPS]
-"""
+_NEW_TAG = '" ".join(random.choices(WORDS, k=3))'
 _WARM_UP = """\
-    await asyncio.wait([asyncio.ensure_future(embed(["warm up"]))], timeout=60)
+    await asyncio.wait([asyncio.ensure_future(FUNCTIONS[0](["warm up"]))], timeout=180)
 """
-_ASK_ALONE = """\
-    alone = {}
-    for text in reversed([text for step in STEPS for each in step for text in each[0]]):
-        if text not in alone and (answer := await call(reference, [text], may_fail=True)):
-            alone[text] = (answer[2] or [[]])[0]
+_ALONE = """
+async def alone(function, text):
+    with contextlib.suppress(Exception):
+        return copy(await asyncio.wait_for(FUNCTIONS[function]([text + {suffix!r}]), 180))[0]
+
+"""
+_FORK_A_COPY = """\
+    ours, theirs = Pipe()
+    if not os.fork():  # A second copy gives each text's vector alone, and has a cache of its own.
+        ours.close()
+        asyncio.set_event_loop(loop := asyncio.new_event_loop())
+        FUNCTIONS = connect()
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                theirs.send(loop.run_until_complete(alone(*theirs.recv())))
+        os._exit(0)
+"""
+_FORK_A_WATCHER = """\
+    if os.fork():
+        status = os.waitstatus_to_exitcode(os.wait()[1])
+        os._exit(0) if status == 77 else fail(f"the process ended with status {status}")
 """
 _COMPARE = """\
-        for text, vector in got:
-            if text in alone and not (same(vector, alone[text]) and any(vector)):
-                owners = [other for other in alone if other != text and same(vector, alone[other])]
-                whose = f"the vector of {owners[0]!r}" if owners else f"{vector[:3]}..."
-                fail(f"{text!r} got {whose}, and should get {alone[text][:3]}...")
+        wanted = {{}}
+        for key in dict.fromkeys(key for key, _ in got[:-600:-1]):
+            {ask}
+        for key, vector in got:
+            if (want := wanted.get(key)) and not (same(vector, want) and any(vector)):
+                owners = [k[1] for k, v in wanted.items() if v and k != key and same(vector, v)]
+                whose = f"the vector of {{owners[0]!r}}" if owners else f"{{vector[:3]}}..."
+                fail(f"{{key[1]!r}} got {{whose}}, and alone it gets {{want[:3]}}...")
 """
+_ASK_THE_COPY = "ours.send(key)\n            wanted[key] = await asyncio.to_thread(ours.recv)"
 _DISTINCT = """\
-        for text, vector in got:
-            for other, theirs in got:
-                if text != other and all(abs(x - y) <= 1e-5 for x, y in zip(vector, theirs)):
-                    fail(f"two texts of {len(text)} and {len(other)} characters got one vector")
+        for (one, vector), (other, theirs) in itertools.combinations(got, 2):
+            if one != other and same(vector, theirs):
+                fail(f"two texts got one vector: {one[1][-80:]!r} and {other[1][-80:]!r}")
 """
 _EXPECT = """\
-        for text, vector in got:
-            if text == TEXT and not (len(vector) == SIZE and same(vector[PART], EXPECTED)):
-                fail(f"{text!r} got {vector[PART]} among {len(vector)} numbers, not {EXPECTED}")
+        for (_, text), vector in got:
+            part = vector[{start} : {start} + 4]
+            if text == {text} and not (len(vector) == {size} and same(part, {values})):
+                fail(f"{{text!r}} got {{part}} among {{len(vector)}} numbers, not {values}")
 """
 _REFUSE = """\
-        if TEXT in dict(got):
+        if any(text == {text} for (_, text), _ in got):
             fail("a text that is too long for the model got a vector")
 """
 
@@ -199,68 +244,83 @@ class Expected:
 class ScriptSetup:
     problem: str
     calls: Sequence[Call]
-    may_fail: Sequence[bool]
+    must_not_fail: Sequence[int]
     patience_s: float
     tolerance: float
     check: Expected | str
-    """`alone`, `distinct`, or `answered` for no more than that each call is."""
-    words: Sequence[str] = ()
-    """Those from which each round makes its texts new, if it must."""
-    suffix: str = ""
-    second_copy: bool = False
+    """`alone`, `copy` for alone in a second process, `distinct`, or `answered`."""
+    tag: str
+    words: Sequence[str]
+    suffix: str
+    cold: bool
+    """The case's calls are the first that the target gets."""
+    is_url: bool
 
 
-def write_script(recipe: ScriptSetup, client: str) -> str:
-    steps: dict[int, list[str]] = {}
-    for call, may_fail in zip(recipe.calls, recipe.may_fail, strict=True):
-        leaves_s = None if call.leaves_ms is None else round(call.leaves_ms / 1000, 4)
-        line = f"({_list(call.texts)}, {call.after_ms / 1000:g}, {leaves_s}, {may_fail}),"
-        steps.setdefault(call.step, []).append(f"        {line}\n")
-    constants = [f"WORDS = {' '.join(recipe.words)!r}.split()"] * bool(recipe.words)
-    before, check = _WARM_UP * (len(recipe.calls) > 1), ""
-    if isinstance(expected := recipe.check, Expected):
-        constants.append(f"TEXT = {_literal(expected.text)}")
-        if expected.values:
-            part = f"slice({expected.start}, {expected.start + len(expected.values)})"
-            constants.append(f"SIZE, PART = {expected.size}, {part}")
-            constants.append(f"EXPECTED = [{', '.join(f'{v:.8g}' for v in expected.values)}]")
-        check = _EXPECT if expected.values else _REFUSE
-    elif recipe.check == "alone":
-        ask = _ASK_ALONE.replace("[text]", f"[text + {recipe.suffix!r}]", bool(recipe.suffix))
-        if recipe.words:
-            check = re.sub("^(?=.)", "    ", ask.replace("STEPS", "steps"), flags=re.MULTILINE)
-        before, check = before + ask * (not recipe.words), check + _COMPARE
-    elif recipe.check == "distinct":
+def write_script(setup: ScriptSetup, client: str) -> str:
+    check, helper, fork = "", "", _FORK_A_WATCHER if setup.problem == DIED else ""
+    next_tag = _NEW_TAG
+    if isinstance(expected := setup.check, Expected):
+        values = f"[{', '.join(f'{value:.8g}' for value in expected.values)}]"
+        parts = vars(expected) | {"text": _literal(expected.text), "values": values}
+        check, next_tag = (_EXPECT if expected.values else _REFUSE).format(**parts), "TAG"
+    elif setup.check == "distinct":
         check = _DISTINCT
+    elif setup.check != "answered":
+        helper, ask = _ALONE.format(suffix=setup.suffix), "wanted[key] = await alone(*key)"
+        fork, ask = (_FORK_A_COPY, _ASK_THE_COPY) if setup.check == "copy" else (fork, ask)
+        check = _COMPARE.format(ask=ask)
+    steps = groupby(range(len(setup.calls)), lambda number: setup.calls[number].step)
     source = _SCRIPT.format(
-        problem=recipe.problem,
-        imports="IMPORTS",
-        steps="\n".join(f"    [\n{''.join(lines)}    ]," for lines in steps.values()),
-        patience_s=recipe.patience_s,
-        constants="".join(f"{line}\n" for line in constants),
+        **vars(setup) | {"words": " ".join(setup.words[:14]), "check": check},
+        steps="\n".join(
+            f"    [\n{''.join(_call(setup, number) for number in step)}    ]," for _, step in steps
+        ),
+        trying_s=TRYING_S,
         client=client,
-        tolerance=recipe.tolerance,
-        before=before,
-        renew=_RENEW * bool(recipe.words),
-        played="steps" if recipe.words else "STEPS",
-        check=check,
-        reference="connect()" if recipe.second_copy else "embed",
+        overwritten=OVERWRITTEN,
+        helper=helper,
+        warm_up="" if setup.cold else _WARM_UP,
+        first_tag=next_tag if setup.is_url else "TAG",
+        next_tag=next_tag,
+        passed=77 if setup.problem == DIED else 0,
+        fork=fork,
     )
-    imports = [f"import {name}" for name in ("asyncio", "os", "sys", "threading", "time")]
+    imports = [f"import {n}" for n in ("asyncio", "contextlib", "os", "sys", "threading", "time")]
     imports += [line for use, line in _IMPORTS.items() if re.search(rf"\b{re.escape(use)}", source)]
     imports.sort(key=lambda line: (line.startswith("from"), line))
     return source.replace("IMPORTS", "\n".join(imports), 1)
 
 
-def function_client(address: str | None, awaited: bool) -> str:
-    given = "sys.argv[1]"
-    if address is None:
-        how = "The function had no name in a file. Give it one, and run this with FILE.py:NAME."
-        argument = f'({given} if sys.argv[1:] else sys.exit("Give the function as FILE.py:NAME."))'
-    else:
-        how = "Run this with FILE.py:NAME to try another function."
-        argument = f"({given} if sys.argv[1:] else {address!r})"
-    return _FUNCTION.format(how=how, address=argument) + (_AWAITED if awaited else _PLAIN)
+def script_fails(script: str, patience_s: float, tick: Callable[[], None]) -> bool:
+    """Run a script as its user would, and say whether it shows its fault."""
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "said").open("w+b") as said:
+        (path := Path(folder) / "reproducer.py").write_text(script, "utf-8")
+        until_s = time.monotonic() + TRYING_S + patience_s
+        process = subprocess.Popen(
+            [sys.executable, "-B", path],
+            stdin=subprocess.DEVNULL,
+            stdout=said,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        try:
+            while process.poll() is None and time.monotonic() < until_s:
+                time.sleep(0.05)
+                tick()
+        finally:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+        said.seek(0)
+        return process.wait() == 1 and b"FAULT:" in said.read()
+
+
+def function_client(addresses: Sequence[str | None], kinds: Mapping[int, str]) -> str:
+    how, given = "Run this with FILE.py:NAME to try another function.", ascii(list(addresses))
+    if None in addresses:
+        how, given = NO_ADDRESS, 'sys.exit("Give the function as FILE.py:NAME.")'
+    known = [kinds.get(number, "plain") for number in range(len(addresses))]
+    return _FUNCTION.format(how=how, addresses=given, kinds=known)
 
 
 def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
@@ -271,22 +331,35 @@ def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
     return _URL.format(url=url, variable=KEY_VARIABLE, body=body, rows=rows)
 
 
+def _call(setup: ScriptSetup, number: int) -> str:
+    call, errors = setup.calls[number], "retry" if setup.problem == STOPPED else "fail"
+    given = {
+        "texts": _list(call.texts),
+        "function": call.function or None,
+        "after_s": round(call.after_ms / 1000, 4) or None,
+        "leaves_s": call.leaves_ms and round(call.leaves_ms / 1000, 4),
+        "errors": repr(errors) if number in setup.must_not_fail else None,
+        "overwrites": call.overwrites or None,
+    }
+    return f"        dict({', '.join(f'{k}={v}' for k, v in given.items() if v is not None)}),\n"
+
+
 def _list(texts: Sequence[str]) -> str:
-    if len(texts) > 6 and is_regular(texts):
-        if texts[0] == texts[3]:
-            return f"({_list(texts[:3])} * {-(-len(texts) // 3)})[:{len(texts)}]"
-        stem = texts[0].removesuffix(" 0")
-        return f'[f"{stem} {{n}}" for n in range({len(texts)})]'
+    stem, _, first = (texts[0] if texts else "").rpartition(" ")
+    if len(texts) > 4 and first.isascii() and first.isdecimal():
+        numbers = range(int(first), int(first) + len(texts))
+        if list(texts) == [f"{stem} {n}" for n in numbers]:
+            return f"[{f'{stem} '!a} + str(n) for n in {numbers}]"
     literals = list(map(_literal, texts))
-    gap = " " if sum(map(len, literals)) < 70 else "\n          "
+    gap = " " if sum(map(len, literals)) < 70 else "\n" + " " * 20
     return f"[{f',{gap}'.join(literals)}]"
 
 
 def _literal(text: str) -> str:
-    """A long text repeats a phrase, and is written so."""
-    found = re.search(r"((?: [a-z]+){5})\1{3,}", text)
+    """Write a text as Python. A long one repeats a phrase, and is written so."""
+    found = re.search(r"((?: [a-z]+){5}|x{10})\1{3,}", text)
     if found is None:
-        return json.dumps(text) if text.isascii() else ascii(text)
-    repeated = f"{_literal(found[1])} * {len(found[0]) // len(found[1])}"
+        return ascii(text)
+    repeated = f"{found[1]!a} * {len(found[0]) // len(found[1])}"
     before, after = text[: found.start()], text[found.end() :]
-    return " + ".join([_literal(before), repeated, *[_literal(after)] * bool(after)])
+    return " + ".join([ascii(before), repeated, *([_literal(after)] if after else [])])

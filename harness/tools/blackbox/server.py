@@ -10,14 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.measuring.trials.fresh_texts import plain_text
 from harness.scheduling.request import QUEUE_FULL, Outcome
 from harness.system.errors import InputError, MachineError
 from harness.system.messages import unheard
 from harness.system.places import KEY_VARIABLE
 from harness.system.processes import allow_many_files
 from harness.tools.blackbox.client import CONNECTION_LOST, NO_CONNECTION, TLS_FAILED, post, session
-from harness.tools.blackbox.greeting import GREETING, in_company
-from harness.tools.blackbox.playing import Ask, background_loop, play
 from harness.tools.blackbox.protocols import (
     TEXT,
     TEXTS,
@@ -28,14 +27,23 @@ from harness.tools.blackbox.protocols import (
 )
 from harness.tools.blackbox.record import TIMEOUT, Call
 from harness.tools.blackbox.script import url_client
-from harness.tools.blackbox.target import MALFORMED, Reply, Target, Traits
+from harness.tools.blackbox.target import (
+    FIRST_TEXT,
+    MALFORMED,
+    Ask,
+    Reply,
+    Target,
+    Traits,
+    background_loop,
+    play,
+)
 
 _BUSY = (QUEUE_FULL, status_reason(503))
 _DROPPED = (NO_CONNECTION, CONNECTION_LOST)
 _TOO_LATE = (status_reason(408), status_reason(504))
 _FEW_CALLS, _FEW_TEXTS = 4, 8
 """Beyond these, to drop a connection or to give up on a call is to shed load."""
-_IN_COMPANY_S = 5
+_IN_COMPANY_S, _CROWD = 5, 130
 _DOWN = {
     NO_CONNECTION: "takes no connection. Start the server, and check the host and the port",
     TLS_FAILED: "fails the TLS handshake. Check the scheme; SSL_CERT_FILE names your own authority",
@@ -114,8 +122,8 @@ class UrlTarget(Target):
 
     @asynccontextmanager
     async def _asking(self) -> AsyncIterator[Ask]:
-        async def ask(texts: Sequence[str]) -> Reply:
-            answers = await post(connections, self.route, texts)
+        async def ask(call: Call) -> Reply:
+            answers = await post(connections, self.route, call.texts)
             self.last_error = answers[0].hint
             return _reply(answers)
 
@@ -140,7 +148,7 @@ def _reply(answers: Sequence[Answer]) -> Reply:
 @dataclass(frozen=True)
 class Server:
     target: UrlTarget
-    greeting: Reply
+    first_reply: Reply
     """To one plain sentence that came alone."""
     first_answer: Reply
     """The same, or in company if it gave no answer alone."""
@@ -160,10 +168,12 @@ def reach(routes: Sequence[Route], timeout_s: float, *, verifying: bool = False)
     """
     tried = []
     for target in map(UrlTarget, routes):
-        (greeting,) = (answer,) = target.play([Call((GREETING,))], timeout_s, unheard)
-        if greeting.is_lost and verifying:  # It may be up, and waiting for a full batch.
-            answer = in_company(target, min(timeout_s, _IN_COMPANY_S), unheard)
-        tried.append(server := Server(target, greeting, answer))
+        (first_reply,) = (answer,) = target.play([Call((FIRST_TEXT,))], timeout_s, unheard)
+        if first_reply.is_lost and verifying:  # It may be up, and waiting for a full batch.
+            crowd = [Call((plain_text(8, n) if n % 2 else FIRST_TEXT,)) for n in range(_CROWD)]
+            replies = target.play(crowd, min(timeout_s, _IN_COMPANY_S), unheard)[::2]
+            answer = next((reply for reply in replies if not reply.is_lost), answer)
+        tried.append(server := Server(target, first_reply, answer))
         if server.reason not in _NOT_UNDERSTOOD:
             break
     else:

@@ -1,171 +1,316 @@
-"""From a case that shows a fault to the fewest calls and texts that still show it."""
+"""From a case that shows a fault to the fewest calls that still do, and a script that is run."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import TypeVar
 
+import numpy as np
 from msgspec import structs
 
-from harness.tools.blackbox.bench import CaseRunner, PlayedCase
-from harness.tools.blackbox.record import STOPPED, Call, rank
-from harness.tools.blackbox.target import Case
-from harness.tools.blackbox.texts import is_ordinary, is_regular, regular, rewritten
+from harness.scheduling.request import NS_PER_MS
+from harness.tools.blackbox import record as problems
+from harness.tools.blackbox.cases import TAG, TAG_WORDS, Case, is_ordinary
+from harness.tools.blackbox.checking import CaseRunner, PlayedCase
+from harness.tools.blackbox.record import Call, Reproducer, Trigger, rank
+from harness.tools.blackbox.references import input_key
+from harness.tools.blackbox.script import (
+    NO_ADDRESS,
+    Expected,
+    ScriptSetup,
+    script_fails,
+    write_script,
+)
+from harness.tools.blackbox.target import FIRST_TEXT
 
-_SHRINKING_S, _COUNTING_S, _RARE_S = 4.0, 1.0, 3.0
-_LATENCIES = 200
+_SHRINKING_S, _LATENCIES = 12.0, 200
 """A slow target gets the time of so many lone calls, if that is longer."""
-_COUNTED, _MOST_COUNTED = 10, 400
-_MOST_TRIES = 12
-FEW_CALLS = 4
-_FEW_TEXTS = 12
+_RARE_S, _LEAST_S = 2.0, 0.1
+"""How long a case is repeated: at most, since a fault may be rare or need wear; and at least."""
+_COUNTED, _FEW, _MOST_EARLIER_TEXTS = 10, 12, 20_000
+_ROUNDING = 0.01
+"""Of the largest component: what a script lets pass, if the fault is plainly more."""
+_STOPS = rank(problems.STOPPED)
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Shrunk:
+class _Shown:
     played: PlayedCase
-    repeats: int
-    tries: int
-    fit: bool
-    """Whether the target can take further cases."""
+    repeats: int = 0
+    tries: int = 0
+    seconds: float = 0
+    """Of the tries that showed nothing."""
 
 
 class Shrinker:
-    def __init__(self, bench: CaseRunner, found: PlayedCase) -> None:
-        self._bench, self._found, self._fit = bench, found, True
-        self._rank = rank(found.breaches[0].problem)
+    def __init__(self, runner: CaseRunner, write: Callable[[int], str]) -> None:
+        """`write` makes up a text of so many words."""
+        self._runner, self._write, self._fit = runner, write, True
+        self._problem, self._until_s = "", 0.0
 
-    def shrink(self) -> Shrunk:
-        bench, best = self._bench, self._found
-        self._fit = bench.mend(best)
-        repeats, tries, _ = self._count(best.case, enough=2)
-        if repeats < max(tries, 1) and (worn := self._worn_down()) is not None:
-            return worn
-        if not repeats:
-            return Shrunk(best, 0, tries, self._fit)
-        # A smaller case may show it less often, so it gets several chances.
-        chances = min(2 * round(tries / repeats), _MOST_TRIES)
-        until_s = time.monotonic() + max(_SHRINKING_S, _LATENCIES * bench.pace.latency_s)
-        tried, smaller = {best.case.calls}, self._smaller(best)
-        while self._fit and time.monotonic() < until_s and (calls := next(smaller, None)):
-            if calls not in tried:
-                tried.add(calls)
-                case, chance = replace(best.case, calls=calls), range(chances)
-                attempts = (self._shows(case) for _ in chance if time.monotonic() < until_s)
-                if (shown := next(filter(None, attempts), None)) is not None:
-                    best, smaller = shown, self._smaller(shown)
-        if bench.target.restart():  # What earlier cases left behind is not there for a script.
-            self._fit = bench.warm_up()
-        own_repeats, own_tries, shown = self._count(best.case, enough=_COUNTED)
-        if own_tries and not own_repeats:
-            return Shrunk(self._found, repeats, tries, self._fit)
-        return Shrunk(shown or best, own_repeats, own_tries, self._fit)
-
-    def _worn_down(self) -> Shrunk | None:
-        """A target that stops may have lost a little with each caller who left or was refused."""
-        found, calls = self._found, self._found.case.calls
-        odd = [n for n, c in enumerate(calls) if c.leaves_ms is not None or n in found.refused]
-        if not odd or self._rank != rank(STOPPED):
+    def reproducer(self, found: PlayedCase, earlier: Sequence[Case]) -> Reproducer | None:
+        """Return the smallest case whose script fails. None if only the user's texts show it."""
+        runner, self._problem = self._runner, found.breaches[0].problem
+        self._fit = runner.mend(found)
+        spare_s = max(_SHRINKING_S, _LATENCIES * runner.profile.latency_s)
+        self._until_s = time.monotonic() + spare_s + 3 * runner.timeouts.loading_s
+        tries = (self._shows(case, _RARE_S) for case in self._starts(found, earlier))
+        start = next(filter(None, tries), None)
+        larger = [start] if start else []
+        larger += [] if found.case.ids else [_Shown(found, tries=int(self._fit))]
+        if not larger:
             return None
-        if self._fit:
-            for count, rare_s in ((1, _RARE_S), (FEW_CALLS - 1, 4 * _RARE_S)):
-                few_calls = _tidy([calls[n] for n in odd[len(odd) // 2 :][:count]])
-                repeats, tries, shown = self._count(replace(found.case, calls=few_calls), 1, rare_s)
-                if shown is not None:
-                    return Shrunk(shown, repeats, tries, self._fit)
-            return None
-        if len(odd) < len(calls) or len(calls) < FEW_CALLS:
-            return None
-        # It cannot be tried again. All these calls are alike, and the script repeats a few.
-        kept, last = FEW_CALLS - 1, found.breaches[0]
-        few = replace(
-            found,
-            case=replace(found.case, calls=calls[:kept]),
-            sent=(*found.sent[:kept], found.sent[-1]),
-            replies=[*found.replies[:kept], found.replies[last.call]],
-            breaches=[replace(last, call=kept)],
-            refused=found.refused & set(range(kept)),
+        shown = [self._counted(self._smallest(start)), *larger] if start else larger
+        cases = [self._record(each, len(found.case.calls)) for each in shown]
+        runs = NO_ADDRESS not in runner.target.client() and (
+            self._fit or not runner.target.traits.is_url
         )
-        return Shrunk(few, 0, 0, False)
+        if not runs:
+            return cases[0]
+        if runner.target.restarts:  # The script may need its port, or its device.
+            runner.target.close()
+            runner.alone.target.close()
+        patience_s = 30 + 4 * runner.timeouts.loading_s
+        for case in {each.script: each for each in cases}.values():
+            if script_fails(case.script, patience_s, runner.tick):
+                return structs.replace(case, script_fails=True)
+        return structs.replace(cases[-1], script_fails=False)
 
-    def _shows(self, case: Case) -> PlayedCase | None:
-        if not self._fit:
-            return None
-        played = self._bench.attempt(case)
-        if not played.breaches:
-            return None
-        self._fit = self._bench.mend(played)
-        problem = played.breaches[0].problem
-        stops = rank(problem) == self._rank == rank(STOPPED)  # In whichever way.
-        same = stops or problem == self._found.breaches[0].problem
-        return played if same or rank(problem) < self._rank else None
+    def _starts(self, found: PlayedCase, earlier: Sequence[Case]) -> Iterator[Case]:
+        """Yield the case, and then the case after more and more of what came before it."""
+        case = found.case
+        if case.ids:
+            stand_ins = {t: f"{TAG} {self._write(max(len(t.split()) - 3, 1))}" for t in case.texts}
+            yield replace(case.rewritten(stand_ins.__getitem__), ids=())
+            return
+        yield case
+        owner, cold = found.breaches[0].wrong.owner, self._runner.target.restarts
+        holders = [
+            replace(before, calls=(Call((text,), function=call.function),))
+            for before in earlier
+            for call in before.calls
+            for text in call.texts
+            if input_key(text, call.function) == owner
+        ]
+        for before in (holders[:1], earlier[-3:], earlier[-30:], earlier) if cold else ():
+            steps = [
+                structs.replace(call, step=1000 * number + call.step)
+                for number, each in enumerate([*before, case])
+                for call in each.calls
+            ]
+            if sum(len(call.texts) for call in steps) < _MOST_EARLIER_TEXTS:
+                yield replace(case, calls=_tidy(steps), cold=True, read_words=0)
 
-    def _count(
-        self, case: Case, enough: int, rare_s: float = _RARE_S
-    ) -> tuple[int, int, PlayedCase | None]:
-        """How often it shows, in how many tries. A rare fault gets more of them."""
-        repeats, tries, shown, started_s = 0, 0, None, time.monotonic()
-        while self._fit and tries < (enough if repeats else _MOST_COUNTED):
+    def _shows(self, case: Case, seconds: float) -> _Shown | None:
+        """Repeat a case, with new texts, until it shows the fault or a worse one."""
+        runner, started_s = self._runner, time.monotonic()
+        for tries in count(1):
             spent_s = time.monotonic() - started_s
-            if tries >= 2 and spent_s > (_COUNTING_S if repeats else rare_s):
+            if not self._fit or (tries > 1 and spent_s > seconds):
                 break
-            played = self._shows(case)
-            repeats, tries, shown = repeats + bool(played), tries + 1, played or shown
-        return repeats, tries, shown
+            fresh = replace(case, cold=False).renewed(runner.draw)
+            played = runner.attempt(case if case.cold and tries == 1 else fresh)
+            if played.breaches:
+                self._fit, problem = runner.mend(played), played.breaches[0].problem
+                stops = rank(problem) == rank(self._problem) == _STOPS  # In whichever way.
+                if stops or problem == self._problem or rank(problem) < rank(self._problem):
+                    played = replace(played, case=replace(played.case, cold=case.cold))
+                    return _Shown(played, 1, tries, spent_s)
+        return None
 
-    def _smaller(self, played: PlayedCase) -> Iterator[tuple[Call, ...]]:
-        """The boldest cuts first."""
-        calls, breach = played.case.calls, played.breaches[0]
+    def _smallest(self, best: _Shown) -> _Shown:
+        smaller, tried = self._smaller(best.played), set()
+        while self._fit and time.monotonic() < self._until_s and (case := next(smaller, None)):
+            plain = case.rewritten(lambda text: text.replace(case.tag, TAG)).calls
+            if case.calls and case.calls != best.played.case.calls and plain not in tried:
+                tried.add(plain)
+                worn = rank(self._problem) == _STOPS and len(best.played.case.calls) > 4
+                seconds = _RARE_S if worn else min(_LEAST_S + 4 * best.seconds, _RARE_S)
+                if shown := self._shows(case, seconds):
+                    best, smaller = shown, self._smaller(shown.played)
+        return best
 
-        def with_one(number: int, **changes: object) -> tuple[Call, ...]:
+    def _counted(self, best: _Shown) -> _Shown:
+        """Count how often it shows."""
+        until_s = time.monotonic() + _RARE_S / 2
+        while self._fit and best.tries < _COUNTED and time.monotonic() < until_s:
+            shown = self._shows(best.played.case, 0)
+            best = replace(best, repeats=best.repeats + bool(shown), tries=best.tries + 1)
+        return best
+
+    def _smaller(self, played: PlayedCase) -> Iterator[Case]:
+        """Yield simpler cases, the boldest cuts first."""
+        case, breach = played.case, played.breaches[0]
+        # A target that stops shows it in the last call, or else the next case would get the blame.
+        kept = case.calls[-1:] if rank(self._problem) == _STOPS and case.calls[1:] else ()
+        calls = case.calls[: len(case.calls) - len(kept)]
+
+        def of(others: Sequence[Call]) -> Case:
+            return replace(case, calls=_tidy([*others, *kept]))
+
+        def with_one(number: int, **changes: object) -> Case:
             changed = structs.replace(calls[number], **changes)
-            return (*calls[:number], changed, *calls[number + 1 :])
+            return of([*calls[:number], changed, *calls[number + 1 :]])
 
-        owners = [n for n, call in enumerate(played.sent) if breach.wrong.owner in call.texts]
-        leavers = [n for n, call in enumerate(calls) if call.leaves_ms is not None]
-        for others in (owners[:1], owners[:1] + leavers[:1], [*played.refused][:1]):
-            involved = sorted({breach.call, *others} - {len(calls)})
-            if 0 < len(involved) < len(calls):
-                yield _tidy([calls[number] for number in involved])
-        # It may take a full batch, and not many callers.
-        if len(calls) > FEW_CALLS and not self._bench.target.traits.one_text:
-            for parts in (1, 2):
-                shares = (calls[start::parts] for start in range(parts))
-                yield tuple(Call(tuple(t for c in share for t in c.texts)) for share in shares)
-        for number, call in enumerate(calls):  # Such calls are quick to judge and to write down.
-            if len(call.texts) > _FEW_TEXTS and not is_regular(call.texts):
-                three = sorted(self._bench.known, key=len)[:9:4]
-                for short in regular(len(call.texts), three):
-                    yield with_one(number, texts=short)
-        yield from map(_tidy, _without_parts(calls))
-        if len(calls) > 1:
-            yield tuple(structs.replace(call, texts=call.texts[:1]) for call in calls)
+        owners = [place[0] for place in _places(case, breach.wrong.owner)][:1]
+        leavers = [n for n, reply in enumerate(played.replies) if reply.ending == "left"]
+        victim = {breach.call, *owners}
+        odd = [{*leavers[:1]}, {*[*played.refused][:1]}]
+        for chosen in (*(odd if kept else ()), victim, *(victim | each for each in odd)):
+            if few := [call for number, call in enumerate(calls) if number in chosen]:
+                yield of(few)
+        if len(calls) > 4 and not (self._runner.target.traits.one_text or leavers or case.cold):
+            together = [text for call in calls for text in call.texts]  # It may take a full batch.
+            yield of([Call(tuple(together))])
+        yield from map(of, _without_parts(calls))
+        if case.read_words:
+            return
+        numbers = {text: n for n, text in enumerate(dict.fromkeys(case.texts))}
+        yield case.rewritten(lambda text: f"{case.tag} {numbers[text]}")
+        yield of([structs.replace(call, texts=call.texts[:1]) for call in calls])
+        told = {breach.wrong.owner, *case.calls[breach.call].texts[breach.text : breach.text + 1]}
+        less = [structs.replace(c, texts=tuple(t for t in c.texts if t in told)) for c in calls]
+        yield of([call for call in less if call.texts])
         for number, call in enumerate(calls):
             yield from (with_one(number, texts=tuple(t)) for t in _without_parts(call.texts))
-        for number, call in enumerate(calls):
-            yield with_one(number, leaves_ms=None)
-            if call.after_ms:
-                yield with_one(number, after_ms=0)
-        texts = played.case.texts
-        spare = [text for text in self._bench.known if text not in texts]
-        spare = sorted(spare, key=len)[:1] if not played.case.distinct else []
-        for text in sorted(texts, key=is_ordinary) if len(texts) <= _FEW_TEXTS else ():
-            if spare and (not is_ordinary(text) or len(text) > 2 * len(spare[0]) + 20):
-                yield rewritten(calls, lambda old: spare[0] if old == text else old)  # noqa: B023
+        for number in range(min(len(calls), _FEW)):
+            for name, usual in (("leaves_ms", None), ("after_ms", 0), ("overwrites", False)):
+                yield with_one(number, **{name: usual})
+        for text, number in numbers.items() if len(numbers) <= _FEW else ():
+            if not is_ordinary(text) or len(text) > 60:
+                short = {text: f"{case.tag} {'word ' * number}{number}"}
+                yield case.rewritten(lambda old: short.get(old, old))  # noqa: B023
+
+    def _record(self, shown: _Shown, shrunk_from: int) -> Reproducer:
+        played, breach = shown.played, shown.played.breaches[0]
+        sent = sum(reply.ending != "unsent" for reply in played.replies)
+        if (
+            breach.problem == problems.TIMEOUT
+            and sent > 1
+            and played.replies[-1].ending == "unsent"
+        ):
+            played = replace(played, case=replace(played.case, calls=played.case.calls[:sent]))
+        case, replies = played.case, played.replies[: len(played.case.calls)]
+        zero_ns = min(reply.start_ns for reply in replies if reply.start_ns)
+
+        def ms(ns: int) -> float:
+            return round(max(ns - zero_ns, 0) / NS_PER_MS, 2)
+
+        others = [p for p in _places(case, breach.wrong.owner) if p != (breach.call, breach.text)]
+        return Reproducer(
+            problem=breach.problem,
+            trigger=_trigger(played),
+            calls=case.rewritten(lambda t: t.encode(errors="backslashreplace").decode()).calls,
+            victim=(breach.call, breach.text),
+            owner=next(iter(others), None),
+            refused=tuple(sorted(played.refused)),
+            repeats=shown.repeats,
+            tries=shown.tries,
+            shrunk_from=shrunk_from,
+            script=write_script(self._setup(played), self._runner.target.client()),
+            spans=tuple((ms(reply.start_ns), ms(reply.end_ns), reply.ending) for reply in replies),
+        )
+
+    def _setup(self, played: PlayedCase) -> ScriptSetup:
+        runner, case, breach = self._runner, played.case, played.breaches[0]
+        reply, check = played.replies[breach.call], self._check(played)
+        vectors = [row for row in reply.rows if not isinstance(row, str)]
+        largest = max((float(np.nan_to_num(np.abs(v)).max(initial=0)) for v in vectors), default=0)
+        slack = min((breach.wrong.difference or largest) / 4, _ROUNDING * largest)
+        owed = [breach.call]
+        if reply.is_error and breach.problem != problems.STOPPED:
+            owed += [
+                number
+                for number, each in enumerate(played.replies)
+                if number not in played.refused and each.ending in ("answered", "failed")
+            ]
+        timeouts = replace(runner.timeouts, has_hung=True)
+        return ScriptSetup(
+            problem=breach.problem,
+            calls=case.calls,
+            must_not_fail=[] if reply.is_lost else owed,
+            patience_s=3 + 2 * timeouts.patience_s(case.calls, cold=case.cold),
+            tolerance=1e-5 if check == "distinct" else max(runner.judge.tolerance, slack),
+            check=check,
+            tag=case.tag,
+            words=TAG_WORDS,
+            suffix=runner.alone.suffix if all(map(is_ordinary, case.texts)) else "",
+            cold=case.cold,
+            is_url=runner.target.traits.is_url,
+        )
+
+    def _check(self, played: PlayedCase) -> Expected | str:
+        """Choose what a script compares the vectors with."""
+        runner, breach = self._runner, played.breaches[0]
+        reference, rows = runner.judge.reference, played.replies[breach.call].rows
+        if (
+            not rows
+            or isinstance(got := rows[breach.text], str)
+            or breach.problem == problems.CHANGED
+        ):
+            return "answered"
+        if breach.wrong.owner is not None and breach.wrong.difference is None:
+            return "distinct"
+        text = played.case.calls[breach.call].texts[breach.text]
+        if reference is runner.alone or breach.problem == problems.SHARED:
+            if breach.problem == "wrong_size" and len(played.case.texts) == 1:
+                return Expected(text, runner.judge.size or 0, 0, [0.0])
+            return "copy" if runner.alone.is_a_copy else "alone"
+        if reference.refusal(text) or (want := reference.vector(text)) is None:
+            return Expected(text)
+        if breach.problem == problems.MISPLACED and not runner.profile.cached:
+            return "alone"
+        worst = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
+        return Expected(text, want.size, worst, want[worst : worst + 4].tolist())
+
+
+def _places(case: Case, key: str | None) -> list[tuple[int, int]]:
+    return [
+        (number, place)
+        for number, call in enumerate(case.calls)
+        for place, text in enumerate(call.texts)
+        if input_key(text, call.function) == key
+    ]
+
+
+def _trigger(played: PlayedCase) -> Trigger:
+    """Name the rarest thing that shrinking has left in a case."""
+    case, calls, texts = played.case, played.case.calls, set(played.case.texts)
+    numbered = all(text.removeprefix(case.tag).strip().isdecimal() for text in texts)
+    company = len({call.step for call in calls}) < len(calls)
+    signs: dict[Trigger, bool] = {
+        "overwriting": any(call.overwrites for call in calls),
+        "leaving": any(call.leaves_ms is not None for call in calls),
+        "empty_call": not all(call.texts for call in calls),
+        "refused_text": bool(played.refused),
+        "silence": any(call.after_ms > 200 and call.step for call in calls),
+        "other_function": len({call.function for call in calls}) > 1,
+        "first_calls": case.cold and company and not any(call.step for call in calls[:-1]),
+        "other_call": played.breaches[0].problem == problems.CHANGED,
+        "large_call": any(len(call.texts) > 4 for call in calls),
+        "repeated_text": len(texts) < len(case.texts),
+        "similar_texts": case.topic == "similar_texts" and not numbered and len(texts) > 1,
+        "unusual_text": not all(map(is_ordinary, texts - {FIRST_TEXT})),
+        "company": company,
+        "several_texts": any(len(call.texts) > 1 for call in calls),
+    }
+    plain: Trigger = "other_call" if len(calls) > 1 else "lone_call"
+    return next((trigger for trigger, seen in signs.items() if seen), plain)
 
 
 def _without_parts(items: Sequence[T]) -> Iterator[list[T]]:
-    """Less a half, then less a quarter, and so on. A long list loses only its end."""
-    size = len(items) // 2 or len(items) - 1
+    """Yield it less a half, then less a quarter, and so on. A long list loses only its ends."""
+    size = len(items) // 2
     while size:
         starts = range(0, len(items), size)
-        for start in (len(items) - size, *(starts if len(items) <= _FEW_TEXTS else ())):
+        for start in (len(items) - size, *(starts if len(starts) <= _FEW else (0,))):
             yield [*items[:start], *items[start + size :]]
         size //= 2
 
 
 def _tidy(calls: Sequence[Call]) -> tuple[Call, ...]:
-    steps = list(dict.fromkeys(call.step for call in calls))
-    return tuple(structs.replace(call, step=steps.index(call.step)) for call in calls)
+    steps = {step: n for n, step in enumerate(dict.fromkeys(call.step for call in calls))}
+    return tuple(structs.replace(call, step=steps[call.step]) for call in calls)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import hashlib
+import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -22,13 +23,8 @@ from harness.scheduling.request import NOT_TEXT, Arrival, Outcome
 from harness.scheduling.trial import Trial
 from harness.system.errors import InputError
 from harness.system.messages import unheard
-from harness.tools.blackbox.alone import SoloReference
-from harness.tools.blackbox.contract import Contract
 from harness.tools.blackbox.function import Function, FunctionTarget, name_of
-from harness.tools.blackbox.greeting import GREETING, greet
 from harness.tools.blackbox.judge import BFLOAT16, FLOAT16, TOLERANCE, Judge, VectorSource, defect
-from harness.tools.blackbox.pace import Timeouts
-from harness.tools.blackbox.playing import callers_loop
 from harness.tools.blackbox.process import ProcessTarget
 from harness.tools.blackbox.protocols import (
     Api,
@@ -37,12 +33,23 @@ from harness.tools.blackbox.protocols import (
     key_from_environment,
     protocols_of,
 )
-from harness.tools.blackbox.target import MALFORMED, Reply, Target
+from harness.tools.blackbox.record import Call
+from harness.tools.blackbox.references import Contract, SoloReference
+from harness.tools.blackbox.target import (
+    FIRST_TEXT,
+    LOADING_S,
+    MALFORMED,
+    Reply,
+    Target,
+    Timeouts,
+    callers_loop,
+)
 from harness.traces.trace import Trace
 
 NO_MANIFEST = "none"
 IN_FLIGHT = "in_flight"
 _TIMEOUT_MS = 30_000
+_WANTED = "It must take a list of texts, and return a vector for each."
 _GUESS, _GUESS_SIZE = "minilm", 384
 _SAME_MODEL_COSINE = 0.9
 """Quantisation leaves 0.98 or more. Another model of the same size gives far less."""
@@ -72,8 +79,8 @@ def admit_unseen(trace: Trace) -> TokenisedTrace:
 class Subject:
     info: PolicyInfo
     target: Target
-    greeting: Reply
-    pace: Timeouts
+    first_reply: Reply
+    timeouts: Timeouts
     alone: SoloReference
     judge: Judge
 
@@ -166,8 +173,8 @@ def servers(options: Options, note: Callable[[str], None], *, verifying: bool = 
             break
     subjects = []
     for url, label, server in zip(urls, labels(urls), reached, strict=True):
-        route, pace = server.target.route, Timeouts(timeout_ms / 1000)
-        alone = SoloReference(server.target, "the server's own answers", pace.patience_s, unheard)
+        route, timeouts = server.target.route, Timeouts(timeout_ms / 1000)
+        alone = SoloReference(server.target, "the server's own answers", timeouts, unheard)
         judge = _judge(options, contract or alone, alone, FLOAT16)
         # The client's settings are stored, so that a resumed run cannot change them.
         settings = {
@@ -177,7 +184,7 @@ def servers(options: Options, note: Callable[[str], None], *, verifying: bool = 
             "tolerance": f"{judge.tolerance:g}",
         }
         info = PolicyInfo(spec=url, label=label, settings=settings)
-        subjects.append(Subject(info, server.target, server.greeting, pace, alone, judge))
+        subjects.append(Subject(info, server.target, server.first_reply, timeouts, alone, judge))
     return Subjects(subjects, contract)
 
 
@@ -185,37 +192,53 @@ def verified(
     options: Options, note: Callable[[str], None], tick: Callable[[], None], stack: ExitStack
 ) -> Subjects:
     """For `verify`. What is started for them ends with `stack`."""
-    given = [each for each in (options.function, options.reference) if each is not None]
+    given = [*options.function, *filter(None, [options.reference])]
     loop = stack.enter_context(callers_loop()) if any(map(callable, given)) else None
+    given_s = options.timeout_ms and options.timeout_ms / 1000
 
-    def opened(function: Function | str, flag: str) -> tuple[str, Target, Timeouts, Reply]:
-        target: Target
-        if isinstance(function, str):
-            name, target = function, ProcessTarget(function, flag, tick)
-        else:
-            name, target = name_of(function), FunctionTarget(function, loop)
+    def opened(
+        functions: Sequence[Function | str], flag: str
+    ) -> tuple[str, Target, Timeouts, Reply]:
+        names = [each if isinstance(each, str) else name_of(each) for each in functions]
+        objects = [each for each in functions if not isinstance(each, str)]
+        if 0 < len(objects) < len(functions):
+            raise InputError(f"{flag} mixes functions and FILE.py:NAME. Give all in one way.")
+        target = (
+            FunctionTarget(objects, options.refusal, loop)
+            if objects
+            else ProcessTarget(names, flag, tick, options.refusal)
+        )
         stack.callback(target.close)
-        pace = Timeouts(options.timeout_ms and options.timeout_ms / 1000)
-        greeting = greet(target, pace, tick)
-        _check_greeting(f"{flag} {name}", target, greeting, needed=flag == "--reference")
-        return name, target, pace, greeting
+        replies = [
+            _first_reply(f"{flag} {name}", target, number, given_s or LOADING_S, tick)
+            for number, name in enumerate(names)
+        ]
+        loading_s = sum(reply.seconds for reply in replies if not reply.is_lost)
+        return " + ".join(names), target, Timeouts(given_s, loading_s=loading_s), replies[0]
 
-    if options.function is None:
+    if not options.function:
         subjects = servers(options, note, verifying=True)
     else:
         manifest = _promised(options, NO_MANIFEST)
+        if options.function[1:] and (manifest or options.reference):
+            raise InputError(
+                "--manifest and --reference give a text one right vector, and each --function "
+                "may give it another. Leave that out, or verify each function by itself."
+            )
         contract = Contract(manifest) if manifest else None
-        name, target, pace, greeting = opened(options.function, "--function")
-        if contract and not _fits(greeting.vector, contract, guessing=False):
+        name, target, timeouts, first_reply = opened(options.function, "--function")
+        if contract and not _fits(first_reply.vector, contract, guessing=False):
             note(f"{name} does not answer as {contract.name} would. Is that its model?")
-        alone = SoloReference(target, "the function's own answers", pace.patience_s, tick)
+        alone = SoloReference(target, "the function's own answers", timeouts, tick)
         stack.callback(lambda: alone.target.close())
         judge = _judge(options, contract or alone, alone, BFLOAT16)
         info = PolicyInfo(spec=name, label=name, settings={"tolerance": f"{judge.tolerance:g}"})
-        subjects = Subjects([Subject(info, target, greeting, pace, alone, judge)], contract)
+        subjects = Subjects([Subject(info, target, first_reply, timeouts, alone, judge)], contract)
     if options.reference is not None:
-        name, target, pace, _ = opened(options.reference, "--reference")
-        reference = SoloReference(target, f"the function {name}", lambda _: pace.longest_s, tick)
+        name, target, timeouts, first_reply = opened([options.reference], "--reference")
+        if first_reply.vector is None:
+            raise InputError(f"--reference {name}: it gave no vector for one sentence. {_WANTED}")
+        reference = SoloReference(target, f"the function {name}", timeouts, tick)
         for subject in subjects.each:
             subject.judge.reference = reference
     return subjects
@@ -240,24 +263,37 @@ def _promised(options: Options, default: str) -> Manifest | None:
 
 
 def _fits(vector: Vector | None, contract: Contract, *, guessing: bool) -> bool:
-    """False if the answer to the greeting is plainly another model's."""
+    """False if the answer to the first text is plainly another model's."""
     if vector is None:
         return True
     if guessing and vector.size != _GUESS_SIZE:
         return False  # No need to download a model to see that.
-    if (want := contract.vector(GREETING)) is None:
+    if (want := contract.vector(FIRST_TEXT)) is None:
         return True
     # A zero or NaN vector is a fault for the judge to name, and not another model.
     broken = defect(vector, want.size)
     return broken != "wrong_size" and (bool(broken) or cosine(vector, want) >= _SAME_MODEL_COSINE)
 
 
-def _check_greeting(who: str, target: Target, reply: Reply, *, needed: bool) -> None:
-    """A function that is of another kind is bad input. One that hangs is a finding."""
-    wanted = "It must take a list of texts, and return a vector for each."
-    if reply.ending in ("refused", "failed"):
-        raise InputError(f"{who}: one plain sentence raised {target.last_error}. {wanted}")
-    if any(isinstance(row, str) and row == MALFORMED for row in reply.rows):
-        raise InputError(f"{who}: what it returned for one text is no list of vectors. {wanted}")
-    if needed and reply.vector is None:
-        raise InputError(f"{who}: it gave no vector for one plain sentence. {wanted}")
+def _first_reply(
+    who: str, target: Target, function: int, patience_s: float, tick: Callable[[], None]
+) -> Reply:
+    """Send one sentence. A function of another kind is bad input, and any other fault a finding."""
+
+    def is_of_another_kind(reply: Reply) -> bool:
+        malformed = any(isinstance(row, str) and row == MALFORMED for row in reply.rows)
+        return malformed or reply.ending in ("refused", "failed")
+
+    calls, until_s = [Call((FIRST_TEXT,), function=function)], time.monotonic() + patience_s
+    while (reply := target.play(calls, patience_s, tick)[0]).ending == "busy":
+        if time.monotonic() > until_s:
+            break
+        time.sleep(0.2)  # It may turn callers away while it loads.
+    cause = "what it returned for one text is no list of vectors"
+    if reply.is_error:
+        cause = f"one plain sentence raised {target.last_error}"
+    if is_of_another_kind(reply):
+        pair = Call((FIRST_TEXT, "It is."), function=function)
+        if is_of_another_kind(target.play([pair], patience_s, tick)[0]):
+            raise InputError(f"{who}: {cause}. {_WANTED}")
+    return reply

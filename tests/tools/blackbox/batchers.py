@@ -1,4 +1,4 @@
-"""Small batchers, each with one fault or none. They were written knowing the scenarios.
+"""Small batchers, each with one fault or none. They were written knowing how `verify` works.
 
 tests/zoo/ has those that were not.
 """
@@ -77,12 +77,14 @@ class RoundsInBatches(Sound):
         return rows.astype(np.float16) if len(texts) > 1 else rows
 
 
-class ShedsLoad(Sound):
-    """Its refusal has no word in it that says why."""
+class Overloaded(RuntimeError):
+    pass
 
+
+class ShedsLoad(Sound):
     def check(self, texts):
         if len(self.waiting) >= 2 or len(texts) > 32:
-            raise RuntimeError("no")
+            raise Overloaded
         super().check(texts)
 
 
@@ -104,7 +106,7 @@ class Cached(Sound):
     async def embed(self, texts):
         if new := {self.key(t): t for t in reversed(texts) if self.key(t) not in self.cache}:
             self.cache |= zip(new, await super().embed(list(new.values())), strict=True)
-        return [self.cache[self.key(text)] for text in texts]
+        return [self.cache[self.key(text)].copy() for text in texts]
 
 
 class DropsLeaversButNotTheirRows(Sound):
@@ -127,7 +129,7 @@ class LeaksASlotWhenACallerLeaves(Sound):
     async def embed(self, texts):
         self.check(texts)
         if self.open >= 200:
-            raise RuntimeError("the queue is full")
+            raise asyncio.QueueFull
         self.open += 1
         rows = await super().embed(texts)
         self.open -= 1

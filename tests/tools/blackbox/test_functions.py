@@ -1,7 +1,9 @@
 """Functions as people hand them over, and what `verify` says and stores of them."""
 
 import asyncio
+import html
 import json
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,15 +13,16 @@ import pytest
 
 import harness
 from harness.model import model
-from harness.tools.blackbox.scenarios import SCENARIOS
+from harness.tools.blackbox.cases import TOPICS
 from tests.tools.blackbox import batchers, zoo
 from tests.tools.blackbox.batchers import alone
 from tests.tools.blackbox.quick import run_script
+from tests.tools.blackbox.remote.mock_server import command  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def few_topics(only):
-    only("lone_calls", "similar_texts")
+    only("concurrent_calls", "similar_texts", cases=8)
 
 
 def swaps(texts):
@@ -54,7 +57,7 @@ def on_the_loop(texts):
 def test_any_kind_of_callable_will_do_and_no_model_is_fetched(
     only, monkeypatch, function, can_leave
 ):
-    only("lone_calls", *["cancellation"] * (not can_leave))
+    only("concurrent_calls", "cancellation", cases=3)
     monkeypatch.setattr(model, "fetch", None)
     document = harness.verify(function=function).to_dict()
     assert document["verdict"]["decision"] == "keep"
@@ -132,12 +135,13 @@ def test_a_model_whose_weights_change_with_its_process_is_judged_by_the_new_ones
         "    return [[draw.random() - 0.5 for _ in range(8)] for draw in draws]\n"
     )
     document = cli("verify", "--function", "svc.py:embed", "--json").json
+    assert document["reproducer"]["script_fails"]
     assert [each["problem"] for each in document["verifications"][0]["defects"]] == ["misplaced"]
     assert document["reproducer"]["owner"] == [0, 1]
 
 
 def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):
-    only("lone_calls")
+    only("concurrent_calls", cases=2)
 
     def other_model(texts):
         return alone([f"query: {text}" for text in texts])
@@ -145,7 +149,7 @@ def test_a_reference_function_reveals_what_a_function_hides_from_itself(only):
     assert not harness.verify(function=other_model).failed
     result = harness.verify(function=other_model, reference=alone)
     assert problems(result) == ["different"]
-    assert "EXPECTED = [" in result.to_dict()["reproducer"]["script"]
+    assert "same(part, [" in result.to_dict()["reproducer"]["script"]
 
 
 def test_a_difference_of_scale_is_named_so_and_hides_no_swap():
@@ -177,14 +181,14 @@ def test_a_seed_gives_the_same_calls_again_and_another_seed_others():
     def sent(seed):
         calls = []
         harness.verify(function=lambda texts: calls.append(texts) or alone(texts), seed=seed)
-        return {text for call in calls for text in call if "running" not in text}
+        return {text for call in calls for text in call}
 
     assert len(sent(1) & sent(1)) > 20 > len(sent(1) & sent(2))
 
 
 @pytest.mark.slow
 def test_our_own_batcher_passes(only, miniature):
-    only(*SCENARIOS)
+    only(*TOPICS)
     with harness.Batcher("continuous", miniature) as batcher:
         result = harness.verify(function=batcher.embed, manifest=miniature)
     assert not result.failed, result
@@ -204,9 +208,107 @@ def test_our_own_batcher_passes(only, miniature):
         ({"function": alone, "policy": "single"}, "does not go with --function"),
         ({"function": alone, "reference": alone, "manifest": "minilm"}, "give one of them"),
         ({"function": alone, "request": {"texts": "$texts"}}, "Add --url"),
+        ({"function": alone, "refusal": "not a name"}, "name of an exception class"),
+        ({"function": [alone, swaps], "reference": alone}, "one right vector"),
+        ({"budget_s": 5}, "Add --url or --function"),
         ({"reference": alone}, "Add --url or --function"),
     ],
 )
 def test_a_mistake_is_named(keywords, words):
     with pytest.raises(harness.HarnessError, match=words):
         harness.verify(**keywords)
+
+
+def raising(error, when=lambda texts: len(texts) > 4):
+    def embed(texts):
+        if when(texts):
+            raise error
+        return alone(texts)
+
+    return embed
+
+
+class TooMany(Exception):
+    status_code = 429
+
+
+@pytest.mark.parametrize(
+    ("error", "refusal", "is_fault"),
+    [
+        (RuntimeError("finished: the queue is full, try again"), (), True),
+        (batchers.Overloaded(), (), True),
+        (batchers.Overloaded(), "errors.Overloaded", False),
+        (batchers.Overloaded(), RuntimeError, False),
+        (queue.Full(), (), False),
+        (TooMany(), (), False),
+    ],
+)
+def test_only_its_type_or_status_excuses_an_error_on_good_texts(only, error, refusal, is_fault):
+    only("call_sizes", cases=6)
+    result = harness.verify(function=raising(error), refusal=refusal)
+    assert problems(result) == (["raised"] if is_fault else [])
+    assert (f"--refusal {type(error).__name__}" in result.verdict.sentence) == is_fault
+
+
+def test_a_named_refusal_does_not_excuse_failing_a_bad_texts_neighbours(only):
+    only("unusual_texts", cases=100)
+    result = harness.verify(function=zoo.SharesAnError, refusal=ValueError)
+    assert problems(result) == ["refused_for_a_neighbour"]
+
+
+def test_refusing_most_good_texts_is_no_fault_and_no_pass(only):
+    only("call_sizes", cases=8)
+    result = harness.verify(function=raising(queue.Full(), lambda texts: len(texts) > 1))
+    assert (result.failed, result.verdict.decision) == (False, "inconclusive")
+    assert "has not passed: it refused" in result.verdict.sentence
+    assert "refused most" in result.to_dict()["why_not_tested"]["call_sizes"]
+
+
+CACHE = """
+import hashlib
+store = {}
+def vector(text):
+    return list(hashlib.shake_128(text.encode(errors="replace")).digest(8))
+def query(texts):
+    return [list(store.setdefault(KEY("q", t), vector("q" + t))) for t in texts]
+def passage(texts):
+    return [list(store.setdefault(KEY("p", t), vector("p" + t))) for t in texts]
+"""
+
+
+@pytest.mark.parametrize(
+    ("key", "trigger"),
+    [
+        ("kind + text", None),
+        ("text", "other_function"),
+        ("kind + ascii(text.encode('ascii', 'ignore'))", "similar_texts"),
+    ],
+)
+def test_a_caches_key_must_hold_the_function_and_the_whole_text(only, tmp_path, key, trigger):
+    only("similar_texts", cases=14)
+    (tmp_path / "svc.py").write_text(f"{CACHE}KEY = lambda kind, text: {key}")
+    result = harness.verify(function=["svc.py:query", "svc.py:passage"], out="r")
+    assert result.to_dict().get("reproducer", {}).get("trigger") == trigger
+    if trigger:
+        assert "A cache is the likely cause" in result.verdict.sentence
+        assert result.to_dict()["reproducer"]["script_fails"]
+        (tmp_path / "svc.py").write_text(f"{CACHE}KEY = lambda kind, text: kind + text")
+        script = tmp_path / "r/reproducer.py"
+        script.write_text(script.read_text().replace("TOLERANCE = 3,", "TOLERANCE = 0.1,"))
+        assert run_script(script) == (0, "The fault did not show.\n")
+
+
+def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_path):
+    only("unusual_texts", cases=100)
+    case = harness.verify(function=zoo.poisoned, out="r").to_dict()["reproducer"]
+    page = (tmp_path / "r/report.html").read_text()
+    assert "broken \\ud800 text" in [text for call in case["calls"] for text in call["texts"]]
+    assert html.unescape(page.partition("<pre>")[2].partition("</pre>")[0]) == case["script"]
+    assert "r/reproducer.py" in page
+    assert 'class="chart failing-case"' in page
+
+
+def test_a_fault_of_our_own_exits_with_3(command, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("harness.tools.blackbox.verify.Search", None)
+    ran = command("verify", "--function", f"{batchers.__file__}:alone")
+    assert (ran.status, "batch-budget itself failed" in ran.err) == (3, True)
