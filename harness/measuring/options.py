@@ -63,6 +63,14 @@ def _model_name(value: Any) -> str:
     raise ValueError("it is empty, or not printable. Give the name that clients send.")
 
 
+def _exception_name(value: Any) -> str:
+    if isinstance(value, type) and issubclass(value, BaseException):
+        return value.__name__
+    if isinstance(value, str) and all(part.isidentifier() for part in value.split(".")):
+        return value.rpartition(".")[2]
+    raise ValueError("give the name of an exception class, such as Overloaded.")
+
+
 def _fault(value: Any) -> Fault:
     found = _FAULT.fullmatch(str(value))
     if found is None or (found[3] and found[1] != "stall"):
@@ -299,10 +307,18 @@ class Options:
     budget_s: float | None = option(
         None,
         POSITIVE,
-        _COMPARE,
+        f"{_COMPARE} verify",
         "Time limit for rounds without a number.",
         shown="120, or 600 with --repeats auto",
         panel=_VERDICT,
+        own={
+            "verify": {
+                "help": "How long to search a function or a URL. More time tries more cases.",
+                "shown": "30",
+                "panel": _URL,
+                "needs": "urls function",
+            }
+        },
     )
     interleave: bool = option(
         True,
@@ -345,13 +361,22 @@ class Options:
         "For a model that has no manifest, add --manifest none.",
         spelt="url",
     )
-    function: str | Callable[[list[str]], Any] | None = option(
-        None,
+    function: Sequence[str | Callable[[list[str]], Any]] = option(
+        (),
         checks.FUNCTION,
         "verify",
         "Your own batcher, in place of --policy: a function, plain or async, from a list of texts "
-        "to their vectors.",
+        "to their vectors. Repeat it for entry points that share the batcher.",
         metavar="FILE.py:NAME",
+    )
+    refusal: Sequence[str] = option(
+        (),
+        ValueCheck(_exception_name),
+        "verify",
+        "An exception class by which the function refuses good texts on purpose. Repeat it.",
+        metavar="NAME",
+        panel=_URL,
+        needs="function",
     )
     reference: str | Callable[[list[str]], Any] | None = option(
         None,
@@ -400,7 +425,7 @@ class Options:
         _REMOTE,
         "Fail a call that has no reply by then.",
         shown="30000",
-        own={"verify": {"shown": "30000; for a function, 4000 and more for large calls"}},
+        own={"verify": {"shown": "30000; for a function, 10000 or more, and 180000 at first"}},
         panel=_URL,
         needs="urls function",
     )

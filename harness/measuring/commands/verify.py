@@ -100,7 +100,7 @@ def with_pauses(
 def verify(experiment: Experiment, options: Options) -> Summary:
     """Check that each request gets its own vector."""
     trace = trace_of(options) if options.trace else None
-    if options.urls or options.function is not None:
+    if options.urls or options.function:
         return cast(
             Summary, tool_module("blackbox.verify").verify_targets(experiment, options, trace)
         )
