@@ -133,10 +133,12 @@ def compare(
     baseline: Sequence[Run],
     model_error: float = 0.0,
     figure: Objective | None = None,
+    looks: int = 1,
 ) -> Comparison:
     """On `figure`, or else the objective. A round's ratio is the geometric mean over its loads.
 
     `model_error` widens a prediction's interval, which more repeats could otherwise shrink at will.
+    A win must hold for so many `looks`, where the figure was picked after the rounds were seen.
     """
     figure = figure or Objective.parse(plan.objective)
     loads = list(zip(by_load(challenger), by_load(baseline), strict=False))
@@ -164,7 +166,7 @@ def compare(
         return replace(found, note=f"in some runs the {lands}")
     if not finite:
         return replace(found, note=f"neither has a finite {figure.words}")
-    stands, worse = standing_of(finite, challengers, plan, model_error)
+    stands, worse = standing_of(finite, challengers * looks, plan, model_error)
     found = replace(found, standing=stands, worse=worse)
     # `LEAST_SHARE` ranks a zero rightly, but the ratio that it gives is no figure to show.
     if not any(figure.of(run.metrics) for pairs in rounds for _, run in pairs):

@@ -19,6 +19,8 @@ from harness.measuring.records.result import Decision, PolicyInfo, Result
 from harness.measuring.verdict.comparison import Comparison, compare, for_a_ratio, model_error_of
 from harness.measuring.verdict.gates import MAPPING, TOLERANCE, Check, failures
 
+_LOOKS = 5
+"""A missed limit or a loss is compared because it was seen, so it needs stronger proof."""
 _TIE_BREAKS = [Objective(name) for name in ("p95", "p50", "max", "encoder-time", "padding")]
 
 
@@ -161,6 +163,6 @@ def separate(result: Result, better: Assessment, worse: Assessment) -> Compariso
     for check in sorted(worse.failures, key=lambda check: -check.gate):
         load = check.run.trial.scenario if check.run and check.gate == 4 else None
         ours, theirs = (e.runs if load is None else e.runs_at(load) for e in (better, worse))
-        found.append(compare(any_gain, ours, theirs, error, check.figure))
-    found = found or [compare(plan, better.runs, worse.runs, error, LOST)]
+        found.append(compare(any_gain, ours, theirs, error, check.figure, _LOOKS))
+    found = found or [compare(plan, better.runs, worse.runs, error, LOST, _LOOKS)]
     return min(found, key=lambda each: each.standing != "wins")
