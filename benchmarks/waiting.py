@@ -60,7 +60,7 @@ policies = ["single", "adaptive"]
 """
 SIZES = {
     "small": {"requests": 100, "played": 32, "texts": 32},
-    "large": {"requests": 30_000, "played": 300, "texts": 3000},
+    "large": {"requests": 20_000, "played": 300, "texts": 3000},
 }
 # In order, since later ones read what earlier ones wrote. A name with brackets is Python.
 EVERYTHING = {
@@ -73,7 +73,7 @@ EVERYTHING = {
     "trace show": "trace show {size}.jsonl",
     "simulate": f"simulate --trace {{size}}.jsonl {PAIR} --out {{size}}",
     "simulate --vary": "simulate --trace {size}.jsonl --policy buckets --vary load=1/2/3/4",
-    "capacity": f"capacity --trace {{size}}.jsonl {PAIR} --slo p95=100",
+    "capacity": "capacity --trace {size}.jsonl --policy adaptive --slo p95=100",
     "report": "report {size}",
     "report csv": "report {size} --format csv",
     "compare": "compare {size} {size}",

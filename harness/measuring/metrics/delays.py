@@ -150,7 +150,7 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
         for span in running_spans(trial, batch):
             rows.extend((*span, front))
             for name in {scenario.class_name[index] for index in batch.members}:
-                served[name].extend(span)
+                served[name].extend(span if span[0] < span[1] else ())
     np.frombuffer(rows, "i8,i8,i8").sort()
     starts, stops, fronts = np.asarray(rows).reshape(-1, 3).T
     mean_batch_ns = sum(batch.busy_ns for batch in trial.batches) / len(trial.batches)
@@ -159,6 +159,7 @@ def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
 
     def others_ns(since: int, until: int, chosen: NDArray[np.bool_]) -> int:
         """Of the stretch, how long some chosen batch ran."""
+        chosen = chosen & (starts < until) & (stops > since)
         begun, over = starts[chosen].clip(since, until), stops[chosen].clip(since, until)
         covered = np.maximum.accumulate(np.concatenate([[since], over]))
         return int((covered[1:] - np.maximum(begun, covered[:-1])).clip(min=0).sum())
@@ -185,21 +186,15 @@ def _longest_waits(
 ) -> list[tuple[int, int]]:
     """Stretches with a request open and none running: the longest, and any that is too long.
 
-    `served` has each running span's start and stop, in turn.
+    `served` has each running span's start and stop, in turn. `end` is overwritten.
     """
-    spans = np.asarray(served, np.int64).reshape(-1, 2)
-    spans = spans[spans[:, 0] < spans[:, 1]]
-    reach = np.maximum.accumulate(end)
+    spans, reach = np.asarray(served, np.int64).reshape(-1, 2), np.maximum.accumulate(end, out=end)
     closed = np.flatnonzero(arrival[1:] > reach[:-1])
     # It waits in the gaps between the spans in which it is served or has no request open.
     starts = np.concatenate([spans[:, 0], reach[closed], reach[-1:]])
     stops = np.concatenate([arrival[:1], spans[:, 1], arrival[closed + 1]])
     starts.sort()
     stops.sort()
-    gaps = starts > stops
-    stretches = np.column_stack([stops[gaps], starts[gaps]])
-    lengths = stretches[:, 1] - stretches[:, 0]
-    wanted = (lengths > allowed_ns) | (
-        np.arange(len(lengths)) == lengths.argmax() if len(lengths) else False
-    )
-    return [(since, until) for since, until in stretches[wanted].tolist()]
+    lengths = np.subtract(starts, stops, out=starts)
+    wanted = sorted({*np.flatnonzero(lengths > allowed_ns), lengths.argmax()})
+    return [(stops[gap], stops[gap] + lengths[gap]) for gap in wanted if lengths[gap] > 0]

@@ -35,8 +35,9 @@ from harness.system.errors import InputError
 from harness.system.messages import Tick
 
 START_UP_S = 0.8
-_UNTIMED_A_CPU = 2
+_UNTIMED_A_CPU = 3
 """Trials that are only for their vectors share the CPUs, since each also waits for arrivals."""
+_EARLY_REFERENCES = 64
 _REHEARSED_REQUESTS = 5000
 _COMPILED_SHAPES = 128
 _KEPT_CHARACTERS = 64
@@ -117,7 +118,8 @@ class ModelRunner(LocalRunner):
             for entry, store in zip(entries, stores, strict=True)
         ]
         if not (in_turns and self._needs_wall(policies)):
-            played = (interleave if in_turns else side_by_side)(setups, tick)
+            meanwhile = partial(self._start_references, policies, setups)
+            played = interleave(setups, tick) if in_turns else side_by_side(setups, tick, meanwhile)
             each = zip(entries, setups, played, stores, strict=True)
             trials = [
                 self._checked(*entry, setup.rows, trial, store, tick)
@@ -127,6 +129,14 @@ class ModelRunner(LocalRunner):
             if not (in_turns and self._needs_wall(policies)):
                 return trials
         return [self.in_real_time(*entry, tick) for entry in entries]
+
+    def _start_references(self, policies: Sequence[PolicyInfo], setups: list[TrialSetup]) -> None:
+        """Make the first one-by-one vectors, so that the check does not wait for them later."""
+        for policy, setup in zip(policies, setups, strict=True):
+            engine = self.lineup.contender(policy.spec).engine
+            for _, layout in () if engine.foreign else setup.workers.warmups:
+                for row in filter(None, setup.rows[:_EARLY_REFERENCES]):
+                    self.reference(engine).vector(row, layout.kind == "packed")
 
     def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
         """Turns would not do either: what an engine waits for goes on during the others'."""

@@ -6,7 +6,7 @@ all meet the same requests on the same CPUs at nearly the same moment.
 
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -68,10 +68,13 @@ def replay(setup: TrialSetup, tick: Tick) -> Trial:
         return process.trial
 
 
-def side_by_side(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
+def side_by_side(
+    setups: Sequence[TrialSetup], tick: Tick, while_loading: Callable[[], None]
+) -> list[Trial]:
     """In real time and all at once, for trials whose timing does not matter."""
     with ExitStack() as stack:
         processes = [_TrialProcess(setup, stack, tick) for setup in setups]
+        while_loading()
         for process in processes:
             process.watch()
             process.meter = HealthMeter(None, process.memory.workers)

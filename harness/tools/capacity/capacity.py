@@ -27,7 +27,7 @@ from harness.system.messages import Tick, counted
 from harness.tools.capacity.record import CAPACITY, Capacity, LoadPoint, PolicyCapacity
 from harness.tools.predict.replica import ReplicaSimulator
 from harness.tools.predict.replica_cost import whole_replica
-from harness.tools.predict.simulate import simulator
+from harness.tools.predict.simulate import simulator, with_enough_rounds
 from harness.traces.trace import Trace, part
 
 SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -36,6 +36,8 @@ PREDICTED_PRECISION = 1.01
 STEP = 1.16
 MEASURED_PRECISION = 1.08
 _MOST_CLASSES = 8
+_ENOUGH_REQUESTS = 15_000
+"""A run of so many meets all the recorded noise many times, so another seed adds little."""
 _SAMPLED = 5000
 _LEAST = 100
 
@@ -138,9 +140,11 @@ def find_capacity(
             f"--slo sets no latency limit for any class of trace {trace.name}. "
             f"Add one for: {', '.join(sorted(classes)[:_MOST_CLASSES])}."
         )
+    is_long = len(trace.requests) > _ENOUGH_REQUESTS
+    predicting = with_enough_rounds(experiment, 1) if is_long else plan
     found: list[PolicyCapacity] = []
     for policy in range(len(plan.policies)):
-        found.append(predict_capacity(plan, runner, tokenised, policy))
+        found.append(predict_capacity(predicting, runner, tokenised, policy))
         experiment.observer.advance(len(found) * (not options.measure), len(specs), "predicting")
     if options.measure:
         result.basis = "measured"
@@ -150,7 +154,10 @@ def find_capacity(
         )
         real = measuring(runner, plan)
         alone = Simulator(runner.lineup)  # A replay has no front process.
-        rows = [predict_capacity(plan, alone, tokenised, row.policy, ranged=False) for row in found]
+        rows = [
+            predict_capacity(predicting, alone, tokenised, row.policy, ranged=False)
+            for row in found
+        ]
         searches = [MeasuredSearch(plan, real, trace, row, options.replay_s) for row in rows]
         while going := [search for search in searches if search.next_load()]:
             steps = sum(len(search.points) for search in searches)

@@ -51,12 +51,19 @@ def simulate(experiment: Experiment, options: Options) -> Summary:
         return cast(
             Summary, tool_module("sweep.run").sweep(experiment, options, trace, make_runner)
         )
-    if not flag_values(experiment.command, "--repeats"):
-        least = LEAST_ROUNDS if specs[1:] else 1
-        rounds = min(max(_ENOUGH_REQUESTS // len(trace.requests), least), _SEEDS)
-        experiment = dataclasses.replace(experiment, plan=replace(experiment.plan, repeats=rounds))
+    least = LEAST_ROUNDS if specs[1:] else 1
+    plan = with_enough_rounds(experiment, max(_ENOUGH_REQUESTS // len(trace.requests), least))
+    experiment = dataclasses.replace(experiment, plan=plan)
     runner = simulator(experiment, options)
     return simulate_on(experiment, runner, specs, trace, options.load, options.validate)
+
+
+def with_enough_rounds(experiment: Experiment, enough: int) -> Plan:
+    """Its plan with no more rounds than are enough, unless the user asked for them."""
+    plan = experiment.plan
+    if flag_values(experiment.command, "--repeats") or plan.repeats is None:
+        return plan
+    return replace(plan, repeats=min(plan.repeats, enough))
 
 
 def simulator(experiment: Experiment, options: Options) -> Simulator:

@@ -215,7 +215,7 @@ class Sizer:
             top = capacity_per_s(runner.changed(runner.cpus, scale), sample, info, plan.conditions)
             lasting = min(_highest(partial(simulated, sample, scale=scale), edge) or edge, top)
         rate = None
-        if scale or any(each.held for each in offers):
+        if any(each.held or each.rate_per_s <= edge * _AGREEMENT for each in offers):
             correction = lasting / edge / (1 - min(clients_share(), 0.5))
             rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction)
         # One slow spell must not set the figures.
