@@ -14,7 +14,7 @@ def test_every_policy_passes_on_both_sides_of_each_bound(cli, tmp_path, is_real,
     if not is_real:
         request.getfixturevalue("quick_model")
     ran = cli("verify", "--json", "--out", "out")
-    assert (ran.status, len(equalities(ran))) == (0, 8)
+    assert (ran.status, len(equalities(ran))) == (0, 9)
     assert all(
         e["passed"] and e["compared"] > 25 and not e["hidden_swaps"]
         for e in equalities(ran).values()

@@ -91,8 +91,9 @@ class Rounds:
             if not (policies := self._contenders(round_)):
                 break
             left = [s for s in self._slots(round_, policies) if (round_, *s) not in self._done]
-            for group in self._groups(left):
-                self._run_group(round_, group)
+            for scenario in dict.fromkeys(scenario for scenario, _ in left):
+                for group in self._groups([p for s, p in left if s == scenario]):
+                    self._run_group(round_, scenario, group)
         return conclude(result, self._save, self._runs)
 
     def _contenders(self, round_: int) -> list[int]:
@@ -138,24 +139,20 @@ class Rounds:
                 random.Random(f"{self._plan.seed} {round_} {number}").shuffle(order)
                 yield from ((number, policy) for policy in order)
 
-    def _groups(self, slots: list[Slot]) -> Iterator[list[Slot]]:
+    def _groups(self, policies: list[int]) -> list[list[int]]:
         """Those that run together. In turns, a challenger meets the baseline of its own group."""
         room = self._runner.room(self._plan)
         if not self._runner.interleave:
-            yield from (slots[start : start + room] for start in range(0, len(slots), room))
-            return
-        for scenario in dict.fromkeys(scenario for scenario, _ in slots):
-            own, baseline = [slot for slot in slots if slot[0] == scenario], (scenario, 0)
-            others, size = [slot for slot in own if slot != baseline], max(room - 1, 1)
-            if len(own if baseline in own else self._everyone) <= room:
-                yield own
-            else:
-                yield from ([baseline, *others[n : n + size]] for n in range(0, len(others), size))
+            return [policies[start : start + room] for start in range(0, len(policies), room)]
+        if len(policies if 0 in policies else self._everyone) <= room:
+            return [policies]
+        others, size = [policy for policy in policies if policy], max(room - 1, 1)
+        return [[0, *others[start : start + size]] for start in range(0, len(others), size)]
 
-    def _run_group(self, round_: int, slots: list[Slot]) -> None:
+    def _run_group(self, round_: int, scenario: int, policies: list[int]) -> None:
         result, plan, runner = self._result, self._plan, self._runner
         started_s, before_s = time.monotonic(), self._spent_s()
-        expected_s = sum(self._seconds[slot] for slot in slots)
+        expected_s = sum(self._seconds[scenario, policy] for policy in policies)
         total_s = max(before_s + max(self._left_s(), expected_s), 1e-9)
 
         def tick(awaited: str = "", share: float | None = None, /) -> None:
@@ -165,15 +162,13 @@ class Rounds:
             self._shown = max(self._shown, done_s / total_s)
             self._observer.advance(self._shown, 1, f"round {round_ + 1}: {awaited}" * bool(awaited))
 
-        entries = [(self._workloads[scenario], plan.policies[policy]) for scenario, policy in slots]
+        entries = [(self._workloads[scenario], plan.policies[policy]) for policy in policies]
         trials = run_trials(runner, entries, plan.seed * 1000 + round_, tick)
-        baseline = slots[0][0], 0
-        earlier = [
-            t for t in result.trials if (t.round, t.scenario, t.policy) == (round_, *baseline)
-        ]
-        group = len(earlier) if runner.interleave and baseline in slots else 0
+        group = (runner.interleave and 0 in policies) * sum(
+            (t.round, t.scenario, t.policy) == (round_, scenario, 0) for t in result.trials
+        )
         each_s = (time.monotonic() - started_s) / len(trials)
-        for (scenario, policy), trial in zip(slots, trials, strict=True):
+        for policy, trial in zip(policies, trials, strict=True):
             trial.scenario, trial.policy, trial.round, trial.group = scenario, policy, round_, group
             trial.wall_s = self._seconds[scenario, policy] = each_s
             self._done.add((round_, scenario, policy))

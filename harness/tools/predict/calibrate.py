@@ -354,15 +354,19 @@ def _time_passes(
 
 
 def standard_error(timings: Sequence[Timed]) -> float:
-    """Estimate the fit's error as a share: half the gap between the odd and even passes' fits."""
+    """Estimate the fit's error as a share: half the gap between the odd and even passes' fits.
+
+    A gap that all shapes share is the machine's drift, which a few more seconds would not settle.
+    """
     halves = [_usual_ns([t for t in timings if t.grid_pass % 2 == half]) for half in (0, 1)]
     odd, even = map(_curves, halves)
-    ratios = (
+    ratios = [
         predict_ns(odd[shape.layout.kind], shape.widths)
         / predict_ns(even[shape.layout.kind], shape.widths)
         for shape in halves[0]
-    )
-    return median(abs(ratio - 1) for ratio in ratios) / 2
+    ]
+    drift = median(ratios)
+    return median(abs(ratio / drift - 1) for ratio in ratios) / 2
 
 
 def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape, float | None]]:

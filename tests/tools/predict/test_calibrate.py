@@ -15,7 +15,10 @@ from tests.support import cost_model
 
 
 class Timer:
-    """Each shape takes what the sample model says, times its pass's entry in `speeds`."""
+    """Each shape takes what the sample model says, times its pass's entry in `speeds`.
+
+    An entry may be a function of the shape's positions.
+    """
 
     cpus = ()
 
@@ -32,6 +35,7 @@ class Timer:
 
     def time(self, shape, job=None, grid_pass=0, idle_ms=0):
         speed = self._speeds[min(grid_pass, len(self._speeds) - 1)]
+        speed = speed(sum(shape.widths)) if callable(speed) else speed
         busy_ns = round(speed * batch_ns(self._model, shape.widths, shape.layout))
         self.passes, self._now_ns = grid_pass + 1, self._now_ns + 1_000_000
         return calibrate.Timed(shape, grid_pass, idle_ms, busy_ns, busy_ns)
@@ -57,7 +61,8 @@ def machine(quick_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("speeds", "seconds", "passes"), [((1, 1.01), None, 2), ((1.05, 1), None, 3), ((1,), 0.6, 5)]
+    ("speeds", "seconds", "passes"),
+    [((1, 1.1), None, 2), ((lambda n: n**0.04, 1), None, 3), ((1,), 0.6, 5)],
 )
 def test_passes_go_on_until_the_fit_has_settled_or_for_the_time_given(
     machine, speeds, seconds, passes
