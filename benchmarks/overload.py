@@ -7,6 +7,9 @@ Starts its own server on loopback and finds its capacity on XQuAD's questions an
 the capacity), overload, and calm again with no pause. In the overload, some clients disconnect and
 some send a bad call. Every vector is compared with the one-by-one vector of its own text from the
 stock graph. Exits 1 if any caller got anything else than that vector or the refusal that was due.
+
+`--case deadlines` offers passages at twice the capacity, with deadlines of 500 ms, to each of our
+three policies. `--case long` offers them with no deadline, beside 20 questions a second.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,6 +46,8 @@ BAD_CALLS = {
     "400 overlong": json.dumps({"input": ["fine", "word " * 400]}).encode(),
     "413 too_many_inputs": json.dumps({"input": [""] * 2049}).encode(),
 }
+DEADLINE_MS, QUESTIONS_PER_S = 500, 20
+SLO = "short:p95=100,medium:p95=1000,long:p95=1000"
 SOUND = {"own vector", "disconnected", "429 queue_full", *BAD_CALLS}
 
 
@@ -60,19 +66,21 @@ class Phase:
 
 
 class Clients:
-    def __init__(self, session, url, texts, tolerance):
+    def __init__(self, session, url, texts, tolerance, passages=0.2, **keys):
+        """`keys` go into each call's body."""
+        self.passages, self.keys = passages, {"encoding_format": "base64", **keys}
         self.session, self.url, self.texts, self.tolerance = session, url, texts, tolerance
         self.draw = random.Random(0)
 
     async def call(self, phase, due_s, origin_s, unruly=False):
         draw = self.draw
-        text, expected = draw.choice(self.texts[draw.random() < 0.2])
-        due, body = "own vector", json.dumps({"input": text, "encoding_format": "base64"}).encode()
+        text, expected = draw.choice(self.texts[draw.random() < self.passages])
+        due, body = "own vector", json.dumps({"input": text, **self.keys}).encode()
         if unruly and draw.random() < BAD:
             due, body = draw.choice(list(BAD_CALLS.items()))
         leaves = unruly and draw.random() < DISCONNECTING
         try:
-            async with asyncio.timeout(draw.uniform(0, 1) if leaves else 30):
+            async with asyncio.timeout(draw.uniform(0, 1) if leaves else 60):
                 async with self.session.post(self.url, data=body) as reply:
                     answer = json.loads(await reply.read())
         except (TimeoutError, aiohttp.ClientError) as error:
@@ -177,6 +185,41 @@ async def measure(url, server, texts, tolerance, seconds) -> dict:
     }
 
 
+async def twice_the_capacity(url, texts, tolerance, seconds, case) -> dict:
+    """Capacity is for passages. What ends in the first second, or in the drain, is left out."""
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        given = session, url, texts, tolerance
+        capacity = await Clients(*given, passages=1).capacity()
+        keys = {"deadline_ms": DEADLINE_MS} if case == "deadlines" else {}
+        async with asyncio.TaskGroup() as calls:
+            offers = [Clients(*given, passages=1, **keys).offer(calls, 2 * capacity, seconds)]
+            if case == "long":
+                offers.append(Clients(*given, passages=0).offer(calls, QUESTIONS_PER_S, seconds))
+            phases = dict(
+                zip(("passages", "questions"), await asyncio.gather(*offers), strict=False)
+            )
+    delivered = sum(1 < sum(times) <= seconds for times in phases["passages"].served)
+    endings = {ending for phase in phases.values() for ending in phase.endings}
+    return {
+        "capacity_per_s": round(capacity, 1),
+        "passages_delivered_share": round(delivered / (seconds - 1) / capacity, 3),
+        **{name: dict(phase.endings) | phase.summary() for name, phase in phases.items()},
+        "sound": endings <= {*SOUND, "504 expired, for own vector"},
+    }
+
+
+@contextmanager
+def serving(flags):
+    command = [sys.executable, "-m", "harness", "serve", *flags.split(), "--port", "0"]
+    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not (ready := server.stdout.readline().split()):
+                sys.exit("error: the server did not start.")
+            yield ready[-1], server
+        finally:
+            server.terminate()
+
+
 def texts_with_vectors(xquad: Path, manifest) -> list[list[tuple[str, np.ndarray]]]:
     """Questions, and the passages that fit."""
     found, tokenizer, reference = (
@@ -197,21 +240,27 @@ def texts_with_vectors(xquad: Path, manifest) -> list[list[tuple[str, np.ndarray
 def main() -> None:
     parser = argparse.ArgumentParser(description="Overload a server of its own, on loopback.")
     parser.add_argument("xquad", type=Path, help="xquad.en.json, from google-deepmind/xquad")
-    parser.add_argument("--policy", default="adaptive")
-    parser.add_argument("--seconds", type=int, default=60, choices=range(1, 121), metavar="1..120")
+    parser.add_argument("--case", choices=("recovery", "deadlines", "long"), default="recovery")
+    parser.add_argument("--policy", default="adaptive", help="for the case of recovery")
+    parser.add_argument("--seconds", type=int, default=60, choices=range(2, 121), metavar="2..120")
     parser.add_argument("--out", type=Path, help="also write the result here")
     args = parser.parse_args()
     manifest = load_manifest("minilm")
     texts = texts_with_vectors(args.xquad, manifest)
-    command = [sys.executable, "-m", "harness", "serve", "--policy", args.policy, "--port", "0"]
-    with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not (ready := server.stdout.readline().split()):
-                sys.exit("error: the server did not start.")
-            found = asyncio.run(measure(ready[-1], server, texts, manifest.tolerance, args.seconds))
-        finally:
-            server.terminate()
-    setting = {"format": 1, "cpu": cpu_name(), "cpus": available_cpus(), "policy": args.policy}
+    given = texts, manifest.tolerance, args.seconds
+    if args.case == "recovery":
+        with serving(f"--policy {args.policy}") as (url, server):
+            found = {"policy": args.policy} | asyncio.run(measure(url, server, *given))
+    else:
+        ours = [f"--policy {name}" for name in ("adaptive", "continuous", "deadline")]
+        found = {}
+        for flags in ours if args.case == "deadlines" else ["", f"--slo {SLO}"]:
+            with serving(flags) as (url, _):
+                found[f"serve {flags}".strip()] = asyncio.run(
+                    twice_the_capacity(url, *given, args.case)
+                )
+        found["sound"] = all(each["sound"] for each in found.values())
+    setting = {"format": 1, "cpu": cpu_name(), "cpus": available_cpus()}
     document = json.dumps(setting | found, indent=1)
     print(document)
     if args.out:

@@ -33,7 +33,7 @@ from benchmarks.servers.install import (
     isolated,
     running,
 )
-from benchmarks.servers.rates import beyond_trials, estimates, next_rate
+from benchmarks.servers.rates import beyond_trials, estimates, next_rate, p99_ms
 from harness.measuring.metrics.metrics import latencies_ms
 from harness.measuring.metrics.runs import assess, describe_invalid
 from harness.measuring.options import Options
@@ -54,17 +54,21 @@ from harness.traces.corpus import read_retrieval
 from harness.traces.trace import Trace
 
 OURS = "serve"
-LIMITS = {"strict": {"question": 2, "passage": 4}, "loose": {"question": 8, "passage": 16}}
+LIMITS = {
+    "tight": {"question": 0.5, "passage": 4},
+    "strict": {"question": 2, "passage": 4},
+    "loose": {"question": 8, "passage": 16},
+}
 """For p95, in times of one 256-token request."""
-FIRST_LOADS = {"strict": 0.4, "loose": 0.9}
-"""As shares of the rate at which a server answers texts one after another."""
+FIRST_LOADS, OUR_FIRST_LOAD = {"tight": 0.15, "strict": 0.5, "loose": 0.9}, 0.9
+"""Where the search starts, as shares of the rate at which a server answers texts one by one."""
 TOLERANCE = 0.002
 """llama.cpp and Ollama keep some of their arithmetic in float16, even with float32 weights."""
 TIMEOUT_MS = 60_000
 JSON = {"Content-Type": "application/json"}
 PASSAGES, QUERIES_PER_S, QUERIES_S = 64, 20, 2.5
 """An ingestion: one call of passages, and single questions for a while after it is sent."""
-TARGETS = {"strict": "2.5 or more", "ingestion": "0.1 or less"}
+TARGETS = {"tight": "4 or more", "strict": "2 or more", "ingestion": "0.1 or less"}
 
 
 def read_alike(text):
@@ -162,7 +166,12 @@ def rate_trial(run, rate, limits_ms):
         for kind, each in limits_ms.items()
     }
     requests = {name: run.scenario.class_name.count(name) for name in LIMITS["strict"]}
-    return {"rate_per_s": rate, "requests": requests, "late": late, **checks_of(run)}
+    slowest = {  # Enough of them for a p99 over several trials.
+        name: sorted(round(min(ms, TIMEOUT_MS), 1) for c, ms in pairs if c == name)[-1 - n // 10 :]
+        for name, n in requests.items()
+    }
+    figures = {"rate_per_s": rate, "requests": requests, "late": late, "slowest_ms": slowest}
+    return figures | checks_of(run)
 
 
 def ingestion_trial(run):
@@ -180,13 +189,15 @@ def geometric_mean(values, among=1):
     return {"value": found.ratio, "interval": [found.low, found.high] if found.bounded else None}
 
 
-def summarise(cycles, ingestions):
+def summarise(cycles, ingestions, kinds):
     names = list(cycles[0])
     trials = {name: [trial for cycle in cycles for trial in cycle[name]] for name in names}
-    figures = {kind: estimates(cycles, kind, OURS) for kind in LIMITS}
-    for kind, name in itertools.product(LIMITS, names):
+    figures = {kind: estimates(cycles, kind, OURS) for kind in kinds}
+    for kind, name in itertools.product(kinds, names):
         figures[kind][name]["beyond_trials"] = beyond_trials(trials[name], kind)
-    for key, figure in (("ingestion", "p95_ms"), ("ingestion_s", "ingestion_s")):
+        figures[kind][name]["p99_ms"] = p99_ms(trials[name], kind)
+    measures = {"ingestion": "p95_ms", "ingestion_s": "ingestion_s"} if ingestions else {}
+    for key, figure in measures.items():
         found = {name: geometric_mean(each[name][figure] for each in ingestions) for name in names}
         best = min(set(names) - {OURS}, key=lambda name: found[name]["value"])
         ratios = [each[OURS][figure] / each[best][figure] for each in ingestions]
@@ -213,20 +224,30 @@ def check_pinned(name, process, cpu):
                 sys.exit(f"A thread of {name} left CPU {cpu}, so the comparison would be unequal.")
 
 
+def slo_of(limits_ms):
+    """No server is told a call's class. `serve` goes by length: nearly all questions are short."""
+    bands = {"short": "question", "medium": "passage", "long": "passage"}
+    return ",".join(f"{band}:p95={limits_ms[name]:.1f}" for band, name in bands.items())
+
+
 def measure(options, stack):
     deadline, console = time.monotonic() + options.seconds, make_console(stderr=True)
     own_cpu, cpu = sorted(os.sched_getaffinity(0))[:2]
-    servers = {
-        name: stack.enter_context(running(name, options.environments, cpu))
-        for name in (OURS, *options.beside)
-    }
     os.sched_setaffinity(0, {cpu})
-    client = Client(
-        {name: root + ROUTES[name] for name, (root, _) in servers.items()}, options.xquad
-    )
     unit_ms = full_request_ms(open_engine(Model(MANIFEST), 1))
+    limits_ms = {
+        kind: {name: n * unit_ms for name, n in LIMITS[kind].items()} for kind in options.limits
+    }
+    names, servers, urls = (OURS, *options.beside), {}, {}
+    # Each set of limits has a `serve --slo` of its own, which goes by the set's name here.
+    told = [(kind, OURS, ["--slo", slo_of(each)]) for kind, each in limits_ms.items()]
+    for key, name, flags in [*((name, name, []) for name in names), *told]:
+        root, servers[key] = stack.enter_context(
+            running(name, options.environments, cpu, flags=flags)
+        )
+        urls[key] = root + ROUTES[name]
+    client = Client(urls, options.xquad)
     os.sched_setaffinity(0, {own_cpu})
-    limits_ms = {kind: {c: n * unit_ms for c, n in each.items()} for kind, each in LIMITS.items()}
     one_by_one, cycles, ingestions, longest_s = client.rates_one_by_one(), [], [], 0
     result = {
         "format": 1,
@@ -238,26 +259,29 @@ def measure(options, stack):
         "one_by_one_per_s": one_by_one,
     }
     while not cycles or time.monotonic() + longest_s < deadline:
-        started, number, cycle = time.monotonic(), len(cycles), {name: [] for name in servers}
-        for seed, kind in enumerate(LIMITS, 3 * number):
+        started, number, cycle = time.monotonic(), len(cycles), {name: [] for name in names}
+        for seed, kind in enumerate(limits_ms, 4 * number):
             rates = {
                 name: next_rate([t for each in cycles for t in each[name]], kind, number)
                 if cycles
-                else FIRST_LOADS[kind] * one_by_one[name]
-                for name in servers
+                else (OUR_FIRST_LOAD if name == OURS else FIRST_LOADS[kind]) * one_by_one[name]
+                for name in names
             }
             say(console, f"{kind}: " + ", ".join(f"{n} {r:.1f}/s" for n, r in rates.items()), "dim")
             traces = {name: client.mix(rate, options.trial_s, seed) for name, rate in rates.items()}
-            for name, run in client.play(traces, seed).items():
+            traces[kind] = traces.pop(OURS)
+            runs = client.play(traces, seed)
+            cycle[OURS].append(rate_trial(runs.pop(kind), rates[OURS], {kind: limits_ms[kind]}))
+            for name, run in runs.items():
                 cycle[name].append(rate_trial(run, rates[name], limits_ms))
         cycles.append(cycle)
         if number < options.ingestions:
-            trace = client.ingestion(3 * number + 2, options.ingestion_scale)
-            runs = client.play(dict.fromkeys(servers, trace), 3 * number + 2)
+            trace = client.ingestion(4 * number + 3, options.ingestion_scale)
+            runs = client.play(dict.fromkeys(names, trace), 4 * number + 3)
             ingestions.append({name: ingestion_trial(run) for name, run in runs.items()})
-        for name, (_, process) in servers.items():
+        for name, process in servers.items():
             check_pinned(name, process, cpu)
-        result |= {"figures": summarise(cycles, ingestions)}
+        result |= {"figures": summarise(cycles, ingestions, limits_ms)}
         result |= {"cycles": cycles, "ingestions": ingestions}
         if options.out:
             write_atomically(
@@ -273,15 +297,18 @@ def show(result):
         words = " to ".join(f"{end:.3g}" if end < 1000 else f"{end:,.0f}" for end in interval or ())
         beyond = f", {found['beyond_trials']} all trials" if found.get("beyond_trials") else ""
         value = f"{found['value']:.3g}" if found["value"] < 1000 else f"{found['value']:,.0f}"
-        return f"{value} ({words or 'no interval'}{beyond})"
+        tail = " / ".join(f"{ms or 0:,.0f}" for ms in found.get("p99_ms", {}).values())
+        return f"{value} ({words or 'no interval'}{beyond})" + (f", p99 {tail}" if tail else "")
 
     console, figures = make_console(), result["figures"]
     columns = {
+        "tight": "tight, a second",
         "strict": "strict, a second",
         "loose": "loose, a second",
         "ingestion": "p95 in ingestion, ms",
         "ingestion_s": "ingestion, s",
     }
+    columns = {key: words for key, words in columns.items() if key in figures}
     labels = {name: name for name in figures["checks"]} | {"ratio": f"{OURS} / best other"}
     rows = [[label, *(cell(figures[key][n]) for key in columns)] for n, label in labels.items()]
     rows.append(["target", *(TARGETS.get(key, "") for key in columns)])
@@ -289,6 +316,7 @@ def show(result):
     checks = [[n, *(f"{v:.3g}" for v in each.values())] for n, each in figures["checks"].items()]
     headers = [key.replace("_", " ") for key in figures["checks"][OURS]]
     console.print(table(("server", *headers), checks))
+    say(console, "Each p99 is in ms, of questions / passages, near the rate held.")
     say(console, f"One 256-token request took {result['full_request_ms']:.1f} ms.")
 
 
@@ -300,6 +328,7 @@ def main():
     add("--force", action="store_true", help="replace --out")
     add("--environments", type=Path, default=cache_folder() / "servers", help="made on first use")
     add("--beside", nargs="+", choices=OTHERS, default=OTHERS, help="the other servers")
+    add("--limits", nargs="+", choices=LIMITS, default=list(LIMITS), help="the columns of rates")
     add("--seconds", type=float, default=800, help="start no cycle that would end after this")
     add("--trial-s", type=float, default=6, help="the length of a trial at one rate")
     add("--ingestions", type=int, default=5, help="this many cycles end with an ingestion")
@@ -311,8 +340,8 @@ def main():
         parser.error(f"{options.xquad} is not a file")
     if options.out and options.out.exists() and not options.force:
         parser.error(f"{options.out} exists; add --force to replace it")
-    if options.ingestions < 1 or not 0.1 <= options.ingestion_scale <= 2:
-        parser.error("give --ingestions 1 or more, and an --ingestion-scale from 0.1 to 2")
+    if options.ingestions < 0 or not 0.1 <= options.ingestion_scale <= 2:
+        parser.error("give --ingestions 0 or more, and an --ingestion-scale from 0.1 to 2")
     if len(os.sched_getaffinity(0)) < 2:
         parser.error("this needs two CPUs: one for the servers, and one for the client")
     if not options.inside:

@@ -98,7 +98,7 @@ def isolated():
 
 
 @contextmanager
-def running(name, folder, cpu=None, settings=None):
+def running(name, folder, cpu=None, settings=None, flags=()):
     """Yields the server's root URL and its process, once it has given a vector."""
     if not isolated():
         sys.exit(f"This network namespace has more than loopback, so {name} is not started.")
@@ -115,7 +115,7 @@ def running(name, folder, cpu=None, settings=None):
             # Its ONNX engine finds a local model's file only if that is the current folder.
             place, env = folder / "model", env | {"INFINITY_HOME": scratch, "HF_HUB_CACHE": scratch}
         pin = [] if cpu is None else ["taskset", "--cpu-list", str(cpu)]
-        words = [*pin, *_command(name, folder, port)]
+        words = [*pin, *_command(name, folder, port), *flags]
         process = subprocess.Popen(
             words, cwd=place, env=env, stdout=log, stderr=log, start_new_session=True
         )

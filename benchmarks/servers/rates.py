@@ -1,6 +1,7 @@
 """The statistic of benchmarks/servers: the rate at which 5% of a class's requests are late.
 
 A trial is a dict with `rate_per_s` and, by class, `requests`; and by limits and class, `late`.
+It counts only for the limits that it has there.
 """
 
 import math
@@ -20,7 +21,24 @@ RESAMPLES = 500
 
 def rate_held(trials, kind):
     """The lower of the classes' rates. It is never above the highest rate that was tried."""
+    trials = _under(trials, kind)
     return min(_crossing(trials, kind, name) for name in trials[0]["requests"])
+
+
+def p99_ms(trials, kind):
+    """By class, over the three trials that are nearest to the rate held."""
+    held = rate_held(trials, kind)
+    near = sorted(_under(trials, kind), key=lambda t: abs(math.log(t["rate_per_s"] / held)))[:3]
+    found = {}
+    for name in trials[0]["requests"]:
+        slowest = sorted((ms for t in near for ms in t["slowest_ms"][name]), reverse=True)
+        beyond = sum(t["requests"][name] for t in near) // 100
+        found[name] = slowest[beyond] if slowest else None
+    return found
+
+
+def _under(trials, kind):
+    return [trial for trial in trials if kind in trial["late"]]
 
 
 def _crossing(trials, kind, name):
@@ -46,13 +64,13 @@ def _crossing(trials, kind, name):
 
 def beyond_trials(trials, kind):
     """Whether the rate held lies `above` or `below` all that were tried; else None."""
-    rates, held = [trial["rate_per_s"] for trial in trials], rate_held(trials, kind)
+    rates, held = [t["rate_per_s"] for t in _under(trials, kind)], rate_held(trials, kind)
     return "above" if held >= max(rates) else "below" if held < min(rates) else None
 
 
 def next_rate(trials, kind, cycle):
     """Outwards until the edge lies between two trials, and then on each side of it in turn."""
-    rates, beyond = [trial["rate_per_s"] for trial in trials], beyond_trials(trials, kind)
+    rates, beyond = [t["rate_per_s"] for t in _under(trials, kind)], beyond_trials(trials, kind)
     if beyond == "above":
         return max(rates) * STRIDE
     rate = min(rates) / STRIDE if beyond else rate_held(trials, kind) * NUDGE ** (-1) ** cycle

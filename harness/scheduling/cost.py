@@ -49,7 +49,7 @@ class Prices(NamedTuple):
     """What two short texts save by sharing a call."""
     token_ns: float
     full_batch: int
-    """So many tokens that a larger batch would gain under 4%: a power of two, 32 to 16,384."""
+    """So many tokens that a larger batch would gain under 4%: a power of two, 32 to 65,536."""
 
 
 def prices(cost: Cost) -> Prices:
@@ -57,7 +57,7 @@ def prices(cost: Cost) -> Prices:
     one_ns = cost.packed_ns((16,))
     call_ns = max(2 * one_ns - cost.packed_ns((16, 16)), 0)
     token_ns = max((cost.packed_ns((16,) * 16) - one_ns) / 240, 1)
-    tokens = min(max(28 * call_ns / token_ns, 32), 16_384)
+    tokens = min(max(28 * call_ns / token_ns, 32), 65_536)
     return Prices(call_ns, token_ns, 2 ** math.ceil(math.log2(tokens)))
 
 
@@ -69,13 +69,13 @@ class CorrectedCost:
     it follows a change of speed soon, and ignores a single stall.
     """
 
-    _KEPT, _RIDGE, _DOUBT = 0.99, 1e-3, 0.01
+    _KEPT, _RIDGE, _DOUBT = 0.99, 0.5, 0.01
 
     def __init__(self, prior: Cost) -> None:
         self._prior, self._call_ns = prior, prices(prior).call_ns
         self._sums = [0.0] * 5
         self._recent = deque[tuple[float, float, float]](maxlen=9)
-        self._call = self._work = 1.0
+        self._call = self._work = self._most_work_ns = 1.0
         if prior == PositionCost():
             self.doubt()
 
@@ -94,10 +94,13 @@ class CorrectedCost:
         terms = zip(self._sums, (x * x, x * y, y * y, x, y), strict=True)
         xx, xy, yy, x1, y1 = self._sums = [self._KEPT * old + new for old, new in terms]
         # Batches of one size cannot tell the factors apart, so a weak pull keeps them equal.
-        pull = self._RIDGE * (xx + yy) * (1 - self._KEPT)
+        pull = self._RIDGE * max(x * x, y * y * 1e-6)
         call, work = x1 * (yy + pull) - y1 * (xy - pull), y1 * (xx + pull) - x1 * (xy - pull)
-        least = max(call, work) * 1e-4
-        call, work = max(call, least), max(work, least)
+        # Noise can hide a tenth of a batch's time. So tokens cost at least that in the largest
+        # batch so far, and a budget cannot leap far beyond what has been tried.
+        self._most_work_ns = max(self._KEPT * self._most_work_ns, prior_ns - call_ns, 1)
+        work = max(work, call * min(0.1 * call_ns / self._most_work_ns, 1))
+        call = max(call, work * 1e-4)
         level = median([took / (call * c + work * w) for c, w, took in self._recent])
         self._call, self._work = call * level, work * level
 

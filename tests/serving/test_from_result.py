@@ -95,3 +95,22 @@ def test_a_server_limits_a_queue_that_the_result_left_open():
     for result, limits in (("open", (256, 2048)), ("out", (40, None))):
         conditions = Replica.from_result(result).conditions
         assert (conditions.max_queue, conditions.max_bulk_queue) == limits
+
+
+@pytest.mark.parametrize("name", ["adaptive", "continuous", "deadline"])
+def test_a_built_in_is_served_with_its_stored_settings_and_limits(folder, name):
+    given = {"trace": "t.jsonl", "manifest": "m.toml", "cost_model": "cost.json"}
+    harness.simulate(policies=[name], slo="p95=900", repeats=1, out="old", **given)
+    (file,) = (folder / "old").glob("result.json")
+    stored = file.read_text().replace('"max_tokens":"none"', '"max_tokens":"512"')
+    file.write_text(stored.replace('"max_batch":"256"', '"max_batch":"64"'))
+    policy = Replica.from_result("old").contender.policy
+    assert (policy.max_tokens, policy.max_batch) == (512, 64)
+    assert name != "deadline" or policy.limits.p95_ms == 900
+
+
+def test_limits_make_deadline_the_default_policy():
+    with Replica(slo="short:p95=500") as batcher:
+        assert batcher.embed_blocking(["a text"]).shape == (1, 384)
+    assert batcher.contender.spec == "deadline"
+    assert batcher.contender.policy.limits == batcher.limits == read_limits("short:p95=500")

@@ -50,7 +50,8 @@ class _Promise:
     def due_ns(self) -> float:
         """Its next goal, less a margin for the cost model's error and the way to the caller."""
         allowed_ns = self.goals[0][0] - self.request.arrival_ns
-        return self.request.arrival_ns + 0.985 * allowed_ns - min(NS_PER_MS, allowed_ns / 20)
+        share = 0.9 if self.is_late else 0.985
+        return self.request.arrival_ns + share * allowed_ns - min(NS_PER_MS, allowed_ns / 20)
 
 
 class _Promises(dict[str, _Promise]):

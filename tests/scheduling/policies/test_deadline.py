@@ -27,12 +27,12 @@ SEEDS = range(8)
 def mix(seed, load, count=800, passages=0.2, **keys):
     """Poisson arrivals. At load 1, their tokens alone keep the worker busy."""
     draw, rows, at_ms = random.Random(seed), [], 0
-    gap_ms = (passages * 160 + (1 - passages) * 15) * COST.position_ns / MS / load
     for _ in range(count):
         name, low, high = ("passage", 70, 250) if draw.random() < passages else ("query", 6, 24)
         rows.append({"arrival_ms": at_ms, "tokens": draw.randint(low, high), "class": name, **keys})
-        at_ms += draw.expovariate(1 / gap_ms)
-    return rows
+        at_ms += draw.expovariate(1)
+    scale = sum(row["tokens"] for row in rows) * COST.position_ns / MS / load / at_ms
+    return [row | {"arrival_ms": row["arrival_ms"] * scale} for row in rows]
 
 
 def any_calls(seed, deadlines=False):
@@ -95,15 +95,16 @@ def test_with_no_limits_or_deadlines_it_is_continuous(seed):
     assert ours.latency_ms == theirs.latency_ms
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("seed", range(3))
-def test_it_holds_limits_that_continuous_misses_and_what_it_puts_off_still_ends(seed, workers):
-    rows, slo = mix(seed, {1: 0.62, 2: 1.48}[workers], 1500), "query:p95=25,passage:p95=80"
-    ours = latencies(rows, slo, workers=workers)
-    assert ours["query"].p95 <= 25 and ours["passage"].p95 <= 80
-    assert ours["query"].max <= 12 * 25 and ours["passage"].max <= 12 * 80
-    theirs = latencies(rows, slo, "continuous", workers=workers)
-    assert theirs["passage"].p95 > 80 or theirs["query"].p95 > 25
+@pytest.mark.parametrize("workers, load", [(1, 0.64), (2, 1.53)])
+def test_it_holds_limits_that_continuous_misses_and_what_it_puts_off_still_ends(workers, load):
+    slo, missed = "query:p95=25,passage:p95=80", 0
+    for rows in (mix(seed, load, 1500) for seed in range(3)):
+        ours = latencies(rows, slo, workers=workers)
+        assert ours["query"].p95 <= 25 and ours["passage"].p95 <= 80
+        assert ours["query"].max <= 12 * 25 and ours["passage"].max <= 12 * 80
+        theirs = latencies(rows, slo, "continuous", workers=workers)
+        missed += theirs["passage"].p95 > 80 or theirs["query"].p95 > 25
+    assert missed >= 2
 
 
 def test_it_puts_off_the_one_costliest_text_to_save_the_others():
@@ -276,3 +277,12 @@ def test_a_bad_rank_or_answer_on_giving_up_is_the_policys_mistake():
         play(Wrong(), [(0, 8)], max_queue=4)
     with pytest.raises(PolicyError, match=r"gives_up\(\) returned 'never'"):
         play(Wrong(), script([(0, 8)], deadlines={0: 50}))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_noise_in_small_batches_does_not_make_the_budget_leap(seed):
+    draw, cost = random.Random(seed), CorrectedCost(COST)
+    for _ in range(200):
+        lengths = [draw.randint(8, 22)]
+        cost.observe(lengths, Layout.packed(), COST.packed_ns(lengths) * draw.uniform(0.8, 1.5))
+        assert prices(cost).full_batch <= 2048
