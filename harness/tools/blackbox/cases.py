@@ -238,18 +238,25 @@ class CaseGenerator:
                         yield {"size": size, "words": 9}
                 yield from ({"size": size, "callers": 3} for size in (9, 40, 256))
             case "similar_texts":
-                for place, size in (
-                    ("later", 140),
-                    ("within", 600),
-                    ("beside", 1100),
-                    ("during", 40),
-                ):
-                    for derived in dict.fromkeys(_DERIVED):
-                        few = len(_TWINS) if derived == "twin" else 3
-                        yield {"size": few, "derived": derived, "place": place}
+                places = ("later", "within", "beside", "during")
+                for turn, size in enumerate((140, 600, 1100, 40)):
+                    place, other = places[turn], places[turn ^ 1]
+                    yield {"derived": "twin", "place": place, "size": len(_TWINS)}
+                    yield {
+                        "derived": "twin",
+                        "place": other,
+                        "size": 6,
+                        "words": 250,
+                        "ragged": False,
+                    }
+                    for derived in ("reorder", "recut", "mix", "repeat", "same"):
+                        yield {
+                            "derived": derived,
+                            "place": other if derived == "repeat" else place,
+                            "size": 3,
+                        }
                     if self._traits.functions > 1:
                         yield {"derived": "function", "place": place}
-                    yield {"derived": "twin", "place": place, "words": 300, "size": 9}
                     yield {"derived": "extend", "words": 9, "size": size}
             case "reused_buffers":
                 yield {"steps": 2, "size": 2}

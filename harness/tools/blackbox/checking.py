@@ -112,7 +112,7 @@ class CaseRunner:
 
     def time_lone_calls(self) -> PlayedCase:
         """Learn a lone call's latency, and whether a repeated one is faster."""
-        texts = [text for _ in range(4) for text in _LONE.renewed(self.draw).texts * 2]
+        texts = [text for _ in range(6) for text in _LONE.renewed(self.draw).texts * 2]
         case = Case("lone_calls", tuple(Call((text,), step) for step, text in enumerate(texts)))
         played = self.attempt(case, self.judge)
         new, again = (
@@ -121,7 +121,7 @@ class CaseRunner:
         )
         if new and again:  # A busy machine only ever adds to a time.
             self.profile.latency_s = self.timeouts.latency_s = max(median(new[:3]), 0.001)
-            self.profile.cached = median(again) < _CACHE_HIT * new[0]
+            self.profile.cached = again[0] < _CACHE_HIT * new[0]
             self._served = replace(case, calls=case.calls[:1])
         return played
 
@@ -183,7 +183,7 @@ class CaseRunner:
             if patient and (self._limits_its_rate or not self._served):
                 if time.monotonic() > self.until_s:
                     return False
-            elif waited_s > ((self.timeouts.given_s or _RATE_WINDOW_S) if patient else 1):
+            elif waited_s > (_RATE_WINDOW_S if patient else 1):
                 return True
             time.sleep(pause_s := min(2 * pause_s, 0.5))
         self._limits_its_rate |= time.monotonic() - started_s > 2

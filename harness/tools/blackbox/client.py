@@ -143,11 +143,18 @@ async def _play(
     return lateness_ns
 
 
+async def _tell_of_sending(_session: object, context: Any, _chunk: object) -> None:
+    context.trace_request_ctx()
+
+
 def session(route: Route, *, reusing: bool = True) -> aiohttp.ClientSession:
     kept: dict[str, Any] = (
         {"keepalive_timeout": _KEEP_ALIVE_S} if reusing else {"force_close": True}
     )
+    tracing = aiohttp.TraceConfig()
+    tracing.on_request_chunk_sent.append(_tell_of_sending)
     return aiohttp.ClientSession(
+        trace_configs=[] if reusing else [tracing],
         connector=aiohttp.TCPConnector(limit=0, **kept),
         headers=route.headers,
         timeout=aiohttp.ClientTimeout(total=None),
@@ -156,10 +163,15 @@ def session(route: Route, *, reusing: bool = True) -> aiohttp.ClientSession:
 
 
 async def post(
-    connections: aiohttp.ClientSession, route: Route, texts: Sequence[str]
+    connections: aiohttp.ClientSession,
+    route: Route,
+    texts: Sequence[str],
+    on_sending: Callable[[], None] | None = None,
 ) -> list[Answer]:
     try:
-        sent = connections.post(route.url, data=route.body(texts), allow_redirects=False)
+        sent = connections.post(
+            route.url, data=route.body(texts), allow_redirects=False, trace_request_ctx=on_sending
+        )
         async with sent as reply:
             body = bytearray()
             async for chunk in reply.content.iter_any():

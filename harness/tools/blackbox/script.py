@@ -134,7 +134,9 @@ async def call(tag, texts, function=0, after_s=0, leaves_s=None, errors="pass", 
     try:
         while True:
             task = asyncio.ensure_future(FUNCTIONS[function](list(texts)))
-            await asyncio.wait([task], timeout=leaves_s)
+            # The time of leaving varies, since the batcher may be faster or slower today.
+            off_s = random.choice([0, random.uniform(-(leaves_s or 0), 0), random.random() / 50])
+            await asyncio.wait([task], timeout=None if leaves_s is None else leaves_s + off_s)
             if task.cancel():
                 return None
             try:

@@ -2,6 +2,7 @@
 once.
 """
 
+import asyncio
 import json
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -91,7 +92,9 @@ class UrlTarget(Target):
     def play(
         self, calls: Sequence[Call], patience_s: float, tick: Callable[[], None]
     ) -> list[Reply]:
-        replies = play(self._asking(), background_loop("client"), calls, patience_s, tick)
+        replies = play(
+            self._asking(), background_loop("client"), calls, patience_s, tick, ask_leaves=True
+        )
         callers = Counter(call.step for call in calls)
         texts = Counter(call.step for call in calls for _ in call.texts)
         for call, reply in zip(calls, replies, strict=True):
@@ -123,7 +126,19 @@ class UrlTarget(Target):
     @asynccontextmanager
     async def _asking(self) -> AsyncIterator[Ask]:
         async def ask(call: Call) -> Reply:
-            answers = await post(connections, self.route, call.texts)
+            def leave_later() -> None:
+                """Count from the sending, or a crowd would leave before the server saw it."""
+                if call.leaves_ms is not None and not (posting.done() or leaving.when()):
+                    leaving.reschedule(asyncio.get_running_loop().time() + call.leaves_ms / 1000)
+
+            try:
+                async with asyncio.timeout(None) as leaving:
+                    posting = asyncio.create_task(
+                        post(connections, self.route, call.texts, leave_later)
+                    )
+                    answers = await posting
+            except TimeoutError:
+                return Reply("left")
             self.last_error = answers[0].hint
             return _reply(answers)
 

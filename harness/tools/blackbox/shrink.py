@@ -261,8 +261,6 @@ class Shrinker:
             return "copy" if runner.alone.is_a_copy else "alone"
         if reference.refusal(text) or (want := reference.vector(text)) is None:
             return Expected(text)
-        if breach.problem == problems.MISPLACED and not runner.profile.cached:
-            return "alone"
         worst = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
         return Expected(text, want.size, worst, want[worst : worst + 4].tolist())
 

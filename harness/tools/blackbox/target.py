@@ -151,8 +151,10 @@ def play(
     calls: Sequence[Call],
     patience_s: float,
     tick: Callable[[], None],
+    *,
+    ask_leaves: bool = False,
 ) -> list[Reply]:
-    """`calls` are in the order of their steps."""
+    """Play calls, which are in the order of their steps. `ask_leaves` lets it time the leaving."""
     replies = [Reply("unsent") for _ in calls]
     events = 0
 
@@ -164,7 +166,7 @@ def play(
         replies[number], events = Reply("silent", start_ns=start_ns), events + 1
         task = asyncio.ensure_future(ask(call))
         try:
-            waits_s = None if call.leaves_ms is None else call.leaves_ms / 1000
+            waits_s = None if call.leaves_ms is None or ask_leaves else call.leaves_ms / 1000
             await asyncio.wait([task], timeout=waits_s)
         finally:
             task.cancel()

@@ -133,6 +133,7 @@ class Search:
         self._probes = _Ledger(subject.judge, contract, self._defects, target.traits.is_url)
         self._own = _Ledger(subject.judge.apart(), contract, self._defects, target.traits.is_url)
         self._history: list[Case] = []
+        self._lone_s: list[float] = []
         self._worst: tuple[PlayedCase, int] | None = None
         """With the number of cases before it."""
         self._reproducer: Reproducer | None = None
@@ -230,6 +231,10 @@ class Search:
             reach.turned_away += refused
         if all(case.tag in text for text in case.texts) or not profile.cached:
             profile.note_speed(answered, played.seconds)
+        if played.replies[-1].rows:  # A busy machine or a backlog only ever adds to a time.
+            self._lone_s = [*self._lone_s[-15:], played.replies[-1].seconds]
+            if len(self._lone_s) > 4:
+                profile.latency_s = max(sorted(self._lone_s)[len(self._lone_s) // 4], 0.001)
         if refused > sent / 3:
             profile.room[case.topic] = max(sent * 2 // 3, 4)
         elif not refused and sent > profile.room.get(case.topic, sent):
@@ -286,7 +291,7 @@ class Search:
             Verification(
                 policy=policy,
                 seed=self._seed,
-                latency_ms=runner.timeouts.latency_s * 1000 or None,
+                latency_ms=runner.profile.latency_s * 1000 if self._lone_s else None,
                 cases=self._own.cases + self._probes.cases,
                 calls=self._own.calls + self._probes.calls,
                 tested=[topic for topic, why in gaps.items() if not why],
@@ -439,7 +444,7 @@ class _Ledger:
 def _outcome(
     played: PlayedCase, call: int, place: int, refusal: str | None, *, is_fault: bool
 ) -> tuple[Outcome, str | None]:
-    """What fails is a fault, unless it is no text. An error that is no fault is a refusal."""
+    """An error that is no fault is a refusal."""
     reply = played.replies[call]
     if reply.rows:
         row = reply.rows[place]
@@ -449,6 +454,6 @@ def _outcome(
         return Outcome.CANCELLED, IN_FLIGHT
     if reply.is_lost:
         return Outcome.FAILED, reply.loss
-    if reply.ending == "failed" and (is_fault or refusal == NOT_TEXT):
+    if reply.ending == "failed" and is_fault:
         return Outcome.FAILED, reply.error
     return Outcome.REJECTED, QUEUE_FULL if reply.ending == "busy" else refusal or reply.error

@@ -164,13 +164,13 @@ def test_a_vector_that_the_server_will_not_give_again_alone_has_not_passed(verif
     assert (ran.status, problems(ran)) == (1, {"no_answer_alone"})
 
 
-def test_a_500_for_a_lone_surrogate_is_listed_and_is_no_fault(verify):
+def test_a_500_for_a_lone_surrogate_is_a_refusal(verify):
     async def chokes(_mock, _request, texts):
         return web.Response(status=500) if "\ud800" in "".join(texts) else None
 
     ran = verify(Mock(respond=chokes), "--manifest", "none", topics="unusual_texts")
     assert (ran.status, equality(ran)["passed"]) == (0, True)
-    assert ran.json["policies"][0]["runs"][0]["reasons"]["failed"] == {"http_500": 1}
+    assert ran.json["policies"][0]["runs"][0]["reasons"]["rejected"]["not_text"] == 1
 
 
 @pytest.mark.parametrize("path", ["/api/embed", "/embeddings"])
