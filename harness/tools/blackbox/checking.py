@@ -296,15 +296,16 @@ class CaseRunner:
         if case.ids:
             self._check([*reversed(others + suspects)], float("inf"))
         else:
-            ends = others[-2:-1] + others[:1]
+            largest = max(case.calls, key=lambda call: len(call.texts))
+            ends = [input_key(t, largest.function) for t in largest.texts[:1] + largest.texts[-1:]]
             self._check(suspects[::-1], _SEEKING_S / 3)
-            sample = ends + self.draw.sample(others, len(others))
+            sample = [key for key in ends if key in others] + self.draw.sample(others, len(others))
             self._check(sample, max(_CHECKING_S, min(played.seconds / 2, 0.3)))
 
     def _check(self, keys: Sequence[str], seconds: float) -> None:
         until_s, reference = time.monotonic() + seconds, self.judge.reference
         for number, key in enumerate(dict.fromkeys(k for k in keys if k not in self._checked)):
-            if number > 1 and time.monotonic() > until_s:
+            if number > 2 and time.monotonic() > until_s:
                 return
             self.tick()
             if reference.vector(key) is not None or reference.refusal(key):
