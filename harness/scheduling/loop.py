@@ -95,7 +95,7 @@ class Loop:
         self._watched, self._worker_count, self._last_done_ns = watched, conditions.workers, 0
         self._cost: CorrectedCost | None = None
         with policy_watchdog(name) if watched else nullcontext():
-            if corrects_cost and takes_cost(type(policy)):
+            if corrects_cost and takes_cost(type(policy)) and vars(policy)["cost"] is not None:
                 policy = copy.copy(policy)
                 self._cost = vars(policy)["cost"] = CorrectedCost(vars(policy)["cost"])
             self.scheduler = Scheduler(

@@ -12,7 +12,7 @@ from harness import Batcher, Layout, Policy, Request
 from harness.measuring.trials.contender import ContenderResolver
 from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
-from harness.scheduling import watchdog
+from harness.scheduling import replay, watchdog
 from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import Timetable
 from harness.scheduling.request import length_band
@@ -130,8 +130,10 @@ conditions = st.fixed_dictionaries(
 @given(calls=calls, conditions=conditions)
 def test_live_callers_get_the_batches_and_outcomes_of_a_replay(calls, conditions):
     for name in [*BUILT_IN, "tei:max_concurrent_requests=9"]:
-        trial = play(name, as_script(calls), **conditions)
-        batches, fates = serve(name, calls, Conditions(**conditions))
+        setting = Conditions(**conditions)
+        replayed = load_policy(name), name, setting, VirtualWorkers(setting, exact_timing(COST))
+        trial = replay.play(as_script(calls), *replayed, corrects_cost=True)  # As `run` does.
+        batches, fates = serve(name, calls, setting)
         assert batches == [(b.members, b.layout, b.dispatch_ns) for b in trial.batches], name
         assert fates == list(zip(trial.outcome, trial.reason, trial.end_ns, strict=True)), name
 
