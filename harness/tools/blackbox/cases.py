@@ -174,12 +174,12 @@ class CaseGenerator:
         self._traits, self._profile, self._budget_s = traits, profile, budget_s
         self._odd = (*edges, *UNUSUAL)
         self._twins, self._joints = cycle(_TWINS), cycle(_JOINTS)
-        self._spent_s: dict[Topic, float] = dict.fromkeys(TOPICS, 0.0)
+        self.spent_s: dict[Topic, float] = dict.fromkeys(TOPICS, 0.0)
 
     def cases(self, topics: Sequence[Topic], cuts: Sequence[int]) -> Iterator[Case]:
         """Yield cases for ever, each of the topic that is furthest behind its share of time."""
         streams = {topic: self._stream(topic, cuts) for topic in topics}
-        spent = self._spent_s
+        spent = self.spent_s
         while ready := [
             topic
             for topic in topics
@@ -192,9 +192,6 @@ class CaseGenerator:
             ):
                 yield next(streams["silence"])
             yield next(streams[min(ready, key=lambda topic: spent[topic] / _SHARES[topic])])
-
-    def charge(self, topic: Topic, seconds: float) -> None:
-        self._spent_s[topic] += seconds
 
     def first_callers(self) -> Case:
         """Return callers who all come before a new process has loaded its model."""

@@ -226,8 +226,7 @@ class CaseRunner:
         if not thorough and not case.ids:
             lone = len(case.calls) <= _FEW or reply.ending in ("failed", "refused")
             suspects = [text for text in suspects if lone and not is_ordinary(text)][:_FEW]
-        shortest = sorted(suspects, key=len)[:1]
-        for text in suspects if case.ids else suspects[:_SUSPECTS] + shortest:
+        for text in suspects if case.ids else suspects[:_SUSPECTS]:
             if self.alone.vector(input_key(text, call.function)) is not None:
                 continue
             # New words, since a cache may keep an error. A good text shows that it still serves.

@@ -16,8 +16,9 @@ from pprint import pformat
 from typing import Any
 
 from harness.system.places import KEY_VARIABLE
+from harness.tools.blackbox.cases import TAG_WORDS, Case
 from harness.tools.blackbox.record import DIED, STOPPED, Call
-from harness.tools.blackbox.target import OVERWRITTEN
+from harness.tools.blackbox.target import OVERWRITTEN, Target
 
 NO_ADDRESS = "The function had no name in a file. Give it one, and run this with FILE.py:NAME."
 TRYING_S = 10
@@ -81,22 +82,10 @@ def connect():
 
     return [embed]
 '''
-_IMPORTS = {
-    "functools.": "import functools",
-    "io.": "import io",
-    "itertools.": "import itertools",
-    "json.": "import json",
-    "random.": "import random",
-    "Path(": "from pathlib import Path",
-    "array(": "from array import array",
-    "b64decode": "from base64 import b64decode",
-    "Pipe(": "from multiprocessing import Pipe",
-    "ThreadPoolExecutor": "from concurrent.futures import ThreadPoolExecutor",
-    "HTTPResponse": "from http.client import HTTPResponse",
-    "import_module": "from importlib import import_module",
-    "SimpleNamespace": "from types import SimpleNamespace",
-    "urlsplit": "from urllib.parse import urlsplit",
-}
+_MODULES = "asyncio contextlib functools io itertools json os random sys threading time"
+_NAMES = """array.array base64.b64decode concurrent.futures.ThreadPoolExecutor pathlib.Path
+http.client.HTTPResponse importlib.import_module multiprocessing.Pipe types.SimpleNamespace
+urllib.parse.urlsplit"""
 _SCRIPT = '''\
 """Shows the fault `{problem}`. It exits with status 1 if it sees it, and with 0 if not."""
 
@@ -232,65 +221,68 @@ _REFUSE = """\
 
 
 @dataclass(frozen=True)
-class Expected:
-    """Where the target agrees with itself, and not with the reference."""
+class VectorCheck:
+    """The parts of a script that judge vectors. With none, it checks that calls are answered."""
 
-    text: str
-    size: int = 0
-    start: int = 0
-    values: Sequence[float] = ()
-    """None at all where the text is to be refused."""
-
-
-@dataclass(frozen=True)
-class ScriptSetup:
-    problem: str
-    calls: Sequence[Call]
-    must_not_fail: Sequence[int]
-    patience_s: float
-    tolerance: float
-    check: Expected | str
-    """`alone`, `copy` for alone in a second process, `distinct`, or `answered`."""
-    tag: str
-    words: Sequence[str]
-    suffix: str
-    cold: bool
-    """The case's calls are the first that the target gets."""
-    is_url: bool
+    code: str = ""
+    helper: str = ""
+    fork: str = ""
+    renews: bool = True
+    """Each round has new texts."""
 
 
-def write_script(setup: ScriptSetup, client: str) -> str:
-    check, helper, fork = "", "", _FORK_A_WATCHER if setup.problem == DIED else ""
-    next_tag = _NEW_TAG
-    if isinstance(expected := setup.check, Expected):
-        values = f"[{', '.join(f'{value:.8g}' for value in expected.values)}]"
-        parts = vars(expected) | {"text": _literal(expected.text), "values": values}
-        check, next_tag = (_EXPECT if expected.values else _REFUSE).format(**parts), "TAG"
-    elif setup.check == "distinct":
-        check = _DISTINCT
-    elif setup.check != "answered":
-        helper, ask = _ALONE.format(suffix=setup.suffix), "wanted[key] = await alone(*key)"
-        fork, ask = (_FORK_A_COPY, _ASK_THE_COPY) if setup.check == "copy" else (fork, ask)
-        check = _COMPARE.format(ask=ask)
-    steps = groupby(range(len(setup.calls)), lambda number: setup.calls[number].step)
-    source = _SCRIPT.format(
-        **vars(setup) | {"words": " ".join(setup.words[:14]), "check": check},
-        steps="\n".join(
-            f"    [\n{''.join(_call(setup, number) for number in step)}    ]," for _, step in steps
-        ),
-        trying_s=TRYING_S,
-        client=client,
-        overwritten=OVERWRITTEN,
-        helper=helper,
-        warm_up="" if setup.cold else _WARM_UP,
-        first_tag=next_tag if setup.is_url else "TAG",
-        next_tag=next_tag,
-        passed=77 if setup.problem == DIED else 0,
-        fork=fork,
+DISTINCT = VectorCheck(_DISTINCT)
+
+
+def against_alone(suffix: str, *, in_a_copy: bool) -> VectorCheck:
+    code = _COMPARE.format(ask=_ASK_THE_COPY if in_a_copy else "wanted[key] = await alone(*key)")
+    return VectorCheck(code, _ALONE.format(suffix=suffix), _FORK_A_COPY if in_a_copy else "")
+
+
+def against(text: str, size: int = 0, start: int = 0, values: Sequence[float] = ()) -> VectorCheck:
+    """Expect these components of a text's vector. With none, expect it to be refused."""
+    listed, code = f"[{', '.join(f'{v:.8g}' for v in values)}]", _EXPECT if values else _REFUSE
+    code = code.format(text=_literal(text), size=size, start=start, values=listed)
+    return VectorCheck(code, renews=False)
+
+
+def write_script(
+    problem: str,
+    case: Case,
+    owed: Sequence[int],
+    check: VectorCheck,
+    target: Target,
+    **limits: float,
+) -> str:
+    """`owed` are the calls that must not fail. The limits are `patience_s` and `tolerance`."""
+    next_tag, errors = (
+        _NEW_TAG if check.renews else "TAG",
+        "retry" if problem == STOPPED else "fail",
     )
-    imports = [f"import {n}" for n in ("asyncio", "contextlib", "os", "sys", "threading", "time")]
-    imports += [line for use, line in _IMPORTS.items() if re.search(rf"\b{re.escape(use)}", source)]
-    imports.sort(key=lambda line: (line.startswith("from"), line))
+    steps = (
+        "".join(_call(call, errors if number in owed else None) for number, call in step)
+        for _, step in groupby(enumerate(case.calls), lambda each: each[1].step)
+    )
+    source = _SCRIPT.format(
+        **limits,
+        problem=problem,
+        steps="\n".join(f"    [\n{step}    ]," for step in steps),
+        tag=case.tag,
+        words=" ".join(TAG_WORDS[:14]),
+        trying_s=TRYING_S,
+        client=target.client(),
+        overwritten=OVERWRITTEN,
+        check=check.code,
+        helper=check.helper,
+        warm_up="" if case.cold else _WARM_UP,
+        first_tag=next_tag if target.traits.is_url else "TAG",
+        next_tag=next_tag,
+        passed=77 if problem == DIED else 0,
+        fork=_FORK_A_WATCHER if problem == DIED else check.fork,
+    )
+    imports = [f"import {name}" for name in _MODULES.split() if re.search(rf"\b{name}\.", source)]
+    names = (name.rpartition(".") for name in sorted(_NAMES.split()))
+    imports += [f"from {module} import {name}" for module, _, name in names if f"{name}(" in source]
     return source.replace("IMPORTS", "\n".join(imports), 1)
 
 
@@ -333,14 +325,13 @@ def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
     return _URL.format(url=url, variable=KEY_VARIABLE, body=body, rows=rows)
 
 
-def _call(setup: ScriptSetup, number: int) -> str:
-    call, errors = setup.calls[number], "retry" if setup.problem == STOPPED else "fail"
+def _call(call: Call, errors: str | None) -> str:
     given = {
         "texts": _list(call.texts),
         "function": call.function or None,
         "after_s": round(call.after_ms / 1000, 4) or None,
         "leaves_s": call.leaves_ms and round(call.leaves_ms / 1000, 4),
-        "errors": repr(errors) if number in setup.must_not_fail else None,
+        "errors": errors and repr(errors),
         "overwrites": call.overwrites or None,
     }
     return f"        dict({', '.join(f'{k}={v}' for k, v in given.items() if v is not None)}),\n"

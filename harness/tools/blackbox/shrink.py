@@ -11,17 +11,11 @@ from msgspec import structs
 
 from harness.scheduling.request import NS_PER_MS
 from harness.tools.blackbox import record as problems
-from harness.tools.blackbox.cases import TAG, TAG_WORDS, Case, is_ordinary
+from harness.tools.blackbox import script
+from harness.tools.blackbox.cases import TAG, Case, is_ordinary
 from harness.tools.blackbox.checking import CaseRunner, PlayedCase
 from harness.tools.blackbox.record import Call, Reproducer, Trigger, rank
 from harness.tools.blackbox.references import input_key
-from harness.tools.blackbox.script import (
-    NO_ADDRESS,
-    Expected,
-    ScriptSetup,
-    script_fails,
-    write_script,
-)
 from harness.tools.blackbox.target import FIRST_TEXT
 
 _SHRINKING_S, _LATENCIES = 12.0, 200
@@ -65,7 +59,7 @@ class Shrinker:
             return None
         shown = [self._counted(self._smallest(start)), *larger] if start else larger
         cases = [self._record(each, len(found.case.calls)) for each in shown]
-        runs = NO_ADDRESS not in runner.target.client() and (
+        runs = script.NO_ADDRESS not in runner.target.client() and (
             self._fit or not runner.target.traits.is_url
         )
         if not runs:
@@ -75,7 +69,7 @@ class Shrinker:
             runner.alone.target.close()
         patience_s = 30 + 4 * runner.timeouts.loading_s
         for case in {each.script: each for each in cases}.values():
-            if script_fails(case.script, patience_s, runner.tick):
+            if script.script_fails(case.script, patience_s, runner.tick):
                 return structs.replace(case, script_fails=True)
         return structs.replace(cases[-1], script_fails=False)
 
@@ -210,11 +204,11 @@ class Shrinker:
             repeats=shown.repeats,
             tries=shown.tries,
             shrunk_from=shrunk_from,
-            script=write_script(self._setup(played), self._runner.target.client()),
+            script=self._script(played),
             spans=tuple((ms(reply.start_ns), ms(reply.end_ns), reply.ending) for reply in replies),
         )
 
-    def _setup(self, played: PlayedCase) -> ScriptSetup:
+    def _script(self, played: PlayedCase) -> str:
         runner, case, breach = self._runner, played.case, played.breaches[0]
         reply, check = played.replies[breach.call], self._check(played)
         vectors = [row for row in reply.rows if not isinstance(row, str)]
@@ -228,21 +222,13 @@ class Shrinker:
                 if number not in played.refused and each.ending in ("answered", "failed")
             ]
         timeouts = replace(runner.timeouts, has_hung=True)
-        return ScriptSetup(
-            problem=breach.problem,
-            calls=case.calls,
-            must_not_fail=[] if reply.is_lost else owed,
+        return script.write_script(
+            *(breach.problem, case, [] if reply.is_lost else owed, check, runner.target),
             patience_s=3 + 2 * timeouts.patience_s(case.calls, cold=case.cold),
-            tolerance=1e-5 if check == "distinct" else max(runner.judge.tolerance, slack),
-            check=check,
-            tag=case.tag,
-            words=TAG_WORDS,
-            suffix=runner.alone.suffix if all(map(is_ordinary, case.texts)) else "",
-            cold=case.cold,
-            is_url=runner.target.traits.is_url,
+            tolerance=1e-5 if check is script.DISTINCT else max(runner.judge.tolerance, slack),
         )
 
-    def _check(self, played: PlayedCase) -> Expected | str:
+    def _check(self, played: PlayedCase) -> script.VectorCheck:
         """Choose what a script compares the vectors with."""
         runner, breach = self._runner, played.breaches[0]
         reference, rows = runner.judge.reference, played.replies[breach.call].rows
@@ -251,18 +237,19 @@ class Shrinker:
             or isinstance(got := rows[breach.text], str)
             or breach.problem == problems.CHANGED
         ):
-            return "answered"
+            return script.VectorCheck()
         if breach.wrong.owner is not None and breach.wrong.difference is None:
-            return "distinct"
+            return script.DISTINCT
         text = played.case.calls[breach.call].texts[breach.text]
         if reference is runner.alone or breach.problem == problems.SHARED:
             if breach.problem == "wrong_size" and len(played.case.texts) == 1:
-                return Expected(text, runner.judge.size or 0, 0, [0.0])
-            return "copy" if runner.alone.is_a_copy else "alone"
+                return script.against(text, runner.judge.size or 0, 0, [0.0])
+            suffix = runner.alone.suffix if all(map(is_ordinary, played.case.texts)) else ""
+            return script.against_alone(suffix, in_a_copy=runner.alone.is_a_copy)
         if reference.refusal(text) or (want := reference.vector(text)) is None:
-            return Expected(text)
+            return script.against(text)
         worst = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
-        return Expected(text, want.size, worst, want[worst : worst + 4].tolist())
+        return script.against(text, want.size, worst, want[worst : worst + 4].tolist())
 
 
 def _places(case: Case, key: str | None) -> list[tuple[int, int]]:

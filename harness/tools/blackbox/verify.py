@@ -32,15 +32,7 @@ from harness.tools.blackbox import record as problems
 from harness.tools.blackbox.cases import CUTS, TOPICS, Case, CaseGenerator, closed, is_ordinary
 from harness.tools.blackbox.checking import GRAVE, Breach, CaseRunner, PlayedCase
 from harness.tools.blackbox.judge import Judge, Wrong
-from harness.tools.blackbox.record import (
-    VERIFICATIONS,
-    Call,
-    Defect,
-    Reach,
-    Reproducer,
-    Verification,
-    rank,
-)
+from harness.tools.blackbox.record import VERIFICATIONS, Call, Defect, Reach, Verification, rank
 from harness.tools.blackbox.references import Contract, SoloReference, input_key
 from harness.tools.blackbox.shrink import Shrinker
 from harness.tools.blackbox.subjects import (
@@ -118,15 +110,14 @@ class Search:
         self._doing, self._started_s = "starting", time.monotonic()
         target, edges = subject.target, []
         self._cuts: tuple[int, ...] = CUTS[:1] if options.allow_truncation else CUTS
-        if contract is not None:
-            most, self._cuts = contract.manifest.max_length, ()
-            edges = [contract.tokenizer.text_of_length(n, self._seed) for n in (most, most + 1)]
         # A server outlives a command, and so does its cache.
         draw = random.Random(None if target.traits.is_url else self._seed)
         self._runner = runner = CaseRunner(
             target, subject.alone, subject.judge, subject.timeouts, self._tick, draw
         )
         if contract is not None:
+            most, self._cuts = contract.manifest.max_length, ()
+            edges = [contract.tokenizer.text_of_length(n, self._seed) for n in (most, most + 1)]
             runner.profile.promised_words = max(most - SPECIAL_TOKENS, 1)
         self._generator = CaseGenerator(self._seed, target.traits, runner.profile, budget_s, edges)
         self._defects: dict[str, Defect] = {}
@@ -136,14 +127,13 @@ class Search:
         self._lone_s: list[float] = []
         self._worst: tuple[PlayedCase, int] | None = None
         """With the number of cases before it."""
-        self._reproducer: Reproducer | None = None
-        self._reach, self._has_own = Reach(), False
+        self._reproducer: problems.Reproducer | None = None
+        self._reach, self._has_own = Reach(), bool(options.trace)
         self._sent, self._answered = Counter[Topic](), Counter[Topic]()
 
     def run(self, own: list[Case]) -> None:
         """`own` cases hold the user's texts, and take the place of the unusual ones."""
         runner, first = self._runner, self._subject.first_reply
-        self._has_own = bool(own)
         if first.vector is None and first.ending != "busy":
             failure = first.error if runner.target.traits.is_url else problems.RAISED
             problem = first.loss if first.is_lost else str(first.rows[0]) if first.rows else failure
@@ -197,7 +187,7 @@ class Search:
             if started_s + max(call.after_ms for call in drawn.calls) / 1000 < runner.until_s:
                 going = self._try(drawn.renewed(runner.draw))
             spent_s = max(time.monotonic() - started_s, len(drawn.texts) / _TEXTS_A_SECOND / 2)
-            generator.charge(drawn.topic, spent_s)
+            generator.spent_s[drawn.topic] += spent_s
         self._reach.seconds = time.monotonic() - self._started_s
 
     def _try(self, case: Case) -> bool:

@@ -12,7 +12,7 @@ from harness.tools.blackbox.target import Traits
 def drawn(seed, traits, profile, count=400):
     generator, cases = CaseGenerator(seed, traits, profile, 30, ()), []
     for case in islice(generator.cases(TOPICS, CUTS), count):
-        generator.charge(case.topic, 0.05)
+        generator.spent_s[case.topic] += 0.05
         cases.append(case)
     return cases
 
