@@ -68,10 +68,10 @@ def is_ordinary(text: str) -> bool:
 
 
 def differ_in_words(one: str, other: str) -> bool:
-    """Say whether two short texts of common words are such that any model tells them apart."""
+    """Say whether two short texts differ in common words, so that any model tells them apart."""
     words, others = set(one.split()), set(other.split())
     common = {*WORDS.words, *_ALPHABETS["cyrillic"]}
-    return words != others and words | others <= common and max(len(one), len(other)) < 130
+    return words != others and words ^ others <= common and max(len(one), len(other)) < 130
 
 
 @dataclass(frozen=True)
