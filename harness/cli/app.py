@@ -27,15 +27,15 @@ EXPERIMENTS = {
     "run": "Measure policies, or servers, on a trace, and say which to run.\n\n"
     "With no --policy or --url it compares single, fixed, longest and buckets.",
     "verify": "Check that each request gets its own vector.\n\n"
-    "By default: distinct texts on both sides of every lane bound, under every built-in policy. "
+    "By default: distinct texts on both sides of every bucket's edge, under every built-in policy. "
     "Your own batcher, as --function or --url, gets callers who leave, refused and repeated "
     "texts, and large calls. Use --url only on a server that you may overload.",
-    "review": "Take policies through the four release gates, at four loads.\n\n"
+    "review": "Check that policies are safe to release, at four loads.\n\n"
     "The baseline (single, unless --policy is given), longest, fixed and buckets always take part.",
-    "simulate": "Predict what `run` would measure, on a virtual clock.",
-    "capacity": "Find the highest load at which each policy holds the limits.",
-    "tune": "Search policies, workers and threads on half a trace, and confirm on the other, "
-    "for real.",
+    "simulate": "Predict what `run` would measure, without running the model.",
+    "capacity": "Find the highest request rate at which each policy meets your SLO.",
+    "tune": "Find the best policy, workers and threads for your traffic.\n\n"
+    "It simulates many settings on half of the trace, and measures the best on the other half.",
 }
 COMMANDS: dict[str, Function | typer.Typer] = {
     "trace": trace.app,
@@ -50,9 +50,11 @@ COMMANDS: dict[str, Function | typer.Typer] = {
 }
 PANELS = {
     "Start here": ["reproduce", "run", "verify"],
-    "Your traffic and model": ["trace", "manifest", "policies", "embed"],
-    "Decide and ship": ["review", "report", "compare", "serve"],
-    "Predict and search": ["calibrate", "simulate", "capacity", "tune", "generation"],
+    "Predict and search": ["simulate", "calibrate", "capacity", "tune"],
+    "Check a release": ["review", "compare", "report"],
+    "Build an index and serve": ["embed", "serve"],
+    "Your traffic, model and policy": ["trace", "manifest", "policies"],
+    "Token generation": ["generation"],
 }
 
 
