@@ -12,7 +12,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup, escape
 
-from harness.report.chart import DARK, Panel
+from harness.report.chart import DARK, SHAPES, Key, Panel
 from harness.report.page import Fields, Grid, Page, Place
 from harness.report.text import joints, printable
 
@@ -56,6 +56,8 @@ def _template() -> jinja2.Template:
     environment.tests["grid"] = lambda block: isinstance(block, Grid)
     environment.globals.update(
         Place=Place,
+        Key=Key,
+        shapes=SHAPES,
         dark=DARK,
         signature=Markup(_SIGNATURE.decode()),
         style=Markup((assets / "report.css").read_text("utf-8")),

@@ -164,6 +164,8 @@ class Page(Generic[T]):
     title: str
     subtitle: str
     basis: str
+    source: str = ""
+    """The trace, model, engine and machine, for the foot of a saved chart."""
     verdict: Fields | str
     """A comparison of two results has a sentence alone."""
     mood: Literal["settled", "open", "failed"]

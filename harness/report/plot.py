@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from harness.report.chart import INK, MUTED, PADDING, PAPER, RULE, Look, Plotly
+from harness.report.chart import DOTTED, INK, MUTED, PADDING, PAPER, RULE, Key, Look, Plotly
 from harness.report.text import shorten
 
 _MARKUP = re.compile("[<>&%$]")
@@ -37,10 +37,10 @@ def log_axis(title: str, values: Sequence[float]) -> Plotly:
     """Make a logarithmic axis with round ticks, written in full and few enough for a phone."""
     positive = [value for value in values if 0 < value < math.inf] or [1]
     low, high = min(positive), max(positive)
-    margin = max(0.05 * math.log10(high / low), 0.02)
+    margin = max(0.06 * math.log10(high / low), 0.002)
     ends = [math.log10(low) - margin, math.log10(high) + margin]
-    if high < 4 * low:
-        return axis(title, type="log", range=ends, tickformat=",.3~r", nticks=5, tickangle=0)
+    if high < 6 * low:
+        return axis(title, type="log", range=ends, tickformat=",.4~r", nticks=4, tickangle=0)
     steps = (1, 2, 5) if high < 60 * low else (1, 3) if high < 1000 * low else (1,)
     ticks = [step * 10.0**power for power in range(-4, 10) for step in steps]
     return axis(title, type="log", range=ends, tickvals=ticks, tickformat=",~r", tickangle=0)
@@ -61,7 +61,7 @@ def row_axis(looks: Sequence[Look]) -> Plotly:
 def frame(x: Plotly, y: Plotly, height: int = 250, **more: object) -> Plotly:
     """Lay out a figure, with fixed margins: Plotly's own fitting sometimes never settles."""
     widest = max((len(html.unescape(label)) for label in y.get("ticktext", ())), default=6)
-    left = round(6.6 * widest) + (32 if y["title"]["text"] else 14)
+    left = round(7.4 * widest) + (32 if y["title"]["text"] else 14)
     return {
         "xaxis": {"showline": True, "linecolor": PADDING, **x},
         "yaxis": y,
@@ -87,17 +87,24 @@ def scatter(x: Sequence[object], y: Sequence[object], **more: object) -> Plotly:
     return {"type": "scatter", "mode": "markers", "x": x, "y": y, **more}
 
 
+def marks(key: Key, places: Sequence[tuple[object, object, str]], size: float = 9) -> Plotly:
+    """Draw a key's mark at each x and y, with its hover text. The legend gains the key."""
+    x, y, told = ([place[n] for place in places] for n in range(3))
+    hover = {"hovertext": told, "hoverinfo": "text"} if any(told) else {"hoverinfo": "skip"}
+    return scatter(x, y, marker=key.marker(size), meta=key, name=literal(key.label), **hover)
+
+
 def series(
     look: Look, x: Sequence[object], y: Sequence[object], hover: str, **more: object
 ) -> Plotly:
-    """One policy's line or points. `hover` is a template, shown under the policy's name."""
+    """One policy's curve. `hover` is a template, shown under the policy's name."""
     told = f"<b>{literal(look.label)}</b><br>{hover}<extra></extra>"
-    own = {"line": look.line(), "marker": look.marker(), "legendgroup": str(look.number)}
-    return scatter(x, y, mode="lines", hovertemplate=told) | own | more
+    own = {"line": look.line(), "marker": look.key.marker(6), "legendgroup": str(look.key.group)}
+    return scatter(x, y, mode="lines+markers", hovertemplate=told) | own | more
 
 
 def point(look: Look, x: float | None, y: float | None, hover: str, **more: object) -> Plotly:
-    return series(look, [x], [y], hover, mode="markers", **more)
+    return series(look, [x], [y], hover, mode="markers", marker=look.key.marker()) | more
 
 
 def bar(look: Look, row: int, length: float, text: str, hover: str = "") -> Plotly:
@@ -118,20 +125,15 @@ def bar(look: Look, row: int, length: float, text: str, hover: str = "") -> Plot
     }
 
 
-def whiskers(look: Look, value: float, low: float, high: float) -> Plotly:
-    return {"array": [high - value], "arrayminus": [value - low], "color": look.colour, "width": 5}
+def whiskers(look: Look, spans: Sequence[tuple[float, float, float]]) -> Plotly:
+    """Make error bars from each point's value, low end and high end."""
+    above, below = [high - at for at, _, high in spans], [at - low for at, low, _ in spans]
+    return {"array": above, "arrayminus": below, "color": look.colour, "thickness": 1.5}
 
 
 def row_note(row: int, text: str) -> Plotly:
     """Make a note at the right end of a row, above its marks."""
-    place = {
-        "xref": "paper",
-        "x": 1,
-        "y": row,
-        "xanchor": "right",
-        "yanchor": "bottom",
-        "yshift": 5,
-    }
+    place = {"xref": "paper", "x": 1, "xanchor": "right", "y": row, "yshift": 15}
     return {"text": text, "showarrow": False, "font": {"color": INK}, "bgcolor": PAPER, **place}
 
 
@@ -145,7 +147,7 @@ def rule(along: str, value: float) -> Plotly:
         f"{across}ref": "paper",
         f"{across}0": 0,
         f"{across}1": 1,
-        "line": {"color": INK, "width": 1.2, "dash": "2px,3px"},
+        "line": {"color": INK, "width": 1.2, "dash": DOTTED},
     }
 
 

@@ -41,6 +41,11 @@ class BatchRecord(Struct, gc=False):
     """The policy's own, as it read when the batch started."""
 
     @property
+    def real_pauses(self) -> list[Pause]:
+        """Without those from which it resumed at once, with nothing run in between."""
+        return [pause for pause in self.pauses if pause.end_ns > pause.start_ns]
+
+    @property
     def shape(self) -> Layout:
         return Layout(self.layout, self.width)
 

@@ -103,7 +103,7 @@ def _batch_rows(run: Run) -> Iterator[Row]:
             "start_ms": batch.dispatch_ns / NS_PER_MS,
             "end_ms": None if batch.end_ns is None else batch.end_ns / NS_PER_MS,
             "busy_ms": batch.busy_ns / NS_PER_MS,
-            "pauses": len(batch.pauses),
+            "pauses": len(batch.real_pauses),
             "failure": batch.failure,
             "note": batch.note,
         }

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,26 +14,28 @@ from harness.measuring.metrics.delays import queue_series
 from harness.measuring.metrics.metrics import Metrics, counted_requests, has_slots, latencies_ms
 from harness.measuring.metrics.objective import latency_limits
 from harness.measuring.metrics.runs import Run, typical, typical_run
-from harness.measuring.verdict.comparison import bounds, compare, describe_interval, times
+from harness.measuring.verdict.comparison import bounds, compare, times
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import FAILURE, INK, PAPER, Chart, Key, Look, Panel, Plotly, drawn
+from harness.report.chart import FAILED, Chart, Key, Look, Panel, Plotly, drawn
 from harness.report.page import Gallery, Tab
 from harness.report.plot import (
     axis,
     bar,
     frame,
+    literal,
     log_axis,
+    marks,
     point,
     ratio_rules,
     row_axis,
     row_note,
     rule,
-    scatter,
     series,
     whiskers,
 )
-from harness.report.text import percent, shorten
+from harness.report.text import joined, percent, shorten
 from harness.scheduling.limits import Limits
+from harness.system.messages import counted
 
 _POINTS = 240
 _ROW_PX, _AXIS_PX = 30, 50
@@ -41,6 +44,8 @@ _QUANTILES = 100
 _SHORTEST_MS = 0.01
 """A logarithmic axis has no zero."""
 _SHARES = {"p50": 0.5, "p95": 0.95, "p99": 0.99, "max": 1.0}
+_LIMIT = Key("limit: a curve must pass above it", "cross-thin")
+_NEVER = replace(FAILED, label="requests that never completed")
 _REQUESTS_A_TIMELINE = 300
 _REQUESTS_A_PAGE = 4800
 """Over all timelines. It keeps the page small, however long the trace and many the policies."""
@@ -54,13 +59,16 @@ def queue_chart(runs: Sequence[tuple[Look, Run]]) -> Chart:
         age.append(_over_time(look, queue.time_ms, queue.oldest_age_ms, "%{y:,.1f} ms old"))
         if (memory := run.trial.memory) is not None:
             rss.append(_over_time(look, memory.time_ms, memory.rss_mb, "%{y:,.1f} MB"))
-    layout = frame(axis("time, s", rangemode="tozero"), axis(rangemode="tozero"), 220)
     panels = [
-        Panel("Queue depth", depth, layout, "requests"),
-        Panel("Max queue age", age, layout, "ms"),
-        *([Panel("RSS", rss, layout, "MB")] if rss else []),
+        Panel(title, traces, frame(axis("time, s"), axis(unit, rangemode="tozero"), 220))
+        for title, traces, unit in (
+            ("Queue depth", depth, "requests"),
+            ("Longest wait in the queue", age, "ms"),
+            ("Memory (RSS)", rss, "MB"),
+        )
+        if traces
     ]
-    caption = "Each point is the peak since the one before, so no spike is lost."
+    caption = "Each point is the peak since the point before, so short spikes show."
     if any(run.trial.batches is None for _, run in runs):
         caption += " Behind a URL, a request counts as waiting until its answer."
     title = "Queue and memory over time" if rss else "The queue over time"
@@ -73,28 +81,34 @@ def _over_time(
     look: Look, times_ms: Sequence[float], values: Sequence[float], hover: str
 ) -> Plotly:
     seconds = [round(time_ms / 1000, 5) for time_ms in times_ms]
-    return series(look, seconds, values, hover + " at %{x:,.2f} s", line=look.line(width=1.4))
+    return _curve(look, seconds, values, hover + " at %{x:,.2f} s", width=1.4)
+
+
+def _curve(
+    look: Look, x: Sequence[float], y: Sequence[float], hover: str, **line: object
+) -> Plotly:
+    """Draw a curve of many points, with a marker at only a few."""
+    marker = look.key.marker(6) | {"maxdisplayed": 5}
+    return series(look, x, y, hover, line=look.line(**line), marker=marker)
 
 
 def work_chart(policies: Sequence[tuple[Look, list[Run]]], slotted: Collection[int]) -> Chart:
-    """Chart padding and slot occupancy. `slotted` are the policies with a bound on requests."""
+    """Chart padding and slot occupancy. `slotted` are the policies that have slots."""
     with_slots = [(look, runs) for look, runs in policies if look.number in slotted]
     panels = [
         _shares(
             "Padding share",
-            "of occupied positions; lower wastes less",
+            "of the token positions computed",
             policies,
             lambda m: m.padding_share,
         ),
         _shares(
-            "Slot occupancy", "mean batch over max_batch", with_slots, lambda m: m.slot_occupancy
+            "Slot occupancy", "mean batch size ÷ max_batch", with_slots, lambda m: m.slot_occupancy
         ),
     ]
-    caption = (
-        "Full batches can be mostly padding, and lean ones mostly empty: read the two together."
-    )
+    caption = "Padding is wasted work, so less is better. A full batch can still be mostly padding."
     if len(with_slots) < len(policies):
-        caption += " A policy whose batches are bound by tokens has no slots to fill."
+        caption += " A policy that caps a batch's tokens, and not its requests, has no slots."
     panels = [panel for panel in panels if panel.traces]
     return Chart("work", "Padding and slots", caption, panels, predicted=policies[0][0].predicted)
 
@@ -127,38 +141,47 @@ def difference_chart(summary: Summary, looks: Sequence[Look]) -> Chart:
             for look, runs in zip(looks[1:], own, strict=True)
         ]
         plan = lead.plan
-    judged = [(look, shown) for look, found in compared if (shown := found.shown)]
+    judged = [(look, found, shown) for look, found in compared if (shown := found.shown)]
     traces, notes, drawn = [], [], [1.0, 1 - plan.min_gain]
-    for row, (look, interval) in enumerate(judged):
-        mark = point(look, interval.ratio, row, describe_interval(interval))
-        drawn.append(interval.ratio)
+    for row, (look, found, interval) in enumerate(judged):
         if interval.bounded:
-            mark["error_x"] = whiskers(look, interval.ratio, interval.low, interval.high)
-            drawn += [interval.low, interval.high]
-        traces.append(mark)
-        told = f"<b>{times(interval.ratio)}×</b>{bounds(interval, ' ({})')}"
-        notes.append(row_note(row, told))
+            ratios, ends = [interval.ratio], [interval.low, interval.high]
+            told = f"<b>{times(interval.ratio)}×</b> ({bounds(interval)})"
+            more = {"error_x": whiskers(look, [(interval.ratio, interval.low, interval.high)])}
+        else:
+            ratios = ends = [math.exp(each) for each in found.finite_logs]
+            told, more = f"<b>{joined([f'{times(each)}×' for each in ratios])}</b>", {}
+        traces += [point(look, ratio, row, "%{x:,.3~r}×", **more) for ratio in ratios]
+        drawn += ends
+        notes.append(row_note(row, told + _outcome(summary, look.number)))
     layout = frame(
-        log_axis("← better · ratio to the baseline · worse →", drawn),
-        row_axis([look for look, _ in judged]),
+        log_axis("ratio to the baseline", drawn),
+        row_axis([look for look, *_ in judged]),
         (_ROW_PX + 18) * len(judged) + _AXIS_PX + 10,
         annotations=notes,
         shapes=ratio_rules(1 - plan.min_gain),
     )
-    caption = (
-        f"Each policy's {figure.words} over the baseline's, with its 95% interval. To win, the "
-        f"point must reach the dotted line (a gain of {plan.min_gain:.0%}), and the whole "
-        "interval must lie left of 1."
-    )
-    if not all(interval.bounded for _, interval in judged):
-        caption += " A point with no bar has too few rounds for an interval."
+    caption = f"Each policy's {figure.words} divided by the baseline's. Left of 1 is better."
+    if figure != summary.objective:
+        caption += f" This figure decided, ahead of the objective ({summary.objective.words})."
+    if plan.min_gain:
+        caption += f" The dotted line is the {plan.min_gain:.0%} gain that a change must bring."
+    if any(interval.bounded for *_, interval in judged):
+        caption += " A bar is a 95% confidence interval; a winner's lies wholly left of 1."
+    if not all(interval.bounded for *_, interval in judged):
+        caption += " With too few rounds for an interval, each round has its own point."
     for look, found in compared:
         if found.note:
             caption += f" For {look.label}, {found.note}."
     panels = [Panel("", traces, layout)] if traces else []
-    return Chart(
-        "differences", f"Against {looks[0].label}", caption, panels, predicted=looks[0].predicted
-    )
+    title = f"The {figure.words}, compared with {looks[0].label}"
+    return Chart("differences", title, caption, panels, predicted=looks[0].predicted)
+
+
+def _outcome(summary: Summary, policy: int) -> str:
+    if summary.contenders[policy].failures:
+        return ", fails a gate"
+    return ", chosen" if policy == summary.chosen else ""
 
 
 def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | None) -> Chart:
@@ -187,16 +210,20 @@ def latency_chart(policies: Sequence[tuple[Look, list[Run]]], limits: Limits | N
             panels.append(_panel(name, curves, limited.get(name, {})))
 
     caption = (
-        "The share of requests answered within each time: further left is better. A curve that "
-        "stops short of 100% has requests that never completed: the pale bar."
+        "The share of requests answered within each latency (a CDF). Further left is better. "
+        "A curve stops short of 100% if some requests never completed."
     )
     legend = [look.key for look, _ in policies]
-    if any(name in limited for name in shown):
-        caption += " A limit holds if the curve passes above its mark."
-        legend.append(Key("limit", "diamond"))
     if len(names) > _MOST_CLASSES:
         caption += f" {_MOST_CLASSES} of {len(names):,} classes are drawn."
-    return Chart("latency", "Latency by class", caption, panels, legend, policies[0][0].predicted)
+    return Chart(
+        "latency",
+        "Latency by class",
+        caption,
+        panels,
+        legend,
+        policies[0][0].predicted,
+    )
 
 
 def _ordered_latencies(run: Run, class_name: str | None) -> list[float]:
@@ -211,7 +238,7 @@ def _panel(
     drawn = [*limits.values(), *(time for _, times, _ in steps for time in times)] or [1.0]
     edge = max(drawn)
     traces: list[Plotly] = []
-    never = []
+    never, ends = [], []
     for (look, times_ms, shares), (_, values) in zip(steps, curves, strict=True):
         x, y = [*times_ms[:1], *times_ms], [0.0, *shares]
         if lost := values.count(math.inf):
@@ -219,38 +246,17 @@ def _panel(
             edge *= (max(drawn) * 2 / min(drawn)) ** 0.04
             done = 1 - lost / len(values)
             x, y = [*(x or [min(drawn)]), edge], [*y, done]
-            traces.append(
-                series(
-                    look,
-                    [edge, edge],
-                    [done, 1],
-                    f"{lost:,} of {len(values):,} never completed",
-                    line=look.line(width=9, dash="solid"),
-                    opacity=0.4,
-                    mode="lines+markers",
-                    name="never",
-                    marker={
-                        "symbol": "x-thin",
-                        "size": [0, 8],
-                        "opacity": 1,
-                        "line": {"color": FAILURE, "width": 2},
-                    },
-                )
-            )
-        traces.append(
-            series(look, x, y, "%{y:.1%} within %{x:,.1f} ms", line=look.line(shape="hv"))
-        )
-    if limits:
-        x, y = list(limits.values()), [_SHARES[statistic] for statistic in limits]
-        told = [f"limit: {statistic} {ms:g} ms" for statistic, ms in limits.items()]
-        mark = {"symbol": "diamond", "size": 10, "color": INK, "line": {"color": PAPER, "width": 1}}
-        traces.append(scatter(x, y, name="limits", hoverinfo="text", hovertext=told, marker=mark))
+            told = f"{lost:,} of {len(values):,} never completed"
+            ends.append((edge, done, f"{literal(look.label)}: {told}"))
+        traces.append(_curve(look, x, y, "%{y:.1%} within %{x:,.1f} ms", shape="hv"))
+    places = [(ms, _SHARES[name], f"{name} limit {ms:g} ms") for name, ms in limits.items()]
+    traces += [marks(_NEVER, ends, 11), marks(_LIMIT, places, 12)]
     layout = frame(
         log_axis("latency, ms", [*drawn, edge]),
-        axis(range=[0, 1.05], tickformat=".0%", dtick=0.25),
+        axis("requests answered", range=[0, 1.05], tickformat=".0%", dtick=0.25),
         shapes=[rule("x", ms) for ms in limits.values()],
     )
-    notes = [f"n = {max(len(values) for _, values in curves):,}"]
+    notes = [counted(max(len(values) for _, values in curves), "request")]
     notes += [f"{statistic} limit {ms:g} ms" for statistic, ms in limits.items()]
     if never:
         notes.append(f"never completed: {', '.join(never)}")
@@ -300,7 +306,10 @@ def _tab(summary: Summary, number: int, looks: list[Look], window: int) -> Tab:
         ]
     description = f"{describe_scenario(scenario)}."
     if any(len(runs) > 1 for _, runs in policies):
-        description += " Of each policy's runs, the one with the median p95 is drawn."
+        description += " The charts show each policy's run with the median p95."
+    for (look, runs), (_, run) in zip(policies, typical, strict=True):
+        if run.vectors_equal and not all(each.vectors_equal for each in runs):
+            description += f" Another run of {look.label} gave wrong vectors."
     if scenario.role == "check":
         description += " This is a check, and no part of the comparison."
     return Tab(scenario.name, description, drawn(charts), slowest_table(summary, number))

@@ -173,7 +173,7 @@ def _requests(run: Run, pid: int) -> Iterator[Event]:
             yield own | {"ph": "b", "name": "waiting", "ts": arrival_ns / _NS_PER_US}
             yield own | {"ph": "e", "name": "waiting", "ts": left_ns / _NS_PER_US}
         batch = trial.batch_of(index)
-        for pause in batch.pauses if batch else ():
+        for pause in batch.real_pauses if batch else ():
             if pause.start_ns < (end_ns := min(pause.end_ns, trial.end_ns[index])):
                 yield own | {"ph": "b", "name": "paused", "ts": pause.start_ns / _NS_PER_US}
                 yield own | {"ph": "e", "name": "paused", "ts": end_ns / _NS_PER_US}

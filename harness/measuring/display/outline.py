@@ -1,15 +1,18 @@
 """What the report of a result says, in order, and where. A new section is one more entry."""
 
+from collections.abc import Sequence
 from functools import partial
 from operator import attrgetter
 
 from harness.measuring.display import first_screen, slowest, tables, vectors
 from harness.measuring.display.charts import gallery
 from harness.measuring.records.provenance import facts, method_of
+from harness.measuring.records.result import Result
 from harness.measuring.verdict.answer import fields, other_traffic
 from harness.measuring.verdict.summary import Summary
 from harness.measuring.verdict.warnings import ASIDE
 from harness.report.page import Page, Place, Section
+from harness.report.text import per_second
 
 _compares = attrgetter("compares")
 
@@ -49,6 +52,26 @@ _REST: list[Section[Summary]] = [
 ]
 
 
+def describe_source(result: Result) -> str:
+    """Name what a result was made with, each thing once."""
+    policies = range(len(result.plan.policies))
+    loads = [each for each in result.scenarios if each.role == "load"]
+    rates = [per_second(each.rate_per_s) for each in loads if each.rate_per_s and result.trials]
+    named: dict[str, Sequence[str | None]] = {
+        "Trace": [each.trace for each in loads],
+        "Requests a second": rates,
+        "Model": [(result.provenance_of(n).manifest or {}).get("name") for n in policies],
+        "Engine": [result.engine_of(n) for n in policies],
+        "Machine": [f"{result.provenance.cpu}, {result.provenance.cpus:g} CPUs"],
+    }
+    told = [
+        f"{topic}: {', '.join(dict.fromkeys(filter(None, names)))}."
+        for topic, names in named.items()
+        if any(names)
+    ]
+    return " ".join([f"{result.basis.capitalize()}, {result.provenance.created[:10]}.", *told])
+
+
 def page(summary: Summary) -> Page[Summary]:
     result, (method, clock) = summary.result, method_of(summary.result)
     undecided = summary.answer.decision == "inconclusive"
@@ -63,6 +86,7 @@ def page(summary: Summary) -> Page[Summary]:
         subtitle=f"{result.provenance.cpu} · {result.provenance.created[:10]} · "
         f"{method}, {clock} clock",
         basis=result.basis,
+        source=describe_source(result),
         verdict=fields(summary),
         mood="failed" if summary.failed else "open" if undecided else "settled",
         facts=facts(result),

@@ -95,7 +95,7 @@ def _story(policy: PolicyInfo, run: Run, index: int) -> Story:
         ahead=ahead,
         overtakers=[i for n in ahead for i in batches[n].members if arrival_ns[i] > came_ns],
         release=_release(policy, run, index, [stop_ns for _, stop_ns, _ in spans]),
-        during_pauses=[started(p.start_ns, p.end_ns, mine.worker) for p in mine.pauses]
+        during_pauses=[started(p.start_ns, p.end_ns, mine.worker) for p in mine.real_pauses]
         if mine
         else [],
     )
@@ -169,7 +169,7 @@ def _document(story: Story) -> dict[str, Any]:
         "released_by": story.release,
         "batch": run.trial.batch[index],
         "members": batch and [run.scenario.id[member] for member in batch.members],
-        "pauses": batch and len(batch.pauses),
+        "pauses": batch and len(batch.real_pauses),
         "note": batch and batch.note,
         "sentences": list(_tell(story)),
     }
@@ -222,7 +222,9 @@ def _running(story: Story) -> Iterator[str]:
         f"It ran {company} in batch #{place}, {shape}, from {_ms(batch.dispatch_ns)} to "
         f"{_ms(batch_end_ns(trial, batch))}."
     )
-    for pause, between in list(zip(batch.pauses, story.during_pauses, strict=True))[:_MOST_TOLD]:
+    for pause, between in list(zip(batch.real_pauses, story.during_pauses, strict=True))[
+        :_MOST_TOLD
+    ]:
         why = f", for {_batches(run, between)}" if between else ""
         took = _ms(pause.end_ns - pause.start_ns)
         yield f"After layer {pause.layers_done} it paused for {took}{why}."

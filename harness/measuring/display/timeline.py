@@ -11,6 +11,7 @@ from harness.measuring.metrics.objective import Objective
 from harness.measuring.metrics.runs import Run
 from harness.measuring.records.result import Scenario
 from harness.report.chart import (
+    DOTTED,
     FAILURE,
     INK,
     MUTED,
@@ -22,7 +23,7 @@ from harness.report.chart import (
     Panel,
     Plotly,
 )
-from harness.report.plot import Bars, axis, frame, literal, scatter
+from harness.report.plot import Bars, axis, frame, literal, marks, scatter
 from harness.report.text import number, percent, printable, shorten
 from harness.scheduling.request import NS_PER_MS, Outcome
 from harness.scheduling.trial import BatchRecord, Pause
@@ -33,13 +34,11 @@ _ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
 _BUSY_SPANS, _BUSY_SPANS_OF_A_WAIT = 500, 50
 _BEFORE_A_SLOW_ONE = 7
 _MOST_MEMBERS = 1024
-_CLASS_MARKS = {
-    "dot": "circle",
-    "hollow": "circle-open",
-    "diamond": "diamond",
-    "triangle": "triangle-up",
-}
-"""From a legend's shape to Plotly's."""
+_MOST_WRONG = 20
+_CLASS_SHAPES = ("triangle-right", "hourglass", "diamond-tall", "triangle-left")
+_WAITING, _PADDING = Key("waiting", dash=DOTTED), Key("padding", "block", PADDING)
+_PAUSED = Key("paused between layers", "strip", PAUSED)
+_LOST, _WRONG = Key("not completed", "x-thin", FAILURE), Key("wrong vector", "hexagram", FAILURE)
 
 
 def describe_pause(run: Run, batch: BatchRecord, pause: Pause) -> str:
@@ -62,7 +61,7 @@ def _named(run: Run, members: list[int]) -> str:
     scenario, (first, *others) = run.scenario, members
     own = f"{shorten(scenario.class_name[first], 32)}, {scenario.length[first]:,} tokens"
     named = f"request {shorten(scenario.id[first], 48)} ({own})"
-    return named + f" and {len(others)} more" * bool(others)
+    return named + (f" and {len(others)} more" if others else "")
 
 
 def describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
@@ -75,9 +74,9 @@ def describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
     if reason := trial.reason[index]:
         ending += f" ({literal(reason.replace('_', ' '))})"
     waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""
-    if batch and batch.pauses:
-        paused_ms = sum(pause.end_ns - pause.start_ns for pause in batch.pauses) / NS_PER_MS
-        waited += f"paused {paused_ms:,.1f} ms in {counted(len(batch.pauses), 'pause')},<br>"
+    if batch and (pauses := batch.real_pauses):
+        paused_ms = sum(pause.end_ns - pause.start_ns for pause in pauses) / NS_PER_MS
+        waited += f"paused {paused_ms:,.1f} ms in {counted(len(pauses), 'pause')},<br>"
     return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}{_note(batch)}"
 
 
@@ -122,35 +121,34 @@ def timeline_chart(
     view = max(view[0], span[0]), min(view[1], span[1])
     batched = any(run.trial.batches is not None for _, run in runs)
 
-    legend = [Key("until the answer", "block")]
-    caption = "A client sees no batches: each bar is a request, from its arrival to its answer."
+    legend = [Key("from arrival to answer", "block", MUTED)]
+    caption = "Each bar is one request, as the client saw it. A client cannot see batches."
     if batched:
-        legend = [
-            Key("waiting", "wait", MUTED),
-            Key("tokens, in the policy's colour", "block", runs[0][0].colour),
-            Key("padding", "block", PADDING),
-        ]
+        legend = [_WAITING, Key("real tokens, in the policy's colour", "block", MUTED)]
         caption = (
-            "Each box is a batch, as long as it took, with a row for each member. "
-            "The dotted line before a row is that request's wait. Rows that only wait are squeezed."
+            "Each box is a batch, from its start to its end, with a row for each request. The "
+            "dotted line is the request's wait in the queue; where rows are dense, only some have "
+            "theirs drawn."
         )
-    if any(run.metrics.pauses for _, run in runs):
-        legend.append(Key("paused between layers", "block", PAUSED))
-    legend += [Key(f"{name} answered", shape) for name, shape in _class_shapes(scenario).items()]
-    if any(run.metrics.outcomes[Outcome.COMPLETED] < size for _, run in runs):
-        legend.append(Key("not completed", "cross", FAILURE))
     if len(window) < size:
-        if batched:
-            legend.append(Key("busy with requests that are not drawn", "pale", runs[0][0].colour))
         caption += (
             f" Only requests {window.start + 1:,} to {window.stop:,} of {size:,} are drawn, around "
             "the densest arrivals, and each policy's slowest. The Chrome trace has them all."
         )
+        caption += " A worker is pale while it runs the others." if batched else ""
     panels = [
         _panel(look, run, blocks, window, view, objective)
         for (look, run), blocks in zip(runs, drawn, strict=True)
     ]
-    return Chart("timeline", "Timeline", caption, panels, legend, runs[0][0].predicted, span)
+    return Chart(
+        "timeline",
+        "Timeline",
+        caption,
+        panels,
+        legend,
+        runs[0][0].predicted,
+        span,
+    )
 
 
 def _busiest(scenario: Scenario) -> range:
@@ -176,22 +174,29 @@ def _with_margin_ms(start_ns: int, end_ns: int) -> tuple[float, float]:
     return (start_ns - margin_ns) / NS_PER_MS, (end_ns + margin_ns) / NS_PER_MS
 
 
+def _wrong(run: Run) -> list[int]:
+    """The requests that are recorded as having a wrong vector."""
+    ids = {each.id for each in run.trial.equality.mismatches} if run.trial.equality else set()
+    return [index for index, name in enumerate(run.scenario.id) if name in ids]
+
+
 def _blocks(run: Run, window: range, most_requests: int) -> list[_Block]:
-    """The slowest requests and the window's, in whole batches, in the order in which they ran."""
+    """The slowest, the wrong and the window's requests, in whole batches, in order of running."""
     trial, arrival_ns = run.trial, run.scenario.arrival_ns
     before = [i for slow in run.slowest for i in range(max(slow - _BEFORE_A_SLOW_ONE, 0), slow)]
     blocks, seen, room = [], set(), 2 * most_requests
-    for index in dict.fromkeys([*run.slowest, *window, *before]):
+    singled_out = {*run.slowest, *_wrong(run)[:_MOST_WRONG]}
+    for index in dict.fromkeys([*sorted(singled_out), *window, *before]):
         place = trial.batch[index]
         if place is None or trial.batches is None:
             blocks.append(_Block([index], arrival_ns[index], trial.end_ns[index], None))
-        elif place not in seen and (room > 0 or index in run.slowest):
+        elif place not in seen and (room > 0 or index in singled_out):
             seen.add(place)
             batch = trial.batches[place]
             members = sorted(
-                sorted(batch.members, key=lambda i: i not in run.slowest)[:_MOST_MEMBERS]
+                sorted(batch.members, key=lambda i: i not in singled_out)[:_MOST_MEMBERS]
             )
-            room -= 0 if index in run.slowest else len(members)
+            room -= 0 if index in singled_out else len(members)
             end_ns = max(batch_end_ns(trial, batch), *(trial.end_ns[i] for i in members))
             blocks.append(_Block(members, arrival_ns[members[0]], end_ns, batch))
     return sorted(blocks, key=lambda b: b.batch.dispatch_ns if b.batch else b.start_ns)
@@ -253,7 +258,7 @@ def _panel(
         traces += _worker_traces(look, run, blocks, window)
     metrics = run.metrics
     figures = [
-        f"{figure.name} {figure.cell(value)}" + f" {figure.unit}" * (value < np.inf)
+        f"{figure.name} {figure.cell(value)}" + (f" {figure.unit}" if value < np.inf else "")
         for figure in dict.fromkeys([objective, Objective("p95")])
         if (value := figure.of(metrics)) is not None and figure.unit != "share"
     ]
@@ -262,6 +267,8 @@ def _panel(
             f"{percent(metrics.padding_share)} padding",
             f"mean batch {number(metrics.mean_batch_size)}",
         ]
+    if (equality := run.trial.equality) and equality.failed:
+        figures.append(counted(equality.failed, "wrong vector"))
     if not run.valid:
         figures.append("invalid trial")
     if left_out := len(set(window).difference(*(block.members for block in blocks))):
@@ -274,16 +281,18 @@ def _request_traces(
     look: Look, run: Run, blocks: Sequence[_Block]
 ) -> tuple[list[Plotly], list[str]]:
     """Draw the requests, and word each pause, to which its bars point."""
-    scenario, trial, shapes = run.scenario, run.trial, _class_shapes(run.scenario)
-    answers, symbols = list[tuple[float, int]](), list[str]()
+    scenario, trial, wrong = run.scenario, run.trial, set(_wrong(run))
+    answered = _class_keys(scenario)
+    ends: dict[Key, list[tuple[float, int, str]]] = {
+        key: [] for key in (*answered.values(), _LOST, _WRONG)
+    }
     pauses, pause_of_bar = list[str](), list[int]()
     waits: list[tuple[float | None, int]] = []
     tokens = Bars(look.fill())
     padding = Bars({"color": PADDING, "line": {"width": 0}})
-    paused = Bars({"color": PAUSED, "line": {"width": 0}})
+    paused = Bars({"color": PAUSED, "line": {"color": MUTED, "width": 0.5}})
     boxes = Bars({"color": "rgba(0,0,0,0)", "line": {"color": INK, "width": 0.7}})
     targets = Bars({"color": "rgba(0,0,0,0)", "line": {"width": 0}})
-    lost: list[tuple[float, int]] = []
     for block, top in zip(blocks, _top_rows(blocks), strict=True):
         batch = block.batch
         end = (batch_end_ns(trial, batch) if batch else block.end_ns) / NS_PER_MS
@@ -299,10 +308,9 @@ def _request_traces(
                 describe_request(run, index, batch),
             )
             if trial.outcome[index] is not Outcome.COMPLETED:
-                lost.append((trial.end_ns[index] / NS_PER_MS, row))
-            elif shape := shapes.get(scenario.class_name[index]):
-                answers.append((round(end, 3), row))
-                symbols.append(_CLASS_MARKS[shape])
+                ends[_LOST].append((trial.end_ns[index] / NS_PER_MS, row, ""))
+            elif key := _WRONG if index in wrong else answered.get(scenario.class_name[index]):
+                ends[key].append((round(end, 3), row, ""))
             if trial.batches is None:
                 tokens.add(arrival, end, row, 0.7)
                 continue
@@ -311,12 +319,12 @@ def _request_traces(
                 used_until = start + (end - start) * length / batch.width
                 tokens.add(start, used_until, row, 0.84)
                 padding.add(used_until, end, row, 0.84)
-            elif batch and batch.pauses:  # Its members go through each layer together.
+            elif batch and batch.real_pauses:  # Its members go through each layer together.
                 for since_ns, until_ns in running_spans(trial, batch):
                     tokens.add(since_ns / NS_PER_MS, until_ns / NS_PER_MS, row, 0.84)
-                for place, pause in enumerate(batch.pauses, len(pauses)):
+                for place, pause in enumerate(batch.real_pauses, len(pauses)):
                     pause_of_bar.append(place)
-                    paused.add(pause.start_ns / NS_PER_MS, pause.end_ns / NS_PER_MS, row, 0.84)
+                    paused.add(pause.start_ns / NS_PER_MS, pause.end_ns / NS_PER_MS, row, 0.4)
             elif batch:  # Nothing is padded: the members run end to end.
                 share = (end - start) * length / max(total, 1)
                 tokens.add(cursor, cursor + share, row, 0.84)
@@ -324,30 +332,25 @@ def _request_traces(
         if batch:
             size = len(block.members)
             boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
-            pauses += [describe_pause(run, batch, pause) for pause in batch.pauses]
-    cross = {"symbol": "x-thin", "size": 6, "line": {"color": FAILURE, "width": 1.5}}
-    dotted = {"color": MUTED, "width": 1, "dash": "1.5px,2px"}
+            pauses += [describe_pause(run, batch, pause) for pause in batch.real_pauses]
+    times, rows = [time for time, _ in waits], [row for _, row in waits]
+    dotted = look.line(width=1, dash=DOTTED)
     return [
-        _marks("waits", waits, mode="lines", line=dotted, opacity=0.6),
+        scatter(times, rows, name="waits", hoverinfo="skip", mode="lines", line=dotted),
         tokens.trace(name="tokens"),
-        padding.trace(name="padding"),
-        paused.trace(name="pauses", customdata=pause_of_bar),
+        padding.trace(name="padding", meta=_PADDING),
+        paused.trace(name="pauses", customdata=pause_of_bar, meta=_PAUSED),
         boxes.trace(name="batches"),
         targets.trace(name="rows", customdata=[i for block in blocks for i in block.members]),
-        _marks("lost", lost, marker=cross),
-        _marks("answers", answers, marker={"symbol": symbols, "color": INK}),
+        *(marks(key, places, 10 if key is _WRONG else 6) for key, places in ends.items()),
     ], pauses
 
 
-def _class_shapes(scenario: Scenario) -> dict[str, str]:
-    """Give each of the first few classes a shape, unless there is only one."""
+def _class_keys(scenario: Scenario) -> dict[str, Key]:
+    """Give each of the first few classes a mark, unless there is only one."""
     names = dict.fromkeys(scenario.class_name)
-    return dict(zip(names, _CLASS_MARKS, strict=False)) if len(names) > 1 else {}
-
-
-def _marks(name: str, places: Sequence[tuple[float | None, int]], **more: object) -> Plotly:
-    times, rows = [time for time, _ in places], [row for _, row in places]
-    return scatter(times, rows, name=name, hoverinfo="skip", **more)
+    shaped = zip(names, _CLASS_SHAPES if len(names) > 1 else (), strict=False)
+    return {name: Key(f"{shorten(name, 48)} answered", shape) for name, shape in shaped}
 
 
 def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range) -> list[Plotly]:

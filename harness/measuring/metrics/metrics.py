@@ -275,7 +275,7 @@ def _batch_figures(plan: Plan, scenario: Scenario, trial: Trial, elapsed_ns: int
         "slot_occupancy": mean_size / max_batch if mean_size and max_batch else None,
         "busy_ms": busy_ns / NS_PER_MS,
         "utilisation": busy_ns / (elapsed_ns * plan.conditions_of(trial.policy).workers),
-        "pauses": sum([len(batch.pauses) for batch in trial.batches]),
+        "pauses": sum([len(batch.real_pauses) for batch in trial.batches if batch.pauses]),
         "paused_ms": _spread(
             np.array([ns for ns in paused_ns(trial) if ns is not None]) / NS_PER_MS
         ),

@@ -74,12 +74,14 @@ class Comparison:
         """The interval, around the quotient of `values`, since readers divide what they see.
 
         Its own centre, the mean of the rounds' ratios, stays where it excludes that quotient.
+        With too few rounds for an interval, the rounds' own range stands for it.
         """
         found, quotients = self.interval, [(a or 0) / (b or math.inf) for a, b in self.values]
         if found is None or not all(0 < each < math.inf for each in quotients):
             return found
         ratio = geometric_mean(quotients)
-        return replace(found, ratio=ratio) if found.low <= ratio <= found.high else found
+        ends = [found.low, found.high] if found.bounded else [*map(math.exp, self.finite_logs)]
+        return replace(found, ratio=ratio) if min(ends) <= ratio <= max(ends) else found
 
     @cached_property
     def resampled(self) -> TrafficBootstrap | str:

@@ -7,15 +7,12 @@ const dark = matchMedia("screen and (prefers-color-scheme: dark)");
 const touch = matchMedia("(pointer: coarse)").matches;
 let drawing = Promise.resolve();
 
-// Figures are stored in the light theme's colours.
-function themed(key, value) {
-  return dark.matches && key.endsWith("color") ? DARK[value] ?? value : value;
-}
-
-async function draw(plot) {
+async function draw(plot, isDark = dark.matches, view = null) {
   const chart = plot.closest(".chart");
+  // Figures are stored in the light theme's colours.
+  const themed = (key, value) => (isDark && key.endsWith("color") ? DARK[value] ?? value : value);
   const { data, layout } = JSON.parse(plot.nextElementSibling.textContent, themed);
-  const range = chart.dataset.start && (drawn(chart)[0]?.layout ?? layout).xaxis.range.slice();
+  const range = chart.dataset.start && (view ?? drawn(chart)[0]?.layout ?? layout).xaxis.range.slice();
   const hidden = all(chart, "[aria-pressed=false]").map((button) => button.dataset.group);
   for (const trace of data) trace.visible = !hidden.includes(trace.legendgroup);
   if (touch) layout.dragmode = false; // A finger must be able to scroll the page.
@@ -24,7 +21,7 @@ async function draw(plot) {
   if (!plot.data) followWidth(plot);
   plot.given = range && structuredClone(data);
   await Plotly.newPlot(plot, data, layout, { displayModeBar: false, showTips: false, doubleClick });
-  plot.dataset.theme = dark.matches;
+  plot.dataset.theme = isDark;
   plot.on("plotly_hover", () => keepTooltipInside(plot));
   if (range) {
     await fit(plot, range);
@@ -54,7 +51,7 @@ function followWidth(plot) {
 function drawVisible() {
   delete document.body.dataset.drawn;
   const turn = drawing.then(async () => {
-    for (const plot of all(document, ".plot")) {
+    for (const plot of all(document, "main .plot")) {
       if (plot.dataset.theme === String(dark.matches) || !plot.offsetParent) continue;
       await draw(plot);
       await new Promise((resume) => setTimeout(resume));

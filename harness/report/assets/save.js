@@ -1,5 +1,5 @@
 "use strict";
-// Saves a chart as one SVG file, as it is on screen. Its title and legend are HTML, so they are redrawn.
+// Saves a chart as one SVG file. It is drawn again off screen, light and at one width, and traced.
 
 function add(parent, tag, attributes, text = "") {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -25,41 +25,33 @@ function addText(svg, node, origin) {
   }
 }
 
-function addSwatch(svg, swatch, origin) {
-  const [box, style] = [swatch.getBoundingClientRect(), getComputedStyle(swatch)];
-  const [x, y, size] = [box.left - origin.left, box.top - origin.top + box.height / 2, 10];
-  const paths = {
-    line: "m0 0h18", dashed: "m0 0h7m4 0h7", wait: "m0 0h2m2 0h2m2 0h2m2 0h2m2 0h2",
-    cross: "m1 -4l7 8m0 -8l-7 8", diamond: "m1 0l4 -4l4 4l-4 4z", triangle: "m1 4l4 -8l4 8z",
-    dot: "m1 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0", hollow: "m1 0a4 4 0 1 0 8 0a4 4 0 1 0 -8 0",
-  };
-  const shape = swatch.classList[1];
-  add(svg, "path", {
-    d: `M${x} ${y}${paths[shape] ?? `m1 -4h${size - 2}v${size - 2}h${2 - size}z`}`,
-    stroke: style.color, "stroke-width": 2, opacity: style.opacity,
-    fill: shape === "hollow" ? "none" : style.color,
-  });
-}
-
-async function svgOf(chart) {
-  const images = await Promise.all(drawn(chart).map((plot) =>
+async function svgOf(shown) {
+  const chart = document.body.appendChild(shown.cloneNode(true));
+  chart.classList.add("paper");
+  const sources = [shown.closest("[role=tabpanel]")?.querySelector(".scenario").textContent, document.body.dataset.source];
+  chart.appendChild(document.createElement("footer")).textContent = sources.join(" ").trim();
+  const plots = all(chart, ".plot");
+  for (const plot of plots) plot.replaceChildren();
+  for (const plot of plots) await draw(plot, false, drawn(shown)[0]?.layout);
+  const images = await Promise.all(plots.map((plot) =>
     Plotly.toImage(plot, { format: "svg", width: plot.clientWidth, height: plot.clientHeight, imageDataOnly: true })));
+
   const origin = chart.getBoundingClientRect();
   const size = { width: Math.ceil(origin.width), height: Math.ceil(origin.height) };
   const svg = add(null, "svg", { ...size, viewBox: `0 0 ${size.width} ${size.height}` });
-  add(svg, "rect", { ...size, fill: getComputedStyle(chart).backgroundColor });
-  drawn(chart).forEach((plot, n) => {
-    const box = plot.getBoundingClientRect();
-    const group = add(svg, "g", { transform: `translate(${box.left - origin.left} ${box.top - origin.top})` });
-    group.append(new DOMParser().parseFromString(images[n], "image/svg+xml").documentElement);
-  });
-  for (const part of all(chart, "figcaption h3, figcaption p, .legend > :not([aria-pressed=false]), .panel h4")) {
+  const over = (element) => {
+    const [box, { color }] = [element.getBoundingClientRect(), getComputedStyle(element)];
+    return add(svg, "g", { transform: `translate(${box.left - origin.left} ${box.top - origin.top})`, color });
+  };
+  add(svg, "rect", { ...size, fill: "white" });
+  plots.forEach((plot, n) => over(plot).append(new DOMParser().parseFromString(images[n], "image/svg+xml").documentElement));
+  for (const part of all(chart, "figcaption, .legend, .view, .panel h4, footer")) {
     const texts = document.createTreeWalker(part, NodeFilter.SHOW_TEXT);
-    while (texts.nextNode()) {
-      if (!texts.currentNode.parentElement.matches(".next-pause")) addText(svg, texts.currentNode, origin);
-    }
-    for (const swatch of all(part, ".swatch")) addSwatch(svg, swatch, origin);
+    while (texts.nextNode()) addText(svg, texts.currentNode, origin);
   }
+  for (const swatch of all(chart, ".swatch")) if (swatch.checkVisibility()) over(swatch).append(swatch.cloneNode(true));
+  for (const plot of plots) Plotly.purge(plot);
+  chart.remove();
   return new XMLSerializer().serializeToString(svg);
 }
 

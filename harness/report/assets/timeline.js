@@ -2,7 +2,7 @@
 // A timeline's panels show one range of time. The rows in which something happens in that range get
 // the room, and those that only wait through it are squeezed.
 
-const [ROW_PX, WAITING_PX, LEAST_PX, MOST_PX, AXIS_PX] = [14, 36, 124, 380, 30];
+const [ROW_PX, WAITING_PX, APART_PX, LEAST_PX, MOST_PX, AXIS_PX] = [14, 36, 5, 124, 380, 30];
 const all = (root, selector) => [...root.querySelectorAll(selector)];
 const drawn = (chart) => all(chart, ".plot").filter((plot) => plot.data);
 const spanOf = (chart) => [Number(chart.dataset.start), Number(chart.dataset.end)];
@@ -28,7 +28,7 @@ function rowHeights(plot, [start, end]) {
     const span = (n) => (marks.base ? [marks.base[n], marks.base[n] + marks.x[n]] : [marks.x[n], marks.x[n]]);
     return marks.y.filter((_, n) => span(n)[0] <= end && span(n)[1] >= start);
   }));
-  const [present, active] = [inView("rows"), inView("tokens", "padding", "pauses", "lost")];
+  const [present, active] = [inView("rows"), inView("tokens", "padding", "pauses", "not completed")];
   const waiting = Math.min(0.5, WAITING_PX / ROW_PX / (present.size - active.size || 1));
   const length = Math.max(...named(plot, "rows").y) + 1;
   return Array.from({ length }, (_, row) => (active.has(row) ? 1 : present.has(row) ? waiting : 0));
@@ -45,12 +45,15 @@ function fit(plot, range) {
   };
   const count = Math.max(total, LEAST_PX / ROW_PX);
   const [rowsPx, stripPx] = [Math.min(count * ROW_PX, MOST_PX), plot.layout.meta.strip];
+  // Waits that lie too close would merge into a block, so only one row in each band has its line.
+  const band = (y) => Math.floor((y * rowsPx) / count / APART_PX);
+  const crowded = (row) => band(tops[row]) === band(tops[row] + heights[row]);
   plot.given.forEach((given, n) => {
     if (given.yaxis) return;
     const trace = plot.data[n];
-    trace.y = given.y.map((y) => (y === null ? y : plot.place(y)));
+    trace.y = given.y.map((y) => (given.name === "waits" && crowded(y) ? null : plot.place(y)));
     trace.width = given.width?.map((width, at) => plot.place(given.y[at] + width / 2) - plot.place(given.y[at] - width / 2));
-    if (given.name === "answers") trace.marker.size = Math.min(7, (0.8 * rowsPx) / count);
+    if (given.name?.endsWith(" answered")) trace.marker.size = Math.min(5, (0.6 * rowsPx) / count);
   });
   const margin = (5 * count) / rowsPx; // Room for a cross in the first row or the last.
   const view = { "xaxis.range": range, "yaxis.range": [count + margin, -margin], height: rowsPx + stripPx + AXIS_PX };
@@ -73,7 +76,7 @@ function describeView(chart, [start, end]) {
   const spell = (time) => Math.max(time, 0).toLocaleString("en", { maximumFractionDigits: digits });
   const unit = drawn(chart)[0].layout.xaxis.ticksuffix;
   chart.querySelector(".view").textContent = end - start < 0.99 * (last - first)
-    ? `Showing only ${spell(start)} to ${spell(end)} of ${spell(last)}${unit}. Press All for the rest.`
+    ? `Showing only ${spell(start)} to ${spell(end)} of ${spell(last)}${unit}.`
     : "Showing all that is drawn.";
 }
 
@@ -120,5 +123,8 @@ function nextPause(panel) {
   const after = plot.marked ? plot.marked.start : plot.layout.xaxis.range[0];
   const inOrder = [...bars.base.keys()].sort((a, b) => bars.base[a] - bars.base[b]);
   const n = inOrder.find((at) => bars.base[at] > after) ?? inOrder[0];
+  const top = panel.getBoundingClientRect().top;
   mark(panel, bars, n, plot.layout.meta.pauses[bars.customdata[n]]);
+  // The panels above have changed their heights, and the button must stay under the pointer.
+  scrollBy(0, panel.getBoundingClientRect().top - top);
 }

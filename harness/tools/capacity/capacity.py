@@ -19,7 +19,7 @@ from harness.measuring.trials.loads import LoadSearch, capacity_per_s, edge
 from harness.measuring.trials.model_runner import measuring
 from harness.measuring.trials.runner import Runner, Simulator, run_trials
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
-from harness.measuring.verdict.gates import first_failure
+from harness.measuring.verdict.gates import against_limits, first_failure
 from harness.measuring.verdict.summary import Summary
 from harness.scheduling.policy import Policy
 from harness.system.errors import InputError
@@ -109,6 +109,7 @@ def load_point(
         vectors_equal=equal,
         broke=broke.finding if broke else None,
         waited_share=health.waited_share if health else None,
+        limited_ms={figure.name: finite(ms) for figure, ms, _ in against_limits(plan.limits, runs)},
     )
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from harness.report.chart import INK, Chart, Key, Look, Panel, Plotly
-from harness.report.plot import axis, bar, frame, literal, log_axis, row_axis, rule, scatter, series
+from harness.report.chart import FAILED, LIMIT, Chart, Key, Look, Panel, Plotly
+from harness.report.plot import axis, bar, frame, literal, log_axis, marks, row_axis, rule, series
 from harness.scheduling.limits import Limits
 from harness.tools.capacity.record import (
     Capacity,
@@ -18,6 +18,7 @@ from harness.tools.capacity.record import (
 
 _TOP = 4
 """The panels end at this many times the limit, or the highest p95 that held."""
+_HIGHEST = Key("highest rate that held", "star-open")
 
 
 def capacity_charts(
@@ -41,12 +42,12 @@ def _rate_chart(rows: Sequence[tuple[Look, PolicyCapacity]], target: float | Non
         26 * len(rows) + 56,
         shapes=[rule("x", target)] if target else [],
     )
-    caption = "Longer is better." + " The dotted line is the target rate." * (
-        0 < (target or 0) < 1.18 * fastest
-    )
+    caption = "The highest request rate at which each policy holds the limits. Longer is better."
+    if target and target < 1.18 * fastest:
+        caption += " The dotted line is the target rate."
     panels = [Panel("", traces, layout)] if fastest else []
     predicted = any(look.predicted for look, _ in rows)
-    return Chart("rates", "The highest rate that holds the limits", caption, panels, (), predicted)
+    return Chart("rates", "Throughput within the limits", caption, panels, (), predicted)
 
 
 def _load_chart(rows: Sequence[tuple[Look, PolicyCapacity]], limits: Limits | None) -> Chart:
@@ -55,7 +56,7 @@ def _load_chart(rows: Sequence[tuple[Look, PolicyCapacity]], limits: Limits | No
     heights = [_height(point, limits, limited) for point in points if point.passed or limited]
     finite = [height for height in heights if 0 < height < math.inf] or [1.0]
     top = _TOP * (1 if limited else max(finite))
-    y = log_axis("p95 over its limit" if limited else "p95, ms", [min(*finite, top / 8), top])
+    y = log_axis("figure ÷ its limit" if limited else "p95, ms", [min(*finite, top / 8), top])
     if limited:
         y |= {"ticksuffix": "×"}
     panels = [
@@ -70,18 +71,20 @@ def _load_chart(rows: Sequence[tuple[Look, PolicyCapacity]], limits: Limits | No
         if row.points
     ]
     caption = (
-        "At each rate, the p95 of the class that is nearest to its limit, divided by that limit. "
-        "Above the dotted line, the limit breaks."
+        "At each rate, the figure that is nearest to its limit, or furthest over it, divided by "
+        "that limit. Above 1×, the policy fails."
         if limited
-        else "The p95 of all requests at each rate."
+        else "The p95 latency of all requests at each rate."
     )
-    caption += " Each panel has its own range of rates."
+    caption += (
+        " A point on the top edge is off the scale, or fails for a reason that has no figure here."
+        " Each panel has its own range of rates."
+    )
     bases = {point.basis for point in points}
-    legend = [Key(basis, "line" if basis == "measured" else "dashed") for basis in sorted(bases)]
-    legend += [Key("highest rate that held", "hollow"), Key("off the scale, or never", "cross")]
-    return Chart(
-        "capacity", "Latency against load", caption, panels, legend, bases == {"predicted"}
-    )
+    if len(bases) > 1:
+        caption += " Filled markers are measured, and hollow ones predicted."
+    title, legend = "Latency as the request rate rises", [LIMIT] if limited else []
+    return Chart("capacity", title, caption, panels, legend, bases == {"predicted"})
 
 
 def _rate_axis(row: PolicyCapacity) -> Plotly:
@@ -94,41 +97,39 @@ def _rate_axis(row: PolicyCapacity) -> Plotly:
 
 
 def _height(point: LoadPoint, limits: Limits | None, limited: bool) -> float:
-    if limited and (nearest := nearest_limit(point, limits)):
-        return nearest[1] / nearest[2]
-    return math.inf if limited or point.p95_ms is None else point.p95_ms
+    """Infinite for a rate that fails with no figure over a limit, which must not seem to hold."""
+    if not (limited and limits and (nearest := nearest_limit(point, limits))):
+        return math.inf if limited or point.p95_ms is None else point.p95_ms
+    share = nearest[1] / nearest[2]
+    if point.passed:
+        return share
+    share = max(share, point.error_share / limits.error_budget if limits.error_budget else 0)
+    return share if share > 1 else math.inf
 
 
 def _curves(
     look: Look, row: PolicyCapacity, limits: Limits | None, limited: bool, top: float
 ) -> list[Plotly]:
+    places = [
+        (p, (p.rate_per_s, min(_height(p, limits, limited), top), _describe(p, limits)))
+        for p in sorted(row.points, key=lambda point: point.rate_per_s)
+    ]
     traces = []
     for basis in dict.fromkeys(point.basis for point in row.points):
         own = replace(look, predicted=basis == "predicted")
-        points = sorted((p for p in row.points if p.basis == basis), key=lambda p: p.rate_per_s)
-        heights = [min(_height(point, limits, limited), top) for point in points]
-        marker = own.marker(5 if own.predicted else 7)
-        marker["line"] = {"width": 1, "color": own.colour}
-        marker["symbol"] = [
-            "x" if height == top else "circle" + "-open" * own.predicted for height in heights
-        ]
-        rates = [point.rate_per_s for point in points]
-        hover = basis + ", at %{x:,.1f} a second<br>%{text}"
-        notes = [_describe(point, limits) for point in points]
-        traces.append(
-            series(own, rates, heights, hover, text=notes, mode="lines+markers", marker=marker)
-        )
-        ring = {"symbol": "circle-open", "size": 16, "color": INK, "line": {"width": 1.5}}
-        traces += [
-            scatter([point.rate_per_s], [height], hoverinfo="skip", marker=ring)
-            for point, height in zip(points, heights, strict=True)
-            if basis == row.basis and point.load == row.load
-        ]
-    return traces
+        rates, heights, notes = zip(*(at for p, at in places if p.basis == basis), strict=True)
+        opacity = 1 if basis == row.basis else 0.5
+        traces.append(series(own, rates, heights, "%{text}", text=notes, opacity=opacity))
+    return [
+        *traces,
+        marks(FAILED, [at for p, at in places if p.basis == row.basis and not p.passed]),
+        marks(_HIGHEST, [at for p, at in places if (p.basis, p.load) == (row.basis, row.load)], 15),
+    ]
 
 
 def _describe(point: LoadPoint, limits: Limits | None) -> str:
     told = "held the limits" if point.passed else what_broke(point, limits)
     if point.passed and (nearest := nearest_limit(point, limits)):
-        told = f"held: {nearest[0]} p95 {nearest[1]:,.1f} ms, limit {nearest[2]:g}"
-    return literal(told, 80) + ", invalid trial" * (not point.valid)
+        told = nearest[0].statement(nearest[1], limit_ms=nearest[2])
+    invalid = "" if point.valid else ", invalid trial"
+    return f"{point.basis}, at {point.rate_per_s:,.1f} a second<br>{literal(told, 80)}{invalid}"

@@ -26,6 +26,8 @@ class LoadPoint(Struct, frozen=True, kw_only=True):
     broke: str | None = None
     """Where it did not pass: the first limit that broke, with its figure."""
     waited_share: float | None = None
+    limited_ms: dict[str, float | None] = {}
+    """Each latency that has a limit, by its name, as in `query call_p99`. Old results lack it."""
 
 
 class PolicyCapacity(Struct, frozen=True, kw_only=True):
@@ -70,19 +72,18 @@ def what_broke(point: LoadPoint, limits: Limits | None) -> str:
     if not point.vectors_equal:
         return "the vectors are wrong"
     if (nearest := nearest_limit(point, limits)) and nearest[1] > nearest[2]:
-        figure = Objective("p95", None if nearest[0] == "all" else nearest[0])
-        return figure.statement(nearest[1], limit_ms=nearest[2])
+        return nearest[0].statement(nearest[1], limit_ms=nearest[2])
     return point.broke or "a check fails"
 
 
-def nearest_limit(point: LoadPoint, limits: Limits | None) -> tuple[str, float, float] | None:
-    """The class whose p95 is the largest share of its limit, with that p95 and that limit."""
-    p95s_ms: dict[str | None, float | None] = {None: point.p95_ms}
-    p95s_ms.update(point.class_p95_ms.items())
+def nearest_limit(point: LoadPoint, limits: Limits | None) -> tuple[Objective, float, float] | None:
+    """The latency that is the largest share of its limit, with its value and that limit."""
+    known = {f"{name} p95": ms for name, ms in point.class_p95_ms.items()}
+    known |= {"p50": point.p50_ms, "p95": point.p95_ms, **point.limited_ms}
     found = [
-        (each.class_name or "all", p95s_ms[each.class_name] or math.inf, limit_ms)
-        for each, limit_ms in latency_limits(limits).items()
-        if each.figure == "p95" and each.class_name in p95s_ms
+        (figure, math.inf if (ms := known[figure.name]) is None else ms, limit_ms)
+        for figure, limit_ms in latency_limits(limits).items()
+        if figure.name in known
     ]
     return max(found, key=lambda each: each[1] / each[2], default=None)
 

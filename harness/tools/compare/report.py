@@ -6,17 +6,19 @@ from itertools import takewhile
 from typing import Any
 
 from harness.measuring.display.document import FORMAT
+from harness.measuring.display.outline import describe_source
 from harness.measuring.records.provenance import facts
 from harness.measuring.records.result import Result
-from harness.report.chart import FAILURE, INK, Chart, Key, Look, Panel, drawn
+from harness.report.chart import FAILURE, Chart, Key, Look, Panel, drawn
 from harness.report.page import Block, Gallery, Grid, Page, Place, Section, Sentence, warn
-from harness.report.plot import frame, log_axis, point, ratio_rules, row_axis, whiskers
+from harness.report.plot import frame, log_axis, marks, point, ratio_rules, row_axis, whiskers
 from harness.report.text import NEVER, NOTHING, Bad, Good, number, percent
 from harness.tools.compare.changes import Change, Changes, Difference
 
 _STANDINGS = {"worse": "worse", "better": Good("better"), "same": "no worse", "open": "cannot tell"}
 _MOST_DIFFERENCES = 40
 _LONGEST_VALUE = 32
+_REGRESSION = Key("regression", "x-thin", FAILURE)
 
 
 def provenance(found: Changes) -> Iterator[Block]:
@@ -154,31 +156,29 @@ def changes_gallery(found: Changes) -> Gallery:
     for (policy, scenario), changes in groups.items():
         look, traces = looks[policy], []
         for row, change in enumerate(changes):
-            ratio, marker = change.ratio or 1, look.marker(11 if change.judged else 7)
-            if change.judged and change.standing == "worse":
-                marker |= {"color": FAILURE, "symbol": "x"}
+            ratio, marker = change.ratio or 1, look.key.marker(9 if change.judged else 5)
             mark = point(look, ratio, row, "B is %{x:,.3f} times A", marker=marker)
             if change.interval:
-                mark["error_x"] = whiskers(look, ratio, *change.interval)
+                mark["error_x"] = whiskers(look, [(ratio, *change.interval)])
             traces.append(mark)
+            if change.judged and change.standing == "worse":
+                traces.append(marks(_REGRESSION, [(ratio, row, "")], 16))
         # A rate regresses by falling, and every other figure by rising.
         edges = {
             1 - found.threshold if c.unit == "a second" else 1 + found.threshold for c in changes
         }
         layout = frame(
-            log_axis("B over A", ends),
+            log_axis("B ÷ A", ends),
             row_axis([Look(_starred(change), 0) for change in changes]),
             24 * len(changes) + 60,
             shapes=ratio_rules(*sorted(edges)),
         )
         panels.append(Panel(policy, traces, layout, scenario, look.colour))
     caption = (
-        "Each figure in B divided by the same in A, with its interval. A figure marked * is a "
-        "regression if its point is past the dotted line, and its whole interval is on that side "
-        "of 1."
+        "Each figure in B divided by the same figure in A, with its 95% confidence interval. A "
+        "figure marked * has regressed if it is past the dotted line, and its interval excludes 1."
     )
-    legend = [Key("figure", "dot", INK), Key("regression", "cross", FAILURE)]
-    chart = Chart("changes", "From A to B", caption, panels, legend)
+    chart = Chart("changes", "What changed from A to B", caption, panels)
     return Gallery(drawn([chart]), [], {label: look.colour for label, look in looks.items()})
 
 
@@ -202,6 +202,7 @@ def page(found: Changes, a: Result, b: Result, names: str, command: list[str]) -
             for side, result in sides.items()
         ),
         basis="predicted" if "predicted" in (a.basis, b.basis) else "measured",
+        source=" ".join(f"{side}: {describe_source(result)}" for side, result in sides.items()),
         verdict=conclusion(found),
         mood="failed" if found.decision == "regression" else "open" if doubtful else "settled",
         facts={

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from harness.report.chart import INK, MUTED, PADDING, Chart, Key, Look, Panel, drawn
+from harness.report.chart import LIMIT, MUTED, PADDING, Chart, Key, Look, Panel, drawn
 from harness.report.page import Gallery
-from harness.report.plot import Bars, axis, frame, log_axis, rule, series
+from harness.report.plot import Bars, axis, frame, log_axis, rule, series, whiskers
 from harness.tools.generation.records import GenerationResult, Row, Timeline, server_name
 
 _MOST_SEATS = 1000
@@ -27,13 +27,12 @@ def _rate_chart(result: GenerationResult, looks: dict[str, Look]) -> Chart:
     limits = [found.ttft_limit_ms for found in result.highest_rates[:1]]
     panels = [_ttft_panel(groups, "p50", []), _ttft_panel(groups, "p95", limits)]
     caption = (
-        "The median over seeds, with bars from the best seed to the worst. A point is missing "
-        "where the percentile lands on a request that never completed."
+        "Each point is the median over the seeds, with a bar from the best seed to the worst. "
+        "Lower is better. A point is missing where too many requests are lost for that percentile."
     )
-    legend = [look.key for look in groups]
-    return Chart(
-        "ttft", "Time to first token against rate", caption, panels if groups else [], legend, True
-    )
+    legend = [look.key for look in groups] + ([LIMIT] if limits else [])
+    title = "Time to first token (TTFT) as the request rate rises"
+    return Chart("ttft", title, caption, panels if groups else [], legend, True)
 
 
 def _ttft_panel(
@@ -41,27 +40,17 @@ def _ttft_panel(
 ) -> Panel:
     traces, shown = [], [*limits_ms]
     for look, by_rate in groups.items():
-        points = []
+        spans = {}
         for rate, rows in by_rate.items():
             found = [getattr(row.ttft_ms, statistic) for row in rows]
             times = [math.inf if time is None else time for time in found]
             if 0 < (middle := median(times)) < math.inf:
                 finite = [time for time in times if 0 < time < math.inf]
-                points.append((rate, middle, max(finite) - middle, middle - min(finite)))
+                spans[rate] = middle, min(finite), max(finite)
                 shown += finite
-        x, y, above, below = ([point[n] for point in points] for n in range(4))
-        bars = {
-            "array": above,
-            "arrayminus": below,
-            "color": look.colour,
-            "thickness": 1,
-            "width": 3,
-        }
-        traces.append(
-            series(
-                look, x, y, "%{y:,.0f} ms at %{x:.3~g} a second", mode="lines+markers", error_y=bars
-            )
-        )
+        x, y = list(spans), [middle for middle, *_ in spans.values()]
+        bars = whiskers(look, list(spans.values()))
+        traces.append(series(look, x, y, "%{y:,.0f} ms at %{x:.3~g} a second", error_y=bars))
     shapes = [rule("y", limit_ms) for limit_ms in limits_ms]
     layout = frame(axis("requests a second"), log_axis("ms", shown), 300, shapes=shapes)
     return Panel(
@@ -74,15 +63,18 @@ def _slot_chart(timelines: Sequence[Timeline], looks: dict[str, Look]) -> Chart:
     span = (0.0, 1.01 * max(ends, default=1))
     panels = [_slot_panel(each, looks[server_name(each)], span) for each in timelines]
     caption = (
-        "Each bar is one request's stay in a slot. A static batch holds every slot until its "
-        "longest output ends; continuous batching refills a slot at once."
+        "Each bar is a request in one slot of the batch. Static batching holds every slot until "
+        "the longest output ends. Continuous batching refills a slot as soon as it is free."
     )
     if any(len(each.seats) > _MOST_SEATS for each in timelines):
-        caption += f" Only the first {_MOST_SEATS:,} stays are drawn."
+        caption += f" Only the first {_MOST_SEATS:,} bars are drawn."
     elif any(each.unit == "ms" for each in timelines):
         caption += " Only the first requests of one run are drawn."
-    legend = [Key("generating", "block", INK), Key("padding", "block", PADDING)]
-    return Chart("slots", "Slots over time", caption, panels, legend, True, span)
+    legend = [
+        Key("generating, in the policy's colour", "block", MUTED),
+        Key("padding", "block", PADDING),
+    ]
+    return Chart("slots", "Batch slots over time", caption, panels, legend, True, span)
 
 
 def _scale(timeline: Timeline) -> int:

@@ -252,7 +252,7 @@ def _rate(rate: float) -> str:
 
 _OF_A_SWEEP: list[Section[GenerationResult]] = [
     Section(setting, _EVERYWHERE),
-    Section(key_figures, Place.BRIEF),
+    Section(key_figures, Place.FIRST_SCREEN),
     Section(throughput_and_latency, Place.DETAIL),
     Section(classes, _EVERYWHERE),
     Section(outcomes, _EVERYWHERE),
@@ -271,6 +271,9 @@ def page(result: GenerationResult) -> Page[GenerationResult]:
         title="Token generation",
         subtitle="Simulated token generation: no model was run" if swept else slots.STEPS_HEADING,
         basis=result.basis,
+        source=" ".join(
+            ["Simulated: no model was run.", *map(str, setting(result) if swept else ())]
+        ),
         verdict=answer(result) if swept else slots.steps_answer(result),
         mood="failed"
         if result.highest_rates and not any(each.rate for each in result.highest_rates)

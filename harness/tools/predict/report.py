@@ -1,4 +1,4 @@
-"""What `simulate` adds to a report: predictions, their errors, and the distance from the bound."""
+"""What `simulate` adds to a report: predictions, their errors, and the distance from the floor."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from harness.measuring.metrics.runs import Run, by_load, typical
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.gates import TOLERANCE, Check
 from harness.measuring.verdict.summary import Summary, Tool
-from harness.report.chart import Chart, Key, Look, Panel
+from harness.report.chart import Chart, Look, Panel
 from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
 from harness.report.plot import frame, log_axis, point, row_axis, row_note, whiskers
 from harness.report.text import NEVER, NOTHING, from_to, never_or, number, percent
@@ -27,15 +27,14 @@ from harness.tools.predict.record import (
 
 _FIGURES = Objective("p50"), Objective("p95")
 _WEAKNESSES: dict[Weakness, str] = {
-    "cancellations": "Requests that may be cancelled are taken to cost nothing, which weakens the "
-    "bound. If nearly all may be, there is none.",
-    "backlog": "The backlog grows so long that part of it is left out, which weakens the bound.",
-    "no_request": "There is no bound, since the manifest refuses every request.",
-    "falling_cost": "There is no bound, since in this cost model more work can take less time.",
+    "cancellations": "Requests that may be cancelled are taken to cost nothing, which lowers the "
+    "floor. If nearly all may be, there is none.",
+    "backlog": "The backlog grows so long that part of it is left out, which lowers the floor.",
+    "no_request": "There is no floor, since the manifest refuses every request.",
+    "falling_cost": "There is no floor, since in this cost model more work can take less time.",
 }
 NEAR_SATURATION = 0.8
 _STALE = 0.1
-_BASES = (Key("predicted", "hollow"), Key("measured", "dot"))
 
 
 def bound_of(result: Result, run: Run) -> Bound | None:
@@ -49,12 +48,12 @@ def bound_of(result: Result, run: Run) -> Bound | None:
 
 
 def least_ms(bound: Bound | None, figure: Objective) -> float | None:
-    """None for a figure that has no bound, such as one class's."""
+    """None for a figure that has no floor, such as one class's."""
     return None if figure.class_name else getattr(bound, f"{figure.figure}_ms", None)
 
 
 def distance(result: Result, runs: Sequence[Run], figure: Objective) -> float | None:
-    """The figure of one policy's runs at one load, as a multiple of its bound."""
+    """The figure of one policy's runs at one load, as a multiple of its floor."""
     least, reached = least_ms(bound_of(result, runs[0]), figure), typical(runs, figure.of)
     return reached / least if reached and least else None
 
@@ -72,8 +71,8 @@ def distances(summary: Summary) -> Iterator[Block]:
                 for figure in _FIGURES:
                     ratio = distance(result, runs, figure)
                     rows[-1] += [number(least_ms(bound, figure)), as_multiple(ratio)]
-    headers = ("policy", "p50 bound, ms", "its p50", "p95 bound, ms", "its p95")
-    yield Grid("Distance from the bound, which no policy could beat", headers, rows)
+    headers = ("policy", "p50 floor, ms", "p50 / floor", "p95 floor, ms", "p95 / floor")
+    yield Grid("Distance from the floor, the latency that no policy can beat", headers, rows)
 
 
 def weaknesses(summary: Summary) -> Iterator[Block]:
@@ -85,9 +84,9 @@ def weaknesses(summary: Summary) -> Iterator[Block]:
 def method(summary: Summary) -> Iterator[Block]:
     if speeds := [bound.speed for bound in BOUNDS.of(summary.result) or ()]:
         yield Sentence(
-            "The bound knows every arrival in advance, gives up the requests that the percentile "
-            f"leaves out, and runs every batch in {min(speeds):.2f} of its usual time, the "
-            "simulator's luckiest noise. So expect no policy to reach it.",
+            "No policy can reach this floor. It assumes that all arrivals are known in advance, "
+            "that the requests above the percentile are dropped, and that every batch takes "
+            f"{min(speeds):.2f} of its usual time.",
             "note",
         )
     rows = [
@@ -178,25 +177,23 @@ def _chart(predictions: Sequence[Prediction], looks: Sequence[Look]) -> Chart:
             if p95:
                 look = replace(looks[found.policy], predicted=basis == "predicted")
                 y = row + 0.36 * (place - (len(points) - 1) / 2)
-                bar = whiskers(look, p95, low or p95, high or p95)
+                bar = whiskers(look, [(p95, low or p95, high or p95)])
                 traces.append(point(look, p95, y, basis + ": %{x:,.1f} ms", error_x=bar))
                 drawn += [low or p95, p95, high or p95]
     rows = row_axis([looks[found.policy] for found in predictions])
     layout = frame(
-        log_axis("p95, ms", drawn),
+        log_axis("p95 latency, ms", drawn),
         rows,
         44 * len(predictions) + 60,
         annotations=[
             row_note(row, "never") for row, p in enumerate(predictions) if p.p95_ms is None
         ],
     )
-    caption = (
-        "A prediction's bar spans costs that are lower, and higher, by the cost model's error."
-    )
+    caption = "A hollow marker is a prediction. Its bar shows the effect of the cost model's error."
     if replayed := any(found.replayed for found in predictions):
-        caption += " A measurement's spans the real replays."
+        caption += " A filled marker is measured, and its bar spans the replays."
     panels = [Panel("", traces, layout)] if traces else []
-    return Chart("predictions", "p95 latency", caption, panels, _BASES * replayed, not replayed)
+    return Chart("predictions", "p95 latency of each policy", caption, panels, (), not replayed)
 
 
 def _replayed_vectors(result: Result, policy: int, _runs: Sequence[Run]) -> Iterator[Check]:
@@ -206,7 +203,7 @@ def _replayed_vectors(result: Result, policy: int, _runs: Sequence[Run]) -> Iter
 
 
 def _amend(summary: Summary, told: Fields) -> Fields:
-    """Where a limit lies below the bound, no change of policy can help."""
+    """Where a limit lies below the floor, no change of policy can help."""
     for figure, limit_ms in latency_limits(summary.result.plan.limits).items():
         floors = [least_ms(bound, figure) or 0 for bound in BOUNDS.of(summary.result) or ()]
         if summary.answer.chosen is None and (floor := min(floors, default=0)) > limit_ms:

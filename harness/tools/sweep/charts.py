@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import INK, MUTED, Chart, Key, Look, Panel, Plotly
+from harness.report.chart import CHOSEN, FAILED, INK, LIMIT, RULE, Chart, Key, Look, Panel, Plotly
 from harness.report.page import Gallery
-from harness.report.plot import axis, frame, literal, log_axis, scatter, series
+from harness.report.plot import axis, frame, literal, log_axis, marks, rule, scatter, series
 from harness.report.text import per_second
 from harness.tools.predict.report import bound_of, least_ms
 from harness.tools.sweep.points import (
@@ -17,13 +17,14 @@ from harness.tools.sweep.points import (
     Sweep,
     Value,
     Values,
-    crossovers,
+    deciding_figures,
     setting,
     spelled,
     swept,
 )
 
 _MOST_CURVES, _MOST_TICKS, _MOST_CELLS_IN_WORDS = 12, 8, 6
+_FLOOR = Key("below the floor, which no policy can beat", "block", RULE)
 
 
 def sweep_gallery(summary: Summary) -> Gallery:
@@ -40,11 +41,9 @@ def _charts(summary: Summary, sweep: Sweep) -> list[Chart]:
 
 
 def _title(summary: Summary, name: str) -> str:
-    """An axis of loads says what rate they stand for."""
-    if name != "load":
-        return name
+    """Title an axis. One of loads says what rate they stand for."""
     rate = per_second(swept(summary).rate_at(1))
-    return f"load (1 is {rate} requests a second)"
+    return f"load (1 = {rate} requests a second)" if name == "load" else name
 
 
 def _places(values: Sequence[Value], name: str) -> tuple[dict[Value, float], Plotly]:
@@ -79,46 +78,56 @@ def _curves(summary: Summary, sweep: Sweep, along: str) -> Chart:
         rest = setting({name: v for name, v in point.values.items() if name != along})
         named = [point.policy] * (len(sweep.policies) > 1 or not rest) + [rest] * bool(rest)
         families.setdefault(", ".join(named), []).append(point)
-    caption = "Lower is better. Less padding need not mean less latency."
+    caption = "Lower is better in every panel."
     if len(families) > _MOST_CURVES and len(sweep.varied) > 1:
         families = {spec: [p for p in points if p.policy == spec] for spec in sweep.policies}
-        caption += f" At each {along}, a curve takes its policy's best other values."
-    looks = [Look(label, number, predicted) for number, label in enumerate(families)]
+        caption += f" At each {along}, a curve shows its policy's best setting."
+    looks = [
+        Look(label, own[0].origin, predicted, curve)
+        for curve, (label, own) in enumerate(families.items())
+    ]
     curves = [
         (look, [(at, best) for v, at in places.items() if (best := _best(own, {along: v}))])
         for look, own in zip(looks, families.values(), strict=True)
     ]
-    legend, panels = [look.key for look in looks], []
+    placed = [pair for _, curve in curves for pair in curve]
+    chosen, limits = swept(summary).chosen, latency_limits(result.plan.limits)
     latency = objective if objective.is_latency else Objective("p95")
-    for figure in dict.fromkeys([objective, latency, Objective("padding")]):
-        traces = [_curve(look, figure, curve) for look, curve in curves]
-        floors: dict[float, float] = {}
-        for at, point in (pair for _, curve in curves for pair in curve):
-            if least := least_ms(bound_of(result, point.runs[0]), figure):
-                floors[at] = min(least, floors.get(at, least))
-        if floors:
-            line = {"color": INK, "width": 1.5, "dash": "2px,3px"}
-            told = "No policy could beat %{y:,.1f} ms<extra></extra>"
-            ats, least_at = sorted(floors), [floors[at] for at in sorted(floors)]
-            traces.append(
-                scatter(ats, least_at, mode="lines", line=line, hovertemplate=told, name="bound")
-            )
-            legend.append(Key("the bound, which no policy could beat", "wait"))
-        heights = [height for trace in traces for height in trace["y"] if height is not None]
-        y = axis(figure.unit * (figure.unit != "share"), rangemode="tozero")
+    figures, panels = dict.fromkeys([*deciding_figures(summary), latency, Objective("padding")]), []
+    for figure in figures:
+        traces = _floor(summary, figure, placed) + [_curve(look, figure, c) for look, c in curves]
+        limits_ms = [limits[figure]] if figure in limits else []
+        heights = [h for trace in traces for h in trace["y"] if h is not None] + limits_ms
+        y = axis(figure.unit, range=[0, 1.08 * max(heights, default=0) or 1])
         if figure.unit == "share":
             top = max([0.05, *heights])
-            y |= {"tickformat": ".0%", "range": [-0.02 * top, 1.06 * top]}
+            y |= {"tickformat": ".0%", "range": [-0.04 * top, 1.08 * top]}
         elif figure.is_latency and heights and max(heights) > 10 * min(heights):
             y = log_axis("ms", heights)
-        if figure == objective and along == "load" and (marks := _crossings(summary, curves)):
-            traces.append(marks)
-            legend.append(Key("crossover", "hollow"))
-        if any(point.figure(figure) == math.inf for _, curve in curves for _, point in curve):
-            caption += f" A curve has a gap where its {figure.name} never completed."
-        panels.append(Panel(literal(figure.words), traces, frame(x, y, 320)))
-    title = f"{objective.words} against {along}"
+        spots = [(p, (at, h, "")) for at, p in placed if (h := p.figure(figure)) != math.inf]
+        won = [spot for p, spot in spots if chosen and p.holds and p.label == chosen.label]
+        failed = [spot for p, spot in spots if not p.holds]
+        traces += [marks(FAILED, failed, 11), marks(CHOSEN, won, 16)]
+        if len(spots) < len(placed):
+            caption += f" A curve has a gap where too many requests are lost for a {figure.name}."
+        layout = frame(x, y, 320, shapes=[rule("y", ms) for ms in limits_ms])
+        note = "".join(f"limit {ms:g} ms" for ms in limits_ms)
+        panels.append(Panel(figure.words, traces, layout, note))
+    legend = [look.key for look in looks] + ([LIMIT] if figures.keys() & limits else [])
+    title = f"How {along} changes the {objective.words}"
     return Chart("sweep", title, caption, panels, legend, predicted)
+
+
+def _floor(
+    summary: Summary, figure: Objective, placed: Sequence[tuple[float, Point]]
+) -> list[Plotly]:
+    floors: dict[float, float] = {}
+    for at, point in sorted(placed, key=lambda pair: pair[0]):
+        if least := least_ms(bound_of(summary.result, point.runs[0]), figure):
+            floors[at] = min(least, floors.get(at, least))
+    told = "The floor is %{y:,.1f} ms<extra></extra>"
+    shade = {"mode": "lines", "line": {"width": 0}, "fill": "tozeroy", "fillcolor": RULE}
+    return [scatter([*floors], [*floors.values()], hovertemplate=told, meta=_FLOOR, **shade)]
 
 
 def _curve(look: Look, figure: Objective, curve: Sequence[tuple[float, Point]]) -> Plotly:
@@ -129,26 +138,7 @@ def _curve(look: Look, figure: Objective, curve: Sequence[tuple[float, Point]]) 
         for (_, point), height in zip(curve, heights, strict=True)
     ]
     y = [None if height == math.inf else height for height in heights]
-    x, marker = [at for at, _ in curve], look.marker(7 if len(curve) < 30 else 3)
-    return series(look, x, y, "%{text}", text=text, mode="lines+markers", marker=marker)
-
-
-def _crossings(
-    summary: Summary, curves: Sequence[tuple[Look, Sequence[tuple[float, Point]]]]
-) -> Plotly | None:
-    drawn = {c[0][1].label: c for _, c in curves if len({point.label for _, point in c}) == 1}
-    x, y, told = [], [], []
-    for each in crossovers(swept(summary), summary.result.plan.min_gain):
-        if each.ahead_below in drawn and each.ahead_above in drawn:
-            curve = drawn[each.ahead_above]
-            a, low = [(at, p.score) for at, p in curve if at <= each.load][-1]
-            b, high = next((at, p.score) for at, p in curve if at > each.load)
-            if 0 < low < math.inf and 0 < high < math.inf:
-                x.append(each.load)
-                y.append(low * (high / low) ** ((each.load - a) / (b - a)))
-                told.append(f"{literal(each.ahead_above)} passes {literal(each.ahead_below)}")
-    ring = {"symbol": "circle-open", "size": 13, "color": INK, "line": {"width": 1.2}}
-    return scatter(x, y, marker=ring, hoverinfo="text", hovertext=told) if x else None
+    return series(look, [at for at, _ in curve], y, "%{text}", text=text)
 
 
 def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
@@ -169,7 +159,7 @@ def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
         fits = point.holds and point.score < math.inf
         box = {"x0": x - 0.48, "x1": x + 0.48, "y0": y - 0.46, "y1": y + 0.46}
         shape = {"type": "rect", "layer": "below", "line": {"width": 0}, **box}
-        colour = Look("", point.origin).colour if fits else MUTED
+        colour = Look("", point.origin).colour if fits else INK
         shapes.append(shape | {"fillcolor": colour, "opacity": 0.1 + 0.5 * near**3 * fits})
         if fits and point.rank == leader.rank and len(given) < 2:
             shapes.append(shape | {"line": {"color": INK, "width": 1.5}})
@@ -179,7 +169,7 @@ def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
         [x for x, *_ in cells],
         [y for _, y, *_ in cells],
         mode="text",
-        text=[_short(objective, point.score) if len(columns) <= 12 else " " for *_, point in cells],
+        text=[_short(objective, point) if len(columns) <= 12 else " " for *_, point in cells],
         textfont={"color": INK, "size": 11.5 if len(columns) <= _MOST_CELLS_IN_WORDS else 9.5},
         hoverinfo="text",
         hovertext=hovers,
@@ -194,17 +184,20 @@ def _map(summary: Summary, sweep: Sweep, along: str, across: str) -> Chart:
     winners = dict.fromkeys(sorted(point.origin for *_, point in cells))
     legend = [Key(sweep.policies[n], "block", Look("", n).colour) for n in winners]
     fixed = " and ".join(name for name in (along, across) if name in CONDITIONS)
+    unit, where = (
+        "" if objective.is_counted else f" in {objective.unit}",
+        fixed and f" at that {fixed}",
+    )
     caption = (
-        f"Each cell has the best policy's colour and its {objective.words}"
-        f"{', in ms' * (objective.unit == 'ms')}. The stronger the colour, the nearer it is to the "
-        f"best{f' at that {fixed}' * bool(fixed)}. Grey misses a limit, or never completed."
+        f"Each cell has the colour of the best policy there, and gives its {objective.words}{unit}."
+        f" A stronger colour is nearer to the best cell{where}. A grey cell with × fails a gate."
     )
-    return Chart(
-        "map", "Who wins where", caption, [Panel("", [figures], layout)], legend, predicted
-    )
+    title = f"The best policy at each {along} and {across}"
+    return Chart("map", title, caption, [Panel("", [figures], layout)], legend, predicted)
 
 
-def _short(objective: Objective, score: float) -> str:
+def _short(objective: Objective, point: Point) -> str:
+    score, mark = point.score, "" if point.holds else "× "
     if score == math.inf or objective.unit == "share" or score < 10:
-        return str(objective.cell(score))
-    return f"{score:.0f}" if score < 10_000 else f"{score / 1000:.0f}k"
+        return mark + objective.cell(score)
+    return mark + (f"{score:.0f}" if score < 10_000 else f"{score / 1000:.0f}k")

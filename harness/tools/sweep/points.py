@@ -8,7 +8,7 @@ from itertools import combinations, pairwise
 
 from msgspec import Struct
 
-from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.objective import Objective, limits_on
 from harness.measuring.metrics.runs import Run, by_load, lost_share, trusted, typical
 from harness.measuring.records.result import Part, Result
 from harness.measuring.verdict.gates import first_failure
@@ -92,6 +92,16 @@ SWEEP = Part("sweep", Sweep)
 def swept(summary: Summary) -> Swept:
     assert isinstance(summary.answer, Swept)
     return summary.answer
+
+
+def deciding_figures(summary: Summary) -> list[Objective]:
+    """The objective, each figure that failed a point, and the first that has a limit."""
+    result = summary.result
+    failed = [point for point in swept(summary).points if not point.holds]
+    checks = [first_failure(result.plan.limits, point.runs) for point in failed]
+    broken = [check.figure for check in checks if check and check.figure]
+    limited = [*limits_on(result.plan.limits, result.scenarios[0])]
+    return list(dict.fromkeys([summary.objective, *broken, *limited[:1]]))
 
 
 def decide_sweep(result: Result, contenders: Sequence[Assessment]) -> Swept:

@@ -7,7 +7,7 @@ from typing import Any
 from harness.measuring.display.document import run_document
 from harness.measuring.display.tables import STATUS_WORDS
 from harness.measuring.given_options import repeat_command
-from harness.measuring.metrics.objective import Objective, limits_on
+from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.metrics.runs import Run
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.answer import (
@@ -19,7 +19,7 @@ from harness.measuring.verdict.answer import (
 )
 from harness.measuring.verdict.summary import Summary, Tool
 from harness.report.page import Block, Fields, Place, Section, grid
-from harness.report.text import NOTHING, joined, per_second
+from harness.report.text import NOTHING, Bad, joined, per_second
 from harness.system.messages import counted
 from harness.tools.predict.record import BOUNDS
 from harness.tools.predict.report import as_multiple, bound_of, distance
@@ -29,6 +29,7 @@ from harness.tools.sweep.points import (
     Point,
     crossovers,
     decide_sweep,
+    deciding_figures,
     spelled,
     sweep_values,
     swept,
@@ -59,30 +60,30 @@ def best_points(summary: Summary) -> Iterator[Block]:
 
 
 def _table(summary: Summary, title: str, points: list[Point]) -> Block:
-    result, objective = summary.result, summary.objective
+    result, deciding = summary.result, deciding_figures(summary)
     names = sweep.varied if (sweep := SWEEP.of(result)) else ()
-
-    limited = [*limits_on(result.plan.limits, result.scenarios[0])]
+    limits = latency_limits(result.plan.limits)
+    shown = [*dict.fromkeys([*deciding, _P95, Objective("p50"), _PADDING])]
 
     def value(name: str) -> Callable[[Point], str]:
         return lambda point: spelled(point.values.get(name, NOTHING))
 
-    def figure(which: Objective) -> Callable[[Point], str]:
-        return lambda point: which.cell(point.figure(which))
+    def figure(which: Objective, point: Point) -> str:
+        found = point.figure(which)
+        is_over = which in limits and (found or 0) > limits[which]
+        return Bad(which.cell(found)) if is_over else which.cell(found)
 
     columns: dict[str, Callable[[Point], str]] = {
         "policy": lambda point: point.policy,
         **{name: value(name) for name in names},
         **({"requests a second": lambda p: per_second(p.rate_per_s)} if "load" in names else {}),
         **{
-            each.name + ("" if each.is_counted else f", {each.unit}"): figure(each)
-            for each in dict.fromkeys(
-                [objective, *limited[:2], _P95, Objective("p50"), _PADDING][: 4 + len(limited[:1])]
-            )
+            each.name + ("" if each.is_counted else f", {each.unit}"): partial(figure, each)
+            for each in shown[: max(4, len(deciding))]
         },
     }
     if BOUNDS.of(result):
-        columns["p95 / bound"] = lambda point: as_multiple(distance(result, point.runs, _P95))
+        columns["p95 / floor"] = lambda point: as_multiple(distance(result, point.runs, _P95))
     if result.plan.limits or not all(point.holds for point in points):
         columns["gates"] = lambda point: STATUS_WORDS[point.holds]
     return grid(title, points, columns)

@@ -1,98 +1,100 @@
 """`tune`'s chart: the settings that it tried, and the finalists."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.metrics.runs import typical
 from harness.measuring.verdict.summary import Summary
-from harness.report.chart import FAILURE, INK, MUTED, Chart, Key, Look, Panel, Plotly
-from harness.report.plot import axis, frame, literal, log_axis, point, scatter
+from harness.report.chart import CHOSEN, FAILED, LIMIT, MUTED, Chart, Key, Look, Panel
+from harness.report.plot import frame, literal, log_axis, marks, point, rule
 from harness.tools.tune.record import Candidate, Tuning
 
-_FAR = 3
-"""So many times worse than the settings that matter is off the scale."""
-_PLACE = ": p95 %{y:,.1f} ms, encoder %{x:,.0f} ms"
+_P95, _ENCODER = Objective("p95"), Objective("encoder-time")
+_HELD, _FRONT = Key("holds the limits", "y-up", MUTED), Key("on the Pareto front", "asterisk")
+_BEYOND = Key("off the scale, drawn on its edge", "hash", MUTED)
+_FEW = 8
+"""So few settings have no outliers."""
 
 
 def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Chart:
-    # A setting that is off the scale, or has no finite p95, stands on the top edge.
-    tried = tuning.candidates
-    finite = [c for c in tried if c.p95_ms]
-    near = [c.p95_ms or 1 for c in finite if c.passed or c.finalist or c is tried[0]]
-    p95s = near or [c.p95_ms or 1 for c in finite] or [1]
-    top_ms = 1.3 * max((ms for c in finite if (ms := c.p95_ms or 1) <= _FAR * max(p95s)), default=1)
-    placed = [c for c in finite if (c.p95_ms or 0) < top_ms]
-    beyond = [c for c in tried if (c.p95_ms or top_ms) >= top_ms]
-    front = sorted((c for c in placed if c.on_front), key=lambda c: c.busy_ms)
-    hollow = {"symbol": "circle-open", "size": 7, "line": {"width": 1.2}}
-    missed = {"symbol": "x-thin", "size": 5, "line": {"color": FAILURE, "width": 1}, "opacity": 0.5}
-    traces = [
-        _candidates([c for c in placed if not c.passed], missed),
-        _candidates([c for c in placed if c.passed and not c.on_front], hollow | {"color": MUTED}),
-        _candidates(front, hollow | {"color": INK})
-        | {
-            "mode": "lines+markers",
-            "name": "front",
-            "line": {"color": INK, "width": 1.2, "dash": "6px,3px", "shape": "hv"},
-        },
-    ]
-    times = [candidate.busy_ms for candidate in placed or tried]
-    low = min(candidate.busy_ms for candidate in tried)
-    high = max(c.busy_ms for c in tried if c.busy_ms <= _FAR * max(times))
-    traces.append(
-        _candidates(beyond, {"symbol": "triangle-up-open", "size": 8, "color": FAILURE})
-        | {
-            "x": [min(candidate.busy_ms, high) for candidate in beyond],
-            "y": [top_ms] * len(beyond),
-            "customdata": [f"{c.p95_ms:,.1f} ms" if c.p95_ms else "never" for c in beyond],
-            "hovertemplate": "<b>%{text}</b><br>predicted: p95 %{customdata}<extra></extra>",
-        }
-    )
-    by_spec = {candidate.spec: candidate for candidate in placed}
-    replayed, latencies, keys = [], [], []
-    for look, contender in zip(looks, summary.contenders, strict=True):
-        keys.append(look.key)
-        if (found := by_spec.get(contender.info.spec)) is not None:
-            guess = replace(look, predicted=True)
-            ring, hover = guess.marker(13) | {"line": {"width": 2.5}}, "predicted" + _PLACE
-            traces.append(point(guess, found.busy_ms, found.p95_ms, hover, marker=ring))
-        p95 = typical(contender.timed_runs, lambda m: m.latency_ms.p95)
-        if p95 and p95 < float("inf"):
-            busy, basis = typical(contender.timed_runs, lambda m: m.busy_ms), summary.result.basis
-            latencies.append(p95)
-            replayed.append(point(look, busy, p95, basis + _PLACE, marker=look.marker(13)))
-
-    y = log_axis("p95, ms", [*(candidate.p95_ms or 1 for candidate in placed), top_ms])
-    if not finite:
-        y |= {"tickvals": [top_ms], "ticktext": ["never"]}
-    searched = frame(
-        axis("encoder time, ms", range=[0.93 * low, 1.07 * high]), y, 340 if finite else 140
-    )
-    note = f"predicted, on {tuning.searched_requests:,} requests"
-    panels = [Panel("The search", traces, searched, note)]
-    if replayed:
-        layout = frame(axis("encoder time, ms"), log_axis("p95, ms", latencies), 340)
-        panels.append(Panel("The finalists, replayed", replayed, layout, summary.result.basis))
+    searched = summary.objective if summary.objective.is_latency else _P95
+    lead = summary.answer.lead
+    deciding = lead.figure if lead and lead.figure.is_latency else searched
+    panels = [_search(summary, tuning, looks, searched), *_finalists(summary, looks, deciding)]
     caption = (
-        f"The {len(tuning.candidates):,} settings tried, by latency and encoder time: lower "
-        "left is better. No setting that holds the limits beats one on the front in both."
+        f"Each mark is one of the {len(tuning.candidates):,} settings tried. Lower left is better. "
+        "A setting is on the Pareto front if no other that holds the limits beats it in both the "
+        "p95 of all requests and encoder time. A hollow marker is the prediction for a finalist."
     )
-    if never := len(tried) - len(finite):
-        caption += f" For {never:,} of them, the p95 lands on a request that never completed."
-    keys += [
-        Key("Pareto front", "dashed"),
-        Key("held the limits", "hollow", MUTED),
-        Key("missed one", "cross", FAILURE),
-        *([Key("off the scale, or never", "triangle", FAILURE)] if beyond else []),
-    ]
-    return Chart("tuning", "The Pareto front", caption, panels, keys, not replayed)
+    keys = [replace(look.key, dash="") for look in looks]
+    keys += [LIMIT] if any(panel.layout.get("shapes") for panel in panels) else []
+    title = "The settings tried, by latency and encoder time"
+    return Chart("tuning", title, caption, panels, keys, len(panels) == 1)
 
 
-def _candidates(candidates: Sequence[Candidate], marker: Plotly) -> Plotly:
-    return scatter(
-        [round(candidate.busy_ms, 2) for candidate in candidates],
-        [candidate.p95_ms for candidate in candidates],
-        text=[literal(candidate.spec, 80) for candidate in candidates],
-        hovertemplate="<b>%{text}</b><br>predicted" + _PLACE + "<extra></extra>",
-        marker=marker,
+def _window(values: Sequence[float], kept: Sequence[float]) -> tuple[float, float]:
+    """Span the values within Tukey's fences, so that outliers cannot squeeze them, and `kept`."""
+    finite = [value for value in values if 0 < value < math.inf] or [1.0]
+    if len(finite) > _FEW:
+        low, high = np.quantile(finite, [0.25, 0.75])
+        reach = (high / low) ** 1.5
+        finite = [value for value in finite if low / reach <= value <= high * reach]
+    finite += [value for value in kept if 0 < value < math.inf]
+    return min(finite), max(finite)
+
+
+def _search(summary: Summary, tuning: Tuning, looks: Sequence[Look], figure: Objective) -> Panel:
+    def latency(found: Candidate) -> float:
+        return (found.p95_ms if figure == _P95 else found.objective) or math.inf
+
+    tried = tuning.candidates
+    best = [found for found in tried if found.finalist or found.on_front]
+    left, right = _window([c.busy_ms for c in tried], [c.busy_ms for c in best if c.finalist])
+    bottom, top = _window([latency(c) for c in tried], [latency(c) for c in best])
+    top *= (top / bottom) ** 0.08 * 1.002  # The edge is clear of the settings that are on scale.
+    finalists = {each.info.spec: look for each, look in zip(summary.contenders, looks, strict=True)}
+    groups: dict[Key, list[tuple[float, float, str]]] = {}
+    named = []
+    for found in tried:
+        x, y = min(max(found.busy_ms, left), right), min(max(latency(found), bottom), top)
+        told = f"{literal(figure.statement(latency(found)), 80)}<br>encoder {found.busy_ms:,.0f} ms"
+        key = _FRONT if found.on_front else _HELD if found.passed else FAILED
+        if (x, y) != (found.busy_ms, latency(found)):
+            key = _BEYOND
+        groups.setdefault(key, []).append((x, y, f"<b>{literal(found.spec, 80)}</b><br>{told}"))
+        if look := finalists.get(found.spec):
+            own = replace(look, predicted=True)
+            named.append(point(own, x, y, told, marker=own.key.marker(15)))
+    y_axis = log_axis(f"{literal(figure.name)}, ms", [bottom, top])
+    if all(latency(found) == math.inf for found in tried):
+        y_axis |= {"tickvals": [top], "ticktext": ["never"]}
+    traces = [marks(key, places, 6) for key, places in groups.items()] + named
+    layout = frame(log_axis("encoder time, ms", [left, right]), y_axis, 340)
+    note = f"predicted, on {tuning.searched_requests:,} requests"
+    return Panel("The search", traces, layout, note)
+
+
+def _finalists(summary: Summary, looks: Sequence[Look], figure: Objective) -> list[Panel]:
+    limit_ms = latency_limits(summary.result.plan.limits).get(figure)
+    limits_ms = [limit_ms] if limit_ms else []
+    traces, never = [], []
+    for look, each in zip(looks, summary.contenders, strict=True):
+        ms, busy_ms = (typical(each.timed_runs, which.of) for which in (figure, _ENCODER))
+        if ms == math.inf:
+            never.append(f"{each.name} has no {figure.name}")
+        elif ms:
+            traces.append(point(look, busy_ms, ms, "%{y:,.1f} ms, encoder %{x:,.0f} ms"))
+            if each.failures or each.number == summary.chosen:
+                traces.append(marks(FAILED if each.failures else CHOSEN, [(busy_ms, ms, "")], 20))
+    layout = frame(
+        log_axis("encoder time, ms", [trace["x"][0] or 0 for trace in traces]),
+        log_axis(f"{literal(figure.name)}, ms", [*(trace["y"][0] for trace in traces), *limits_ms]),
+        340,
+        shapes=[rule("y", ms) for ms in limits_ms],
     )
+    note = " · ".join([summary.result.basis, *never])
+    return [Panel("The finalists, replayed", traces, layout, note)] if traces else []

@@ -12,10 +12,11 @@ from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import Timetable
 from harness.scheduling.request import NS_PER_MS, OVERLONG, Outcome, Request, length_band
 from harness.scheduling.specs import settings_of
-from harness.scheduling.trial import Conditions, Equality, Memory
+from harness.scheduling.trial import Conditions, Equality, Memory, Mismatch
 from harness.scheduling.virtual import play_virtual
 from harness.tools.capacity.record import CAPACITY, Capacity, LoadPoint, PolicyCapacity
 from harness.tools.predict.record import PREDICTIONS, Prediction, Replayed
+from harness.tools.sweep.points import SWEEP, Sweep
 from harness.tools.tune.record import TUNING, Candidate, Tuning
 
 HOSTILE = [
@@ -199,8 +200,8 @@ def capacity_result(rate=40.0):
     return result
 
 
-def tuning_result():
-    result = make_result(kind="tune", limits=LIMITS)
+def tuning_result(*specs, **options):
+    result = make_result(*specs, kind="tune", limits=LIMITS, **options)
     tried = [
         ("single", 80, 300),
         ("longest", 170, 650),
@@ -220,6 +221,32 @@ def tuning_result():
         for spec, p95, busy in tried
     ]
     TUNING.put(result, Tuning(searched_requests=32, candidates=candidates))
+    return result
+
+
+def sweep_result():
+    """Of its three limits, the last is the one that the padded policy misses."""
+    specs = [f"{name}:max_batch={size}" for name in ("buckets", "longest") for size in (2, 8)]
+    limits = Limits(p50_ms=900, p95_ms=900, classes={"short": ClassLimits(p99_ms=130)})
+    result = make_result(
+        specs, rounds=1, loads=(0.5, 1.0, 2.0), limits=limits, kind="simulate", basis="predicted"
+    )
+    sweep = Sweep(
+        varied={"load": [0.5, 1.0, 2.0], "max_batch": [2, 8]},
+        policies=["buckets", "longest"],
+        origins=[0, 0, 1, 1],
+        values=[{"max_batch": size} for size in (2, 8, 2, 8)],
+    )
+    SWEEP.put(result, sweep)
+    return result
+
+
+def wrong_result(size=16):
+    """The last request has a wrong vector."""
+    result = make_result(("longest",), size=size, rounds=1)
+    (trial,) = result.trials
+    wrong = [Mismatch(f"r{size - 1}", "different", 0.5)]
+    trial.equality = replace(trial.equality, passed=False, failed=1, mismatches=wrong)
     return result
 
 

@@ -96,7 +96,7 @@ def test_no_two_policies_share_a_colour():
 def test_a_search_with_no_finite_p95_still_draws_every_setting():
     summary = sample("tune")
     search = gallery(summary).overall[0].panels[0]
-    assert sum(len(trace["x"]) for trace in search.traces) == len(
+    assert sum(len(trace["x"]) for trace in search.traces if "meta" in trace) == len(
         TUNING.of(summary.result).candidates
     )
 

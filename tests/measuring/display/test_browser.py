@@ -1,15 +1,20 @@
 """The page in headless Chromium. Every test fails on a fetch, or on anything in the console."""
 
 from collections import Counter
+from xml.etree import ElementTree
 
 import pytest
+from msgspec import to_builtins
+from msgspec.structs import replace
 
+from harness.measuring.display.document import document
 from harness.measuring.metrics.runs import typical_run
 from harness.measuring.records.store import read_record, read_result
 from harness.measuring.verdict.answer import fields
 from harness.measuring.verdict.summary import summarise
 from harness.report.text import printable
-from harness.tools.generation.records import GenerationResult
+from harness.scheduling.limits import ClassLimits, Limits
+from harness.tools.generation.records import GenerationResult, HighestRate
 from tests.conftest import ROOT
 from tests.measuring.display import made
 from tests.measuring.display.conftest import DRAWN, PHONE
@@ -121,7 +126,7 @@ MARKS = """plots => plots.flatMap(plot => {
     const overlaps = (bars, n) => bars.base[n] < end && bars.base[n] + bars.x[n] > start;
     return [
         ...["tokens", "padding", "batches"].flatMap(name => check(name, ".trace.bars", overlaps)),
-        ...check("lost", ".trace.scatter", ({ x }, n) => start <= x[n] && x[n] <= end),
+        ...check("not completed", ".trace.scatter", ({ x }, n) => start <= x[n] && x[n] <= end),
     ];
 })"""
 
@@ -142,7 +147,7 @@ def test_every_member_and_every_cross_in_view_is_drawn(open_report):
         marks = marks_in_view(page)
         assert marks["tokens"] + marks["padding"]
     runs = [typical_run(contender.runs) for contender in summarise(result).contenders]
-    assert marks["lost"] == sum(run.metrics.errors for run in runs) > 24
+    assert marks["not completed"] == sum(run.metrics.errors for run in runs) > 24
     assert marks["tokens"] == sum(len(b.members) for run in runs for b in run.trial.batches)
     assert page.locator(".view").text_content().startswith("Showing all")
 
@@ -258,3 +263,94 @@ def test_on_a_phone_a_pause_is_reached_by_keyboard_has_room_and_keeps_its_toolti
     page.wait_for_selector(".hovertext")
     tip = page.locator(".hovertext").bounding_box()
     assert plot["x"] - 1 <= tip["x"] < tip["x"] + tip["width"] <= plot["x"] + plot["width"] + 1
+
+
+def saved(page, chart):
+    with page.expect_download() as download:
+        page.locator(f".{chart} .save").click()
+    return ElementTree.parse(download.value.path()).getroot()
+
+
+def words_in(svg):
+    return " ".join(" ".join(svg.itertext()).split())
+
+
+def test_a_saved_chart_stands_alone_whatever_the_screen_and_the_theme(open_report):
+    result = made.make_result(("single", "longest"), size=8, rounds=1, basis="predicted")
+    hide = ".chart:not(.latency), main .panel + .panel"
+    laptop = saved(open_report(result, hide=hide), "latency")
+    phone = saved(open_report(result, PHONE, hide, color_scheme="dark"), "latency")
+    assert laptop.attrib == phone.attrib and phone.get("width") == "960"
+    assert words_in(laptop) == words_in(phone)
+    for words in (
+        *("Predicted", "Trace: bursts", "Model: minilm", "Engine: onnxruntime", "Test CPU"),
+        *("Requests a second:", "latency, ms", "requests answered", "longest"),
+    ):
+        assert words in words_in(phone)
+    assert "Save SVG" not in words_in(phone)
+    source = ElementTree.tostring(phone, "unicode")
+    assert "rgb(28, 36, 48)" in source  # The light theme's ink, and none of the dark one's colours.
+    assert not any(f"rgb({c})" in source for c in ("26, 31, 39", "230, 233, 238", "47, 143, 214"))
+    assert 'stroke-dasharray="8px,3px"' in source and "stroke-dasharray: 8px, 3px" in source
+
+
+def test_a_tune_that_adopts_draws_its_choice_as_better_on_the_figure_that_decided(open_report):
+    result = made.tuning_result(("single", "longest", "buckets"), rounds=6)
+    result.plan = replace(result.plan, limits=Limits(classes={"short": ClassLimits(p95_ms=40)}))
+    answer = summarise(result).answer
+    assert (answer.decision, answer.policy) == ("adopt", "buckets")
+    page = open_report(result, hide="[role=tabpanel]")
+    assert page.locator("#verdict").get_attribute("class") == "settled"
+    assert "short p95" in page.locator(".differences h3").text_content()
+    longest, buckets = page.locator(".differences .annotation-text").all_text_contents()
+    assert buckets.startswith("0.") and buckets.endswith("chosen") and "fails" in longest
+    assert "chosen" in page.locator(".tuning .legend").text_content()
+    assert page.locator(".tuning .ytitle").all_text_contents() == ["p95, ms", "short p95, ms"]
+
+
+def test_an_inconclusive_tune_marks_its_failing_baseline(open_report):
+    result = made.tuning_result(("longest", "longest:max_batch=2"), rounds=1)
+    assert summarise(result).answer.decision == "inconclusive"
+    page = open_report(result, hide="[role=tabpanel]")
+    assert page.locator("#verdict").get_attribute("class") == "open"
+    failed, baseline = page.locator(".tuning .plot").last.evaluate(
+        "plot => [plot.data.find(t => t.name?.startsWith('fails')).y, plot.data[0].y]"
+    )
+    assert failed == baseline and failed[0] > 150
+    assert "too few rounds" in page.locator(".differences figcaption").text_content()
+
+
+def test_on_a_phone_the_timelines_buttons_stay_where_they_can_be_pressed(open_report):
+    ingestion = calls((0, 150, 120, "ingest"), *[(900 + 97 * n, 1, 12, "query") for n in range(5)])
+    result = played(["fixed", "longest", "continuous"], ingestion, [[1]] * 3)
+    page = open_report(result, PHONE, ALL_BUT_THE_TIMELINE)
+    button = page.locator(".next-pause")
+    button.evaluate("button => button.scrollIntoView({block: 'center'})")
+    place = button.bounding_box()
+    for _ in range(3):
+        page.mouse.click(place["x"] + 9, place["y"] + 9)
+        page.wait_for_selector(".chosen:visible")
+        assert button.bounding_box() == pytest.approx(place, abs=1)
+    moves = page.locator(".moves").bounding_box()
+    assert 0 <= moves["y"] < 800 and moves["x"] + moves["width"] < PHONE
+
+
+def test_the_generation_page_is_red_when_no_policy_holds_the_limit(open_report):
+    result = read_record(ROOT / "results/generation", GenerationResult)
+    server = {"policy": "static", "max_batch": 8, "pools": False, "bound_by": "ttft"}
+    none = [HighestRate(**server, ttft_limit_ms=1, rate=None, ttft_p95_ms=4800)]
+    page = open_report(replace(result, highest_rates=none), PHONE, ".chart")
+    assert page.locator("#verdict").get_attribute("class") == "failed"
+    edges = "cells => cells.map(cell => cell.getBoundingClientRect().right)"
+    assert max(page.locator("#summary td").evaluate_all(edges)) < PHONE
+
+
+def test_the_reproducer_as_copied_from_the_page_is_the_stored_script(open_report):
+    result = read_result(SAMPLES / "result-1-verify-function.json")
+    page = open_report(result, PHONE, ".chart")
+    page.locator("pre", has_text="Shows the fault").click()  # One click selects it all.
+    copied = page.evaluate("getSelection().toString()")
+    assert (
+        copied.strip() == to_builtins(document(summarise(result))["reproducer"])["script"].strip()
+    )
+    compile(copied, "reproducer.py", "exec")

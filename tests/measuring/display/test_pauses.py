@@ -7,6 +7,7 @@ import json
 from harness.measuring.display.charts import gallery
 from harness.measuring.display.exports import write_chrome_trace, write_requests
 from harness.measuring.verdict.summary import summarise
+from harness.scheduling.trial import Pause
 from tests.support import result
 
 
@@ -35,4 +36,13 @@ def test_the_timeline_draws_the_pause():
     chart = gallery(summarise(result(["continuous"], [(0, 230), (5, 10)], [[1]]))).tabs[0].charts[0]
     (pauses,) = (trace for trace in chart.panels[0].traces if trace.get("name") == "pauses")
     assert (pauses["base"], pauses["x"]) == ([8], [2])
-    assert {"paused between layers", "short answered"} < {key.label for key in chart.legend}
+    assert {"paused between layers", "short answered"} < {key.label for key in chart.keys}
+
+
+def test_a_pause_of_no_time_is_neither_counted_nor_drawn():
+    stored = result(["continuous"], [(0, 230), (5, 10)], [[1]])
+    batch = stored.trials[0].batches[0]
+    batch.pauses += (Pause(14_000_000, 14_000_000, 3),)
+    summary = summarise(stored)
+    assert summary.contenders[0].runs[0].metrics.pauses == 1
+    assert len(gallery(summary).tabs[0].charts[0].panels[0].layout["meta"]["pauses"]) == 1
