@@ -33,7 +33,7 @@ def test_a_point_is_what_simulate_gives_alone_and_the_pick_is_no_winner(cli, tmp
     verdict = ran.json["verdict"]
     assert (ran.status, verdict["decision"]) == (0, "inconclusive")
     assert "A sweep proves no winner" in verdict["sentence"]
-    assert "Who wins where" in (tmp_path / "s" / "report.html").read_text()
+    assert "The best policy at each" in (tmp_path / "s" / "report.html").read_text()
     assert harness.load_result("s").to_dict()["sweep"] == found
 
 
