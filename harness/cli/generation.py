@@ -40,26 +40,26 @@ def steps(
 def simulate(
     context: typer.Context,
     policy: Annotated[
-        list[str] | None, _sweep("sequential, static or continuous. Repeats. All by default.")
+        list[str] | None, _sweep("sequential, static or continuous. Repeatable. All by default.")
     ] = None,
     max_batch: Annotated[
         list[int] | None,
         _sweep(
-            "Slots. Repeats. By default 8 and 32 for static, and 32 for continuous.",
+            "Slots. Repeatable. By default 8 and 32 for static, and 32 for continuous.",
             "--max-batch",
             "--max-num-seqs",
         ),
     ] = None,
     rate: Annotated[
         list[float] | None,
-        _sweep("Requests a second. Repeats. By default 0.2, 0.8, 1 and 1.5, or a trace's own."),
+        _sweep("Requests a second. Repeatable. By default 0.2, 0.8, 1 and 1.5, or a trace's own."),
     ] = None,
-    seed: Annotated[list[int] | None, _sweep("Repeats. By default 101, 202 and 303.")] = None,
+    seed: Annotated[list[int] | None, _sweep("Repeatable. By default 101, 202 and 303.")] = None,
     ttft_limit_ms: Annotated[
         float | None, _sweep("Also find the highest rate whose TTFT p95 holds this limit.")
     ] = None,
     requests: Annotated[
-        int | None, _traffic("Requests a run. By default 300, or all of a trace.")
+        int | None, _traffic("Requests in each run. By default 300, or all of a trace.")
     ] = None,
     outputs: Annotated[
         str | None,

@@ -10,7 +10,7 @@ from harness.cli.flags import flag, with_options
 from harness.cli.output import Force, Json, output, progress, remark
 from harness.measuring.given_options import checked, complete
 
-app = typer.Typer(help="Pin another model.")
+app = typer.Typer(help="Write a manifest: a model's exact files and settings.")
 
 
 @app.command()
@@ -90,7 +90,7 @@ def init(
 
 @with_options("calibrate")
 def calibrate(typed: dict[str, Any], as_json: Json = False) -> None:
-    """Time the real encoder, and store the cost model that predictions rest on."""
+    """Time the model on this machine, so that `simulate` can predict it."""
     import msgspec
 
     from harness.measuring.trials.contender import ContenderResolver

@@ -104,7 +104,7 @@ def compare(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Set two stored results side by side, and exit 1 on a regression."""
+    """Compare two stored results, and exit with 1 on a regression."""
     from harness.measuring.display.exports import export, page_format
     from harness.measuring.records.store import read_result
     from harness.report.page import Place

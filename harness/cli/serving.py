@@ -47,7 +47,7 @@ def serve(typed: dict[str, Any]) -> None:
     def announce(url: str) -> None:
         remark(batcher.cost_model)
         if options.slo and "limits" not in handed(type(batcher.contender.policy)):
-            remark("It does not schedule to limits, so --slo only sets the edges in /metrics.")
+            remark("This policy ignores --slo, which only sets the histogram buckets in /metrics.")
         if options.prompt_name is None:
             try:
                 batcher.contender.engine.check_prompt(None)

@@ -42,7 +42,7 @@ SkipOverlong = Annotated[
 _times = panel("Arrivals")
 Unit = Literal["s", "ms", "us", "ns"]
 _reading, _pace = panel("Reading the log"), panel("Window and pace")
-app = typer.Typer(help="Generate, convert and describe workloads.")
+app = typer.Typer(help="Make a trace of requests, import one from a log, or describe one.")
 
 
 @app.command()

@@ -92,7 +92,7 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
         raise InputError(f"{target} takes one --manifest. Run each apart.")
     for name in ("manifest", "engine"):
         if len(given.get(name, ())) > 1 and "cost_model" in given:
-            raise InputError(f"--cost-model fits one {name}. Leave it out to weigh several.")
+            raise InputError(f"--cost-model fits one {name}. Leave it out to compare several.")
     if urls and (objective := given.get("objective")) in _UNSEEN:
         raise InputError(
             f"--objective {objective} cannot be seen from a client. Choose a latency, as p95."

@@ -146,11 +146,11 @@ class Options:
         once=True,
         own={
             "verify": {
-                "help": f"{_MANIFEST} With --retrieval, repeat it to price another contract.",
+                "help": f"{_MANIFEST} With --retrieval, repeat it to compare.",
                 "once": False,
             },
             "tune": {
-                "help": f"{_MANIFEST} Repeat it to weigh others against the first.",
+                "help": f"{_MANIFEST} Repeat it to compare others against the first.",
                 "once": False,
             },
         },
@@ -164,7 +164,7 @@ class Options:
         shown=DEFAULT_ENGINE,
         once=True,
         local_only=_THERE,
-        own={"tune": {"help": f"{_ENGINE} Repeat it to weigh several.", "once": False}},
+        own={"tune": {"help": f"{_ENGINE} Repeat it to compare several.", "once": False}},
     )
     load: float = option(
         1.0, POSITIVE, "run simulate tune", "Play the trace this many times as fast."
@@ -182,7 +182,7 @@ class Options:
         None,
         NAME,
         _SERVE,
-        "Limits in ms, as in p95=400 or query:p95=50,ingest:call_p95=5000; or a TOML file of them.",
+        "Latency limits in ms, as in p95=400 or query:p95=50,ingest:call_p95=5000; or a TOML file.",
         metavar="LIMITS",
         own={"review capacity": {"required": True}},
     )
@@ -288,7 +288,7 @@ class Options:
         None,
         whole(1, 1000, also="auto"),
         f"{_COMPARE} capacity reproduce",
-        "Rounds; auto goes on until the verdict is clear.",
+        "Replays of each policy; auto goes on until the verdict is clear.",
         metavar="N|auto",
         shown="until it is clear, within --budget-s but at least three",
         panel=_VERDICT,
@@ -308,7 +308,7 @@ class Options:
         None,
         POSITIVE,
         f"{_COMPARE} verify",
-        "Time limit for rounds without a number.",
+        "Time limit, unless --repeats is a number.",
         shown="120, or 600 with --repeats auto",
         panel=_VERDICT,
         own={
@@ -324,7 +324,7 @@ class Options:
         True,
         SWITCH,
         f"{_COMPARE} capacity reproduce",
-        "Take short turns on the same CPUs, or run each trial whole in real time.",
+        "Alternate the policies every 30 ms, or run each one whole in real time.",
         panel=_VERDICT,
         own={"verify": {"default": False}},
     )
@@ -462,7 +462,7 @@ class Options:
         (),
         whole(),
         "verify",
-        "With --retrieval, price truncation at this length. Repeat it.",
+        "With --retrieval, also score truncation at this length. Repeat it.",
         local_only=_HERE,
     )
     validate: bool = option(False, SWITCH, "simulate", "Also replay for real, and show the error.")
@@ -473,9 +473,7 @@ class Options:
         "Say how many workers this many requests a second need.",
         own={"tune": {"help": "Count the replicas for this many requests a second."}},
     )
-    measure: bool = option(
-        False, SWITCH, "capacity", "Go on from the prediction with real replays."
-    )
+    measure: bool = option(False, SWITCH, "capacity", "Check the prediction with real replays.")
     replay_s: float = option(
         20, POSITIVE, "capacity tune", "The longest that one real replay may last."
     )

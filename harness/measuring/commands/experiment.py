@@ -174,7 +174,7 @@ def at_own_load(experiment: Experiment, runner: Runner, trace: Trace, load: floa
         capacity = capacity_per_s(runner, tokenised, baseline, conditions, experiment.observer)
         scale = utilisation * capacity / offered_per_s(trace.arrival_ns)
         experiment.observer.note(
-            f"{baseline.label} clears {capacity:,.0f} requests a second here, and {trace.name} "
+            f"{baseline.label} can serve {capacity:,.0f} requests a second here, and {trace.name} "
             f"is set to {utilisation:.0%} of that: {utilisation * capacity:,.0f} a second."
         )
     return stage(tokenised, conditions, load=scale, utilisation=utilisation)

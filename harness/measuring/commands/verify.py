@@ -142,7 +142,7 @@ def _check_the_fault_can_strike(
     ):
         raise InputError(
             "--inject wrong-resume changes nothing here, as no two batches are paused together. "
-            "Use --policy continuous, on the default probes."
+            "Use --policy continuous, with no --trace."
         )
     if fault in ("swap", "stale") and len(set(workload.tokenised.rows) - {b""}) < 2:
         raise InputError(f"--inject {fault} needs two different texts. Use a longer --trace.")

@@ -187,7 +187,7 @@ def tell_claims(found: Replication) -> list[tuple[str, bool | None, str]]:
             + (f" ({describe_interval(ratio)})" if ratio else ""),
         ),
         "wait_limit": (
-            "The wait limit does not bound queue age",
+            "The wait limit does not cap queue age",
             f"under buckets it reached {waits[-1]:,.1f} ms, with a limit of "
             f"{found.wait_limit_ms:g}",
         ),

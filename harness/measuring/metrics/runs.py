@@ -37,7 +37,7 @@ THROTTLED_SHARE = 0.01
 _DOUBTS = {
     "too_few_cpus": "--threads {1.threads} times --workers {1.workers} exceeds the {0:g} CPUs "
     "really available; lower one of them",
-    "late_ms": "the driver ran late (p95 {:.1f} ms); leave it a free CPU, or lower --load",
+    "late_ms": "the load generator ran late (p95 {:.1f} ms); leave it a free CPU, or lower --load",
     "other_cpus": "the machine was busy (other programs used {:.1f} CPUs); stop them and run again",
     "stolen_share": "the machine was busy (its host took {:.0%} of the CPU time); use a dedicated "
     "machine",

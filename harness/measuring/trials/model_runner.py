@@ -148,7 +148,7 @@ class ModelRunner(LocalRunner):
         own, met = self.as_met_by(workload, policy)
         if own.engine.takes_texts and met.conditions.inject in ("no-mask", "wrong-resume"):
             raise InputError(
-                f"--inject {met.conditions.inject} cannot strike engine {own.engine.name}, which "
+                f"--inject {met.conditions.inject} cannot affect engine {own.engine.name}, which "
                 "pads by itself and never pauses. Try swap, stale, nan, drop or truncate."
             )
         start = dataclasses.replace(

@@ -35,7 +35,7 @@ class Yardstick:
             return list(self._child.connection.recv())
         except (EOFError, OSError):
             raise MachineError(
-                "the yardstick's process ended, or was stopped. Check the free memory."
+                "the speed test's process ended, or was stopped. Check the free memory."
             ) from None
 
 

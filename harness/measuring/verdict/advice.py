@@ -75,7 +75,7 @@ def _remedy(summary: Summary, each: Assessment, check: Check) -> _Step:
             return "its answers are not the reference's", "check that both have the same model"
         change = "run one text at a time, or use a manifest that batching cannot affect"
         return "a vector changes with the batch that it runs in", change
-    return "callers would get wrong vectors, or none", "mend that before you ship it"
+    return "callers would get wrong vectors, or none", "fix that before you ship it"
 
 
 def _for_requests(

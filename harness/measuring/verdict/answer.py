@@ -60,7 +60,7 @@ def usual_fields(summary: Summary) -> Fields:
         return _none_passes(summary)
     baseline, (best, *rest) = summary.contenders[0], answer.ranking
     why = under(summary, chosen, summary.objective)
-    sure = f"{chosen.name} had no challenger, so no gain was tested."
+    sure = f"{chosen.name} was the only policy, so nothing was compared."
     if rival := answer.challenger if chosen is baseline else baseline:
         lead = answer.lead or separate(result, baseline, rival)
         pair = (answer.challenger or rival, baseline) if answer.lead else (baseline, rival)
@@ -204,7 +204,7 @@ def _caution(summary: Summary) -> str:
     if answer.decision == "adopt" or lead is None or lead.shown is None or lead.shown.ratio >= 1:
         return ""
     if lead.standing == "wins":
-        return ", which may be this trace's luck"
+        return ", which may hold for this trace alone"
     return f", short of the {summary.result.plan.min_gain:.0%} that a change needs"
 
 

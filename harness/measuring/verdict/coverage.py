@@ -57,7 +57,7 @@ _TOPICS: dict[Topic, str] = {
     "cached_vectors": "swaps that its cache has kept",
     "right_model": "whether it runs the right model",
     "worker_death": "a worker's death",
-    "drain": "the drain",
+    "drain": "a graceful shutdown",
 }
 _OBSTACLES: dict[Obstacle, str] = {
     "outside": "which cannot be brought about from outside",
@@ -73,7 +73,7 @@ _OBSTACLES: dict[Obstacle, str] = {
     "out_of_time": "since --budget-s ran out",
     "no_labels": "which takes a policy and labels (--retrieval)",
     "needs_review": "which a new `review` tries",
-    "never_happened": "since every request ended too soon to be struck",
+    "never_happened": "since every request ended too soon to be affected",
 }
 
 

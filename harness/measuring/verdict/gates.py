@@ -95,7 +95,7 @@ def answered(runs: Sequence[Run]) -> Check:
     """Only completed requests have vectors to compare, so the others must not slip by."""
     check = partial(Check, 3, "answered")
     if not runs:
-        return check(None, "the probes have not run")
+        return check(None, "the test texts have not run")
     # What is not text has no length, and is owed no vector: a server may refuse it as it likes.
     lost = [
         (run.scenario.id[index], run)
@@ -169,7 +169,7 @@ def _starvation(runs: Sequence[Run]) -> Check:
         return check(True, "no class waited while only others ran")
     told = (
         f"class {worst.class_name} {'starved' if worst.starved else 'waited longest'} in "
-        f"{run.scenario.name}: others ran out of turn for {worst.passed_over_ms:,.0f} ms, with "
+        f"{run.scenario.name}: others went ahead for {worst.passed_over_ms:,.0f} ms, with "
         f"{worst.allowed_ms:,.0f} ms allowed"
     )
     if run.scenario.role == "load":

@@ -57,7 +57,7 @@ def _about_inputs(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
     for name in (plan.limits.classes.keys() - classes) if plan.limits else ():
         hint = suggest(name, classes[: 2 * _CLASSES_NAMED])
         yield Caveat(
-            f"The limits of class {name} gate nothing: the trace has no such class. {hint}"
+            f"The limits of class {name} check nothing: the trace has no such class. {hint}"
         )
     if plan.limits and plan.limits.error_budget == 1:
         yield Caveat("An error_budget of 1 allows every request to fail. For 1%, write 0.01.")

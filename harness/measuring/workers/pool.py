@@ -328,7 +328,7 @@ def check_room(groups: Sequence[tuple[WorkerSetup, int]]) -> None:
         return
     needed = sum(_measured_bytes(setup) * count for setup, count in groups)
     if needed > usable:
-        turns = " With --no-interleave, one contender's are loaded at a time." * (len(groups) > 1)
+        turns = " With --no-interleave, one policy's are loaded at a time." * (len(groups) > 1)
         raise InputError(
             f"--workers {most} needs about {needed / 2**30:,.1f} GB of memory, and "
             f"{usable / 2**30:,.1f} GB can be used here. "

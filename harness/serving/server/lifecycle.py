@@ -71,7 +71,7 @@ async def _run(
         connections.draining = True
         loop.run_in_executor(None, batcher.close, 0 if signals else None)
         if not signals:
-            remark("Draining. A second signal gives up the open calls.")
+            remark("Finishing the open calls. A second signal stops at once.")
         else:  # Nor is there patience left for those who do not read their replies.
             connections.timeout_s = min(connections.timeout_s, 1)
         signals.append(number)

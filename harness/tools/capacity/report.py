@@ -174,9 +174,9 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
         columns[f"workers for {target:g}/s"] = lambda row: number(row.workers_needed, 0)
     title = f"The highest rate that holds the limits, {result.basis}"
     yield grid(title, fastest_first(capacity), columns, left=2)
-    includes = "These rates leave out the front process, which tokenises and speaks HTTP."
+    includes = "These rates leave out the time for HTTP and tokenising."
     if cpus := capacity.replica_cpus:
-        front = f"the front process, which shares {cpus:g} CPU{'s' * (cpus != 1)} with the workers"
+        front = f"the HTTP process, which shares {cpus:g} CPU{'s' * (cpus != 1)} with the workers"
         includes = f"These rates include {front}."
         if result.basis == "measured":
             includes = f"The replays leave out {front}. What that costs is predicted."

@@ -181,7 +181,7 @@ def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: boo
         (ours, _), (theirs, _) = method_of(a), method_of(b)
         cause = f"A's method is {ours}, and B's is {theirs}"
         if ours == theirs:
-            cause = "A and B have no yardstick in common (it needs one version of NumPy)"
+            cause = "A and B have no speed test in common (it needs the same NumPy)"
         yield f"{cause}, so no time is corrected: a change may be the machine's drift."
 
 

@@ -69,13 +69,13 @@ def with_replica(model: CostModel, lineup: ContenderResolver, observer: Observer
     """As it was, where there can be no server."""
     if not has_http():
         return model
-    tick = observer.during("timing the server's front process")
+    tick = observer.during("timing the server's HTTP process")
     try:
         own = lineup.contender("single")
         call_ns, text_ns, token_ns, rss_mb = _front(own, model, tick)
         other_core, same_core, same_cpu = _crowding(lineup)
     except HarnessError as error:
-        observer.note(f"Warning: the front process is left out, as it could not be timed: {error}")
+        observer.note(f"Warning: HTTP and tokenising are left out, as timing them failed: {error}")
         return model
     found = ReplicaCost(
         call_ns=call_ns,

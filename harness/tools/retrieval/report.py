@@ -51,7 +51,7 @@ def _table(summary: Summary, *, brief: bool = False) -> Iterator[Block]:
         return
     depths, labels = list(found.scores[0].recall), summary.labels
     columns: GridColumns[RetrievalScore] = {
-        "policy or contract": lambda s: s.manifest if s.changes_contract else labels[s.policy],
+        "policy or manifest": lambda s: s.manifest if s.changes_contract else labels[s.policy],
         **{f"recall@{k}": lambda s, k=k: percent(s.recall[k]) for k in depths},
         "MRR": lambda s: number(s.mrr, 3),
         f"top-{depths[-1]} agreement": lambda s: percent(s.agreement),

@@ -90,7 +90,7 @@ def _disruption(topic: Topic, runs: Sequence[Run]) -> Iterator[Check]:
             if is_target and outcome is intended:
                 tally["struck"] += 1
             elif outcome is Outcome.COMPLETED:
-                tally["too quick to be struck" if is_target else "served"] += 1
+                tally["too quick to be affected" if is_target else "served"] += 1
             else:
                 tally[ending(outcome, reason)] += 1
                 # A slow machine, or a policy's own limit on its queue, is no fault of its logic.

@@ -82,7 +82,7 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
     @cache
     def capacity() -> float:
         found = capacity_per_s(runner, tokenised, baseline, conditions, experiment.observer)
-        experiment.observer.note(f"{baseline.label} clears {found:,.0f} requests a second here.")
+        experiment.observer.note(f"{baseline.label} can serve {found:,.0f} requests a second here.")
         return found
 
     own = trace.arrival_ns

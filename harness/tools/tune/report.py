@@ -108,7 +108,7 @@ def choice_blocks(summary: Summary) -> list[Block]:
         lines.append(_replicas(sizing, limited=bool(found.headroom)))
     if (peak_mb := found.replica_rss_mb or found.peak_rss_mb) is not None:
         front = "with" if found.replica_rss_mb else "without"
-        memory = f"Memory: {peak_mb:,.0f} MB for a replica, {front} its front process"
+        memory = f"Memory: {peak_mb:,.0f} MB for a replica, {front} its HTTP process"
         if sizing and (replicas := sizing.replicas or 0) > 1:
             memory += f", so {peak_mb * replicas:,.0f} MB for {replicas:,}"
         lines.append(f"{memory}.")
@@ -131,8 +131,8 @@ def _replica_figures(
         basis = f"served at {per_second(sizing.served.own_rate_per_s)} requests a second"
         return basis, [each.served_ms for each in limits]
     if sizing and sizing.front_rss_mb:
-        return "predicted with the front process", [each.predicted_ms for each in limits]
-    return "without the front process", [each.measured_ms for each in limits]
+        return "predicted with HTTP and tokenising", [each.predicted_ms for each in limits]
+    return "without HTTP and tokenising", [each.measured_ms for each in limits]
 
 
 def _headroom(limits: list[Headroom], sizing: Sizing | None) -> str:
@@ -165,7 +165,7 @@ def _replicas(sizing: Sizing, limited: bool) -> str:
         own = counted(len(served.server_cpus), "CPU")
         client = "on the same" if served.client_cpus == served.server_cpus else "on another"
         return f"{told} That was over HTTP, with {own} for the replica, and the client {client}."
-    front = "" if sizing.front_rss_mb else " and without the front process"
+    front = "" if sizing.front_rss_mb else " and without HTTP and tokenising"
     why = f": {sizing.not_served}" if sizing.not_served else ""
     return f"{told} This is a prediction, with no safety margin{front}{why}."
 
@@ -199,7 +199,7 @@ def pareto_front(summary: Summary) -> Iterator[Block]:
     title = (
         f"The Pareto front of {len(tuning.candidates)} settings, predicted on "
         f"{tuning.searched_requests:,} {'other ' * tuning.held_out}requests, "
-        f"{'with' if front_cost else 'without'} the front process"
+        f"{'with' if front_cost else 'without'} HTTP and tokenising"
     )
     yield Grid(title, ("spec", "role", "p95 ms", "encoder ms"), rows, left=2)
     rows = [

@@ -42,7 +42,7 @@ def test_a_small_gain_holds_for_this_trace_alone_and_tune_does_not_act_on_it():
     told = str(page(summary).at(Place.BRIEF))
     assert "for this trace alone" in told and f"about {needed:,} requests would settle it" in told
     tuned = verdict(summarise(twins(poisson(100), 0.95, kind="tune")))
-    assert tuned.decision == "keep" and "may be this trace's luck" in tuned.sentence
+    assert tuned.decision == "keep" and "may hold for this trace alone" in tuned.sentence
 
 
 def test_tune_takes_no_more_cpus_for_a_lead_that_may_be_luck():

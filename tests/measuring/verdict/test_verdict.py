@@ -256,7 +256,7 @@ def test_other_work_on_a_large_host_spoils_no_trial_under_a_small_quota():
 
 def test_a_mistyped_class_is_warned_of():
     found = caveats(summarise(result(["single"], ARTICLE, limits=limits(shrot=1))))[0]
-    assert "shrot gate nothing" in found.text and "Did you mean short" in found.text
+    assert "shrot check nothing" in found.text and "Did you mean short" in found.text
 
 
 def test_lost_requests_are_remarked_on_even_without_limits():

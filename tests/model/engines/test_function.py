@@ -153,7 +153,7 @@ def test_what_cannot_run_is_refused(here, cli, flags, said):
 def test_a_fault_is_caught_or_refused_where_it_cannot_strike(here):
     given = {"trace": "t.jsonl", "manifest": "none", "engine": "svc.py:encode", "policy": "longest"}
     assert harness.verify(**given, inject="truncate").failed
-    with pytest.raises(InputError, match=r"cannot strike engine svc\.py:encode"):
+    with pytest.raises(InputError, match=r"cannot affect engine svc\.py:encode"):
         harness.verify(**given, inject="no-mask")
 
 

@@ -132,7 +132,7 @@ def test_each_check_can_fail_and_the_policy_is_then_not_the_answer(name):
             "0 completed",
         ),
         ("the drain", {"drain-5": SERVED}, "0 unfinished"),
-        ("deadlines", {"deadlines-1": SERVED}, "1 too quick to be struck"),
+        ("deadlines", {"deadlines-1": SERVED}, "1 too quick to be affected"),
         (
             "deadlines",
             dict.fromkeys(["deadlines-2", "deadlines-4"], (Outcome.REJECTED, QUEUE_FULL)),

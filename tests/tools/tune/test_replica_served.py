@@ -56,7 +56,7 @@ def test_without_the_http_extra_the_rate_is_only_predicted_and_has_no_front(stor
     found, text = result.to_dict(), said(choice_blocks(result._summary))
     assert found["tuning"]["sizing"]["basis"] == "predicted"
     assert [each["served_ms"] for each in found["choice"]["headroom"]] == [None]
-    assert "a prediction, with no safety margin and without the front process" in text
+    assert "a prediction, with no safety margin and without HTTP and tokenising" in text
     assert "'http' extra" in text
     assert "None" not in text
 
@@ -76,7 +76,7 @@ def test_a_server_gets_the_chosen_bound_and_may_change_only_that(stored):
 def test_capacity_counts_the_front_and_says_so(stored, monkeypatch):
     monkeypatch.setattr(replica_cost, "has_http", lambda: False)
     rates = []
-    for changes, words in (({}, "include the front"), ({"replica": None}, "leave out the front")):
+    for changes, words in (({}, "include the HTTP"), ({"replica": None}, "time for HTTP")):
         stored(**changes)
         result = capacity(trace="t.jsonl", slo="p95=12", policies=["single"], repeats=1)
         assert words in said(highest_rates(result._summary))
