@@ -34,7 +34,7 @@ def provenance(found: Changes) -> Iterator[Block]:
     else:
         yield Sentence("Their provenance is the same.")
     if found.drift is not None:
-        told = f"The yardstick took {found.drift:.2f} times as long in B."
+        told = f"A fixed speed test took {found.drift:.2f} times as long in B."
         yield Sentence(f"{told} Times are corrected to the machine's speed in A.")
 
 

@@ -162,7 +162,7 @@ def highest_rates(result: GenerationResult) -> Iterator[Block]:
         "policy": server_name,
         "req/s": lambda each: "none" if each.rate is None else _rate(each.rate),
         "TTFT p95": lambda each: _time(each.ttft_p95_ms),
-        "bound by": lambda each: "the limit" if each.bound_by == "ttft" else "capacity",
+        "limited by": lambda each: "the limit" if each.bound_by == "ttft" else "capacity",
     }
     if found := result.highest_rates:
         title = f"Highest rate with TTFT p95 within {_time(found[0].ttft_limit_ms)} for every seed"

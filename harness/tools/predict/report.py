@@ -93,7 +93,7 @@ def method(summary: Summary) -> Iterator[Block]:
         [str(len(each.bounds)), "/".join(map(str, each.bounds)), percent(each.padding_share)]
         for each in LEAST_PADDING.of(summary.result) or ()
     ]
-    title = "The least padding, were each request padded to its bucket's bound"
+    title = "The least padding, if each request is padded to its bucket's bound"
     yield Grid(title, ("buckets", "best bounds", "padding"), rows, left=2)
 
 
@@ -156,7 +156,9 @@ def predictions(summary: Summary) -> Iterator[Block]:
     if ratios := [real.cost_ratio for *_, real in replays if real.cost_ratio]:
         told = f"In the replays, batches took {median(ratios):.2f} times what the cost model says."
         if drifts := [real.drift for *_, real in replays if real.drift]:
-            told += f" The yardstick took {median(drifts):.2f} times as long as in the calibration."
+            told += (
+                f" A fixed speed test took {median(drifts):.2f} times as long as at calibration."
+            )
         yield Sentence(
             told + (" Run `calibrate` again." if abs(median(ratios) - 1) > _STALE else "")
         )

@@ -141,7 +141,7 @@ def _explain(summary: Summary) -> Fields:
         elif leads:
             where = f"over all {len(points)} rates together, and at {joined(rates)} a second"
         why = f"{best.label} ranks first {where}. {under(summary, best, objective, load)}"
-    sure = f"A sweep proves no winner: among {size}, {best.label} may lead by luck."
+    sure = f"A sweep proves no winner: among {size}, {best.label} may lead by chance."
     if missed := [point for point in points if not point.holds]:
         sure += (
             f" {best.label} fails a gate at {per_second(missed[0].rate_per_s)} requests a second."
