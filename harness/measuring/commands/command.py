@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from harness.measuring.commands.experiment import Experiment
 from harness.measuring.commands.result import ExperimentResult
+from harness.measuring.commands.rounds import DEFAULT_BUDGET_S
 from harness.measuring.display.exports import write_report
 from harness.measuring.given_options import (
     as_typed,
@@ -173,7 +174,7 @@ def _plan(options: Options, stored: Result | None) -> Plan:
         policies=(),
         conditions=replace(Conditions(**conditions), threads=threads),
         repeats=options.repeats if isinstance(options.repeats, int) else None,
-        budget_s=options.budget_s or (600 if options.repeats else 120),
+        budget_s=options.budget_s or (600 if options.repeats else DEFAULT_BUDGET_S),
         least_rounds=1 if options.repeats else 3,
         interleave=options.interleave,
         seed=options.seed,

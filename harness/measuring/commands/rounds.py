@@ -19,6 +19,7 @@ _LEAST_ROUNDS = 3
 _ROUNDS_ALONE = 5
 """With no challenger there is no verdict to wait for, but a later `compare` needs rounds."""
 _MOST_ROUNDS = 200
+DEFAULT_BUDGET_S = 120
 _OVERTIME = 1.5
 _TRUSTED = 0.9
 """A group of trials counts as at most this far done until it has ended."""
@@ -121,7 +122,7 @@ class Rounds:
     def _nearly_settled(self, summary: Summary, round_: int) -> list[int]:
         """The baseline and the leader, if a little more than the default budget would settle it."""
         plan, lead = self._plan, summary.answer.lead
-        if plan.least_rounds == 1 or (self._result.options or {}).get("budget_s"):
+        if plan.least_rounds == 1 or plan.budget_s != DEFAULT_BUDGET_S:
             return []
         if lead is None or not lead.rounds or lead.rounds_lower < len(lead.rounds):
             return []
