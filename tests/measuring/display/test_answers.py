@@ -38,9 +38,13 @@ def test_a_result_of_the_first_release_makes_a_whole_report(command, path):
     ran = command("report", "r.json")
     written = html.unescape(Path("r-report.html").read_text("utf-8").partition("<footer>")[0])
     sections = set(re.findall(r'<section id="(\w+)"', written))
-    assert ran.status == 0 and {"verdict", "charts", "figures", "provenance"} <= sections
+    assert ran.status == 0 and {"verdict", "figures", "provenance"} <= sections
+    timed = "verify-function" not in path.name  # That release stored no times for a failing case.
+    assert ("charts" in sections) == timed
     assert "<dt>kind</dt>" in written
-    assert ("data-request=" in written) == (not re.search("capacity|sweep|generation", path.name))
+    assert ("data-request=" in written) == (
+        timed and not re.search("capacity|sweep|generation", path.name)
+    )
     wrapped = [line for line in ran.out.splitlines() if "batch-budget " not in line[:23]]
     assert "steps" in path.name or max(map(len, wrapped)) <= 80
 
