@@ -71,7 +71,7 @@ class Probe(Struct, frozen=True):
 
 
 class Replication(Struct, frozen=True):
-    """Each list is in the order of `POLICIES`."""
+    """The article's figures as they came out here. Each list is in the order of `POLICIES`."""
 
     exact: list[ExactFigure]
     fixed: Metrics
@@ -96,7 +96,7 @@ class Replication(Struct, frozen=True):
 
     @property
     def held(self) -> dict[Claim, bool | None]:
-        """For each of the article's claims. None where the runs cannot tell."""
+        """Whether each of the article's claims held. None where the runs cannot tell."""
         padding, waits = self.fixed.padding_share or 0, self.longest_wait_ms
         standing = self.comparison.standing if self.comparison else "open"
         return {
@@ -119,7 +119,7 @@ def article_runs(summary: Summary) -> list[list[Run]]:
 
 
 def replicate(summary: Summary) -> Replication | None:
-    """None unless the result is a finished `reproduce`."""
+    """Work out the article's figures. None unless the result is a finished `reproduce`."""
     result = summary.result
     if result.reproduction is None or not result.finished:
         return None
@@ -313,7 +313,7 @@ def claims(summary: Summary) -> Iterator[Block]:
 
 
 def _spell(figure: ExactFigure) -> list[list[str]]:
-    """For each policy: as published, on the virtual clock, and as measured."""
+    """Spell a figure for each policy: as published, on the virtual clock, and as measured."""
     spell = percent if figure.name == "padding_share" else number
     digits = 2 if figure.name in ("padding_share", "mean_batch_size") else 0
     sources = (figure.published, figure.virtual, figure.measured)

@@ -75,6 +75,7 @@ def describe_source(result: Result) -> str:
 def page(summary: Summary) -> Page[Summary]:
     result, (method, clock) = summary.result, method_of(summary.result)
     undecided = summary.answer.decision == "inconclusive"
+    undecided |= any(tool.falls_short(summary) for tool in summary.tools)
     traces = ", ".join(dict.fromkeys(load.trace for load in summary.loads.values()))
     added = [section for tool in summary.tools for section in tool.sections]
     closing = [section for tool in summary.tools for section in tool.closing]

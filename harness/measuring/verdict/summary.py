@@ -46,6 +46,8 @@ class Tool:
     """Each of these three takes the place of the usual one."""
     amend: "Callable[[Summary, Fields], Fields]" = lambda _, told: told
     """Changes the five fields, whoever made them."""
+    falls_short: "Callable[[Summary], object]" = lambda _: False
+    """Whether the choice, though it won, is not enough."""
     warnings: "Callable[[Summary], Iterable[Caveat]]" = _nothing
     sections: "Sequence[Section[Summary]]" = ()
     """They follow the first table."""

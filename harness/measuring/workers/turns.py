@@ -58,7 +58,7 @@ class _Running:
 
 class TurnWorkers:
     def __init__(self, pool: ProcessWorkers, batch_timeout_ms: float, take_turn: TakeTurn) -> None:
-        """The pool's own timeout must be out of reach. Blocks until the first turn."""
+        """Wrap a pool, whose own timeout must be out of reach, and wait for the first turn."""
         self.free = list(pool.free)
         self.restarts = 0
         self._pool, self._take_turn = pool, take_turn
@@ -72,7 +72,7 @@ class TurnWorkers:
         self._mark()
 
     def reset_clock(self) -> None:
-        """Before the first `wait`: the driver's time until now does not count."""
+        """Discount the driver's time until now. Call it before the first `wait`."""
         self._mark()
 
     def start(self, job: Job, now_ns: int, fault: Fault | None) -> None:

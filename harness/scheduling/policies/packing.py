@@ -161,6 +161,7 @@ class Adaptive(CostAware):
     """
 
     patience: float = 3
+    """At 3, in simulation, questions and passages reach their limits at the same rate."""
 
     def lane(self, request: Request) -> int:
         # The lanes are only an index: within one, costs are close, so arrival order will do.

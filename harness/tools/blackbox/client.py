@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from harness.scheduling.request import NS_PER_S, Outcome
 from harness.system.errors import MachineError, missing_extra
 from harness.system.processes import allow_many_files, usual_ctrl_c
-from harness.tools.blackbox.protocols import Answer, Route
+from harness.tools.blackbox.protocols import Route, TextResult
 from harness.tools.blackbox.record import TIMEOUT
 from harness.tools.blackbox.target import MALFORMED
 
@@ -29,7 +29,7 @@ except ModuleNotFoundError:
 NO_CONNECTION = "no_connection"
 TLS_FAILED = "tls_failed"
 CONNECTION_LOST = "connection_lost"
-TIMED_OUT = Answer(Outcome.FAILED, TIMEOUT)
+TIMED_OUT = TextResult(Outcome.FAILED, TIMEOUT)
 
 _MOST_BYTES_AN_INPUT = 4 * 2**20
 _KEEP_ALIVE_S = 1.5
@@ -47,11 +47,11 @@ class Post:
     texts: Sequence[str]
     at_ns: int
     give_up_ns: int
-    given_up: Answer = TIMED_OUT
+    given_up: TextResult = TIMED_OUT
     """What its inputs come to if no reply is in by `give_up_ns`. The connection is then closed."""
 
 
-Deliver = Callable[[int, list[Answer], int], None]
+Deliver = Callable[[int, list[TextResult], int], None]
 """Takes a call's number, its answers, and the time at which it ended."""
 
 
@@ -167,7 +167,7 @@ async def post(
     route: Route,
     texts: Sequence[str],
     on_sending: Callable[[], None] | None = None,
-) -> list[Answer]:
+) -> list[TextResult]:
     try:
         sent = connections.post(
             route.url, data=route.body(texts), allow_redirects=False, trace_request_ctx=on_sending
@@ -192,4 +192,4 @@ async def post(
         reason = MALFORMED
     except (aiohttp.ClientError, OSError):
         reason = CONNECTION_LOST
-    return [Answer(Outcome.FAILED, reason)] * len(texts)
+    return [TextResult(Outcome.FAILED, reason)] * len(texts)

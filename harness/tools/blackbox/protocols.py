@@ -139,7 +139,7 @@ def _described(value: Any) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class TextResult:
     """What one input of a call came to."""
 
     outcome: Outcome
@@ -180,7 +180,7 @@ class Route:
         }
         return json.dumps(bodies[self.protocol] | self._rules()).encode()
 
-    def answers(self, status: int, body: bytes, inputs: int) -> list[Answer]:
+    def answers(self, status: int, body: bytes, inputs: int) -> list[TextResult]:
         """One for each input, in the order of the call."""
         if status != 200:
             return [self._refusal(status, body)] * inputs
@@ -193,7 +193,7 @@ class Route:
                 return _by_position(self.api.rows(reply), inputs)
             except NoSuchPath as error:
                 hint = "it is not JSON" if reply is None else str(error)
-                return [Answer(Outcome.FAILED, MALFORMED, hint=hint)] * inputs
+                return [TextResult(Outcome.FAILED, MALFORMED, hint=hint)] * inputs
         match self.protocol, reply:
             case ("tei", list(rows)) | ("ollama", {"embeddings": list(rows)}):
                 return _by_position(rows, inputs)
@@ -213,18 +213,18 @@ class Route:
                 rules["truncation_direction"] = "Left"
         return rules
 
-    def _refusal(self, status: int, body: bytes) -> Answer:
+    def _refusal(self, status: int, body: bytes) -> TextResult:
         if status == 503 and (self.protocol == "ollama" or _OLLAMA_IS_FULL in body):
-            return Answer(Outcome.REJECTED, QUEUE_FULL)
+            return TextResult(Outcome.REJECTED, QUEUE_FULL)
         if status == 500 and _TOO_LONG_FOR_LLAMA_CPP in body:
-            return Answer(Outcome.REJECTED, TOO_LARGE)
+            return TextResult(Outcome.REJECTED, TOO_LARGE)
         if status in (413, 422) and _TOO_MANY_FOR_TEI in body:
-            return Answer(Outcome.REJECTED, TOO_MANY_INPUTS)
+            return TextResult(Outcome.REJECTED, TOO_MANY_INPUTS)
         if status == 422 and _TOO_LONG_FOR_TEI in body:
-            return Answer(Outcome.REJECTED, TOO_LARGE)
+            return TextResult(Outcome.REJECTED, TOO_LARGE)
         # Text Embeddings Inference says 424 when its back end fails, and 408 is a timeout.
         refused = 400 <= status < 500 and status not in (408, 424)
-        return Answer(Outcome.REJECTED if refused else Outcome.FAILED, status_reason(status))
+        return TextResult(Outcome.REJECTED if refused else Outcome.FAILED, status_reason(status))
 
 
 def protocols_of(url: str) -> tuple[WireProtocol, ...]:
@@ -270,8 +270,8 @@ def status_reason(status: int) -> str:
     return {413: TOO_LARGE, 429: QUEUE_FULL}.get(status, f"http_{status}")
 
 
-def _failed(reason: str) -> Answer:
-    return Answer(Outcome.FAILED, reason)
+def _failed(reason: str) -> TextResult:
+    return TextResult(Outcome.FAILED, reason)
 
 
 def _pooled(entry: object) -> object:
@@ -282,14 +282,14 @@ def _pooled(entry: object) -> object:
     return entry
 
 
-def _by_position(rows: list[Any], inputs: int) -> list[Answer]:
+def _by_position(rows: list[Any], inputs: int) -> list[TextResult]:
     """With a row too few or too many, no row can be trusted to be at its place."""
     if len(rows) != inputs:
         return [_failed(MISSING if len(rows) < inputs else EXTRA)] * inputs
     return [_vector(row) for row in rows]
 
 
-def _by_index(data: list[Any], inputs: int) -> list[Answer]:
+def _by_index(data: list[Any], inputs: int) -> list[TextResult]:
     entries = [entry for entry in data if entry is not None]
     if not all(isinstance(entry, dict) for entry in entries):
         return [_failed(MALFORMED)] * inputs
@@ -308,7 +308,7 @@ def _by_index(data: list[Any], inputs: int) -> list[Answer]:
     ]
 
 
-def _vector(value: object) -> Answer:
+def _vector(value: object) -> TextResult:
     if value is None:
         return _failed(NULL)
     kinds = set(map(type, value)) if isinstance(value, list) else set()
@@ -317,7 +317,7 @@ def _vector(value: object) -> Answer:
     with suppress(ValueError, OverflowError), np.errstate(over="ignore"):
         if isinstance(value, str):
             floats = np.frombuffer(base64.b64decode(value, validate=True), "<f4")
-            return Answer(Outcome.COMPLETED, vector=floats.astype(np.float32).tobytes())
+            return TextResult(Outcome.COMPLETED, vector=floats.astype(np.float32).tobytes())
         if isinstance(value, list) and kinds <= {int, float}:
-            return Answer(Outcome.COMPLETED, vector=np.array(value, np.float32).tobytes())
+            return TextResult(Outcome.COMPLETED, vector=np.array(value, np.float32).tobytes())
     return _failed(MALFORMED)

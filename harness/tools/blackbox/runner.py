@@ -15,7 +15,7 @@ from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome
 from harness.scheduling.trial import Equality, Mismatch, Trial
 from harness.system.messages import Tick, unheard
 from harness.tools.blackbox.client import TIMED_OUT, Deliver, Post, play_in_blocks
-from harness.tools.blackbox.protocols import WRONG_RESULTS, Answer
+from harness.tools.blackbox.protocols import WRONG_RESULTS, TextResult
 from harness.tools.blackbox.record import Call
 from harness.tools.blackbox.server import UrlTarget
 from harness.tools.blackbox.subjects import (
@@ -148,7 +148,7 @@ def recording(
     reasons = [refusals.get(index) for index in range(len(arrival_ns))]
     trial = callers_trial([Outcome.REJECTED] * len(reasons), reasons, list(arrival_ns))
 
-    def deliver(number: int, answers: list[Answer], end_ns: int) -> None:
+    def deliver(number: int, answers: list[TextResult], end_ns: int) -> None:
         for index, answer in zip(groups[number], answers, strict=True):
             trial.outcome[index], trial.end_ns[index] = answer.outcome, end_ns
             # Where the server refuses what the manifest refuses, it is right, and not counted.
@@ -170,10 +170,13 @@ def post_of(
     )
     drained_ns = workload.scenario.arrival_ns[-1] + round(workload.conditions.drain_ms * NS_PER_MS)
     ends = [
-        (None if cancel_ns is None else at_ns + cancel_ns, Answer(Outcome.CANCELLED, IN_FLIGHT)),
-        (request.deadline_ns, Answer(Outcome.EXPIRED, IN_FLIGHT)),
+        (
+            None if cancel_ns is None else at_ns + cancel_ns,
+            TextResult(Outcome.CANCELLED, IN_FLIGHT),
+        ),
+        (request.deadline_ns, TextResult(Outcome.EXPIRED, IN_FLIGHT)),
         (at_ns + round(timeout_ms * NS_PER_MS), TIMED_OUT),
-        (drained_ns, Answer(Outcome.UNFINISHED, IN_FLIGHT)),
+        (drained_ns, TextResult(Outcome.UNFINISHED, IN_FLIGHT)),
     ]
     first = min(((ns, answer) for ns, answer in ends if ns is not None), key=lambda end: end[0])
     return Post([texts[index] for index in members], at_ns, *first)

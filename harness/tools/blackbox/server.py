@@ -22,8 +22,8 @@ from harness.tools.blackbox.protocols import (
     TEXT,
     TEXTS,
     WRONG_RESULTS,
-    Answer,
     Route,
+    TextResult,
     status_reason,
 )
 from harness.tools.blackbox.record import TIMEOUT, Call
@@ -147,7 +147,7 @@ class UrlTarget(Target):
             yield ask
 
 
-def _reply(answers: Sequence[Answer]) -> Reply:
+def _reply(answers: Sequence[TextResult]) -> Reply:
     outcome, reason = answers[0].outcome, answers[0].reason or ""
     if outcome is Outcome.COMPLETED or reason in (*WRONG_RESULTS, MALFORMED):
         rows = [

@@ -178,13 +178,13 @@ class _Module(Struct):
         return str(PurePosixPath(self.path, name))
 
 
-class _Call(Struct):
+class _TextSettings(Struct):
     max_length: int | None = None
 
 
 class _Processing(Struct):
-    text: _Call | None = None
-    common: _Call | None = None
+    text: _TextSettings | None = None
+    common: _TextSettings | None = None
 
 
 class _Processor(Struct):

@@ -106,7 +106,7 @@ def _features(widths: Widths, knots: Sequence[int]) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     widths: Widths
     layout: Layout
     layers: int = 0
@@ -115,7 +115,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Timed:
-    shape: Shape
+    shape: BatchShape
     grid_pass: int
     idle_ms: float
     busy_ns: int
@@ -139,7 +139,7 @@ class _Rows:
         texts = [tokenizer.text_of_length(width, next(self._salts)) for width in widths]
         return list(map(self._engine.row, tokenizer.encode(texts)))
 
-    def job(self, shape: Shape) -> Job:
+    def job(self, shape: BatchShape) -> Job:
         requests = tuple(Request("", width, 0, index=next(self._numbers)) for width in shape.widths)
         indexes = (request.index for request in requests)
         self._waiting.update(zip(indexes, self.make(shape.widths), strict=True))
@@ -212,7 +212,7 @@ def calibrate(engine: Engine[Any], seconds: float | None, observer: Observer) ->
     return replace(_fitted(engine, timings), disturbed=bool(reasons), yardstick_ns=yardstick_ns)
 
 
-def _grids(engine: Engine[Any]) -> list[list[Shape]]:
+def _grids(engine: Engine[Any]) -> list[list[BatchShape]]:
     """The shapes of each layout that the engine has."""
     model = engine.model
     low, high = model.tokenizer.min_length, model.manifest.max_length
@@ -233,7 +233,7 @@ class _Timer:
         self._threads = threads
 
     def time(
-        self, shape: Shape, job: Job | None = None, grid_pass: int = 0, idle_ms: float = 0
+        self, shape: BatchShape, job: Job | None = None, grid_pass: int = 0, idle_ms: float = 0
     ) -> Timed:
         """A `job` that was made beforehand leaves the worker no time to go cold."""
         pool, job = self.pool, job or self.rows.job(shape)
@@ -256,7 +256,9 @@ class _Timer:
 
 
 @contextmanager
-def _timing(engine: Engine[Any], grids: list[list[Shape]], observer: Observer) -> Iterator[_Timer]:
+def _timing(
+    engine: Engine[Any], grids: list[list[BatchShape]], observer: Observer
+) -> Iterator[_Timer]:
     rows, warmups = _Rows(engine), []
     for shapes in (shapes for shapes in grids if not shapes[0].layers):
         engine.prepare(shapes[0].layout)
@@ -271,7 +273,7 @@ def _timing(engine: Engine[Any], grids: list[list[Shape]], observer: Observer) -
 
 
 def _cpu_clock_holds(
-    engine: Engine[Any], rows: _Rows, grid: list[Shape], observer: Observer
+    engine: Engine[Any], rows: _Rows, grid: list[BatchShape], observer: Observer
 ) -> bool:
     with closing(Direct(engine)) as direct:
         for shape in grid[:: len(grid) // 5 + 1]:
@@ -290,17 +292,17 @@ def _widths(low: int, high: int) -> list[int]:
     return sorted({min(max(width, low), high) for width in usual})
 
 
-def _padded_grid(low: int, high: int) -> list[Shape]:
+def _padded_grid(low: int, high: int) -> list[BatchShape]:
     widths = _widths(low, high)
     return [
-        Shape((width,) * size, Layout.longest())
+        BatchShape((width,) * size, Layout.longest())
         for row, size in enumerate(_SIZES)
         for column, width in enumerate(reversed(widths))
         if size == 1 or (size * width <= _MOST_POSITIONS and (row + column) % 2)
     ]
 
 
-def _packed_grid(low: int, high: int) -> list[Shape]:
+def _packed_grid(low: int, high: int) -> list[BatchShape]:
     widths, draw = _widths(low, high), random.Random(0)
     mixes = [
         tuple(draw.choices(widths[: draw.randint(1, len(widths))], k=size))
@@ -310,13 +312,13 @@ def _packed_grid(low: int, high: int) -> list[Shape]:
     shapes = [(width,) for width in widths] + [
         mix for mix in mixes if sum(mix) <= _MOST_POSITIONS / 2
     ]
-    return [Shape(shape, Layout.packed()) for shape in dict.fromkeys(shapes)]
+    return [BatchShape(shape, Layout.packed()) for shape in dict.fromkeys(shapes)]
 
 
 def _time_passes(
     timer: _Timer,
     yardstick: Yardstick,
-    grids: list[list[Shape]],
+    grids: list[list[BatchShape]],
     wanted_s: float | None,
     observer: Observer,
 ) -> tuple[list[Timed], float]:
@@ -369,7 +371,9 @@ def standard_error(timings: Sequence[Timed]) -> float:
     return median(abs(ratio / drift - 1) for ratio in ratios) / 2
 
 
-def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape, float | None]]:
+def _shuffled_calls(
+    grid: list[BatchShape], draw: random.Random
+) -> list[tuple[BatchShape, float | None]]:
     """Each shape with the idle time before it. The first only fills the caches, and has None."""
     small = [shape for shape in grid if len(shape.widths) == 1 and not shape.layers][:6]
     calls = [(shape, 0.0) for shape in grid]
@@ -378,15 +382,15 @@ def _shuffled_calls(grid: list[Shape], draw: random.Random) -> list[tuple[Shape,
     return [(grid[0], None), *calls]
 
 
-def _usual_ns(timings: Sequence[Timed]) -> dict[Shape, float]:
-    samples: dict[Shape, list[int]] = defaultdict(list)
+def _usual_ns(timings: Sequence[Timed]) -> dict[BatchShape, float]:
+    samples: dict[BatchShape, list[int]] = defaultdict(list)
     for timed in timings:
         if timed.is_plain:
             samples[timed.shape].append(timed.busy_ns)
     return {shape: median(times) for shape, times in samples.items()}
 
 
-def _curves(usual_ns: Mapping[Shape, float]) -> dict[str, Curve]:
+def _curves(usual_ns: Mapping[BatchShape, float]) -> dict[str, Curve]:
     return {
         kind: fit_curve({s.widths: ns for s, ns in usual_ns.items() if s.layout.kind == kind})
         for kind in {shape.layout.kind for shape in usual_ns}

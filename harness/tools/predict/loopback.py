@@ -33,7 +33,7 @@ from harness.system.messages import Tick
 from harness.system.places import KEY_VARIABLE
 from harness.system.processes import Child, serve_parent
 from harness.tools.blackbox.client import play_in_blocks
-from harness.tools.blackbox.protocols import Answer, Route
+from harness.tools.blackbox.protocols import Route, TextResult
 from harness.tools.blackbox.runner import post_of, recording
 
 _TICK_S = 0.5
@@ -90,9 +90,9 @@ class _Unread(Route):
     def body(self, texts: Sequence[str]) -> bytes:
         return cast(_Texts, texts).body
 
-    def answers(self, status: int, body: bytes, inputs: int) -> list[Answer]:
+    def answers(self, status: int, body: bytes, inputs: int) -> list[TextResult]:
         if status == 200:
-            return [Answer(Outcome.COMPLETED)] * inputs
+            return [TextResult(Outcome.COMPLETED)] * inputs
         return super().answers(status, body, inputs)
 
 

@@ -231,26 +231,31 @@ def _decide(result: Result, contenders: Sequence[Assessment]) -> Answer:
     return answer
 
 
+def _shortfall(summary: Summary) -> str | None:
+    """Say which limit a whole replica misses, if any. The replays leave out HTTP and tokenising."""
+    if (found := choice(summary)) is None:
+        return None
+    basis, figures = _replica_figures(found.headroom, sizing := sizing_of(summary))
+    for each, ms in zip(found.headroom, figures, strict=True):
+        if (ms := ms or math.inf) > each.limit_ms:
+            figure = Objective(each.statistic, each.class_name)
+            return f"{basis}, {figure.statement(ms, '', each.limit_ms)}"
+    missed = sizing and sizing.served and not sizing.served.held_own_rate
+    return f"{basis}, it misses the limits" if missed else None
+
+
 def _amend(summary: Summary, told: Fields) -> Fields:
-    """The whole replica has the last word, since the replays leave out HTTP and tokenising."""
+    """Let the whole replica have the last word."""
     tuning, found, sizing = TUNING.of(summary.result), choice(summary), sizing_of(summary)
     if tuning is None or found is None or not summary.result.finished:
         return told
     step = command_to_use(summary)
     if found.spec in tuning.server_flags:
         step = f"Start its own server with: {tuning.server_flags[found.spec]}"
-    basis, figures = _replica_figures(found.headroom, sizing)
-    missed = [
-        Objective(each.statistic, each.class_name).statement(ms or math.inf, "", each.limit_ms)
-        for each, ms in zip(found.headroom, figures, strict=True)
-        if (ms or math.inf) > each.limit_ms
-    ]
-    if sizing and sizing.served and not sizing.served.held_own_rate:
-        missed.append("it misses the limits")
-    if not missed:
+    if (shortfall := _shortfall(summary)) is None:
         return told._replace(next=step)
     why = f"{found.spec} is the choice of the replays, which leave out HTTP and tokenising. "
-    why += f"But one replica of {found.spec} is not enough: {basis}, {missed[0]}."
+    why += f"But one replica of {found.spec} is not enough: {shortfall}."
     if sizing and sizing.rate_per_s:
         most = f"{per_second(sizing.rate_per_s)} requests a second"
         step = f"Give each replica of {found.spec} at most {most}. {step}"
@@ -276,6 +281,7 @@ TOOL = Tool(
     parts=[TUNING],
     decide=_decide,
     amend=_amend,
+    falls_short=_shortfall,
     warnings=_warnings,
     sections=[Section(pareto_front, Place.DETAIL)],
     closing=[Section(choice_blocks, Place.TERMINAL | Place.VERDICT)],

@@ -39,9 +39,9 @@ def test_two_rounds_do_not_stay_with_a_baseline_that_loses_nearly_everything():
     assert "Under fixed, the share of requests lost is 8" in fields(summary).why
 
 
-def tuned(served_ms=None, predicted_ms=20.0):
+def tuned(served_ms=None, predicted_ms=20.0, rounds=(1,)):
     limits = read_limits("short:p95=40")
-    stored = result(["single", "adaptive"], ARTICLE, [[1], [1]], "tune", limits=limits)
+    stored = result(["single", "adaptive"], ARTICLE, [rounds, rounds], "tune", limits=limits)
     served = served_ms and Served(
         server_cpus=[0], client_cpus=[1], own_rate_per_s=23, held_own_rate=served_ms <= 40,
         latency_ms=[served_ms], edge_per_s=12, offers=[], disturbed=False,
@@ -68,6 +68,9 @@ def test_tune_says_no_limit_holds_that_the_whole_replica_misses(replica):
     assert "short p95 is 1,418 ms, over the limit of 40 ms" in told.why
     assert "within the limit" not in " ".join(told)
     assert told.next.startswith("Give each replica of adaptive at most 10")
+    rounds = (1, 1.01, 0.99, 1, 1.01)
+    moods = [page(tuned(**each, rounds=rounds)).mood for each in ({}, replica)]
+    assert moods == ["settled", "open"]
 
 
 def test_a_cost_is_given_to_the_policy_that_pays_it():
