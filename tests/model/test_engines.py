@@ -51,7 +51,6 @@ def test_it_has_a_cost_model_of_its_own(lineup):
     assert cost_key(lineup.engine()).path != cost_model().key.path
 
 
-
 def test_contenders_share_what_they_have_in_common():
     resolve = ContenderResolver("minilm").contender
     one, same, wider = map(resolve, ["single", "fixed@manifest=minilm", "single@threads=2"])

@@ -232,7 +232,7 @@ class Deadline(Continuous):
         while heap and tokens > 0 and len(found) < max(texts, PLANNED_TEXTS):
             due_ns, order, promise = heapq.heappop(heap)
             request = promise.request
-            if request not in waiting or request.class_name in swamped:
+            if request not in waiting or request.class_name in swamped or self._forfeits(promise):
                 continue
             alone_ns = self.batch_ns([request.length])
             if self._drop_goals(promise, now_ns + alone_ns):
@@ -243,6 +243,15 @@ class Deadline(Continuous):
         for work in found:
             heapq.heappush(heap, work[:3])
         return found
+
+    def _forfeits(self, promise: _Promise) -> bool:
+        """Tell whether only `patience` speaks for it, in a class that is far over its limit."""
+        if promise.goals[1:] or promise.goals[0][0] == promise.request.deadline_ns:
+            return False
+        limits, credit = self.limits.on(promise.request.class_name), self.state.credit
+        return all(limit.late_share for limit in limits) and any(
+            credit[limit] < -REMEMBERED * limit.late_share / 2 for limit in limits
+        )
 
     def _first_batch(self, works: list[_Work], now_ns: int) -> Batch:
         """Add company while the first stays in time, unless it cannot be anyway."""

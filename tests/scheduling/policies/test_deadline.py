@@ -185,6 +185,13 @@ def test_long_texts_that_fill_the_queue_do_not_lock_queries_out(name):
     assert ends["short", "completed"] == 330 and ends["long", "rejected"] > 300
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_a_class_that_overloads_the_encoder_does_not_take_anothers_limit_with_it(seed):
+    rows = mix(seed, load=2.2, count=3000, passages=0.85)
+    found = latencies(rows, "query:p95=100,passage:p95=900")
+    assert found["query"].p95 <= 100 and found["passage"].p95 > 12 * 900
+
+
 @pytest.mark.parametrize("name", OURS)
 def test_where_a_call_is_dear_batches_grow(name):
     dear, rows = PositionCost(20 * MS, 1000), mix(0, 4, 1500)
