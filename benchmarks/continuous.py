@@ -2,8 +2,8 @@
 
 python -m benchmarks.continuous xquad.en.json [PART ...] [--out results/continuous.json]
 
-The parts are: latency, capacity, saturation, sharing, serving and documents. T is the time of one
-256-token request on the stock graph. Each ratio between policies is from one interleaved run.
+The parts are: latency, saturation, sharing, serving and documents.
+Each ratio between policies is from one interleaved run.
 """
 
 import argparse
@@ -20,11 +20,10 @@ from statistics import median
 import aiohttp
 import msgspec
 
-from benchmarks.common import MANIFEST, full_request_ms, publish, study, xquad_mix
+from benchmarks.common import MANIFEST, publish, study, xquad_mix
 from harness.measuring.commands.run import run_on
 from harness.measuring.metrics.metrics import running_spans
 from harness.measuring.metrics.objective import Objective
-from harness.measuring.options import Options
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.model_runner import ModelRunner
@@ -32,13 +31,9 @@ from harness.measuring.trials.runner import Simulator
 from harness.measuring.verdict.statistics import paired_interval
 from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
-from harness.scheduling.limits import ClassLimits, Limits
-from harness.scheduling.specs import BUILT_IN
 from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
 from harness.system.percentiles import spread
-from harness.tools.capacity.capacity import find_capacity
-from harness.tools.capacity.record import CAPACITY
 from harness.tools.predict.calibrate import find_cost_model
 from harness.traces.corpus import read_retrieval
 from harness.traces.making import Arrivals, make_trace
@@ -78,38 +73,6 @@ def saturation(_options):
     experiment = study(repeats=4, interleave=True)
     summary = run_on(experiment, RUNNER, ["packed", "continuous"], mix_at(1e5, 400), 1)
     return [ratio_row(summary, "requests a second", lambda metrics: metrics.throughput_per_s)]
-
-
-def capacity(options):
-    """Every policy is predicted. `continuous`, `adaptive` and the next best are then measured."""
-    simulator = Simulator(
-        ContenderResolver(MANIFEST, 1, lambda engine: find_cost_model(engine, Observer()))
-    )
-    unit_ms, trace, rows = full_request_ms(RUNNER.engine), mix_at(100, 1500), []
-    for name, share in (("T/3 and 4 T", 1 / 3), ("2 T and 4 T", 2)):
-        p95_ms = {"question": share * unit_ms, "passage": 4 * unit_ms}
-        limits = Limits(classes={key: ClassLimits(p95_ms=ms) for key, ms in p95_ms.items()})
-
-        def search(specs, limits=limits, **flags):
-            experiment = study("capacity", limits=limits, repeats=1, interleave=True)
-            summary = find_capacity(experiment, simulator, specs, trace, Options(**flags))
-            return dict(zip(specs, CAPACITY.of(summary.result).policies, strict=True))
-
-        predicted = search(list(BUILT_IN))
-        ranked = sorted(predicted, key=lambda spec: -(predicted[spec].rate_per_s or 0))
-        best = list(dict.fromkeys(["adaptive", "continuous", *ranked]))[:3]
-        measured = search(best, measure=True, replay_s=options.replay_s)
-        rows += [
-            {
-                "limits": name,
-                "unit_ms": unit_ms,
-                "policy": spec,
-                "measured_per_s": measured[spec].rate_per_s if spec in measured else None,
-                "predicted_per_s": predicted[spec].rate_per_s,
-            }
-            for spec in ranked
-        ]
-    return rows
 
 
 def sharing(_options):
@@ -233,7 +196,7 @@ def documents(_options):
 
 
 if __name__ == "__main__":
-    studies = latency, capacity, saturation, sharing, serving, documents
+    studies = latency, saturation, sharing, serving, documents
     parts = {each.__name__: each for each in studies}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xquad")

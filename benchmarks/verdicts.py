@@ -3,7 +3,7 @@
 python -m benchmarks.verdicts [PART ...] [--runs 10] [--out results/verdicts.json]
 
 Every figure but those of `synthetic` comes from real trials. The parts are: synthetic, equal,
-gain, reproduce, bias, gate and memory. The statistics were fixed before any was run.
+gain, bias, gate and memory. The statistics were fixed before any was run.
 """
 
 import argparse
@@ -107,34 +107,6 @@ def gain(options):
     return default_runs(poisson(policies[0], 60, 0), policies, (options.runs, options.runs))
 
 
-def reproduce(options):
-    """With `--before`, a checkout of an earlier release is timed too, in the first and last run."""
-
-    def timed(folder):
-        words = [sys.executable, "-m", "harness", "reproduce", "--json", "--force", "--out", FOLDER]
-        started_s = time.monotonic()
-        document = json.loads(subprocess.run(words, cwd=folder, capture_output=True).stdout)
-        return document, time.monotonic() - started_s
-
-    rows = []
-    for number in range(options.runs):
-        document, seconds = timed(Path(__file__).parent.parent)
-        ends = options.before and number in (0, options.runs - 1)
-        rows.append(
-            {
-                "decision": document["verdict"]["decision"],
-                "worse": " ".join(
-                    p["label"] for p in document["policies"][1:] if p["comparison"]["worse"]
-                ),
-                "figures_match": all(each["matches"] for each in document["reproduction"]["exact"]),
-                "rounds": len(document["policies"][0]["runs"]),
-                "seconds": seconds,
-                "seconds_before": timed(options.before)[1] if ends else None,
-            }
-        )
-    return rows
-
-
 def bias(options):
     """Each interleaved trial over the real-time one beside it, both at one yardstick speed."""
     runner, pairs = ModelRunner(ContenderResolver(MANIFEST, 1)), []
@@ -233,14 +205,11 @@ def synthetic(_options):
 
 
 if __name__ == "__main__":
-    parts = {
-        each.__name__: each for each in (synthetic, equal, gain, reproduce, bias, gate, memory)
-    }
+    parts = {each.__name__: each for each in (synthetic, equal, gain, bias, gate, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--widths", type=int, nargs=2, default=(80, 76), help="for the gain")
-    parser.add_argument("--before", help="a checkout of an earlier release, to time `reproduce`")
     parser.add_argument("--out")
     options = parser.parse_args()
     for name in options.parts:

@@ -225,6 +225,8 @@ def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "
     told += f"{count} of {counted(rounds, 'round')}"
     if ratio is None or found.note or not all(map(all, found.values)):
         return f"{told}{caution}."
+    if not ratio.bounded and found.standing == "wins" and found.finite_logs:
+        return f"{told}, each time by {percent(1 - math.exp(max(found.finite_logs)), 0)} or more."
     if not ratio.bounded:
         return f"{told}, too few for an interval{caution}."
     near, far = sorted(r if way == "higher" else 1 / r for r in (ratio.low, ratio.high))

@@ -48,7 +48,7 @@ Widths = tuple[int, ...]
 """A shape: the positions that each member occupies."""
 _HELD_OUT = 4
 """Every fourth shape, in order of size, judges the fit and has no say in it."""
-_MOST_SECONDS = 15
+_MOST_SECONDS = 10
 _LEAST_PASSES = 2
 _SETTLED = 0.015
 """The fit's standard error at which more passes are not worth the wait."""

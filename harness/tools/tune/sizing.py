@@ -44,6 +44,7 @@ _STRIDE = 1.25
 """From a run whose latency does not say where the edge is, to the next."""
 _UNLIKE = 1.25
 """A latency that is this far from the simulator's may have met a slow spell."""
+_FAR_SHARE = 0.5
 _BACKLOG_SHARE = 0.1
 """A replica that is still at work for this much longer than the traffic lasted has not kept up."""
 
@@ -218,9 +219,10 @@ class Sizer:
         if any(each.held or each.rate_per_s <= edge * _AGREEMENT for each in offers):
             correction = lasting / edge / (1 - min(clients_share(), 0.5))
             rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction)
-        # One slow spell must not set the figures.
+        # One slow spell must not set a figure that is anywhere near its limit.
         usual = self._strain(runner.run(plan, self.own, self.policy, plan.seed, scale or 1))
-        if not (self._holds(own_runs[0]) and self._strain(own_runs[0]) <= usual * _UNLIKE):
+        most = max(usual * _UNLIKE, _FAR_SHARE)
+        if not (self._holds(own_runs[0]) and self._strain(own_runs[0]) <= most):
             own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
