@@ -201,7 +201,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("xquad")
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--replay-s", type=float, default=10)
     parser.add_argument("--out")
     options = parser.parse_args()
     RUNNER = ModelRunner(ContenderResolver(MANIFEST, 1))
