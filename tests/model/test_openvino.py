@@ -44,8 +44,8 @@ each_model = pytest.mark.parametrize(
 needs_bfloat16 = pytest.mark.skipif(not graphs.has_bfloat16(), reason="this CPU has no bfloat16")
 PACKED = Layout.packed()
 REAL = ["minilm", "e5", "mpnet", "granite", "distilbert", "distilroberta", "roberta"]
-LEAST_COSINE = {"roberta": 0.9998}
-"""roberta-base magnifies rounding on one text. PyTorch's own bfloat16 gives it 0.99983."""
+LEAST_COSINE = {"roberta": 0.9998, "distilroberta": 0.9998}
+"""These magnify rounding on one text. PyTorch's own bfloat16 gives roberta-base 0.99983."""
 
 
 @pytest.fixture

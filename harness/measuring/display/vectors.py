@@ -50,7 +50,7 @@ def equality(summary: Summary) -> Iterator[Block]:
         if summary.result.provenance.manifest and (
             refused := runs[0].metrics.not_counted["refused"]
         ):
-            told += f" The manifest refused {counted(refused, 'request')}, overlong or not text."
+            told += f" It rightly refused {counted(refused, 'request')}, overlong or not text."
         yield Sentence(told.strip(), "warning" if first.hidden_swaps else "note")
     groups = [(contender.info, contender.runs) for contender in summary.contenders]
     if any(run.trial.batches is None or run.metrics.errors for _, own in groups for run in own):

@@ -83,7 +83,8 @@ def what_to_run(summary: Summary) -> str:
         return NOTHING_TO_RUN
     engine = summary.result.engine_of(chosen.number)
     predicted = " (predicted, not measured)" if summary.result.basis == "predicted" else ""
-    return f"{chosen.label}{f', on {engine}' if engine else ''}{predicted}"
+    unproven = ", for now" if summary.answer.decision == "inconclusive" else ""
+    return f"{chosen.label}{f', on {engine}' if engine else ''}{unproven}{predicted}"
 
 
 def unfinished_fields(summary: Summary) -> Fields:

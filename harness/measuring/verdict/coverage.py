@@ -68,11 +68,11 @@ _OBSTACLES: dict[Obstacle, str] = {
     "large_calls_slow": "since larger calls would take too long",
     "own_reference": "which takes --manifest or --reference",
     "own_texts": "since --trace takes their place",
-    "stopped": "since it stopped at the faults that it had found",
+    "stopped": "since the search stopped at a fault before it had covered them",
     "turned_away": "since it refused most of their good texts",
     "out_of_time": "since --budget-s ran out",
     "no_labels": "which takes a policy and labels (--retrieval)",
-    "needs_review": "which a new `review` tries",
+    "needs_review": "which `batch-budget review` tests",
     "never_happened": "since every request ended too soon to be affected",
 }
 

@@ -70,7 +70,7 @@ class Embedded:
         if self.ids:
             yield f"Wrote each row's ID to {self.ids}."
         method = {
-            "packed": "packed",
+            "packed": "without padding",
             "padded": f"in length-sorted batches with {self.padding_share:.1%} padding",
             "one-by-one": "one by one, since this graph's vectors depend on their batch",
             "policy": f"under policy {self.policy} with {self.padding_share:.1%} padding",

@@ -178,7 +178,7 @@ def _allowances(found: Verification) -> Iterator[str]:
 
 def topics(summary: Summary) -> Iterator[Block]:
     for found in _found(summary.result):
-        timed = f", timed from a lone call's {found.latency_ms:,.1f} ms" if found.latency_ms else ""
+        timed = f". A lone call took {found.latency_ms:,.1f} ms" if found.latency_ms else ""
         sent = f"{counted(found.calls, 'call')} in {counted(found.cases, 'case')}"
         yield Sentence(
             f"{summary.labels[found.policy]} got {sent}{timed}. Seed {found.seed}.", "note"
@@ -331,8 +331,8 @@ def _how_far(found: Verification) -> str:
     if (reach := found.reach) is None:
         return f"It got {counted(found.calls, 'call')} in {counted(found.cases, 'case')}."
     told = (
-        f"In {reach.seconds:.0f} s, {counted(found.cases, 'case')} sent "
-        f"{counted(reach.texts, 'text')}, and {counted(reach.callers_who_left, 'caller')} left. "
+        f"In {max(reach.seconds, 1):.0f} s, {counted(found.cases, 'case')} sent "
+        f"{counted(reach.texts, 'text')}, and {counted(reach.callers_who_left, 'caller')} gave up. "
         f"It answered up to {counted(reach.most_callers, 'caller')} together, "
         f"{counted(reach.most_texts, 'text')} in a call and {counted(reach.most_words, 'word')} "
         "in a text."

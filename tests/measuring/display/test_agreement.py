@@ -44,7 +44,8 @@ def test_a_verdicts_figures_stand_in_its_first_table_and_an_adoption_has_a_gain(
     if answer.decision == "adopt":
         assert len(answer.lead.rounds) > 1 and answer.lead.interval.ratio < 1
         assert shown.verdict.how_sure.startswith(f"The {answer.lead.figure.words} was lower under")
-    assert shown.verdict.run == (f"{answer.policy}, on onnxruntime" if answer.chosen else "Nothing")
+    named = f"{answer.policy}, on onnxruntime{', for now' * (answer.decision == 'inconclusive')}"
+    assert shown.verdict.run == (named if answer.chosen else "Nothing")
 
 
 def test_starvation_is_called_that_and_the_verdict_leads_with_the_starved_class():

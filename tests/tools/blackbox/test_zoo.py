@@ -82,7 +82,7 @@ def test_a_batcher_that_a_leaver_kills_is_left_alone_with_the_small_case_that_di
     assert (case["problem"], case["trigger"], case["tries"]) == ("timeout", "leaving", 0)
     assert len(case["calls"]) <= 3
     assert "--timeout-ms" in document["verdict"]["sentence"]
-    assert "stopped at the faults" in document["why_not_tested"]["similar_texts"]
+    assert "stopped at a fault" in document["why_not_tested"]["similar_texts"]
 
 
 def test_int8_that_takes_its_scale_from_the_batch_is_no_rounding(only, hurried):
