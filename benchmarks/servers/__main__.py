@@ -55,9 +55,9 @@ from harness.traces.trace import Trace
 
 OURS = "serve"
 LIMITS = {
-    "tight": {"question": 0.5, "passage": 4},
-    "strict": {"question": 2, "passage": 4},
-    "loose": {"question": 8, "passage": 16},
+    "tight": {"question": 0.5, "passage": 4.0},
+    "strict": {"question": 2.0, "passage": 4.0},
+    "loose": {"question": 8.0, "passage": 16.0},
 }
 """For p95, in times of one 256-token request."""
 FIRST_LOADS, OUR_FIRST_LOAD = {"tight": 0.15, "strict": 0.5, "loose": 0.9}, 0.9

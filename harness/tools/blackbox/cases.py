@@ -55,6 +55,7 @@ _RANGES = {"callers": 300, "size": 1100, "words": 1200}
 _MOST_URL_CALLERS = 130
 """A small server would drop more connections before it saw them."""
 _MOST_TEXTS, _MOST_WORDS, _MOST_READ_WORDS = 2100, 60_000, 512
+_USUAL = re.compile(r"[\w\s.,:;?-]*", re.ASCII)
 _PLAIN = re.compile(r"[a-z ]+( [0-9]+)?")
 
 
@@ -167,13 +168,20 @@ class Shape:
 
 class CaseGenerator:
     def __init__(
-        self, seed: int, traits: Traits, profile: Profile, budget_s: float, edges: Sequence[str]
+        self,
+        seed: int,
+        traits: Traits,
+        profile: Profile,
+        budget_s: float,
+        edges: Sequence[str],
+        unusual: bool = True,
     ) -> None:
-        """`edges` are texts on both sides of a limit that is known."""
+        """`edges` are texts on both sides of a known limit. `unusual` allows rare characters."""
         self._seed, self._draw = seed, random.Random(seed)
         self._traits, self._profile, self._budget_s = traits, profile, budget_s
         self._odd = (*edges, *UNUSUAL)
-        self._twins, self._joints = cycle(_TWINS), cycle(_JOINTS)
+        self._twins = cycle(t for t in _TWINS if unusual or _USUAL.fullmatch("".join(t)))
+        self._joints = cycle(j for j in _JOINTS if unusual or _USUAL.fullmatch(j))
         self.spent_s: dict[Topic, float] = dict.fromkeys(TOPICS, 0.0)
 
     def cases(self, topics: Sequence[Topic], cuts: Sequence[int]) -> Iterator[Case]:

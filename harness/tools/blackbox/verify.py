@@ -119,7 +119,9 @@ class Search:
             most, self._cuts = contract.manifest.max_length, ()
             edges = [contract.tokenizer.text_of_length(n, self._seed) for n in (most, most + 1)]
             runner.profile.promised_words = max(most - SPECIAL_TOKENS, 1)
-        self._generator = CaseGenerator(self._seed, target.traits, runner.profile, budget_s, edges)
+        self._generator = CaseGenerator(
+            self._seed, target.traits, runner.profile, budget_s, edges, unusual=not options.trace
+        )
         self._defects: dict[str, Defect] = {}
         self._probes = _Ledger(subject.judge, contract, self._defects, target.traits.is_url)
         self._own = _Ledger(subject.judge.apart(), contract, self._defects, target.traits.is_url)

@@ -17,6 +17,12 @@ def drawn(seed, traits, profile, count=400):
     return cases
 
 
+def test_beside_a_users_own_texts_no_rare_character_is_made_up():
+    generator = CaseGenerator(0, Traits("async"), quick(), 30, (), unusual=False)
+    cases = islice(generator.cases(["similar_texts"], CUTS), 100)
+    assert all(text.isascii() for case in cases for text in case.texts)
+
+
 def quick():
     return Profile(refused={"": "ValueError"}, rates=(1e6, 1e6, 1e6))
 

@@ -1,6 +1,7 @@
 """Against real llama.cpp and Ollama. docs/benchmarks.md has the commands that run them."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -52,24 +53,30 @@ def test_run_and_verify_find_a_traces_vectors_right(roots, cli, tmp_path, name, 
     rows = [{"arrival_ms": 0, "tokens": tokens, "call": "one"} for tokens in (9, 256, 40)]
     rows += [{"arrival_ms": 10 * n, "tokens": 12 + n} for n in range(9)]
     flags = "--url", roots[name] + path, "--trace", write_rows(tmp_path / "t.jsonl", rows)
-    for words in (("run", "--repeats", 1), ("verify",)):
+    for words in (("run", "--repeats", 1), ("verify", "--budget-s", 6)):
         ran = cli(*words, *flags, *ROUNDING, "--json")
         assert ran.status == 0, ran.err
         assert first_run(ran)["outcomes"]["completed"] == 12
-        assert first_run(ran)["equality"]["compared"] == 12
+        assert first_run(ran)["equality"]["compared"] == 12 + (words[0] == "verify")  # A last call.
         assert first_run(ran)["equality"]["reference"] == "manifest minilm, one by one"
 
 
 @pytest.mark.parametrize("path", ["/embeddings", OPENAI])
-def test_llama_cpp_passes_under_the_tolerance_that_verify_names(roots, cli, path):
-    words = "verify", "--url", roots["llama.cpp"] + path, "--json"
+def test_llama_cpp_passes_under_the_tolerance_that_verify_names(roots, cli, tmp_path, path):
+    trace = write_rows(tmp_path / "t.jsonl", [{"arrival_ms": 0, "tokens": n} for n in (9, 256)])
+    flags = "--trace", trace, "--budget-s", 6, "--json"
+    words = "verify", "--url", roots["llama.cpp"] + path, *flags
     ran = cli(*words)
     assert (ran.status, faults(ran)) == (1, set())
-    tolerance = first_run(ran)["equality"]["rounding_tolerance"]
-    assert f"--tolerance {tolerance:g} would pass" in ran.json["verdict"]["sentence"]
+    (tolerance,) = set(re.findall(r"--tolerance (\S+) would pass", ran.json["verdict"]["sentence"]))
     again = cli(*words, "--tolerance", tolerance)
     assert again.status == 0, again.err
-    assert first_run(again)["reasons"]["rejected"]["overlong"] >= 4
+
+
+def test_llama_cpp_reads_a_combining_accent_otherwise(roots, cli):
+    ran = cli("verify", "--url", roots["llama.cpp"] + OPENAI, *ROUNDING, "--json")
+    assert (ran.status, faults(ran)) == (1, {"different"})
+    assert "\u0301" in ran.json["reproducer"]["calls"][0]["texts"][0]
 
 
 def test_ollama_reads_two_probes_otherwise_and_its_openai_route_truncates(roots, cli):
