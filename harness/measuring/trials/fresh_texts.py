@@ -13,17 +13,10 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from harness.model.manifest import Manifest
-from harness.model.tokenizer import Tokenizer, Words, compose
+from harness.model.tokenizer import COMMON_WORDS, Tokenizer, Words, compose
 
 SPECIAL_TOKENS = 2
-_COMMON = """air animal art bank bed bird blue boat book box bread bridge car child city cloud coast
-cold dog door dream earth engine eye farm field fire fish floor food forest friend game garden glass
-gold green hand heart hill horse house ice iron island king lake law letter light machine map market
-milk money moon morning music night ocean oil paper park plant rain red river road rock room salt
-sand school sea ship snow song star stone storm street summer sun table tea train tree village voice
-wall war water wheel wind window winter wood"""
-WORDS = Words(tuple(_COMMON.split()), SPECIAL_TOKENS)
-"""So common that most tokenizers keep each as one token."""
+WORDS = Words(COMMON_WORDS, SPECIAL_TOKENS)
 PROBE = "still running"
 _WORD = re.compile(r"\s*+(?:[^\s\u2e80-\U0010ffff]{1,24}|\S)")
 """In scripts that have no spaces, such as Chinese, each character counts as one."""
