@@ -122,6 +122,10 @@ def test_calibrate_stores_a_model_that_simulate_then_finds(cli, inputs, tmp_path
         model[name]["dense_ns"][-1] > 0 and model[name]["median_error"] > 0
         for name in ("padded", "packed")
     )
+    (stored,) = (tmp_path / "cache" / "costs").glob("*.json")
+    assert json.loads(stored.read_text()) == model
+    model["yardstick_ns"] = None  # Or a change in the machine's speed would have it renewed.
+    stored.write_text(json.dumps(model))
     ran = cli("simulate", *inputs, "--manifest", "m.toml", env=env)
     assert ran.json["provenance"]["cost_model"] == model
 
