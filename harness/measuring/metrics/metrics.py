@@ -138,14 +138,6 @@ def left_queue_ns(trial: Trial) -> list[int]:
     ]
 
 
-def waits_ms(scenario: Scenario, trial: Trial) -> list[float]:
-    """For each request: from its scheduled arrival until it left the queue."""
-    return [
-        (left_ns - arrival_ns) / NS_PER_MS
-        for left_ns, arrival_ns in zip(left_queue_ns(trial), scenario.arrival_ns, strict=True)
-    ]
-
-
 def paused_ns(trial: Trial) -> list[int | None]:
     """For each request: how long it was paused. None if it never started."""
     found: list[int | None] = [None] * len(trial.batch)
