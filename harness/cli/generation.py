@@ -30,7 +30,7 @@ def steps(
 ) -> None:
     """Count steps one by one, in static batches and in continuous batching, and draw the slots."""
     from harness.measuring.records.store import result_folder
-    from harness.tools.generation.steps import count_steps
+    from harness.tools.generation.sweep import count_steps
 
     with result_folder(out, "generation", force) if out else nullcontext() as folder:
         _deliver(count_steps(outputs, slots, sys.argv[1:]), folder, as_json)
@@ -117,7 +117,7 @@ def simulate(
     )
     servers = plan_servers(settings, policy or (), max_batch or ())
     with result_folder(out, "generation", force) as folder:
-        traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts, remark)
+        traffic = plan_traffic(trace, rate or (), seed or (), requests, outputs, prompts)
         with progress("Simulating") as update:
             result = sweep(servers, traffic, ttft_limit_ms, sys.argv[1:], update)
         _deliver(result, folder, as_json, full)

@@ -2,66 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from statistics import median
 
 from harness.report.chart import LIMIT, MUTED, PADDING, Chart, Key, Look, Panel, drawn
 from harness.report.page import Gallery
 from harness.report.plot import Bars, axis, frame, log_axis, rule, series, whiskers
-from harness.tools.generation.records import GenerationResult, Row, Timeline, server_name
+from harness.tools.generation.records import (
+    GenerationResult,
+    Seeds,
+    Timeline,
+    by_server_and_rate,
+    middle,
+)
 
 _MOST_SEATS = 1000
 
 
 def gallery(result: GenerationResult) -> Gallery:
-    names = dict.fromkeys([*map(server_name, result.rows), *map(server_name, result.timelines)])
+    names = dict.fromkeys(each.name for each in [*result.rows, *result.timelines])
     looks = {name: Look(name, number, predicted=True) for number, name in enumerate(names)}
     charts = drawn([_rate_chart(result, looks), _slot_chart(result.timelines, looks)])
-    keys = [key for chart in charts for key in chart.legend if key.group is not None]
-    return Gallery(charts, [], {key.label: key.colour for key in keys})
+    return Gallery(charts, [], {row.name: looks[row.name].colour for row in result.rows})
 
 
 def _rate_chart(result: GenerationResult, looks: dict[str, Look]) -> Chart:
-    groups: dict[Look, dict[float, list[Row]]] = {}
-    for row in sorted((row for row in result.rows if row.rate), key=lambda row: row.rate or 0):
-        groups.setdefault(looks[server_name(row)], {}).setdefault(row.rate or 0, []).append(row)
+    rows = sorted((row for row in result.rows if row.rate), key=lambda row: row.rate or 0)
+    curves: dict[Look, list[Seeds]] = {}
+    for seeds in by_server_and_rate(rows):
+        curves.setdefault(looks[seeds[0].name], []).append(seeds)
     limits = [found.ttft_limit_ms for found in result.highest_rates[:1]]
-    panels = [_ttft_panel(groups, "p50", []), _ttft_panel(groups, "p95", limits)]
+    panels = [_ttft_panel(curves, "p50", []), _ttft_panel(curves, "p95", limits)]
     caption = (
         "Each point is the median over the seeds, with a bar from the best seed to the worst. "
         "Lower is better. A point is missing where too many requests are lost for that percentile."
     )
-    legend = [look.key for look in groups] + ([LIMIT] if limits else [])
+    legend = [look.key for look in curves] + ([LIMIT] if limits else [])
     title = "Time to first token (TTFT) as the request rate rises"
-    return Chart("ttft", title, caption, panels if groups else [], legend, True)
+    return Chart("ttft", title, caption, panels if rows else [], legend, True)
 
 
-def _ttft_panel(
-    groups: dict[Look, dict[float, list[Row]]], statistic: str, limits_ms: list[float]
-) -> Panel:
-    traces, shown = [], [*limits_ms]
-    for look, by_rate in groups.items():
+def _ttft_panel(curves: dict[Look, list[Seeds]], statistic: str, limits_ms: list[float]) -> Panel:
+    traces, shown, path = [], [*limits_ms], f"ttft_ms.{statistic}"
+    for look, points in curves.items():
         spans = {}
-        for rate, rows in by_rate.items():
-            found = [getattr(row.ttft_ms, statistic) for row in rows]
-            times = [math.inf if time is None else time for time in found]
-            if 0 < (middle := median(times)) < math.inf:
-                finite = [time for time in times if 0 < time < math.inf]
-                spans[rate] = middle, min(finite), max(finite)
+        for seeds in points:
+            if 0 < middle(seeds, path) < math.inf:
+                finite = [row.figure(path) for row in seeds if 0 < row.figure(path) < math.inf]
+                spans[seeds[0].rate] = middle(seeds, path), min(finite), max(finite)
                 shown += finite
-        x, y = list(spans), [middle for middle, *_ in spans.values()]
+        x, y = list(spans), [median for median, *_ in spans.values()]
         bars = whiskers(look, list(spans.values()))
         traces.append(series(look, x, y, "%{y:,.0f} ms at %{x:.3~g} a second", error_y=bars))
     shapes = [rule("y", limit_ms) for limit_ms in limits_ms]
     layout = frame(axis("requests a second"), log_axis("ms", shown), 300, shapes=shapes)
-    return Panel(
-        f"TTFT {statistic}", traces, layout, "".join(f"limit {ms:,g} ms" for ms in limits_ms)
-    )
+    note = "".join(f"limit {ms:,g} ms" for ms in limits_ms)
+    return Panel(f"TTFT {statistic}", traces, layout, note)
 
 
 def _slot_chart(timelines: Sequence[Timeline], looks: dict[str, Look]) -> Chart:
     ends = [seat.end / _scale(each) for each in timelines for seat in each.seats[:_MOST_SEATS]]
     span = (0.0, 1.01 * max(ends, default=1))
-    panels = [_slot_panel(each, looks[server_name(each)], span) for each in timelines]
+    panels = [_slot_panel(each, looks[each.name], span) for each in timelines]
     caption = (
         "Each bar is a request in one slot of the batch. Static batching holds every slot until "
         "the longest output ends. Continuous batching refills a slot as soon as it is free."
@@ -95,19 +95,9 @@ def _slot_panel(timeline: Timeline, look: Look, span: tuple[float, float]) -> Pa
         if end > last:
             padding.add(last, end, seat.slot + 1, 0.76, f"Padding for {end - last:,.4g} {unit}")
     slots = 1 + max((seat.slot for seat in seats), default=0)
-    layout = frame(
-        axis(range=span, ticksuffix=f" {unit}", tickangle=0),
-        axis(
-            "slot",
-            range=[slots + 0.6, 0.4],
-            dtick=math.ceil(slots / 8),
-            tick0=1,
-            showgrid=False,
-            fixedrange=True,
-        ),
-        min(260, 50 + 18 * slots),
-        margin={"l": 48, "r": 8, "t": 2, "b": 24},
-        dragmode="pan",
-    )
+    times = axis(range=span, ticksuffix=f" {unit}", tickangle=0)
+    ticks = {"dtick": math.ceil(slots / 8), "tick0": 1, "showgrid": False}
+    rows = axis("slot", range=[slots + 0.6, 0.4], fixedrange=True, **ticks)
+    layout = frame(times, rows, min(260, 50 + 18 * slots), dragmode="pan")
     note = "" if timeline.rate is None else f"at {timeline.rate:.3g} requests a second"
     return Panel(look.label, [generating.trace(), padding.trace()], layout, note, look.colour)

@@ -10,39 +10,21 @@ Equal steps in a row are taken as one stretch, so the work grows with requests, 
 import math
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Collection, Iterable, Iterator
 from heapq import heappop, heappush
+from itertools import compress
 from typing import Literal, NamedTuple
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Outcome
 from harness.system.percentiles import Spread, spread
-from harness.tools.generation.records import (
-    Latencies,
-    PolicyName,
-    Row,
-    Seat,
-    ServerSettings,
-    Timeline,
-)
-from harness.tools.generation.traffic import (
-    Attempt,
-    Clients,
-    OfferedTraffic,
-    can_fit,
-    is_long,
-    to_ns,
-)
+from harness.tools.generation.records import Latencies, Row, Seat, Server, ServerSettings, Timeline
+from harness.tools.generation.traffic import NEVER_NS, Attempt, Clients, Offer, can_fit, to_ns
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """A simulated server: its policy, its slots and its settings."""
+class Decoder(Server, frozen=True):
+    """A simulated server with its settings."""
 
-    policy: PolicyName
-    max_batch: int
-    settings: ServerSettings
-    pools: bool = False
+    settings: ServerSettings = ServerSettings()
 
     @property
     def budget(self) -> int:
@@ -58,7 +40,7 @@ class Decoder:
         return [self.max_batch - long, long]
 
     def pool(self, output_tokens: int) -> int:
-        return int(self.pools and is_long(output_tokens, self.settings))
+        return int(self.pools and self.settings.is_long(output_tokens))
 
     def step_ns(self, sequences: int, prompt_tokens: int) -> int:
         cost = self.settings
@@ -85,40 +67,35 @@ class Stretch(NamedTuple):
 
 def serve(server: Decoder, clients: Clients) -> Iterator[Stretch]:
     """Run until no client has anything left to send. Sequential is continuous with one slot."""
-    if server.policy == "static":
-        return _Static(server, clients).run()
-    return _Continuous(server, clients).run()
+    device = (_Static if server.policy == "static" else _Continuous)(server, clients)
+    while device.now_ns < NEVER_NS:
+        yield from device.work()
+        device.now_ns = clients.next_ns()
 
 
 class _Device:
     """What both kinds of batching have: a clock, and a first-come queue for each pool."""
 
     def __init__(self, server: Decoder, clients: Clients) -> None:
-        self.server = server
-        self.clients = clients
+        self.server, self.settings, self.clients = server, server.settings, clients
         self.now_ns = 0
-        self.queues: list[deque[Attempt]] = [deque() for _ in range(1 + server.pools)]
+        self.queues: list[deque[Attempt]] = [deque() for _ in server.pool_slots]
+        self.to_abort: deque[Attempt] = deque()
+        """All have the same timeout, so clients hang up in the order in which they sent."""
 
-    def receive(self, until_ns: int) -> None:
-        for attempt in self.clients.sent_by(until_ns):
+    def receive(self) -> None:
+        """Queue what has been sent by now, and abort what has been given up."""
+        for attempt in self.clients.sent_by(self.now_ns):
             self.queues[self.server.pool(attempt.job.output_tokens)].append(attempt)
+            if self.settings.abort_on_timeout:
+                self.to_abort.append(attempt)
+        while self.to_abort and self.to_abort[0].deadline_ns <= self.now_ns:
+            self.abort(self.to_abort.popleft())
 
-    def oldest(self, queues: list[deque[Attempt]]) -> deque[Attempt] | None:
-        """The one of these queues whose head has waited longest."""
-        best = None
-        for queue in queues:
-            while queue and self.clients.aborted(queue[0], self.now_ns):
-                queue.popleft()
-            if queue and (best is None or queue[0].number < best[0].number):
-                best = queue
-        return best
-
-    def sleep(self) -> bool:
-        """Wait for the next client. False if there is none."""
-        if (next_ns := self.clients.next_ns()) is None:
-            return False
-        self.now_ns = next_ns
-        return True
+    def abort(self, attempt: Attempt) -> None:
+        queue = self.queues[self.server.pool(attempt.job.output_tokens)]
+        if queue and queue[0] is attempt:
+            queue.popleft()
 
     def advance(self, steps: int, sequences: int, prompt: int, output: int) -> Stretch:
         step_ns = self.server.step_ns(sequences, prompt)
@@ -127,37 +104,39 @@ class _Device:
         return stretch
 
 
+def _oldest(queues: Iterable[deque[Attempt]]) -> deque[Attempt] | None:
+    """Return the queue whose head has waited longest."""
+    return min(filter(None, queues), key=lambda queue: queue[0].number, default=None)
+
+
 class _Static(_Device):
     """Gather a batch, run it at full size until its longest output ends, return all together."""
 
-    def run(self) -> Iterator[Stretch]:
-        while True:
-            self.receive(self.now_ns)
-            if (queue := self.oldest(self.queues)) is None:
-                if not self.sleep():
-                    return
-            elif batch := self.gather(queue):
+    def work(self) -> Iterator[Stretch]:
+        """Run until nothing waits."""
+        self.receive()
+        while queue := _oldest(self.queues):
+            if batch := self.gather(queue):
                 yield from self.generate(batch)
+            self.receive()
 
     def gather(self, queue: deque[Attempt]) -> list[Attempt]:
-        server = self.server
         opens_ns = self.now_ns = max(self.now_ns, queue[0].sent_ns)
-        closes_ns = opens_ns + to_ns(server.settings.window_ms)
+        closes_ns = opens_ns + to_ns(self.settings.window_ms)
         batch: list[Attempt] = []
-        room = server.budget
-        while len(batch) < server.max_batch and room > 0:
-            if self.oldest([queue]) is not None:
-                whole = 0 if server.settings.enable_chunked_prefill else queue[0].job.prompt_tokens
+        room = self.server.budget
+        while len(batch) < self.server.max_batch and room > 0:
+            if queue:
+                whole = 0 if self.settings.enable_chunked_prefill else queue[0].job.prompt_tokens
                 room -= max(1, whole)
                 if room >= 0:
                     batch.append(queue.popleft())
-            elif (next_ns := self.clients.next_ns()) is not None and next_ns <= closes_ns:
-                self.now_ns = next_ns
-                self.receive(next_ns)
+            elif self.now_ns < closes_ns:
+                self.now_ns = min(self.clients.next_ns(), closes_ns)
+                self.receive()
             else:
-                self.now_ns = closes_ns
                 break
-        if server.settings.as_published:
+        if self.settings.as_published:
             # The study's look-ahead: the batch starts before its later members have arrived.
             self.now_ns = opens_ns
         return [attempt for attempt in batch if not self.clients.aborted(attempt, self.now_ns)]
@@ -188,26 +167,21 @@ class _Continuous(_Device):
         self.step = 0
         self.free = server.pool_slots
         self.vacated: list[int] = []
-        self.seated = 0
         self.decoding: dict[int, int] = {}
         """By attempt number, the step of its last token."""
         self.endings: list[tuple[int, int]] = []
-        self.deadlines: list[tuple[int, int]] = []
         # A prompt is cut only where the budget ends, so at most one is ever half read.
         self.reading: Attempt | None = None
         self.unread = 0
 
-    def run(self) -> Iterator[Stretch]:
+    def work(self) -> Iterator[Stretch]:
+        """Run until nothing waits."""
         while True:
-            self.receive(self.now_ns)
-            self.abort()
+            self.receive()
             starting, prompt = self.admit()
             output = len(self.decoding) + len(starting)
-            sequences = output + (self.reading is not None)
-            if sequences == 0:
-                if not self.sleep():
-                    return
-                continue
+            if not (sequences := output + (self.reading is not None)):
+                return
             steps = 1 if starting else self.repeat(sequences, prompt)
             yield self.advance(steps, sequences, prompt, output)
             self.step += steps
@@ -228,36 +202,26 @@ class _Continuous(_Device):
         return starting, prompt
 
     def seat(self, room: int) -> Attempt | None:
-        open_queues = [queue for queue, free in zip(self.queues, self.free, strict=True) if free]
-        if (queue := self.oldest(open_queues)) is None:
+        if not (queue := _oldest(compress(self.queues, self.free))):
             return None
-        settings = self.server.settings
-        if queue[0].job.prompt_tokens > room and not settings.enable_chunked_prefill:
+        if queue[0].job.prompt_tokens > room and not self.settings.enable_chunked_prefill:
             return None
-        attempt = queue.popleft()
-        attempt.slot = heappop(self.vacated) if self.vacated else self.seated
+        attempt, taken = queue.popleft(), self.server.max_batch - sum(self.free)
+        attempt.slot = heappop(self.vacated) if self.vacated else taken
         attempt.start_ns = self.now_ns
-        self.seated += 1
         self.free[self.server.pool(attempt.job.output_tokens)] -= 1
         self.unread = attempt.job.prompt_tokens
-        if settings.abort_on_timeout and attempt.deadline_ns is not None:
-            heappush(self.deadlines, (attempt.deadline_ns, attempt.number))
         return attempt
 
     def repeat(self, sequences: int, chunk: int) -> int:
         """Take the step just filled as often as nothing can change it, and say how often."""
-        step_ns = self.server.step_ns(sequences, chunk)
-        events_ns = [self.clients.next_ns(), self.deadlines[0][0] if self.deadlines else None]
-        if self.server.settings.abort_on_timeout:
-            # Aborting a prompt that waits for room may let in a smaller one behind it.
-            events_ns += [queue[0].deadline_ns for queue in self.queues if queue]
-        waits_ns = (ns - self.now_ns for ns in events_ns if ns is not None and ns > self.now_ns)
-        limits = [-(-wait_ns // step_ns) for wait_ns in waits_ns]
+        abort_ns = self.to_abort[0].deadline_ns if self.to_abort else NEVER_NS
+        quiet_ns = min(self.clients.next_ns(), abort_ns) - self.now_ns
+        steps = -(-quiet_ns // self.server.step_ns(sequences, chunk))
         if self.endings:
-            limits.append(self.endings[0][0] - self.step)
+            steps = min(steps, self.endings[0][0] - self.step)
         if self.reading:
-            limits.append(1 + (self.unread - 1) // chunk)
-        steps = min(limits)
+            steps = min(steps, 1 + (self.unread - 1) // chunk)
         self.unread -= (steps - 1) * chunk
         return steps
 
@@ -268,44 +232,31 @@ class _Continuous(_Device):
             heappush(self.endings, (last_step, attempt.number))
         while self.endings and self.endings[0][0] <= self.step:
             if (number := heappop(self.endings)[1]) in self.decoding:
-                self.clients.answer(self.leave(number))
+                self.leave(attempt := self.clients.attempts[number])
+                self.clients.answer(attempt)
 
-    def abort(self) -> None:
-        while self.deadlines and self.deadlines[0][0] <= self.now_ns:
-            number = heappop(self.deadlines)[1]
-            if self.reading and self.reading.number == number:
-                self.reading = None
-                self.leave(number)
-            elif number in self.decoding:
-                self.leave(number)
+    def abort(self, attempt: Attempt) -> None:
+        super().abort(attempt)
+        if attempt is self.reading or attempt.number in self.decoding:
+            self.leave(attempt)
 
-    def leave(self, number: int) -> Attempt:
-        attempt = self.clients.attempts[number]
-        if number in self.decoding:
-            attempt.tokens = attempt.job.output_tokens - (self.decoding.pop(number) - self.step)
+    def leave(self, attempt: Attempt) -> None:
+        if attempt is self.reading:
+            self.reading = None
+        else:
+            unmade = self.decoding.pop(attempt.number) - self.step
+            attempt.tokens = attempt.job.output_tokens - unmade
         attempt.last_token_ns = attempt.end_ns = self.now_ns
-        assert attempt.slot is not None
         heappush(self.vacated, attempt.slot)
-        self.seated -= 1
         self.free[self.server.pool(attempt.job.output_tokens)] += 1
-        return attempt
 
 
-@dataclass(frozen=True)
-class Ceiling:
-    """The most that a server can deliver."""
-
-    requests_per_s: float
-    tokens_per_s: float
-    """Useful ones."""
-
-
-def capacity(server: Decoder, offer: OfferedTraffic) -> Ceiling:
-    """Work out a server's capacity. It is exact for slots, and an upper bound under a budget."""
+def capacity(server: Decoder, offer: Offer) -> tuple[float, float]:
+    """Work out the most requests and useful tokens a second. Under a budget it is a bound."""
     cost = server.settings
     jobs = [job for job in offer.jobs if can_fit(job, cost)]
     if not jobs:
-        return Ceiling(0.0, 0.0)
+        return 0.0, 0.0
     weights = offer.output_weights or Counter(job.output_tokens for job in jobs)
     total = sum(weights.values())
     pools: list[dict[int, float]] = [{} for _ in server.pool_slots]
@@ -326,7 +277,7 @@ def capacity(server: Decoder, offer: OfferedTraffic) -> Ceiling:
             (slot_steps + max(0.0, prompt - 1)) / server.budget,
         )
     ms = steps * cost.step_ms + slot_steps * cost.sequence_ms + prompt * cost.prompt_token_ms
-    return Ceiling(1000 / ms, 1000 / ms * sum(outputs))
+    return 1000 / ms, 1000 / ms * sum(outputs)
 
 
 def _expected_longest(weights: dict[int, float], draws: int) -> float:
@@ -338,9 +289,9 @@ def _expected_longest(weights: dict[int, float], draws: int) -> float:
     return expected
 
 
-def simulate(server: Decoder, offer: OfferedTraffic) -> tuple[Row, list[Attempt]]:
+def simulate(server: Decoder, offer: Offer) -> tuple[Row, list[Attempt]]:
     """Simulate one run, and sum it up over all offered requests."""
-    clients = Clients(offer.jobs, server.settings)
+    jobs, clients = offer.jobs, Clients(offer.jobs, server.settings)
     steps = busy_ns = end_ns = computed = longest_ns = 0
     for stretch in serve(server, clients):
         steps += stretch.steps
@@ -349,25 +300,33 @@ def simulate(server: Decoder, offer: OfferedTraffic) -> tuple[Row, list[Attempt]
         longest_ns = max(longest_ns, stretch.step_ns)
         end_ns = stretch.end_ns
 
-    requests, answers = range(len(offer.jobs)), clients.answers.values()
-    useful = sum(answer.tokens for answer in answers)
-    unpadded = sum(attempt.tokens for attempt in clients.attempts)
-    outcomes = Counter(map(clients.outcome, requests))
-    everyone, ceiling = _latencies(clients, requests), capacity(server, offer)
+    # Each counts from the first arrival, however often it was retried.
+    ttft_ns, latency_ns, tpot_ns = ([math.inf] * len(jobs) for _ in range(3))
+    for request, answer in clients.answers.items():
+        ttft_ns[request] = answer.first_token_ns - answer.job.arrival_ns
+        latency_ns[request] = answer.end_ns - answer.job.arrival_ns
+        tpot_ns[request] = _ratio(answer.end_ns - answer.first_token_ns, answer.tokens - 1)
+
+    def latencies(requests: Collection[int]) -> Latencies:
+        return Latencies(_ms(ttft_ns[n] for n in requests), _ms(latency_ns[n] for n in requests))
+
     classes: dict[str, list[int]] = {}
     if server.settings.long_above is not None:
         classes = {"short": [], "long": []}
-        for i, job in enumerate(offer.jobs):
-            classes["long" if is_long(job.output_tokens, server.settings) else "short"].append(i)
+        for n, job in enumerate(jobs):
+            classes["long" if server.settings.is_long(job.output_tokens) else "short"].append(n)
+    outcomes = Counter(completed=len(clients.answers), rejected=clients.rejected)
+    outcomes["expired"] = len(jobs) - outcomes.total()
+    useful = sum(answer.tokens for answer in clients.answers.values())
+    unpadded = sum(attempt.tokens for attempt in clients.attempts)
+    most_requests, most_tokens = capacity(server, offer)
     row = Row(
-        policy=server.policy,
-        max_batch=server.max_batch,
-        pools=server.pools,
+        *server.identity,
         rate=offer.rate,
         seed=offer.seed,
-        offered=len(requests),
+        offered=len(jobs),
         outcomes={outcome.value: outcomes[outcome] for outcome in Outcome},
-        attempts=len(clients.attempts) + outcomes[Outcome.REJECTED],
+        attempts=len(clients.attempts) + clients.rejected,
         steps=steps,
         duration_ms=end_ns / NS_PER_MS,
         useful_tokens=useful,
@@ -376,17 +335,15 @@ def simulate(server: Decoder, offer: OfferedTraffic) -> tuple[Row, list[Attempt]
         padding_share=_ratio(computed - unpadded, computed),
         abandoned_share=_ratio(unpadded - useful, computed),
         idle_share=1 - _ratio(busy_ns, end_ns),
-        capacity_tokens_per_s=ceiling.tokens_per_s,
-        capacity_requests_per_s=ceiling.requests_per_s,
-        ttft_ms=everyone.ttft_ms,
-        tpot_ms=_times(
-            _tpot_ns(clients.answers.get(i)) for i in requests if offer.jobs[i].output_tokens > 1
-        ),
-        latency_ms=everyone.latency_ms,
+        capacity_tokens_per_s=most_tokens,
+        capacity_requests_per_s=most_requests,
+        ttft_ms=_ms(ttft_ns),
+        tpot_ms=_ms(compress(tpot_ns, (job.output_tokens > 1 for job in jobs))),
+        latency_ms=_ms(latency_ns),
         longest_step_ms=longest_ns / NS_PER_MS,
-        completed_only=_latencies(clients, list(clients.answers)),
-        classes={name: _latencies(clients, members) for name, members in classes.items()},
-        early_first_tokens=sum(_ttft_ns(answer) < 0 for answer in answers),
+        completed_only=latencies(clients.answers),
+        classes={name: latencies(members) for name, members in classes.items()},
+        early_first_tokens=sum(ns < 0 for ns in ttft_ns),
     )
     return row, clients.attempts
 
@@ -399,48 +356,18 @@ def make_timeline(row: Row, attempts: Iterable[Attempt], unit: Literal["ms", "st
             slot=each.slot,
             arrival=each.sent_ns / NS_PER_MS,
             start=each.start_ns / NS_PER_MS,
-            first_token=None if each.first_token_ns is None else each.first_token_ns / NS_PER_MS,
+            first_token=each.first_token_ns / NS_PER_MS or None,
             last_token=each.last_token_ns / NS_PER_MS,
             end=each.end_ns / NS_PER_MS,
         )
         for each in attempts
-        if each.slot is not None
+        if each.end_ns
     ]
-    return Timeline(
-        policy=row.policy,
-        max_batch=row.max_batch,
-        unit=unit,
-        seats=seats,
-        rate=row.rate,
-        seed=row.seed,
-        pools=row.pools,
-    )
+    return Timeline(*row.identity, unit=unit, seats=seats, rate=row.rate, seed=row.seed)
 
 
-def _latencies(clients: Clients, requests: Sequence[int]) -> Latencies:
-    """Sum up these requests' latencies, each from its first arrival, however often retried."""
-    answers = [clients.answers.get(request) for request in requests]
-    return Latencies(
-        _times(map(_ttft_ns, answers)),
-        _times(each.end_ns - each.job.arrival_ns if each else math.inf for each in answers),
-    )
-
-
-def _ttft_ns(answer: Attempt | None) -> float:
-    if answer is None or answer.first_token_ns is None:
-        return math.inf
-    return answer.first_token_ns - answer.job.arrival_ns
-
-
-def _tpot_ns(answer: Attempt | None) -> float:
-    if answer is None or answer.first_token_ns is None:
-        return math.inf
-    return (answer.end_ns - answer.first_token_ns) / (answer.tokens - 1)
-
-
-def _times(values_ns: Iterable[float]) -> Spread:
-    n, *figures = astuple(spread(values_ns))
-    return Spread(n, *(None if ns in (None, math.inf) else ns / NS_PER_MS for ns in figures))
+def _ms(times_ns: Iterable[float]) -> Spread:
+    return spread([ns / NS_PER_MS for ns in times_ns])
 
 
 def _ratio(part: int, whole: int) -> float:

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from operator import attrgetter
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -33,6 +32,9 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     abort_on_timeout: bool = False
     as_published: bool = False
 
+    def is_long(self, output_tokens: int) -> bool:
+        return self.long_above is not None and output_tokens > self.long_above
+
 
 class TrafficInfo(Struct, frozen=True, kw_only=True):
     """Either a trace's file name, or the distributions that lengths were drawn from."""
@@ -52,13 +54,27 @@ class Latencies(Struct, frozen=True):
     latency_ms: Spread
 
 
-class Row(Struct, frozen=True, kw_only=True):
-    """One simulated run. A percentile is null if it lands on a request that never completed."""
+class Server(Struct, frozen=True):
+    """The server that a record is about."""
 
     policy: PolicyName
     max_batch: int
-    pools: bool
-    """Whether long and short outputs were kept apart."""
+    pools: bool = False
+    """Whether long and short outputs are kept apart."""
+
+    @property
+    def identity(self) -> tuple[PolicyName, int, bool]:
+        return self.policy, self.max_batch, self.pools
+
+    @property
+    def name(self) -> str:
+        size = "" if self.policy == "sequential" else f" {self.max_batch}"
+        return f"{self.policy}{size}{' pools' if self.pools else ''}"
+
+
+class Row(Server, frozen=True, kw_only=True):
+    """One simulated run. A percentile is null if it lands on a request that never completed."""
+
     rate: float | None
     """Requests a second; null for a trace whose requests all come at once."""
     seed: int | None
@@ -88,6 +104,13 @@ class Row(Struct, frozen=True, kw_only=True):
     early_first_tokens: int
     """First tokens that came before their request, which only the look-ahead can do."""
 
+    def figure(self, path: str) -> float:
+        """Read a figure such as `ttft_ms.p95`. A null is infinite, or NaN without a sample."""
+        value: Any = self
+        for key in path.split("."):
+            owner, value = value, value[key] if isinstance(value, dict) else getattr(value, key)
+        return float(value) if value is not None else math.inf if owner.n else math.nan
+
 
 class Seat(Struct, frozen=True, kw_only=True):
     """One stay in a slot, in its timeline's unit. From `last_token` to `end` it is padding."""
@@ -102,22 +125,16 @@ class Seat(Struct, frozen=True, kw_only=True):
     end: float
 
 
-class Timeline(Struct, frozen=True, kw_only=True):
-    policy: PolicyName
-    max_batch: int
+class Timeline(Server, frozen=True, kw_only=True):
     unit: Literal["ms", "steps"]
     seats: list[Seat]
     rate: float | None = None
     seed: int | None = None
-    pools: bool = False
 
 
-class HighestRate(Struct, frozen=True, kw_only=True):
+class HighestRate(Server, frozen=True, kw_only=True):
     """The highest rate found at which TTFT p95 holds the limit for every seed."""
 
-    policy: PolicyName
-    max_batch: int
-    pools: bool
     ttft_limit_ms: float
     rate: float | None
     """Null if even a nearly idle server breaks the limit."""
@@ -161,15 +178,10 @@ Seeds = list[Row]
 """The runs of one server at one rate."""
 
 
-def server_name(server: Row | HighestRate | Timeline) -> str:
-    size = "" if server.policy == "sequential" else f" {server.max_batch}"
-    return f"{server.policy}{size}{' pools' if server.pools else ''}"
-
-
 def by_server_and_rate(rows: Iterable[Row]) -> list[Seeds]:
     groups: dict[tuple[float | None, str], Seeds] = {}
     for row in rows:
-        groups.setdefault((row.rate, server_name(row)), []).append(row)
+        groups.setdefault((row.rate, row.name), []).append(row)
     return list(groups.values())
 
 
@@ -182,9 +194,7 @@ def ranked(rows: Sequence[Row]) -> list[Seeds]:
     )
 
 
-def middle(runs: Sequence[object], path: str) -> float:
-    """The median over seeds, in which a null counts as infinitely late; NaN without a sample."""
-    times, _, rank = path.partition(".")
-    sampled = [run for run in runs if not rank or getattr(run, times).n]
-    values = [math.inf if value is None else value for value in map(attrgetter(path), sampled)]
-    return float(median(values)) if values else math.nan
+def middle(seeds: Seeds, path: str) -> float:
+    """Return a figure's median over the seeds that have a sample of it, or else NaN."""
+    values = [value for row in seeds if not math.isnan(value := row.figure(path))]
+    return median(values or [math.nan])

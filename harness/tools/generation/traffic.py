@@ -2,20 +2,22 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from random import Random
+from typing import NamedTuple
 
-from harness.scheduling.request import NS_PER_MS, Outcome
+from harness.scheduling.request import NS_PER_MS
 from harness.system.checks import check_range
-from harness.system.errors import InputError
+from harness.system.errors import InputError, warn
 from harness.tools.generation.records import ServerSettings, TrafficInfo
-from harness.tools.logs.reading import read_trace
-from harness.traces.lengths import LengthHistogram, Lengths, parse_lengths
+from harness.traces.lengths import LengthHistogram, parse_lengths
 from harness.traces.making import random_stream
+from harness.traces.trace import open_trace, part
 
 MAX_DRAWN = 1_000_000
+NEVER_NS = 2**256
 STUDY_RATES = (0.2, 0.8, 1.0, 1.5)
 STUDY_SEEDS = (101, 202, 303)
 STUDY_REQUESTS = 300
@@ -26,8 +28,7 @@ def to_ns(ms: float) -> int:
     return round(ms * NS_PER_MS)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     """One offered request."""
 
     arrival_ns: int
@@ -37,17 +38,17 @@ class Prompt:
 
 @dataclass(slots=True)
 class Attempt:
-    """One sending of a job, and what the server did with it."""
+    """One sending of a job, and what the server did with it. A time is 0 until it has come."""
 
     number: int
     """Its place in the order of sending."""
     request: int
     job: Prompt
     sent_ns: int
-    deadline_ns: int | None
-    slot: int | None = None
+    deadline_ns: int
+    slot: int = -1
     start_ns: int = 0
-    first_token_ns: int | None = None
+    first_token_ns: int = 0
     last_token_ns: int = 0
     end_ns: int = 0
     tokens: int = 0
@@ -58,72 +59,46 @@ def can_fit(job: Prompt, settings: ServerSettings) -> bool:
     return budget is None or settings.enable_chunked_prefill or job.prompt_tokens <= budget
 
 
-def is_long(output_tokens: int, settings: ServerSettings) -> bool:
-    return settings.long_above is not None and output_tokens > settings.long_above
-
-
 class Clients:
     """Hands the server its attempts in order of time, and keeps each job's answer."""
 
     def __init__(self, jobs: Sequence[Prompt], settings: ServerSettings) -> None:
         """Take the `jobs` in order of arrival."""
-        self.jobs = jobs
         self.attempts: list[Attempt] = []
         self.answers: dict[int, Attempt] = {}
-        self._settings = settings
-        self._timeout_ns = None if settings.timeout_ms is None else to_ns(settings.timeout_ms)
-        self._fresh = (i for i, job in enumerate(jobs) if can_fit(job, settings))
-        # (time, request, retries so far). It holds one fresh job at a time, so it stays small.
-        self._sends: list[tuple[int, int, int]] = []
-        self._plan_fresh()
+        self._jobs, self._settings = jobs, settings
+        self._timeout_ns = to_ns(settings.timeout_ms) if settings.timeout_ms else NEVER_NS
+        # A heap of (time, request, retries so far).
+        self._sends = [(j.arrival_ns, n, 0) for n, j in enumerate(jobs) if can_fit(j, settings)]
+        self.rejected = len(jobs) - len(self._sends)
 
-    def next_ns(self) -> int | None:
+    def next_ns(self) -> int:
         """When a client next may send. A planned retry is called off by an answer in time."""
-        return self._sends[0][0] if self._sends else None
+        return self._sends[0][0] if self._sends else NEVER_NS
 
-    def sent_by(self, now_ns: int) -> list[Attempt]:
-        first = len(self.attempts)
+    def sent_by(self, now_ns: int) -> Iterator[Attempt]:
         while self._sends and self._sends[0][0] <= now_ns:
             sent_ns, request, retried = heappop(self._sends)
-            if retried == 0:
-                self._plan_fresh()
             if request in self.answers:
                 continue
-            deadline_ns = None if self._timeout_ns is None else sent_ns + self._timeout_ns
-            self.attempts.append(
-                Attempt(len(self.attempts), request, self.jobs[request], sent_ns, deadline_ns)
-            )
-            if deadline_ns is not None and retried < self._settings.retries:
+            job, deadline_ns = self._jobs[request], sent_ns + self._timeout_ns
+            self.attempts.append(Attempt(len(self.attempts), request, job, sent_ns, deadline_ns))
+            if retried < self._settings.retries:
                 pause_ns = to_ns(self._settings.backoff_ms) << retried
                 heappush(self._sends, (deadline_ns + pause_ns, request, retried + 1))
-        return self.attempts[first:]
+            yield self.attempts[-1]
 
     def answer(self, attempt: Attempt) -> None:
         """The server returns a whole output, which counts only if its client still listens."""
-        if attempt.deadline_ns is None or attempt.end_ns <= attempt.deadline_ns:
+        if attempt.end_ns <= attempt.deadline_ns:
             self.answers[attempt.request] = attempt
 
     def aborted(self, attempt: Attempt, now_ns: int) -> bool:
         """Whether the server knows by now that this client has hung up."""
-        return (
-            self._settings.abort_on_timeout
-            and attempt.deadline_ns is not None
-            and attempt.deadline_ns <= now_ns
-        )
-
-    def outcome(self, request: int) -> Outcome:
-        if request in self.answers:
-            return Outcome.COMPLETED
-        fits = can_fit(self.jobs[request], self._settings)
-        return Outcome.EXPIRED if fits else Outcome.REJECTED
-
-    def _plan_fresh(self) -> None:
-        if (request := next(self._fresh, None)) is not None:
-            heappush(self._sends, (self.jobs[request].arrival_ns, request, 0))
+        return self._settings.abort_on_timeout and attempt.deadline_ns <= now_ns
 
 
-@dataclass(frozen=True)
-class OfferedTraffic:
+class Offer(NamedTuple):
     """The requests of one run, in order of arrival."""
 
     jobs: Sequence[Prompt]
@@ -134,49 +109,15 @@ class OfferedTraffic:
 
 
 @dataclass(frozen=True)
-class DrawnTraffic:
-    """Poisson arrivals. A seed gives the same requests at every rate, only closer or further."""
+class Traffic:
+    """A seed gives the same requests at every rate, only closer or further. A trace has none."""
 
     workload: TrafficInfo
-    rates: tuple[float | None, ...]
-    seeds: tuple[int, ...]
-    outputs: Lengths
-    prompts: Lengths | None
-
-    def offers(self, rate: float | None) -> list[OfferedTraffic]:
-        assert rate is not None
-        weights = _exact_weights(self.outputs)
-        return [OfferedTraffic(self._draw(rate, seed), rate, seed, weights) for seed in self.seeds]
-
-    def _draw(self, rate: float, seed: int) -> list[Prompt]:
-        # The study draws a gap, then an output. Prompts have a stream of their own to keep that.
-        rng, prompt_rng = Random(seed), random_stream(seed, "prompts")
-        jobs, now_ms = [], 0.0
-        for _ in range(self.workload.requests):
-            now_ms += rng.expovariate(rate / 1000)
-            prompt = self.prompts.draw(prompt_rng) if self.prompts else 0
-            jobs.append(Prompt(to_ns(now_ms), prompt, self.outputs.draw(rng)))
-        return jobs
-
-
-@dataclass(frozen=True)
-class TraceTraffic:
-    """A trace. Another rate stretches its times and keeps its bursts."""
-
-    workload: TrafficInfo
-    rates: tuple[float | None, ...]
-    own: OfferedTraffic
-    seeds = (None,)
-
-    def offers(self, rate: float | None) -> list[OfferedTraffic]:
-        if rate is None or self.own.rate is None or rate == self.own.rate:
-            return [self.own]
-        stretch = self.own.rate / rate
-        jobs = [replace(job, arrival_ns=round(job.arrival_ns * stretch)) for job in self.own.jobs]
-        return [OfferedTraffic(jobs, rate)]
-
-
-Traffic = DrawnTraffic | TraceTraffic
+    rates: tuple[float, ...]
+    """0 for a trace whose requests all come at once."""
+    seeds: tuple[int | None, ...]
+    offers: Callable[[float], list[Offer]] = field(compare=False)
+    """From a rate to an offer for each seed."""
 
 
 def plan_traffic(
@@ -186,67 +127,77 @@ def plan_traffic(
     requests: int | None = None,
     outputs: str | None = None,
     prompts: str | None = None,
-    remark: Callable[[str], None] = lambda sentence: None,
 ) -> Traffic:
     """Plan the traffic from the flags of the same names. With none, it is the study's."""
-    for rate in rates:
+    for rate in (rates := tuple(dict.fromkeys(rates))):
         check_range("--rate", rate, 1e-6, 1e9)
-    for seed in seeds:
+    for seed in (seeds := tuple(dict.fromkeys(seeds))):
         check_range("--seed", seed, 0, 2**32 - 1)
     check_range("--requests", requests, 1, MAX_DRAWN if trace is None else 1e9)
-    distinct_rates = tuple(dict.fromkeys(rates))
     if trace is None:
-        output_lengths = parse_lengths(STUDY_OUTPUTS if outputs is None else outputs, "--outputs")
-        prompt_lengths = None if prompts is None else parse_lengths(prompts, "--prompts")
-        return DrawnTraffic(
-            TrafficInfo(
-                requests=requests or STUDY_REQUESTS,
-                outputs=str(output_lengths),
-                prompts=None if prompt_lengths is None else str(prompt_lengths),
-            ),
-            distinct_rates or STUDY_RATES,
-            tuple(dict.fromkeys(seeds)) or STUDY_SEEDS,
-            output_lengths,
-            prompt_lengths,
-        )
+        count = requests or STUDY_REQUESTS
+        return _poisson(rates or STUDY_RATES, seeds or STUDY_SEEDS, count, outputs, prompts)
     if outputs is not None or prompts is not None:
         raise InputError("--trace has its own lengths. Drop --outputs and --prompts, or --trace.")
     if seeds:
-        remark("A trace is replayed as it is, so --seed changes nothing.")
-    name, own = _read(trace, requests)
-    if rates and own.rate is None:
-        raise InputError(
-            f"--rate cannot stretch {trace}: its requests all come at once. "
-            "Drop --rate, or use a longer part of the trace."
-        )
-    played = [(job.arrival_ns, job.prompt_tokens, job.output_tokens) for job in own.jobs]
-    digest = hashlib.sha256(repr(played).encode()).hexdigest()
-    workload = TrafficInfo(requests=len(own.jobs), trace=name, digest=digest)
-    return TraceTraffic(workload, distinct_rates or (own.rate,), own)
+        warn("A trace is replayed as it is, so --seed changes nothing.")
+    return _replayed(trace, rates, requests)
 
 
-def _exact_weights(lengths: Lengths) -> dict[int, float] | None:
-    if not isinstance(lengths, LengthHistogram) or any(
-        each.least < each.most for each in lengths.bins
-    ):
-        return None
+def _poisson(
+    rates: tuple[float, ...],
+    seeds: tuple[int, ...],
+    requests: int,
+    output_spec: str | None,
+    prompt_spec: str | None,
+) -> Traffic:
+    outputs = parse_lengths(STUDY_OUTPUTS if output_spec is None else output_spec, "--outputs")
+    prompts = None if prompt_spec is None else parse_lengths(prompt_spec, "--prompts")
     weights: dict[int, float] = defaultdict(float)
-    for each in lengths.bins:
-        weights[each.least] += each.weight
-    return weights
+    if isinstance(outputs, LengthHistogram) and all(b.least == b.most for b in outputs.bins):
+        for each in outputs.bins:
+            weights[each.least] += each.weight
+
+    def draw(rate: float, seed: int) -> Offer:
+        # The study draws a gap, then an output. Prompts have a stream of their own to keep that.
+        rng, prompt_rng = Random(seed), random_stream(seed, "prompts")
+        jobs, now_ms = [], 0.0
+        for _ in range(requests):
+            now_ms += rng.expovariate(rate / 1000)
+            prompt = prompts.draw(prompt_rng) if prompts else 0
+            jobs.append(Prompt(to_ns(now_ms), prompt, outputs.draw(rng)))
+        return Offer(jobs, rate, seed, weights)
+
+    spelt = str(prompts) if prompts else None
+    workload = TrafficInfo(requests=requests, outputs=str(outputs), prompts=spelt)
+    return Traffic(workload, rates, seeds, lambda rate: [draw(rate, seed) for seed in seeds])
 
 
-def _read(name_or_path: str, requests: int | None) -> tuple[str, OfferedTraffic]:
-    trace = read_trace(name_or_path)
-    arrivals, jobs = trace.requests[:requests], []
-    for arrival in arrivals:
-        if arrival.tokens is None or arrival.output_tokens is None:
+def _replayed(path: str, rates: tuple[float, ...], requests: int | None) -> Traffic:
+    """Play a trace. Another rate stretches its times and keeps its bursts."""
+    trace = open_trace(path)
+    trace, jobs = part(trace, 0, requests or len(trace.requests)), []
+    for each in trace.requests:
+        if each.tokens is None or each.output_tokens is None:
             raise InputError(
-                f"{name_or_path}: request {arrival.id} lacks a prompt length or an output length. "
+                f"{path}: request {each.id} lacks a prompt length or an output length. "
                 "Give every request both tokens and output_tokens, "
                 "or use a trace in Azure's or Mooncake's format."
             )
         # An empty output still takes the step that makes its end-of-text token.
-        output = max(1, arrival.output_tokens)
-        jobs.append(Prompt(arrival.arrival_ns - arrivals[0].arrival_ns, arrival.tokens, output))
-    return trace.name, OfferedTraffic(jobs, replace(trace, requests=arrivals).rate)
+        output = max(1, each.output_tokens)
+        jobs.append(Prompt(each.arrival_ns - trace.requests[0].arrival_ns, each.tokens, output))
+    own = trace.rate or 0
+    if rates and not own:
+        raise InputError(
+            f"--rate cannot stretch {path}: its requests all come at once. "
+            "Drop --rate, or use a longer part of the trace."
+        )
+
+    def offers(rate: float) -> list[Offer]:
+        stretch = 1 if rate == own else own / rate
+        return [Offer([Prompt(round(ns * stretch), *rest) for ns, *rest in jobs], rate or None)]
+
+    digest = hashlib.sha256(repr([*map(tuple, jobs)]).encode()).hexdigest()
+    workload = TrafficInfo(requests=len(jobs), trace=trace.name, digest=digest)
+    return Traffic(workload, rates or (own,), (None,), offers)

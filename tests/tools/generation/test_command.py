@@ -126,6 +126,6 @@ def test_a_lognormal_has_the_median_that_was_asked_for():
 def test_a_whole_public_trace_is_delivered(shared, name, requests):
     traffic = plan_traffic(str(shared(f"data/{name}")))
     settings = ServerSettings(prompt_token_ms=0.02, max_num_batched_tokens=2048)
-    tokens = sum(job.output_tokens for job in traffic.own.jobs)
+    tokens = sum(job.output_tokens for job in traffic.offers(*traffic.rates)[0].jobs)
     for row in sweep(plan_servers(settings, ["static", "continuous"], [32]), traffic).rows:
         assert (row.outcomes["completed"], row.useful_tokens) == (requests, tokens)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.tools.generation.engine import Decoder, serve
+from harness.tools.generation.engine import Decoder, serve, simulate
 from harness.tools.generation.records import ServerSettings
-from harness.tools.generation.traffic import Clients, Prompt, can_fit, to_ns
+from harness.tools.generation.traffic import NEVER_NS, Clients, Offer, Prompt, can_fit, to_ns
 
 MS = 1_000_000
 
@@ -38,7 +38,7 @@ def cases(draw, policies=("static", "continuous")):
         backoff_ms=rng.choice([0, 7]),
         abort_on_timeout=bool(timeout) and rng.random() < 0.5,
     )
-    return Decoder(rng.choice(policies), slots, chosen, slots > 1 and rng.random() < 0.3), jobs
+    return Decoder(rng.choice(policies), slots, slots > 1 and rng.random() < 0.3, chosen), jobs
 
 
 many = settings(max_examples=400)
@@ -50,7 +50,7 @@ def test_no_token_comes_before_its_request(case):
     _, clients = run(*case)
     for each in clients.attempts:
         assert each.sent_ns >= each.job.arrival_ns
-        if each.slot is not None:
+        if each.slot >= 0:
             assert each.sent_ns <= each.start_ns < each.last_token_ns <= each.end_ns
         if each.tokens:
             assert each.start_ns < each.first_token_ns <= each.last_token_ns
@@ -68,15 +68,12 @@ def test_no_step_exceeds_the_slots_the_pools_or_the_budget(case):
         seated = [
             each
             for each in clients.attempts
-            if each.slot is not None and each.start_ns <= stretch.start_ns < each.end_ns
+            if each.slot >= 0 and each.start_ns <= stretch.start_ns < each.end_ns
         ]
         slots = {each.slot for each in seated}
         assert len(slots) == len(seated) == stretch.sequences
         assert slots <= set(range(server.max_batch))
-        decoding = sum(
-            each.first_token_ns is not None and each.first_token_ns <= stretch.start_ns
-            for each in seated
-        )
+        decoding = sum(0 < each.first_token_ns <= stretch.start_ns for each in seated)
         assert decoding + stretch.prompt_tokens <= server.budget
         assert stretch.output_tokens <= server.budget
         pools = Counter(server.pool(each.job.output_tokens) for each in seated)
@@ -97,19 +94,19 @@ def test_each_token_is_delivered_once(case):
         whole_and_in_time = [
             each
             for each in tries
-            if each.tokens == job.output_tokens
-            and (each.deadline_ns is None or each.end_ns <= each.deadline_ns)
+            if each.tokens == job.output_tokens and each.end_ns <= each.deadline_ns
         ]
         if not can_fit(job, server.settings):
-            assert (tries, clients.outcome(request)) == ([], "rejected")
+            assert not tries and request not in clients.answers
         elif whole_and_in_time:
             assert whole_and_in_time == [clients.answers[request]] == tries[-1:]
         else:
             assert server.settings.timeout_ms is not None
-            assert (len(tries), clients.outcome(request)) == (
-                server.settings.retries + 1,
-                "expired",
-            )
+            assert len(tries) == server.settings.retries + 1 and request not in clients.answers
+    outcomes = simulate(server, Offer(jobs))[0].outcomes
+    sent = {each.request for each in clients.attempts}
+    assert outcomes["rejected"] == len(jobs) - len(sent)
+    assert outcomes["expired"] == len(sent - clients.answers.keys())
     for each in clients.attempts:
         if each.tokens:
             steps = sum(each.first_token_ns <= end <= each.last_token_ns for end in step_ends)
@@ -144,7 +141,7 @@ def step_by_step(server, jobs):
             unread[each.number] -= chunk
             room, prompt = room - max(1, chunk), prompt + chunk
         if not running:
-            if (now := clients.next_ns()) is None:
+            if (now := clients.next_ns()) == NEVER_NS:
                 return clients
             continue
         now += to_ns(cost.step_ms + cost.sequence_ms * len(running) + cost.prompt_token_ms * prompt)
@@ -171,7 +168,7 @@ def test_taking_steps_in_stretches_changes_nothing(case):
     ("slots", "as_published", "start_ms"), [(8, False, 150), (2, False, 100), (8, True, 0)]
 )
 def test_a_static_batch_starts_when_full_or_at_the_end_of_its_window(slots, as_published, start_ms):
-    server = Decoder("static", slots, ServerSettings(as_published=as_published))
+    server = Decoder("static", slots, settings=ServerSettings(as_published=as_published))
     _, clients = run(server, [Prompt(0, 0, 3), Prompt(100 * MS, 0, 1), Prompt(151 * MS, 0, 1)])
     a, b, c = clients.attempts
     assert a.start_ns == b.start_ns == start_ms * MS
@@ -181,20 +178,22 @@ def test_a_static_batch_starts_when_full_or_at_the_end_of_its_window(slots, as_p
 
 def test_a_prompt_is_read_in_the_room_that_decoding_leaves():
     cost = ServerSettings(step_ms=1, sequence_ms=0, max_num_batched_tokens=5)
-    stretches, clients = run(Decoder("continuous", 2, cost), [Prompt(0, 0, 9), Prompt(0, 10, 1)])
+    stretches, clients = run(
+        Decoder("continuous", 2, settings=cost), [Prompt(0, 0, 9), Prompt(0, 10, 1)]
+    )
     assert [s.prompt_tokens for s in stretches for _ in range(s.steps)][:4] == [4, 4, 2, 0]
     assert [each.first_token_ns for each in clients.attempts] == [MS, 3 * MS]
 
 
 def test_the_pause_before_a_retry_doubles():
     cost = ServerSettings(timeout_ms=10, retries=3, backoff_ms=100)
-    _, clients = run(Decoder("continuous", 1, cost), [Prompt(0, 0, 1)])
+    _, clients = run(Decoder("continuous", 1, settings=cost), [Prompt(0, 0, 1)])
     assert [each.sent_ns // MS for each in clients.attempts] == [0, 110, 320, 730]
 
 
 @pytest.mark.parametrize("policy", ["static", "continuous"])
 def test_work_does_not_grow_with_the_number_of_tokens(policy):
-    server = Decoder(policy, 10**9, ServerSettings(max_num_batched_tokens=1))
+    server = Decoder(policy, 10**9, settings=ServerSettings(max_num_batched_tokens=1))
     stretches, _ = run(server, [Prompt(0, 10**8, 10**8)])
     assert len(stretches) == 3
     assert sum(stretch.steps for stretch in stretches) == 2 * 10**8 - 1

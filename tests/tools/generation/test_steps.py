@@ -7,7 +7,7 @@ from rich.console import Console
 
 from harness.system.errors import InputError
 from harness.tools.generation.report import show_generation
-from harness.tools.generation.steps import count_steps
+from harness.tools.generation.sweep import count_steps
 
 
 def test_three_requests_on_two_slots_sit_ab_ac_ac():
@@ -18,7 +18,8 @@ def test_three_requests_on_two_slots_sit_ab_ac_ac():
     static, continuous = console.file.getvalue().split("static:")[1].split("continuous:")
 
     def seating(text):
-        return ["".join(line.split()[1:]) for line in text.split("\n") if line[:1].isdigit()]
+        strips = [line.split()[1] for line in text.split("\n") if line[:1].isdigit()]
+        return ["".join(step) for step in zip(*strips, strict=True)]
 
     assert seating(static) == ["ab", "a-", "a-", "c.", "c."]
     assert seating(continuous) == ["ab", "ac", "ac"]

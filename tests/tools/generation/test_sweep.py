@@ -1,3 +1,4 @@
+from math import inf
 from statistics import mean
 
 import pytest
@@ -6,7 +7,7 @@ from harness.system.errors import InputError
 from harness.tools.generation.engine import Decoder, capacity, simulate
 from harness.tools.generation.records import ServerSettings
 from harness.tools.generation.sweep import agrees, plan_servers, sweep
-from harness.tools.generation.traffic import OfferedTraffic, Prompt, plan_traffic
+from harness.tools.generation.traffic import Offer, Prompt, plan_traffic
 
 
 def swept(policy="continuous", slots=32, rate=1.5, requests=300, prompts=None, **settings):
@@ -61,15 +62,15 @@ def test_a_single_slot_waits_as_the_mg1_formula_says(utilisation):
     first, second = (sum(p * (16.2 * n) ** k for n, p in shares.items()) for k in (1, 2))
     per_ms = utilisation / first
     [offer] = plan_traffic(seeds=[101], requests=60_000).offers(1000 * per_ms)
-    row, attempts = simulate(Decoder("sequential", 1, ServerSettings()), offer)
+    row, attempts = simulate(Decoder("sequential", 1, settings=ServerSettings()), offer)
     waited_ms = mean(each.start_ns - each.sent_ns for each in attempts) / 1e6
     assert waited_ms == pytest.approx(per_ms * second / (2 * (1 - utilisation)), rel=0.05)
     assert row.idle_share == pytest.approx(1 - utilisation, abs=0.01)
 
 
 def test_a_small_run_gives_the_figures_worked_out_by_hand():
-    server = Decoder("static", 2, ServerSettings(step_ms=8, sequence_ms=1))
-    row, _ = simulate(server, OfferedTraffic([Prompt(0, 0, 2), Prompt(60_000_000, 0, 4)]))
+    server = Decoder("static", 2, settings=ServerSettings(step_ms=8, sequence_ms=1))
+    row, _ = simulate(server, Offer([Prompt(0, 0, 2), Prompt(60_000_000, 0, 4)]))
     assert (row.duration_ms, row.idle_share, row.padding_share) == (100, 0.6, 0.25)
     assert (row.useful_tokens_per_s, row.compute_tokens_per_s) == (60, 80)
     assert (row.ttft_ms.p50, row.ttft_ms.max, row.latency_ms.p50) == (10, 70, 40)
@@ -93,7 +94,7 @@ def test_chunked_prefill_bounds_the_stall_between_tokens():
 @pytest.mark.parametrize("policy", ["static", "continuous"])
 def test_a_prompt_that_can_never_fit_is_a_counted_rejection(policy):
     [row] = swept(policy, prompts="65", max_num_batched_tokens=64, enable_chunked_prefill=False)
-    assert (row.outcomes["rejected"], row.ttft_ms.n, row.ttft_ms.p50) == (300, 300, None)
+    assert (row.outcomes["rejected"], row.ttft_ms.n, row.ttft_ms.p50) == (300, 300, inf)
     assert row.completed_only.ttft_ms.n == row.useful_tokens == 0
 
 
@@ -111,7 +112,7 @@ def test_retries_make_a_storm_that_is_counted_over_all_offered_requests():
     assert calm.attempts == 300 and storm.attempts > 900
     assert storm.useful_tokens_per_s < calm.useful_tokens_per_s / 2
     assert storm.outcomes["completed"] + storm.outcomes["expired"] == storm.ttft_ms.n == 300
-    assert storm.ttft_ms.p95 is None and storm.completed_only.ttft_ms.p95 < 30_000
+    assert storm.ttft_ms.p95 == inf and storm.completed_only.ttft_ms.p95 < 30_000
     assert aborting.abandoned_share < storm.abandoned_share
 
 
@@ -131,7 +132,7 @@ def test_the_highest_rate_holds_the_limit_and_a_higher_one_does_not():
 def test_the_highest_rate_is_never_above_capacity():
     traffic, servers = plan_traffic(rates=[1]), plan_servers(ServerSettings(), ["continuous"])
     [found] = sweep(servers, traffic, 1e8).highest_rates
-    ceiling = capacity(servers[0], traffic.offers(1)[0]).requests_per_s
+    ceiling = capacity(servers[0], traffic.offers(1)[0])[0]
     assert (found.rate, found.bound_by) == (ceiling, "capacity")
 
 
