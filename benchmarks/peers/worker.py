@@ -32,12 +32,12 @@ def ours(folder, threads, quantize=None):
     if quantize:
         manifest = replace(manifest, graph="packed", quantize=quantize)
     tokenizer = Tokenizer(manifest)
-    offline, encoder = Offline(manifest, tokenizer, threads), open_engine(Model(manifest))
+    offline, encoder = Offline(manifest, threads), open_engine(Model(manifest))
 
     def embed(texts, setting, tokens):
         if len(texts) == 1:  # As a server's worker runs it, with no pool of threads to start.
             return encoder.encode([tokenizer.encode(texts)[0].ids], Layout.packed())
-        return np.concatenate(list(offline.vectors(texts)))
+        return offline.vectors(texts)
 
     return embed, ["batch-budget", "onnxruntime", "tokenizers"]
 

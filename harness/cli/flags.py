@@ -5,7 +5,7 @@ Typer's own boxes cut long flags short, and show Python's types.
 
 import inspect
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Annotated, Any
@@ -79,7 +79,29 @@ def _parameter(option: Option) -> inspect.Parameter:
     return inspect.Parameter(option.name, _ONLY, default=default, annotation=Annotated[kind, shown])
 
 
-class Subcommand(TyperCommand):
+class _PlainHelp:
+    def format_help(self: Any, ctx: Any, formatter: Any) -> None:
+        sections = defaultdict[str, list[tuple[str, str]]](list)
+        for name, command in getattr(self, "commands", {}).items():
+            summary = (command.help or "").strip().split("\n\n")[0]
+            sections[_panel(command, "Commands")].append((name, summary))
+        arguments = [p for p in self.params if p.param_type_name == "argument"]
+        words = ["COMMAND"] if sections else [_placeholder(argument) for argument in arguments]
+        formatter.write_usage(ctx.command_path, " ".join([*words, "[OPTIONS]"]))
+        self.format_help_text(ctx, formatter)
+        for parameter in self.get_params(ctx):
+            title = "Arguments" if parameter in arguments else _panel(parameter, "Options")
+            sections[title].append((_name(parameter), _description(parameter)))
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows, col_max=24)
+
+
+class Group(_PlainHelp, TyperGroup):
+    """A command of commands."""
+
+
+class Subcommand(_PlainHelp, TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Refuse a second value for a flag that takes one: the parser would drop the first."""
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
@@ -93,48 +115,17 @@ class Subcommand(TyperCommand):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        show_other, warn_once = warnings.showwarning, cache(_warn)
+        show_other, remark_once = warnings.showwarning, cache(remark)
 
         def show(message: Warning | str, *details: Any, **more: Any) -> None:
             if isinstance(message, InputWarning):
-                warn_once(str(message))
+                remark_once(f"Warning: {message}", "yellow")
             else:
                 show_other(message, *details, **more)
 
         with warnings.catch_warnings(action="always", category=InputWarning):
             warnings.showwarning = show
             return super().invoke(ctx)
-
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        _write(self, ctx, formatter, {})
-
-
-class Group(TyperGroup):
-    def format_help(self, ctx: Any, formatter: Any) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
-        for name, command in self.commands.items():
-            summary = (command.help or "").strip().split("\n\n")[0]
-            sections.setdefault(_panel(command, "Commands"), []).append((name, summary))
-        _write(self, ctx, formatter, sections)
-
-
-def _warn(sentence: str) -> None:
-    remark(f"Warning: {sentence}", "yellow")
-
-
-def _write(
-    command: Any, ctx: Any, formatter: Any, sections: dict[str, list[tuple[str, str]]]
-) -> None:
-    arguments = [p for p in command.params if p.param_type_name == "argument"]
-    words = ["COMMAND"] if sections else [_placeholder(argument) for argument in arguments]
-    formatter.write_usage(ctx.command_path, " ".join([*words, "[OPTIONS]"]))
-    command.format_help_text(ctx, formatter)
-    for parameter in command.get_params(ctx):
-        title = "Arguments" if parameter in arguments else _panel(parameter, "Options")
-        sections.setdefault(title, []).append((_name(parameter), _description(parameter)))
-    for title, rows in sections.items():
-        with formatter.section(title):
-            formatter.write_dl(rows, col_max=24)
 
 
 def _panel(owner: Any, default: str) -> str:

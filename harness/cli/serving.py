@@ -31,6 +31,7 @@ def serve(typed: dict[str, Any]) -> None:
     If BATCH_BUDGET_API_KEY is set, callers must send that key.
     """
     from harness.scheduling.specs import handed
+    from harness.serving.batcher import BANDS
 
     options = complete("serve", checked("serve", typed, as_flags=True))
     try:
@@ -48,6 +49,9 @@ def serve(typed: dict[str, Any]) -> None:
         remark(batcher.cost_model)
         if options.slo and "limits" not in handed(type(batcher.contender.policy)):
             remark("This policy ignores --slo, which only sets the histogram buckets in /metrics.")
+        limited = batcher.limits.classes if batcher.limits else {}
+        if named := ", ".join(name for name in limited if name not in BANDS):
+            remark(f"The limits on {named} hold only for calls that name that class.")
         if options.prompt_name is None:
             try:
                 batcher.contender.engine.check_prompt(None)
@@ -129,16 +133,11 @@ def embed(
     as_json: Json = False,
 ) -> None:
     """Embed a file: a float32 row for each line or cell, in order. A blank is the empty text."""
-    from dataclasses import asdict
-
-    from harness.scheduling.loading import load_policy
     from harness.serving.embedding.file import embed_file
     from harness.serving.embedding.source import Source
-    from harness.serving.embedding.texts import chosen_manifest
     from harness.traces.tables.reading import TABLE_SUFFIXES
 
     options = complete("embed", checked("embed", typed, as_flags=True))
-    policy = typed.get("policies")
     if out.suffix.lower() in (*TABLE_SUFFIXES, ".txt", ".parquet", ".npz"):
         raise InputError(f"--out {out}: embed writes NumPy's format. Name the file .npy.")
     path = Path("/dev/stdin") if str(file) == "-" else file
@@ -147,14 +146,12 @@ def embed(
         path, columns or None, id_column, encoding, no_header, quoting, missing_as_empty
     )
     with output(as_json) as printed:
-        pinned = chosen_manifest(options)
         with progress("Embedding") as on_progress:
-            embedded = embed_file(
+            document, sentences = embed_file(
                 source,
                 out,
-                pinned,
-                policy=None if policy is None else load_policy(policy),
-                policy_name=policy,
+                options.first_manifest,
+                policy=typed.get("policies"),
                 engine=str(options.first_engine),
                 prompt_name=options.prompt_name,
                 threads=options.threads,
@@ -162,6 +159,6 @@ def embed(
                 force=force,
                 on_progress=on_progress,
             )
-        printed.document(lambda: {"format": 1, **asdict(embedded)})
-        for sentence in embedded.sentences(pinned):
+        printed.document(lambda: {"format": 1, **document})
+        for sentence in sentences:
             say(printed.console, sentence)

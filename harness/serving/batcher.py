@@ -2,30 +2,44 @@
 
 import asyncio
 import logging
+import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
-from concurrent.futures import wait
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from queue import SimpleQueue
+from typing import Any, ClassVar, Self, Unpack
 
 from harness.measuring.given_options import checked
 from harness.measuring.options import BULK_QUEUE, QUEUE, Options
-from harness.measuring.trials.contender import Contender, ContenderResolver
+from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.workers.pool import ProcessWorkers, check_room
 from harness.model.cost import cost_in_words
+from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
 from harness.model.model import refuse_guesses
 from harness.model.pooling import Floats
 from harness.scheduling.limits import Limits, read_limits
 from harness.scheduling.policy import Policy
+from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, TOO_MANY_INPUTS, Outcome
 from harness.scheduling.specs import split_contender, takes_cost
 from harness.scheduling.trial import Conditions
-from harness.serving.calls import CLOSED, NotServed
-from harness.serving.driver import Stats
-from harness.serving.intake import CallOptions, Intake, OnLengths, Side, check_ms, default_policy
+from harness.serving import calls
+from harness.serving.calls import BadInput, CallOptions, Ending, LiveCall, NotServed
+from harness.serving.driver import Live, Stats, worker_setup
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec
+from harness.system.errors import InputError, suggest
 
+INLINE_CHARACTERS = 4096
+"""Up to here, tokenising holds the event loop for less than a hand-over to a thread would cost."""
+BACKLOG_CHARACTERS = 16_000_000
+"""With `max_queue`, the most that may wait for the tokenizer, which comes before the queue."""
+BANDS = ("short", "medium", "long")
+"""The classes of texts whose call names none."""
 _LOG = logging.getLogger("harness")
 
 
@@ -35,6 +49,9 @@ class Batcher:
     Its workers start on entering a `with` or `async with` block, on `start`, or on the first call.
     The default policy is `continuous`, or with `slo` it is `deadline`.
     """
+
+    _USUAL_LIMITS: ClassVar[dict[str, int]] = {}
+    """For where no `max_queue` is given. A program's own queue has no limit."""
 
     def __init__(
         self,
@@ -60,21 +77,23 @@ class Batcher:
             | {"prompt_name": prompt_name, "slo": slo},
         )
         (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
-        self._limits = limits = None if slo is None else read_limits(given.pop("slo"))
+        self.limits = limits = None if slo is None else read_limits(given.pop("slo"))
         lineup = ContenderResolver(manifest, given.get("threads"), engine=engine, limits=limits)
-        policy = default_policy(lineup.engine(), limits) if policy is None else policy
-        self._contender = own = lineup.resolve(policy)
+        policy = _default_policy(lineup.engine(), limits) if policy is None else policy
+        self.contender = own = lineup.resolve(policy)
         if own.engine.applies_manifest:
             refuse_guesses(split_contender(own.spec)[1].manifest or manifest)
         self._prompt_name: str | None = given.pop("prompt_name", None)
         if prompt_name is not None:
             own.engine.check_prompt(prompt_name)
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
-        self._conditions = Conditions(**self._usual_limits(given) | given)
+        self.conditions = Conditions(**given if max_queue else {**self._USUAL_LIMITS, **given})
         self._result: Path | None = None
-        self._starting = threading.Lock()
-        self._closed = False
-        self._intake: Intake | None = None
+        self._known_classes = set(BANDS)
+        self._starting, self._closed = threading.Lock(), False
+        self._live: Live | None = None
+        self._tokenising = ThreadPoolExecutor(1, "batcher-tokenizer")
+        self._backlog: dict[LiveCall, int] = {}
 
     @classmethod
     def from_result(
@@ -94,45 +113,32 @@ class Batcher:
 
         `manifest` says where that manifest is now. A limit may be added, but not changed.
         """
-        from harness.serving.measured import admission, measured
+        from harness.serving.measured import measured
 
-        found = measured(Path(result), manifest, engine)
-        added = {
-            "max_queue": max_queue,
-            "max_bulk_queue": max_bulk_queue,
-            "deadline_ms": deadline_ms,
-        }
-        batcher = cls(
-            found.policy,
-            found.manifest,
-            engine=found.engine,
-            prompt_name=prompt_name,
-            workers=found.conditions.workers,
-            threads=found.conditions.threads,
-            drain_ms=drain_ms,
-            batch_timeout_ms=found.conditions.batch_timeout_ms,
-            **admission(Path(result), found, added),
-        )
-        batcher._contender = replace(batcher._contender, spec=found.spec)
-        batcher._result, batcher._limits = Path(result), found.limits
-        for warning in found.warnings:
-            warn(warning)
+        added = {"max_queue": max_queue, "max_bulk_queue": max_bulk_queue}
+        found = measured(Path(result), manifest, engine, **added, deadline_ms=deadline_ms)
+        batcher = cls(**found.keywords, prompt_name=prompt_name, drain_ms=drain_ms)
+        batcher.contender = replace(batcher.contender, spec=found.spec)
+        batcher._result, batcher.limits = Path(result), found.result.plan.limits
+        batcher._known_classes.update(*(each.class_name for each in found.result.scenarios))
+        for doubt in found.doubts:
+            warn(f"{result} {doubt}")
         return batcher
 
     @property
     def model(self) -> str:
         """The manifest's name."""
-        return self._contender.model.manifest.name
+        return self.contender.model.manifest.name
 
     @property
     def cpus(self) -> int:
         """Workers times threads: what to reserve for it."""
-        return self._conditions.workers * self._conditions.threads
+        return self.conditions.workers * self.conditions.threads
 
     @property
     def cost_model(self) -> str:
         """A sentence that says which cost model the policy decides by."""
-        name, policy = self._contender.spec, self._contender.policy
+        name, policy = self.contender.spec, self.contender.policy
         if not takes_cost(type(policy)):
             return f"Policy {name} uses no cost model."
         if self._result is not None:
@@ -143,83 +149,59 @@ class Batcher:
         """Fetch the model and warm the workers, if that is not done yet."""
         self._started()
 
-    async def embed(
-        self,
-        texts: Iterable[str],
-        *,
-        class_name: str | None = None,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        deadline_ms: float | None = None,
-        truncate: bool | None = None,
-        truncation_side: Side | None = None,
-        max_length: int | None = None,
-        normalize: bool | None = None,
-        on_lengths: OnLengths | None = None,
-    ) -> Floats:
+    async def embed(self, texts: Iterable[str], **options: Unpack[CallOptions]) -> Floats:
         """A float32 row for each text, in order. Cancelling the await cancels the texts.
 
-        Raises `BadInput` or `NotServed`. `on_lengths` is told each text's tokens, before they
-        are offered to the queue.
+        The keywords are `class_name`, `deadline_ms`, `prompt_name`, `dimensions`, `normalize`,
+        `truncate`, `truncation_side`, `max_length`, and `on_lengths`, which is told each text's
+        tokens before they are offered to the queue. Raises `BadInput` or `NotServed`.
         """
-        options = CallOptions(
-            class_name,
-            prompt_name,
-            dimensions,
-            deadline_ms,
-            truncate,
-            truncation_side,
-            max_length,
-            normalize,
-        )
-        intake = self._intake or await asyncio.to_thread(self._started)
-        return await intake.embed(texts, options, on_lengths)
+        live = self._live or await asyncio.to_thread(self._started)
+        call = self._checked_call(live, texts, options)
+        characters = sum(len(text) + 8 for text in call.texts if isinstance(text, str))
+        with self._counting_losses(live, call):
+            if characters <= INLINE_CHARACTERS:
+                call.tokenise()
+            else:
+                await self._tokenise_aside(live, call, characters)
+        answer: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        live.submit(call, partial(_tell_loop, answer))
+        try:
+            return call.result(await answer, self._size)
+        except asyncio.CancelledError:
+            live.withdraw(call)
+            raise
 
-    def embed_blocking(
-        self,
-        texts: Iterable[str],
-        *,
-        class_name: str | None = None,
-        prompt_name: str | None = None,
-        dimensions: int | None = None,
-        deadline_ms: float | None = None,
-        truncate: bool | None = None,
-        truncation_side: Side | None = None,
-        max_length: int | None = None,
-        normalize: bool | None = None,
-        on_lengths: OnLengths | None = None,
-    ) -> Floats:
+    def embed_blocking(self, texts: Iterable[str], **options: Unpack[CallOptions]) -> Floats:
         """`embed`, for callers that have a thread of their own."""
-        options = CallOptions(
-            class_name,
-            prompt_name,
-            dimensions,
-            deadline_ms,
-            truncate,
-            truncation_side,
-            max_length,
-            normalize,
-        )
-        return (self._intake or self._started()).embed_blocking(texts, options, on_lengths)
+        live, answer = self._live or self._started(), SimpleQueue[Ending]()
+        with self._counting_losses(live, call := self._checked_call(live, texts, options)):
+            call.tokenise()
+        live.submit(call, answer.put)
+        try:
+            ending = answer.get()
+        except BaseException:  # Interrupted, as by Ctrl-C.
+            live.withdraw(call)
+            raise
+        return call.result(ending, self._size)
 
     def stats(self) -> Stats:
-        return (self._intake or self._started()).live.stats()
+        return (self._live or self._started()).stats()
 
     async def wait_closed(self) -> None:
         """Returns once it is closed. If it broke down, this raises the cause."""
-        intake = self._intake or await asyncio.to_thread(self._started)
-        await asyncio.wrap_future(intake.live.stopped)
+        live = self._live or await asyncio.to_thread(self._started)
+        await asyncio.wrap_future(live.stopped)
 
     def close(self, drain_ms: float | None = None) -> None:
         """Refuse new calls, give the open ones `drain_ms` to end, and stop the workers."""
-        drain_ms = self._conditions.drain_ms if drain_ms is None else drain_ms
-        check_ms("drain_ms", drain_ms)
+        calls.check_values({"drain_ms": drain_ms}, {"drain_ms": calls.DURATION})
         with self._starting:
             self._closed = True
-        if (intake := self._intake) is not None and not intake.forked:
-            intake.live.drain(drain_ms)
-            wait([intake.live.stopped])
-            intake.close()
+        if self._live is not None and os.getpid() == self._pid:
+            self._live.drain(self.conditions.drain_ms if drain_ms is None else drain_ms)
+            wait([self._live.stopped])
+            self._tokenising.shutdown(wait=False)
 
     async def aclose(self, drain_ms: float | None = None) -> None:
         await asyncio.to_thread(self.close, drain_ms)
@@ -232,45 +214,122 @@ class Batcher:
         self.close()
 
     async def __aenter__(self) -> Self:
-        await asyncio.to_thread(self.start)
-        return self
+        return await asyncio.to_thread(self.__enter__)
 
     async def __aexit__(self, *_error: object) -> None:
         await self.aclose()
 
-    def _usual_limits(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Return the queue's limits for where none are given. A program's own queue has none."""
-        return {}
-
-    def _started(self) -> Intake:
+    def _started(self) -> Live:
         with self._starting:
-            if self._intake is None:
+            if self._live is None:
                 if self._closed:
-                    raise NotServed(CLOSED)
-                self._intake = Intake(self._contender, self._conditions, self._prompt_name)
+                    raise NotServed(calls.CLOSED)
+                own, conditions = self.contender, self.conditions
+                setup = worker_setup(own, conditions)
+                check_room([(setup, conditions.workers)])
+                pool = partial(ProcessWorkers, setup, conditions.workers, setup.timeout_ms)
+                live = Live(own, conditions, pool, own.layers if setup.in_layers else 0)
+                weakref.finalize(self, live.drain, 0)
+                manifest, size = own.model.manifest, live.dimensions or 0
+                cut = manifest.truncate_dim if own.engine.applies_manifest else None
+                self._size, self._pid = min(size, cut or size), os.getpid()
+                self._rules = calls.option_rules(manifest, self._size)
+                self._most_texts, self._live = own.largest_call, live
                 _LOG.info("%s", self.cost_model)
-                weakref.finalize(self, self._intake.live.drain, 0)
-            return self._intake
+            return self._live
+
+    def _checked_call(self, live: Live, texts: Iterable[str], options: CallOptions) -> LiveCall:
+        if isinstance(texts, str | bytes):
+            raise TypeError("texts is one string. Give a list of them: embed([text]).")
+        for keyword in options.keys() - self._rules.keys():
+            raise TypeError(f"the keyword {keyword} is unknown. {suggest(keyword, self._rules)}")
+        if os.getpid() != self._pid:
+            raise NotServed(
+                calls.BROKEN, "the batcher started before a fork. Make one in each process."
+            )
+        live.check_open()
+        listed = list(texts)
+        if (most := self._most_texts) is not None and len(listed) > most:
+            live.count(Outcome.REJECTED, len(listed))
+            cause = f"the call has {len(listed):,} texts, and the policy takes at most {most:,}"
+            raise BadInput(f"{cause}. Send fewer at a time.", TOO_MANY_INPUTS)
+        calls.check_values(options, self._rules)
+        self._check_class(options.get("class_name"))
+        if options.get("prompt_name") is None:
+            options["prompt_name"] = self._prompt_name
+        try:
+            if listed or options["prompt_name"] is not None:  # A health check has no texts.
+                self.contender.engine.check_prompt(options["prompt_name"])
+        except InputError as error:
+            raise BadInput(str(error)) from None
+        if (allowed_ms := options.get("deadline_ms")) is None:
+            allowed_ms = self.conditions.deadline_ms
+        deadline_ns = None if allowed_ms is None else live.now_ns() + round(allowed_ms * NS_PER_MS)
+        return LiveCall(listed, options, self.contender.engine, deadline_ns)
+
+    def _check_class(self, name: str | None) -> None:
+        """Refuse a likely misspelling of a class that has a limit: it would be served last."""
+        limited = self.limits.classes if self.limits else {}
+        is_new = name and limited and name not in limited and name not in self._known_classes
+        if is_new and (meant := calls.nearest(name, tuple(limited), 0.75)):
+            remedy = f"Did you mean {meant}? If not, give it a limit of its own in --slo."
+            raise BadInput(f"class {name!r} has no limit. {remedy}")
+
+    @staticmethod
+    @contextmanager
+    def _counting_losses(live: Live, call: LiveCall) -> Iterator[None]:
+        """Give their outcome to texts that end within the block, before they reach the queue."""
+        try:
+            yield
+        except (BadInput, NotServed) as error:
+            outcome = Outcome.EXPIRED if error.reason == calls.EXPIRED else Outcome.REJECTED
+            live.count(outcome, len(call.texts))
+            raise
+        except asyncio.CancelledError:
+            live.count(Outcome.CANCELLED, len(call.texts))
+            raise
+
+    async def _tokenise_aside(self, live: Live, call: LiveCall, characters: int) -> None:
+        if self.conditions.max_queue and sum(self._backlog.copy().values()) > BACKLOG_CHARACTERS:
+            raise NotServed(QUEUE_FULL)
+        try:
+            work = self._tokenising.submit(call.tokenise)
+        except RuntimeError:  # It was shut down a moment ago.
+            raise NotServed(calls.CLOSED) from None
+        self._backlog[call] = characters
+        left_s = None if call.deadline_ns is None else (call.deadline_ns - live.now_ns()) / NS_PER_S
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(work), left_s)
+        except TimeoutError:
+            raise NotServed(calls.EXPIRED) from None
+        finally:
+            del self._backlog[call]
 
 
 class Replica(Batcher):
-    """A batcher as `serve` runs it: the server must know what it serves."""
+    """A batcher as `serve` runs it: its queue has limits, and its waits are measured."""
 
-    @property
-    def contender(self) -> Contender:
-        return self._contender
-
-    @property
-    def conditions(self) -> Conditions:
-        return self._conditions
-
-    @property
-    def limits(self) -> Limits | None:
-        """Those of --slo, or of the result that it serves."""
-        return self._limits
-
-    def _usual_limits(self, given: dict[str, Any]) -> dict[str, Any]:
-        return {} if "max_queue" in given else {"max_queue": QUEUE, "max_bulk_queue": BULK_QUEUE}
+    _USUAL_LIMITS: ClassVar = {"max_queue": QUEUE, "max_bulk_queue": BULK_QUEUE}
 
     def watch_queue(self, on_age_s: Callable[[float], object]) -> None:
-        self._started().live.on_queue_age = on_age_s
+        self._started().on_queue_age = on_age_s
+
+
+def _default_policy(engine: Engine[Any], limits: Limits | None) -> str:
+    """Choose `deadline` or else `continuous`, in whole batches for a model that cannot pack."""
+    manifest, name = engine.model.manifest, "deadline" if limits else "continuous"
+    if engine.name != DEFAULT_ENGINE or manifest.counts_words or not engine.model.why_not_packed:
+        return name
+    # A stock int8 graph's vectors depend on their batch.
+    return f"{name}:pack=false" + (",max_batch=1" if manifest.dtype == "int8" else "")
+
+
+def _tell_loop(answer: asyncio.Future[Ending], ending: Ending) -> None:
+    """Answer from any thread. The two futures and locks of `asyncio.wrap_future` cost far more."""
+    with suppress(RuntimeError):  # The caller's loop has closed.
+        answer.get_loop().call_soon_threadsafe(_resolve, answer, ending)
+
+
+def _resolve(answer: asyncio.Future[Ending], ending: Ending) -> None:
+    if not answer.done():
+        answer.set_result(ending)

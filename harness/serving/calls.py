@@ -1,10 +1,18 @@
-"""A live caller's texts on their way through the scheduler, and the ways in which that can fail."""
+"""One live call: its keywords, its texts on their way to vectors, and the ways it can fail."""
 
-from collections.abc import Callable, Sequence
+import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any, Literal, TypedDict
 
+import numpy as np
+from msgspec.structs import replace
+
+from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
-from harness.model.tokenizer import Tokenizer, Tokens
+from harness.model.pooling import Floats, scale_and_cut, shorten, unit_length
 from harness.scheduling.request import (
     OVERLONG,
     QUEUE_FULL,
@@ -35,12 +43,11 @@ _CAUSES = {
 class BadInput(InputError):
     """The call can never be served as it is. `index` is the place of the text at fault, if any."""
 
-    def __init__(self, message: str, reason: str, index: int | None = None) -> None:
-        super().__init__(message, reason, index)  # All of them, so that it can be pickled.
-        self.reason, self.index = reason, index
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+    def __init__(
+        self, message: str, reason: str = INVALID, index: int | None = None, key: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.reason, self.index, self.key = reason, index, key
 
 
 class NotServed(HarnessError):
@@ -60,6 +67,75 @@ class NotServed(HarnessError):
         return str(self.args[1] or _CAUSES[self.reason])
 
 
+class CallOptions(TypedDict, total=False):
+    """The keywords of `Batcher.embed`. None leaves a choice to the batcher and its manifest."""
+
+    class_name: str | None
+    prompt_name: str | None
+    dimensions: int | None
+    deadline_ms: float | None
+    truncate: bool | None
+    truncation_side: Literal["left", "right"] | None
+    max_length: int | None
+    normalize: bool | None
+    on_lengths: Callable[[list[int]], object] | None
+
+
+Rule = tuple[Callable[[Any], object], str]
+"""A test of a value, and what to give instead of one that fails it."""
+SWITCH: Rule = (lambda value: isinstance(value, bool), "true or false")
+STRING: Rule = (lambda value: isinstance(value, str), "a string")
+SIDE: Rule = (lambda value: value in ("left", "right"), "left or right")
+DURATION: Rule = (
+    lambda ms: isinstance(ms, int | float) and 0 <= ms <= 1e12,
+    "a finite number of milliseconds, 0 or more",
+)
+
+
+def _is_name(name: object) -> bool:
+    """A class goes into metrics and recordings, so it must be a name and not a text."""
+    is_plain = isinstance(name, str) and name.isprintable() and name == name.strip()
+    return is_plain and 0 < len(str(name)) <= 64
+
+
+CLASS: Rule = (_is_name, "a name of 1 to 64 printable characters, with no space at either end")
+
+
+def check_values(given: Mapping[str, Any], rules: Mapping[str, Rule]) -> None:
+    """Refuse the first value that breaks its key's rule. None is the same as leaving a key out."""
+    for key, value in given.items():
+        if value is not None and key in rules and not rules[key][0](value):
+            raise BadInput(f"{key} is {reprlib.repr(value)}. Give {rules[key][1]}.", key=key)
+
+
+def option_rules(manifest: Manifest, size: int) -> dict[str, Rule]:
+    """Return a rule for each of `CallOptions`, under a model with vectors of this size."""
+
+    def up_to(most: int, cause: str) -> Rule:
+        remedy = f"a whole number from 1 to {most:,}: {manifest.name} {cause}"
+        return lambda number: type(number) is int and 0 < number <= most, remedy
+
+    return {
+        "class_name": CLASS,
+        "prompt_name": STRING,
+        "dimensions": up_to(size, "has no more"),
+        "deadline_ms": DURATION,
+        "truncate": SWITCH,
+        "truncation_side": SIDE,
+        "max_length": up_to(manifest.max_length, f"takes at most {manifest.max_length:,} tokens"),
+        "normalize": SWITCH,
+        "on_lengths": (callable, "a function"),
+    }
+
+
+@lru_cache(256)
+def nearest(word: str, known: tuple[str, ...], likeness: float) -> str | None:
+    """Find the known word that this one is, or nearly spells, in any case."""
+    folded = {each.casefold(): each for each in known}
+    found = get_close_matches(word.casefold(), folded, n=1, cutoff=likeness)
+    return folded[found[0]] if found else None
+
+
 Ending = list[bytes] | NotServed
 
 
@@ -67,60 +143,66 @@ Ending = list[bytes] | NotServed
 class LiveCall:
     """Each text is one request. The caller gets a vector for every one of them, or one error."""
 
-    rows: list[bytes]
-    """As the engine takes them."""
-    lengths: list[int]
-    characters: list[int]
+    texts: list[str]
+    options: CallOptions
+    engine: Engine[Any]
     deadline_ns: int | None
-    class_name: str | None = None
+    lengths: list[int] = field(default_factory=list)
+    rows: list[bytes] = field(default_factory=list)
+    """As the engine takes them."""
     answer: Callable[[Ending], object] = lambda _ending: None
     """Called from any thread. If the policy is stuck it may be called again: the first counts."""
     request_ids: list[str] = field(default_factory=list)
     vectors: dict[int, bytes] = field(default_factory=dict)
-    failure: str | None = None
-    failed_place: int = 0
-    excess: int = 0
-    """If the queue was full: by how many texts."""
+    failure: NotServed | None = None
+    manifest: Manifest = field(init=False)
+    """The model's, with the call's own truncation and normalising."""
 
-    def succeed(self) -> None:
-        self.answer([self.vectors[place] for place in range(len(self.rows))])
+    def __post_init__(self) -> None:
+        manifest, asked = self.engine.model.manifest, self.options.get
+        wishes = {key: asked(key) for key in ("truncation_side", "max_length", "normalize")}
+        if (truncate := asked("truncate")) is not None:
+            wishes["overlong"] = "truncate" if truncate else "reject"
+        changes = {k: v for k, v in wishes.items() if v not in (None, getattr(manifest, k))}
+        self.manifest = replace(manifest, **changes) if changes else manifest
 
+    def tokenise(self) -> None:
+        """Fill in the rows and their lengths. Raises BadInput for the first bad text."""
+        manifest, tokenizer = self.manifest, self.engine.model.tokenizer
+        limit, prompt_name = self.options.get("max_length"), self.options.get("prompt_name")
+        if limit and limit < (least := tokenizer.count("", prompt_name)):
+            cause = f"the special tokens and prompt alone take {least}"
+            raise BadInput(f"the length limit is {limit}, and {cause}. Raise it.")
+        if manifest is not self.engine.model.manifest:
+            tokenizer = tokenizer.under(manifest)
+        parts = [tokenizer.enough_of(text) for text in self.texts]
+        tokens = tokenizer.encode(parts, prompt_name)
+        for index, each in enumerate(tokens):
+            if each.refusal == OVERLONG:
+                is_whole = parts[index] is self.texts[index]
+                size = each.size if is_whole else f"over {each.length:,} tokens"
+                problem = (
+                    f"is too long (overlong): it has {size}, and {manifest.name} takes at most "
+                    f"{manifest.max_length:,}. Split it, or set truncate to true in the call."
+                )
+                raise BadInput(f"input {index} {problem}", OVERLONG, index)
+            if each.refusal is not None:
+                cause = "it is no string, holds a lone surrogate, or has no tokens"
+                problem = f"is not text: {cause}. Give valid Unicode."
+                raise BadInput(f"input {index} {problem}", each.refusal, index)
+        self.lengths = [each.length for each in tokens]
+        self.rows = list(map(self.engine.row, tokens))
 
-_LONGEST_CLASS = 64
-
-
-def check_class(name: object) -> None:
-    """A class goes into metrics and recordings, so it must be a name and not a text."""
-    is_name = isinstance(name, str) and name.isprintable() and name == name.strip()
-    if name is not None and not (is_name and 0 < len(str(name)) <= _LONGEST_CLASS):
-        raise BadInput(
-            f"the class is not a name. Give 1 to {_LONGEST_CLASS} printable characters, with no "
-            "space at either end.",
-            INVALID,
-        )
-
-
-def tokenise(
-    tokenizer: Tokenizer, manifest: Manifest, texts: Sequence[str], prompt_name: str | None = None
-) -> list[Tokens]:
-    """Raises BadInput for the first text that the manifest refuses."""
-    parts = [tokenizer.enough_of(text) for text in texts]
-    tokens = tokenizer.encode(parts, prompt_name)
-    for index, each in enumerate(tokens):
-        if each.refusal == OVERLONG:
-            size = each.size if parts[index] is texts[index] else f"over {each.length:,} tokens"
-            raise BadInput(
-                f"input {index} is too long (overlong): it has {size}, and "
-                f"{manifest.name} takes at most {manifest.max_length:,}. Split it, or set "
-                "truncate to true in the call.",
-                OVERLONG,
-                index,
-            )
-        if each.refusal is not None:
-            raise BadInput(
-                f"input {index} is not text: it is no string, holds a lone surrogate, or has no "
-                "tokens. Give valid Unicode.",
-                each.refusal,
-                index,
-            )
-    return tokens
+    def result(self, ending: Ending, size: int) -> Floats:
+        """Take the pooler's last steps, which the workers left out, and cut to `dimensions`."""
+        if isinstance(ending, NotServed):
+            raise ending
+        shape = len(ending), len(ending[0]) // 4 if ending else size
+        vectors: Floats = np.ndarray(shape, np.float32, bytearray().join(ending))
+        if b"\0" in np.isfinite(vectors).tobytes():  # With cold caches, `all` costs far more.
+            raise NotServed(NOT_FINITE)
+        if self.engine.applies_manifest:
+            vectors = scale_and_cut(vectors, self.manifest)
+        elif self.options.get("normalize"):
+            vectors = unit_length(vectors)
+        return shorten(vectors, self.options.get("dimensions"), self.manifest)

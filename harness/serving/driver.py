@@ -6,16 +6,17 @@ Invariants:
 """
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import psutil
 
 from harness.measuring.trials.contender import Contender
+from harness.measuring.workers.messages import Shape, WorkerSetup
 from harness.measuring.workers.pool import ProcessWorkers, RowOf
-from harness.scheduling.batch import Job
+from harness.scheduling.batch import Job, Layout
 from harness.scheduling.cost import PositionCost
 from harness.scheduling.loop import Done, Loop
 from harness.scheduling.request import (
@@ -29,24 +30,26 @@ from harness.scheduling.request import (
 )
 from harness.scheduling.scheduler import Scheduler
 from harness.scheduling.trial import Conditions
-from harness.serving.calls import BROKEN, CLOSED, EXPIRED, LiveCall, NotServed
+from harness.serving.calls import BROKEN, CLOSED, EXPIRED, Ending, LiveCall, NotServed
 from harness.system.errors import HarnessError, MachineError, describe_exception
 
 _FAILURES = {Outcome.EXPIRED: EXPIRED, Outcome.UNFINISHED: CLOSED, Outcome.CANCELLED: CLOSED}
+_REHEARSED_LENGTHS = (16, 256, 8, 64, 32, 128)
+_BURST = 18
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stats:
     """Totals since the start, and the state of the queue now. A request is one text."""
 
-    outcomes: dict[str, int]
-    batches: int
-    used_positions: int
-    occupied_positions: int
-    busy_ms: float
-    restarts: int
-    queue_depth: int
-    oldest_waiting_ms: float
+    outcomes: dict[str, int] = field(default_factory=lambda: {each.value: 0 for each in Outcome})
+    batches: int = 0
+    used_positions: int = 0
+    occupied_positions: int = 0
+    busy_ms: float = 0.0
+    restarts: int = 0
+    queue_depth: int = 0
+    oldest_waiting_ms: float = 0.0
     pauses: int = 0
     ready_workers: int = 0
     """Those that have loaded the model, and whose process is neither dead nor stopped."""
@@ -54,6 +57,37 @@ class Stats:
     @property
     def padding_share(self) -> float:
         return 1 - self.used_positions / self.occupied_positions if self.batches else 0.0
+
+
+def worker_setup(own: Contender, conditions: Conditions) -> WorkerSetup:
+    """Rehearse the policy, which shows its layouts and most of its mistakes before any call."""
+    model, manifest = own.model, own.model.manifest
+    samples = model.tokenizer.encode(["", "Is it warm?", "Warm up the encoder. " * 20])
+    lengths = [min(length, manifest.max_length) for length in _REHEARSED_LENGTHS] * 4
+    requests = [
+        # A burst, and then lone requests.
+        Request(str(i), n, max(0, i - _BURST) * NS_PER_S, length_band(n), characters=5 * n, index=i)
+        for i, n in enumerate(lengths)
+    ]
+    trial = replace(own, source=own.policy).rehearse(own.timetable(requests), Conditions())
+    packs = {batch.layout == "packed" for batch in trial.batches or ()}
+    # A layout() of the user's own may choose otherwise under traffic that no rehearsal foresees.
+    if not own.policy.layout.__module__.startswith("harness.") and not model.always_packed:
+        packs |= {False, not own.engine.why_not_packed}
+    rows = [own.engine.row(sample) for sample in samples if not sample.refusal][-2:]
+    warmups: list[Shape] = []
+    for packed in sorted(packs, reverse=True):
+        own.engine.prepare(layout := Layout.packed() if packed else Layout.own())
+        warmups.append(([], layout))
+        warmups += [(rows, layout)] * max(manifest.warmups, 1)  # It shows the size.
+    return WorkerSetup(
+        own.engine,
+        warmups,
+        in_layers=True in packs and bool(own.layers),
+        unscaled=True,
+        on_thread=bool(own.engine.origin and own.engine.origin.is_object),
+        timeout_ms=conditions.batch_timeout_ms,
+    )
 
 
 class Live:
@@ -76,14 +110,12 @@ class Live:
         self._unanswered: set[LiveCall] = set()
         self._arrivals: deque[LiveCall] = deque()
         self._withdrawals: deque[LiveCall] = deque()
-        self._outcomes = Counter(dict.fromkeys(Outcome, 0))
+        self._totals = Stats()
         self._breakdown: HarnessError | None = None
         # Written by the driver's thread alone.
         self._places: dict[str, tuple[LiveCall, int]] = {}
         self._answerable: list[LiveCall] = []
-        self._failed: list[LiveCall] = []
-        self._offered = self._batches = self._used = self._occupied = self._busy_ns = 0
-        self._pauses = self._open_tokens = self._done_tokens = 0
+        self._offered = self._open_tokens = self._done_tokens = 0
         self._worker_count = conditions.workers
         self._draining = False
         self._queue: tuple[int, int | None] = (0, None)
@@ -108,7 +140,14 @@ class Live:
             raise
         threading.Thread(target=self._drive, name="batcher", daemon=True).start()
 
-    def submit(self, call: LiveCall) -> None:
+    def submit(self, call: LiveCall, answer: Callable[[Ending], object]) -> None:
+        """Offer a tokenised call to the queue."""
+        if on_lengths := call.options.get("on_lengths"):
+            on_lengths(list(call.lengths))
+        if not call.rows:
+            answer([])
+            return
+        call.answer = answer
         with self._lock:
             self.check_open()
             self._unanswered.add(call)
@@ -126,7 +165,7 @@ class Live:
 
     def count(self, outcome: Outcome, requests: int = 1) -> None:
         with self._lock:
-            self._outcomes[outcome] += requests
+            self._totals.outcomes[outcome] += requests
 
     def drain(self, drain_ms: float) -> None:
         """Take no more calls, and stop once none is open or the time is up. It does not wait."""
@@ -138,15 +177,11 @@ class Live:
 
     def stats(self) -> Stats:
         depth, oldest_ns = self._queue
-        return Stats(
-            outcomes={outcome.value: self._outcomes[outcome] for outcome in Outcome},
-            batches=self._batches,
-            used_positions=self._used,
-            occupied_positions=self._occupied,
-            busy_ms=self._busy_ns / NS_PER_MS,
+        return replace(
+            self._totals,
+            outcomes=dict(self._totals.outcomes),
             restarts=self._workers.restarts,
             queue_depth=depth,
-            pauses=self._pauses,
             ready_workers=0 if self.stopped.done() else sum(map(_can_run, self._workers.warm_pids)),
             oldest_waiting_ms=0.0 if oldest_ns is None else (self.now_ns() - oldest_ns) / NS_PER_MS,
         )
@@ -160,28 +195,26 @@ class Live:
         for _ in range(len(self._arrivals)):
             call = self._arrivals.popleft()
             scheduler.arrive(requests := self._requests(call, now_ns), now_ns)
-            if call.failure == QUEUE_FULL:
-                call.excess = scheduler.excess(requests)
-        # A failed call's other texts are of no use now.
-        given_up, self._failed = self._failed, []
-        for call in given_up + [self._withdrawals.popleft() for _ in range(withdrawals)]:
-            for request_id in call.request_ids:
+            if call.failure and call.failure.reason == QUEUE_FULL:
+                call.failure.retry_after_s = self._drain_s(scheduler.excess(requests))
+        for _ in range(withdrawals):
+            for request_id in self._withdrawals.popleft().request_ids:
                 scheduler.cancel(request_id, now_ns)
 
     def started(self, job: Job, now_ns: int) -> None:
         if job.layers_done:
-            self._pauses += 1
+            self._totals.pauses += 1
             return
         if self.on_queue_age is not None and not job.is_rerun:
             for request in job.requests:
                 self.on_queue_age((now_ns - request.arrival_ns) / NS_PER_S)
         lengths = job.lengths
-        self._occupied += job.layout.occupied_positions(lengths)
-        self._used += sum(lengths)
-        self._batches += 1
+        self._totals.occupied_positions += job.layout.occupied_positions(lengths)
+        self._totals.used_positions += sum(lengths)
+        self._totals.batches += 1
 
     def finished(self, done: Done, now_ns: int) -> None:
-        self._busy_ns += done.busy_ns
+        self._totals.busy_ms += done.busy_ns / NS_PER_MS
         self._done_tokens += sum(done.job.lengths) if done.vectors else 0
         for request, vector in zip(done.job.requests, done.vectors, strict=False):
             if request.id in self._places:
@@ -194,32 +227,25 @@ class Live:
         call, place = self._places.pop(request.id)
         self._open_tokens -= request.length
         self.count(outcome)
-        if outcome is not Outcome.COMPLETED and call.failure is None:
-            call.failure, call.failed_place = _FAILURES.get(outcome, reason), place
-            self._answerable.append(call)
-            if outcome is Outcome.FAILED:
-                self._failed.append(call)
+        if outcome is Outcome.COMPLETED or call.failure:
+            return
+        reason = _FAILURES.get(outcome, str(reason))
+        call.failure = NotServed(reason, self._workers.faults.get(reason))
+        if reason == WORKER_RAISED:
+            call.failure = NotServed(reason, f"input {place} fails by itself: {call.failure}")
+            call.failure.index = place
+        self._answerable.append(call)
+        if outcome is Outcome.FAILED:  # Its other texts are of no use now.
+            self._withdrawals.append(call)
 
     def settle(self, scheduler: Scheduler, ended: Sequence[Done]) -> bool:
         self._queue = scheduler.queue_depth, scheduler.oldest_arrival_ns()
         for call in self._answerable:
-            if call.failure:
-                call.answer(self._error(call, call.failure))
-            else:
-                call.succeed()
+            call.answer(call.failure or [call.vectors[place] for place in range(len(call.rows))])
         with self._lock:
             self._unanswered.difference_update(self._answerable)
         self._answerable.clear()
         return self._breakdown is None and bool(self._places or not self._draining)
-
-    def _error(self, call: LiveCall, reason: str) -> NotServed:
-        error = NotServed(reason, self._workers.faults.get(reason))
-        if reason == QUEUE_FULL:
-            error.retry_after_s = self._drain_s(call.excess)
-        elif reason == WORKER_RAISED:
-            error = NotServed(reason, f"input {call.failed_place} fails by itself: {error}")
-            error.index = call.failed_place
-        return error
 
     def _drive(self) -> None:
         try:
@@ -233,32 +259,23 @@ class Live:
 
     def _requests(self, call: LiveCall, now_ns: int) -> list[Request]:
         requests, name = [], str(self._offered)
-        for place, (length, characters) in enumerate(
-            zip(call.lengths, call.characters, strict=True)
-        ):
-            index = self._offered + place
+        for place, length in enumerate(call.lengths):
+            index, characters = self._offered + place, len(call.texts[place])
+            class_name = call.options.get("class_name") or length_band(length)
             request = Request(
-                str(index),
-                length,
-                now_ns,
-                call.class_name or length_band(length),
-                call.deadline_ns,
-                characters,
-                index,
-                name,
+                str(index), length, now_ns, class_name, call.deadline_ns, characters, index, name
             )
             self._places[request.id] = call, place
             call.request_ids.append(request.id)
             requests.append(request)
-            self._open_tokens += length
+        self._open_tokens += sum(call.lengths)
         self._offered += len(requests)
         return requests
 
     def _drain_s(self, texts: int) -> float:
         """How long so many of the open texts will take, at the speed so far."""
-        token_ns = (
-            self._busy_ns / self._done_tokens if self._done_tokens else PositionCost.position_ns
-        )
+        busy_ns = self._totals.busy_ms * NS_PER_MS
+        token_ns = busy_ns / self._done_tokens if self._done_tokens else PositionCost.position_ns
         tokens = texts * self._open_tokens / max(len(self._places), 1)
         return tokens * token_ns / self._worker_count / NS_PER_S
 
@@ -273,7 +290,7 @@ class Live:
             self._breakdown = breakdown
             stranded, self._unanswered = self._unanswered, set()
             lost = len(self._places) + sum(len(call.rows) for call in self._arrivals)
-            self._outcomes[Outcome.FAILED if breakdown else Outcome.UNFINISHED] += lost
+            self.count(Outcome.FAILED if breakdown else Outcome.UNFINISHED, lost)
             self._queue = 0, None
         for call in stranded:
             call.answer(self._why_stopped())

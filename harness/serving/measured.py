@@ -2,11 +2,9 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -35,7 +33,6 @@ from harness.scheduling.specs import (
     split_spec,
     with_settings,
 )
-from harness.scheduling.trial import Conditions
 from harness.system.cpus import available_cpus
 from harness.system.engine_names import EngineSpec
 from harness.system.errors import HarnessError, InputError
@@ -45,24 +42,25 @@ _RUN_SETTINGS = ("inter_op_threads", "spinning", "warmups")
 """They change the speed, and not the digest."""
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(NamedTuple):
+    result: Result
     spec: str
-    policy: Policy
-    """With the settings, cost model and limits that it had then."""
-    manifest: Manifest
-    engine: EngineSpec
-    conditions: Conditions
-    limits: Limits | None
-    warnings: list[str]
-    changeable: list[str]
-    """The limits that nobody asked for, as `tune` chose them."""
+    keywords: dict[str, Any]
+    """For `Batcher`. The policy has the settings, cost model and limits that it had then."""
+    doubts: list[str]
+    """Each completes a sentence that starts with the result's path."""
 
 
 def measured(
-    path: Path, manifest: str | Path | None = None, engine: EngineSpec | None = None
+    path: Path,
+    manifest: str | Path | None = None,
+    engine: EngineSpec | None = None,
+    **added: float | None,
 ) -> Measured:
-    """`manifest` says where the result's manifest is now, and `engine` takes its engine's place."""
+    """Find what a result says to serve, with those limits of `added` that it left open.
+
+    `manifest` says where the result's manifest is now, and `engine` takes its engine's place.
+    """
     result = read_result(path)
     if any(trial.batches is None for trial in result.trials):
         raise InputError(f"{path} measured servers behind URLs. Give a result of policies.")
@@ -79,9 +77,8 @@ def measured(
         )
     info, then = result.plan.policies[number], result.provenance_of(number)
     conditions = result.plan.conditions_of(number)
-    pinned = _manifest(
-        path, then, manifest, split_contender(info.spec)[1].manifest or _typed(result)
-    )
+    typed = complete(result.kind, given_in(result)).first_manifest
+    pinned = _manifest(path, then, manifest, split_contender(info.spec)[1].manifest or str(typed))
     if engine is None and info.engine.endswith("()"):
         raise InputError(
             f"{path} was measured on an object, {info.engine}. Say which engine to serve, "
@@ -89,34 +86,23 @@ def measured(
         )
     engine = info.engine if engine is None else OPTIONS["engine"].accept([engine], "engine")[0]
     opened = open_engine(Model(pinned), conditions.threads, engine)
-    if is_changed_file(opened, engine, then):
+    if _is_changed_file(opened, engine, then):
         raise InputError(
             f"{path}: engine {then.engine}, or a file that it imports, has changed since it was "
             "measured. Restore it, or measure again."
         )
-    doubts = engine_doubts(opened, then, conditions)
-    return Measured(
-        info.spec,
-        _policy(path, info, then, result.plan.limits),
-        pinned,
-        engine,
-        conditions,
-        result.plan.limits,
-        [*_warnings(path, result, today, conditions), *(f"{path} {each}" for each in doubts)],
-        getattr(result.parts.get("tuning"), "chosen_bounds", []),
-    )
-
-
-def admission(path: Path, found: Measured, added: dict[str, Any]) -> dict[str, Any]:
-    """The result's limits, and those of `added` that it left open."""
-    for name, value in added.items():
-        then = getattr(found.conditions, name)
-        if value is not None and then not in (None, value) and name not in found.changeable:
+    keywords: dict[str, Any] = {"policy": _policy(path, info, then, result.plan.limits)}
+    keywords |= {"manifest": pinned, "engine": engine}
+    for name in ("workers", "threads", "batch_timeout_ms", *added):
+        had, wanted = getattr(conditions, name), added.get(name)
+        was_chosen = name in getattr(result.parts.get("tuning"), "chosen_bounds", [])  # By `tune`.
+        if wanted is not None and had not in (None, wanted) and not was_chosen:
             raise InputError(
-                f"{path} was measured with --{name.replace('_', '-')} {then:g}, not {value}. "
+                f"{path} was measured with {OPTIONS[name].flag} {had:g}, not {wanted}. "
                 "Leave it out, or measure again."
             )
-    return {name: value or getattr(found.conditions, name) for name, value in added.items()}
+        keywords[name] = wanted or had
+    return Measured(result, info.spec, keywords, [*_doubts(result, today, number, opened)])
 
 
 def _policy(path: Path, info: PolicyInfo, then: Provenance, limits: Limits | None) -> Policy:
@@ -127,12 +113,9 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance, limits: Limits | Non
     )
     # Loading a file runs it, so its digest comes first.
     is_file = file.suffix == ".py" and file.is_file()
-    try:
-        cost = msgspec.convert(then.cost_model, CostModel | None) or PositionCost()
-    except msgspec.ValidationError as error:
-        raise InputError(f"{path}: its cost model is damaged ({error}). Measure again.") from None
     if is_file and sha256_of(file) != info.source_sha256:
         raise changed
+    cost = _stored(path, "cost model", then.cost_model, CostModel | None) or PositionCost()
     spec = split_contender(info.spec)[0]
     if target in BUILT_IN:  # Its defaults may have changed since, or not have suited its engine.
         spec = with_settings(target, info.settings)
@@ -150,9 +133,11 @@ def _policy(path: Path, info: PolicyInfo, then: Provenance, limits: Limits | Non
     return policy
 
 
-def _typed(result: Result) -> str:
-    """The `--manifest` that counted."""
-    return str(complete(result.kind, given_in(result)).first_manifest)
+def _stored(path: Path, name: str, value: object, kind: Any) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: its {name} is damaged ({error}). Measure again.") from None
 
 
 def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str) -> Manifest:
@@ -160,10 +145,7 @@ def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str
     if given or typed in (*builtins("manifest"), "none") or Path(typed).is_file():
         manifest = load_manifest(given or typed)
     else:  # As on another machine. The result holds it whole, but for its local files' folders.
-        try:
-            manifest = msgspec.convert(stored, Manifest)
-        except msgspec.ValidationError as error:
-            raise InputError(f"{path}: its manifest is damaged ({error}). Measure again.") from None
+        manifest = _stored(path, "manifest", stored, Manifest)
         files = (manifest.model, manifest.tokenizer, manifest.config, *manifest.dense)
         if any(file and not file.repository for file in files):
             raise InputError(
@@ -182,26 +164,38 @@ def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str
     return manifest
 
 
-def _warnings(path: Path, result: Result, today: Verdict, conditions: Conditions) -> list[str]:
-    then, now = result.provenance, provenance(None)
-    wanted = conditions.workers * conditions.threads
-    stored = (result.verdict and result.verdict.policy) or "no policy"
-    is_new = stored != today.policy
-    doubts = {
-        f"was made on {then.cpu}, and this is {now.cpu}. Its figures may not hold here: "
-        "measure again on this machine.": then.cpu != now.cpu,
-        f"needs {wanted} CPUs, and {available_cpus():g} are available here. "
-        "Its figures will not hold.": wanted > available_cpus(),
-        "is predicted, not measured. Confirm it with `run`.": result.basis == "predicted",
-        "checked vectors, and compared no speeds.": result.kind == "verify",
-        f"is inconclusive. This serves {today.policy}, as its verdict says.": today.decision
-        == "inconclusive",
-        f"named {stored} when it was stored. Today's rule serves {today.policy}.": is_new,
-    }
-    return [f"{path} {doubt}" for doubt, holds in doubts.items() if holds]
+def _doubts(result: Result, today: Verdict, number: int, engine: Engine[Any]) -> Iterator[str]:
+    then, conditions = result.provenance_of(number), result.plan.conditions_of(number)
+    if then.cpu != (cpu := provenance(None).cpu):
+        yield f"was made on {then.cpu}, and this is {cpu}. Measure again on this machine."
+    if (wanted := conditions.workers * conditions.threads) > (cpus := available_cpus()):
+        yield f"needs {wanted} CPUs, and {cpus:g} are available here. Its figures will not hold."
+    if result.basis == "predicted":
+        yield "is predicted, not measured. Confirm it with `run`."
+    if result.kind == "verify":
+        yield "checked vectors, and compared no speeds."
+    if today.decision == "inconclusive":
+        yield f"is inconclusive. This serves {today.policy}, as its verdict says."
+    if (stored := (result.verdict and result.verdict.policy) or "no policy") != today.policy:
+        yield f"named {stored} when it was stored. Today's rule serves {today.policy}."
+    # A file may have moved, and its function may now be given as an object.
+    names = {re.split("[.:]", name.removesuffix("()"))[-1] for name in (engine.name, then.engine)}
+    if len(names) > 1 or engine.versions.get(SOURCE) != then.versions.get(SOURCE):
+        yield (
+            f"was measured on engine {then.engine}, and {engine.name} may not be the same: its "
+            "name or source differs. If it runs another model, or runs it otherwise, measure again."
+        )
+    for name, version in engine.versions.items():
+        if name not in (SOURCE, STATE) and then.versions.get(name, version) != version:
+            yield f"was made with {name} {then.versions[name]}, and this is {version}."
+    if engine.origin and engine.origin.is_object and conditions.workers > 1:
+        yield (
+            f"was measured with {conditions.workers} worker processes. Here as many threads share "
+            "one object, and call it at once. For processes, give it as FILE.py:NAME."
+        )
 
 
-def is_changed_file(engine: Engine[Any], spec: EngineSpec, then: Provenance) -> bool:
+def _is_changed_file(engine: Engine[Any], spec: EngineSpec, then: Provenance) -> bool:
     """Tell whether it comes from the file or module that was measured, and that has changed."""
     source, _, attribute = then.engine.rpartition(":")
     if not source or engine.versions.get(SOURCE) == then.versions.get(SOURCE):
@@ -211,41 +205,3 @@ def is_changed_file(engine: Engine[Any], spec: EngineSpec, then: Provenance) -> 
     module = Path(source).stem if source.endswith(".py") else source.rpartition(".")[2]
     code = getattr(inspect.unwrap(spec), "__code__", None)
     return code is not None and (Path(code.co_filename).stem, code.co_name) == (module, attribute)
-
-
-def engine_doubts(engine: Engine[Any], then: Provenance, conditions: Conditions) -> Iterator[str]:
-    """Each completes a sentence that starts with the result's path."""
-    now = engine.versions
-    same_source = now.get(SOURCE) == then.versions.get(SOURCE)
-    # A file may have moved, and its function may now be given as an object.
-    same_name = _last_word(engine.name) == _last_word(then.engine) if engine.origin else False
-    if engine.name != then.engine and not (same_name and same_source):
-        yield (
-            f"was measured on engine {then.engine}, and {engine.name} may not be the same. "
-            "If it runs another model, or runs it otherwise, measure again."
-        )
-    elif engine.origin and not same_source:
-        yield (
-            f"was measured on engine {then.engine}, whose source has changed since. "
-            "If its work has, measure again."
-        )
-    for name, version in now.items():
-        if name not in (SOURCE, STATE) and then.versions.get(name, version) != version:
-            yield f"was made with {name} {then.versions[name]}, and this is {version}."
-    if not (engine.origin and engine.origin.is_object):
-        return
-    if conditions.workers > 1:
-        yield (
-            f"was measured with {conditions.workers} worker processes. Here as many threads share "
-            "one object, and call it at once. For processes, give it as FILE.py:NAME."
-        )
-    # Only its owner may limit an object's threads. This is the library that most of them use.
-    if (torch := sys.modules.get("torch")) and torch.get_num_threads() != conditions.threads:
-        yield (
-            f"was measured with --threads {conditions.threads}, and PyTorch has "
-            f"{torch.get_num_threads()} here. Call torch.set_num_threads({conditions.threads})."
-        )
-
-
-def _last_word(name: str) -> str:
-    return re.split("[.:]", name.removesuffix("()"))[-1]

@@ -27,8 +27,7 @@ from harness.scheduling import watchdog
 from harness.scheduling.cost import PositionCost
 from harness.scheduling.loading import load_policy as live_policy
 from harness.scheduling.policies.packing import Adaptive
-from harness.serving import intake
-from harness.serving.calls import LiveCall, tokenise
+from harness.serving.calls import LiveCall
 from harness.system.processes import Child
 from tests.conftest import ROOT
 
@@ -87,7 +86,7 @@ def reason_of(call, *args, **options):
 
 
 def worker_pid(batcher):
-    [worker] = batcher._intake.live._workers._workers.values()
+    [worker] = batcher._live._workers._workers.values()
     return worker.child.pid
 
 
@@ -133,9 +132,9 @@ def test_each_text_gets_one_outcome_and_nothing_is_kept(adaptive, check, calls):
     total = sum(adaptive.stats().outcomes.values()) + sum(len(texts) for texts, _, _ in calls)
     for served in filter(None, asyncio.run(together())):
         check(*served)
-    until(lambda: not adaptive._intake.live._unanswered)
+    until(lambda: not adaptive._live._unanswered)
     assert sum(adaptive.stats().outcomes.values()) == total
-    assert not adaptive._intake.live._places
+    assert not adaptive._live._places
 
 
 def test_no_call_outlives_its_answer(adaptive):
@@ -143,7 +142,7 @@ def test_no_call_outlives_its_answer(adaptive):
         adaptive.embed_blocking(["a"], deadline_ms=10**6)
     gc.collect()
     assert sum(type(each) is LiveCall for each in gc.get_objects()) <= 1
-    assert not adaptive._intake.live._loop.scheduler._deadlines
+    assert not adaptive._live._loop.scheduler._deadlines
 
 
 @pytest.mark.parametrize(
@@ -171,19 +170,28 @@ def test_a_huge_text_is_judged_by_a_part_of_it_with_the_same_result(side):
     rejecting = replace(load_manifest("minilm"), truncation_side=side)
     truncating = replace(rejecting, overlong="truncate")
     huge, sparse = " ".join(f"valve{n}s" for n in range(5000)), "a" + " " * 50_000 + "b"
-    tokenizer = Tokenizer(truncating)
-    found, whole = tokenise(tokenizer, truncating, [huge, sparse]), tokenizer.encode([huge, sparse])
-    assert [each.ids.tolist() for each in found] == [each.ids.tolist() for each in whole]
+
+    def rows(manifest, *texts):
+        (call := LiveCall([*texts], {}, open_engine(Model(manifest), 1), None)).tokenise()
+        return call.rows
+
+    whole = Tokenizer(truncating).encode([huge, sparse])
+    assert rows(truncating, huge, sparse) == [each.ids.tobytes() for each in whole]
     with pytest.raises(BadInput, match="not text"):
-        tokenise(tokenizer, truncating, [huge + "\ud800" + huge])
+        rows(truncating, huge + "\ud800" + huge)
     with pytest.raises(BadInput, match=r"it has over [\d,]+ tokens"):
-        tokenise(Tokenizer(rejecting), rejecting, [huge])
+        rows(rejecting, huge)
 
 
 def test_no_texts_give_no_rows_and_one_string_is_refused(adaptive):
     assert len(adaptive.embed_blocking([])) == 0
     with pytest.raises(TypeError, match=r"embed\(\[text\]\)"):
         adaptive.embed_blocking("a text")
+
+
+def test_an_unknown_keyword_is_refused(adaptive):
+    with pytest.raises(TypeError, match="Did you mean normalize"):
+        adaptive.embed_blocking(["a"], normalise=False)
 
 
 def test_a_full_queue_refuses_until_cancelled_awaits_make_room(holding, check):
@@ -202,7 +210,7 @@ def test_a_full_queue_refuses_until_cancelled_awaits_make_room(holding, check):
 
 
 def test_the_tokenizers_backlog_is_bounded_too(holding, monkeypatch):
-    monkeypatch.setattr(intake, "BACKLOG_CHARACTERS", 5000)
+    monkeypatch.setattr("harness.serving.batcher.BACKLOG_CHARACTERS", 5000)
 
     async def together():
         calls = [holding.embed(["word " * 2000]) for _ in range(2)]
@@ -294,7 +302,7 @@ import os, sys, harness
 batcher = harness.Batcher("single", {str(miniature)!r})
 batcher.start()
 if os.fork():
-    print(*batcher._intake.live._workers.warm_pids, flush=True)
+    print(*batcher._live._workers.warm_pids, flush=True)
 sys.stdin.read()
 os._exit(0)
 """

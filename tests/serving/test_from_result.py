@@ -34,9 +34,9 @@ def folder(tmp_path, monkeypatch):
 def test_it_serves_the_whole_configuration():
     with Batcher.from_result("out", deadline_ms=60_000) as batcher:
         assert batcher.embed_blocking(["a text"]).shape == (1, 384)
-    conditions = batcher._conditions
+    conditions = batcher.conditions
     assert (conditions.workers, conditions.max_queue, conditions.deadline_ms) == (2, 40, 60_000)
-    assert (batcher._contender.policy.max_batch, batcher._contender.policy.cost) == (
+    assert (batcher.contender.policy.max_batch, batcher.contender.policy.cost) == (
         5,
         cost_model(),
     )
@@ -59,7 +59,7 @@ def test_a_changed_manifest_is_refused_and_a_missing_one_comes_from_the_result(f
     with pytest.raises(InputError, match="differs in pooling"):
         Batcher.from_result("out")
     file.unlink()
-    assert Batcher.from_result("out")._contender.model.manifest.pooling == "mean"
+    assert Batcher.from_result("out").contender.model.manifest.pooling == "mean"
 
 
 def test_another_cpu_is_warned_of_and_no_winner_is_refused(folder):
@@ -114,3 +114,14 @@ def test_limits_make_deadline_the_default_policy():
         assert batcher.embed_blocking(["a text"]).shape == (1, 384)
     assert batcher.contender.spec == "deadline"
     assert batcher.contender.policy.limits == batcher.limits == read_limits("short:p95=500")
+
+
+def test_a_class_that_was_measured_without_a_limit_is_no_misspelling(folder):
+    rows = [{"arrival_ms": 50 * n, "tokens": 9, "class": f"tier{n % 2}"} for n in range(200)]
+    write_rows(folder / "t.jsonl", rows)
+    given = {"trace": "t.jsonl", "manifest": "m.toml", "cost_model": "cost.json"}
+    harness.simulate(policies=["single"], slo="tier0:p95=900", repeats=1, out="tiers", **given)
+    with Batcher.from_result("tiers") as batcher:
+        assert len(batcher.embed_blocking(["a"], class_name="tier1")) == 1
+        with pytest.raises(harness.BadInput, match="Did you mean tier0"):
+            batcher.embed_blocking(["a"], class_name="teir0")

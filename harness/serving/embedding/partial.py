@@ -56,7 +56,7 @@ class PartialOutput:
     @contextmanager
     def held(self, force: bool, resume: bool) -> Iterator[None]:
         """Own the output and this folder. The folder stays if it holds finished rows."""
-        published = resume and self.exists() and not self._vectors.exists()  # See `load`.
+        published = resume and self._checkpoint.exists() and not self._vectors.exists()
         # Through a link, the vectors have two names, and there may be IDs beside either.
         ids = [ids_path(self.out), ids_path(destination(self.out))]
         with own(self.out, force or published, ids):
@@ -84,13 +84,18 @@ class PartialOutput:
                     "or give another --out."
                 )
 
-    def exists(self) -> bool:
-        return self._checkpoint.exists()
-
     def discard(self) -> None:
         self._checkpoint.unlink(missing_ok=True)
 
-    def load(self) -> Checkpoint:
+    def earlier_work(self, force: bool, resume: bool) -> Checkpoint | None:
+        """Return the checkpoint to go on from, or None for a fresh start."""
+        if not self._checkpoint.exists() or (force and not resume):
+            return None
+        if not resume:
+            raise InputError(
+                f"{self.folder} holds rows from a run that did not finish. Add --resume to go on "
+                "from there, or --force to start again."
+            )
         with suppress(OSError, ValueError):
             found = msgspec.json.decode(self._checkpoint.read_bytes(), type=Checkpoint)
             # The last run may have ended between publishing the vectors and tidying up.
@@ -99,9 +104,12 @@ class PartialOutput:
                 destination(ids_path(self.out)).unlink(missing_ok=True)
             if min(found.rows, found.threads) > 0 and self._vectors.stat().st_size >= _size(found):
                 return found
-        raise InputError(
-            f"--resume: {self.folder} is damaged, or from a newer release. Start again with "
-            "--force and without --resume."
+        raise self.cannot_resume("it is damaged, or from a newer release.")
+
+    def cannot_resume(self, cause: str) -> InputError:
+        return InputError(
+            f"--resume cannot go on from {self.folder}: {cause} To start again, give --force "
+            "without --resume."
         )
 
     def rows(self, kept: Checkpoint) -> Floats:

@@ -1,15 +1,11 @@
 """The texts of a corpus, read as they are needed: lines, or the cells of a column."""
 
-import hashlib
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from harness.model.pooling import Floats
-from harness.serving.embedding.texts import Offline, RecentTexts, RefusedText, Tally, windows
+from harness.serving.embedding.texts import Entry
 from harness.system.errors import InputError
 from harness.system.inputs import iter_lines
 from harness.traces.tables.cells import read_strings
@@ -18,13 +14,6 @@ from harness.traces.tables.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_st
 from harness.traces.tables.table import Query, Table, Unsettled
 
 _MOST_WAITING = 1_000_000
-
-
-class Entry(NamedTuple):
-    place: str
-    """Where it stands in the file, such as `line 3`."""
-    text: str
-    id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +60,7 @@ class Source:
         if self.text_column:
             return self._cells()
         lines = enumerate(iter_lines(self.path, self.encoding), 1)
-        return (Entry(f"line {number}", line) for number, line in lines)
+        return (Entry(f"{self.path}, line {number}", line) for number, line in lines)
 
     def _cells(self) -> Iterator[Entry]:
         """Give each row an entry, even an empty one, so that the vectors line up with the table."""
@@ -85,7 +74,7 @@ class Source:
                         f"{self._columns[cells.index(None)]} is missing. Fill it in or remove the "
                         "row, or say --missing-as-empty to take it for the empty text.",
                     )
-                yield Entry(step.place(row), " ".join(filter(None, cells)), name)
+                yield Entry(f"{self.path}, {step.place(row)}", " ".join(filter(None, cells)), name)
 
     def _steps(self) -> Iterator[Table]:
         """In JSON, the first rows may lack a key, so they wait until a row shows it."""
@@ -124,71 +113,3 @@ class Source:
                 cause = "not an ID. Give a whole number, or a string of one line."
                 raise step.bad_cell(row, key, cause)
         return list(map(str, cells))
-
-
-class Feed:
-    """Work is done and kept in whole windows, so a resumed run forms an unbroken run's batches."""
-
-    def __init__(self, source: Source, fault_of: Callable[[Entry], str | None]) -> None:
-        self._path, self._entries, self._fault_of = source.path, iter(source), fault_of
-        self._digest = hashlib.sha256()
-        self._recent = RecentTexts()
-
-    @property
-    def digest(self) -> str:
-        """Of the texts that have been skipped or embedded."""
-        return self._digest.hexdigest()
-
-    def skip(self, finished: Floats) -> Iterator[list[Entry]]:
-        """Pass over the texts of these rows, and remember them as an unbroken run would."""
-        rows = zip(finished, self._entries, strict=False)
-        while step := list(islice(rows, 1024)):
-            for row, entry in step:
-                vector, _ = self._recent.recall(entry.text)
-                vector[:] = row.tobytes()
-            yield self._done([entry for _, entry in step])
-
-    def embed(
-        self, offline: Offline, on_progress: Callable[[float], None]
-    ) -> Iterator[tuple[list[Entry], Floats, Tally]]:
-        """Each window with its vectors, and the tally up to its end.
-
-        A fault in the source is raised only once the windows before it are done.
-        """
-        pending: deque[Entry] = deque()
-        faults: list[InputError] = []
-        # The encoder starts a window before it hands back the last, so its own tally runs ahead.
-        tallies: dict[int, Tally] = {}
-
-        def checked() -> Iterator[str]:
-            for entry in self._entries:
-                if fault := self._fault_of(entry):
-                    raise InputError(fault)
-                pending.append(entry)
-                yield entry.text
-
-        def texts() -> Iterator[str]:
-            try:
-                for window in windows(checked()):
-                    yield from window
-                    tallies[offline.tally.texts] = replace(offline.tally)
-            except InputError as error:
-                faults.append(error)
-
-        done = 0
-        try:
-            for block in offline.vectors(texts(), on_progress, self._recent):
-                done += len(block)
-                entries = self._done([pending.popleft() for _ in block])
-                yield entries, block, tallies.pop(done, replace(offline.tally))
-        except RefusedText as error:
-            place = pending[error.index - done].place
-            raise InputError(f"{self._path}, {place}: {error.cause}") from None
-        if faults:
-            raise faults[0]
-
-    def _done(self, entries: list[Entry]) -> list[Entry]:
-        for entry in entries:
-            data = entry.text.encode(errors="surrogatepass")
-            self._digest.update(b"%d:%b" % (len(data), data))
-        return entries

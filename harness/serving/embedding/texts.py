@@ -4,29 +4,29 @@ Texts are taken a window at a time, so memory does not grow with the input. Each
 batches on one shared graph, which is faster than splitting every operator among threads.
 """
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from itertools import islice, tee
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from harness.measuring.given_options import checked, complete
-from harness.measuring.options import Options
+from harness.measuring.given_options import checked
 from harness.measuring.trials.contender import Contender, ContenderResolver
 from harness.measuring.workers.direct import Direct
 from harness.measuring.workers.pool import WorkerLost
 from harness.model.manifest import Manifest
-from harness.model.model import load_manifest, refuse_guesses
+from harness.model.model import refuse_guesses
 from harness.model.pooling import Floats
-from harness.model.tokenizer import Tokenizer, Tokens
+from harness.model.tokenizer import Tokens
 from harness.scheduling.batch import Layout
 from harness.scheduling.loading import load_policy
 from harness.scheduling.policy import Policy
@@ -47,18 +47,15 @@ WINDOW_CHARACTERS = 500_000
 REMEMBERED_TEXTS = 16_384
 """A text that repeats is embedded once, unless so many others have come since it last did."""
 _UNHURRIED = Conditions(drain_ms=1e15, batch_timeout_ms=1e15)
-Method = Literal["packed", "padded", "one-by-one", "policy"]
 _Cut = tuple[list[int], Layout]
 """A batch: its members' places among the texts that were cut, and its shape."""
-_Running = tuple[list[int], int, "Future[Floats]"]
-"""A batch: its members' places in the window, their tokens in all, and their vectors to come."""
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from pathlib import Path
 
-    from harness.model.pooling import Floats
-    from harness.scheduling.policy import Policy
-    from harness.system.engine_names import EngineSpec
+
+class Entry(NamedTuple):
+    place: str
+    """Where it stands, for messages: such as `texts.txt, line 3`."""
+    text: str
+    id: str | None = None
 
 
 @dataclass
@@ -68,6 +65,10 @@ class Tally:
     batches: int = 0
     used_positions: int = 0
     occupied_positions: int = 0
+
+
+Window = tuple[list[Entry], Floats, Tally]
+"""Some entries, their vectors, and the tally up to their end."""
 
 
 class RecentTexts:
@@ -87,82 +88,95 @@ class RecentTexts:
         return vector, is_new
 
 
-class RefusedText(InputError):
-    """A text that the manifest does not admit, or that the model gives no vector for."""
-
-    def __init__(self, index: int, cause: str) -> None:
-        super().__init__(f"text {index + 1}: {cause}")
-        self.index, self.cause = index, cause
-
-
 class Offline:
+    """Embeds texts that are all known in advance. It takes the keywords of `embed`."""
+
     def __init__(
         self,
-        manifest: Manifest,
-        tokenizer: Tokenizer,
+        manifest: str | Path | Manifest = "minilm",
         threads: int | None = None,
-        policy: Policy | None = None,
-        policy_name: str | None = None,
+        policy: str | Policy | None = None,
         engine: EngineSpec = DEFAULT_ENGINE,
+        prompt_name: str | None = None,
     ) -> None:
+        given = ContenderResolver(manifest, engine=engine).engine()
+        if given.applies_manifest:
+            refuse_guesses(manifest)
+        given.check_prompt(prompt_name)
+        pinned = given.model.manifest
+        self.manifest = replace(pinned, prefix=pinned.prompt(prompt_name))
         self.threads = threads or math.ceil(available_cpus())
-        self.tally = Tally()
-        self.method: Method = "policy"
-        self.not_packed_because: str | None = None
-        self._manifest, self._tokenizer = manifest, tokenizer
-        lineup = ContenderResolver(manifest, threads=1, engine=engine)
-        self._engine, name = lineup.engine(), policy_name or type(policy).__name__
-        if self._engine.foreign:  # Its calls may not overlap, so the threads work inside each.
-            lineup = ContenderResolver(manifest, self.threads, engine=engine)
-            self._engine = lineup.engine()
-        self._at_once = 1 if self._engine.foreign else self.threads
-        self._direct = Direct(self._engine, on_thread=callable(engine))
-        self._contender = None if policy is None else lineup.contender(name, policy)
-        self._engine.fetch()  # A missing one is found before any text is read.
-        if policy is None:
-            self.method = self._fastest_method()
+        # A foreign engine's calls may not overlap, so the threads work inside each.
+        self._at_once = 1 if given.foreign else self.threads
+        lineup = ContenderResolver(self.manifest, self.threads // self._at_once, engine=engine)
+        self.engine = lineup.engine()
+        self._direct = Direct(self.engine, on_thread=callable(engine))
+        self._contender = (
+            None if policy is None else lineup.contender(spec_of(policy), load_policy(policy))
+        )
 
-    def vectors(
-        self,
-        texts: Iterable[str],
-        on_progress: Callable[[float], None] = lambda done: None,
-        recent: RecentTexts | None = None,
-    ) -> Iterator[Floats]:
-        """Blocks of rows, in the order of `texts`. Progress is the number of texts done."""
-        self.tally = Tally()
-        pool = ThreadPoolExecutor(self._at_once)
-        started: deque[Iterator[Floats]] = deque()
-        recent = recent or RecentTexts()
-        try:
-            for window in windows(texts):
-                started.append(self._start(window, recent, pool, on_progress))
-                # With a second window under way, no thread idles at the end of the first.
-                if len(started) > 1 or self.threads == 1:
-                    yield from started.popleft()
-            for rest in started:
-                yield from rest
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def dimensions(self) -> int:
-        engine = self._engine
-        known = None if engine.foreign else engine.model.dimensions
-        return known or self._direct.encode(self._sample_rows()[-1:], Layout.own()).shape[1]
-
-    def _fastest_method(self) -> Method:
-        engine = self._engine
-        if not engine.model.always_packed and engine.why_not_packed:
-            self.not_packed_because = engine.why_not_packed
+    @cached_property
+    def method(self) -> Literal["packed", "padded", "one-by-one", "policy"]:
+        """The policy, or else the fastest way to give each text the vector that it gets alone."""
+        self.engine.fetch()
+        if self._contender is not None:
+            return "policy"
+        if not self.engine.model.always_packed and self.engine.why_not_packed:
             return "one-by-one" if self._depends_on_batch else "padded"
         self._direct.load(Layout.packed())
         return "packed"
 
+    def vectors(self, texts: Iterable[str]) -> Floats:
+        entries = (Entry(f"text {number}", text) for number, text in enumerate(texts, 1))
+        blocks = [block for _, block, _ in self.embed(entries, Tally(), RecentTexts())]
+        return np.concatenate(blocks) if blocks else np.empty((0, self.dimensions()), np.float32)
+
+    def embed(
+        self,
+        entries: Iterable[Entry],
+        tally: Tally,
+        recent: RecentTexts,
+        on_progress: Callable[[float], None] = lambda done: None,
+    ) -> Iterator[Window]:
+        """Go on from this tally and these recent texts. Progress is the number of texts done."""
+        pool, tally = ThreadPoolExecutor(self._at_once), copy(tally)
+        under_way: Iterable[Window] = ()
+        try:
+            for window in windows(entries):
+                # With a second window under way, no thread idles at the end of the first.
+                following = self._start(window, tally, recent, pool, on_progress)
+                yield from under_way
+                under_way = following
+                if self.threads == 1:
+                    yield from under_way
+            yield from under_way
+        except InputError:  # A fault in the input costs only its own window.
+            yield from under_way
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def dimensions(self) -> int:
+        known = None if self.engine.foreign else self.engine.model.dimensions
+        return known or self._direct.encode(self._sample_rows()[-1:], Layout.own()).shape[1]
+
+    def refusal(self, entry: Entry, tokens: Tokens) -> InputError:
+        manifest, cause = self.manifest, f"it has {tokens.size}. Split it."
+        if tokens.refusal != OVERLONG:
+            cause = "it is not text, or the tokenizer gives no tokens for it. Remove it."
+        elif manifest.overlong == "reject":
+            cause = (
+                f"it has {tokens.size}, and manifest {manifest.name} rejects texts of more than "
+                f'{manifest.max_length}. Split it, or set overlong = "truncate" in a copy of the '
+                "manifest."
+            )
+        return InputError(f"{entry.place}: {cause}")
+
     def _sample_rows(self) -> list[bytes]:
         sentence = "Check the seal of pump 7, then close the valve. "
-        texts = ["" if self._engine.applies_manifest else "A", "Why?", sentence * 3]
-        return [
-            self._engine.row(each) for each in self._tokenizer.encode(texts) if not each.refusal
-        ]
+        texts = ["" if self.engine.applies_manifest else "A", "Why?", sentence * 3]
+        tokens = self.engine.model.tokenizer.encode(texts)
+        return [self.engine.row(each) for each in tokens if not each.refusal]
 
     @cached_property
     def _depends_on_batch(self) -> bool:
@@ -173,44 +187,63 @@ class Offline:
         try:
             together = self._direct.encode(rows, Layout.longest())
         except InputError:  # The graph takes one text a call.
-            if self._engine.foreign:
+            if self.engine.foreign:
                 raise
             return True
-        return not np.abs(together - alone).max() <= self._engine.tolerance
+        return not np.abs(together - alone).max() <= self.engine.tolerance
 
     def _start(
         self,
-        texts: list[str],
+        entries: list[Entry],
+        tally: Tally,
         recent: RecentTexts,
         pool: ThreadPoolExecutor,
         on_progress: Callable[[float], None],
-    ) -> Iterator[Floats]:
+    ) -> Iterator[Window]:
         """Hand a window's new texts to the threads. The result waits for them when it is read."""
-        tally, first = self.tally, self.tally.texts
+        texts, first = [entry.text for entry in entries], tally.texts
+        tokenizer = self.engine.model.tokenizer
         # The threads help with the first window. Later ones are tokenised while they are busy.
-        tokens = self._tokenizer.encode(texts) if first else self._tokenize_together(texts, pool)
-        for place, each in enumerate(tokens):
+        tokens = tokenizer.encode(texts) if first else self._tokenize_together(texts, pool)
+        for entry, each in zip(entries, tokens, strict=True):
             if each.refusal:
-                raise RefusedText(first + place, refusal_cause(each, self._manifest))
-        if not first and (doubt := self._tokenizer.unknown_warning(each.ids for each in tokens)):
+                raise self.refusal(entry, each)
+        if not first and (doubt := tokenizer.unknown_warning(each.ids for each in tokens)):
             warn(doubt)
         vectors, is_new = zip(*map(recent.recall, texts), strict=True)
         new = [place for place in range(len(texts)) if is_new[place]]
-        lengths, running = [tokens[place].length for place in new], deque[_Running]()
+        lengths = [tokens[place].length for place in new]
+        running = deque[tuple[list[int], int, Future[Floats]]]()
         for members, layout in self._cut(lengths, [texts[at] for at in new], first) if new else ():
             self._direct.load(layout)
             places, own = [new[at] for at in members], [lengths[at] for at in members]
-            rows = [self._engine.row(tokens[place]) for place in places]
-            future = pool.submit(self._encode, rows, layout, [first + place for place in places])
+            rows = [self.engine.row(tokens[place]) for place in places]
+            future = pool.submit(self._encode, rows, layout, [entries[place] for place in places])
             running.append((places, sum(own), future))
             tally.batches += 1
             tally.occupied_positions += layout.occupied_positions(own)
         tally.texts += len(texts)
         tally.used_positions += sum(lengths)
         tally.truncated += sum(each.truncated for each in tokens)
-        return _collect(running, vectors, first, on_progress)
 
-    def _encode(self, rows: list[bytes], layout: Layout, indexes: list[int]) -> Floats:
+        def collect(after: Tally) -> Iterator[Window]:
+            done, total = 0, sum(lengths)
+            while running:
+                places, length, future = running.popleft()
+                for place, vector in zip(places, future.result(), strict=True):
+                    vectors[place][:] = vector.astype(np.float32, copy=False).tobytes()
+                done += length
+                on_progress(first + len(texts) * done / total)
+            on_progress(after.texts)
+            block = np.frombuffer(bytearray().join(vectors), np.float32).reshape(len(texts), -1)
+            for place in np.flatnonzero(~np.isfinite(block).all(axis=1)).tolist():
+                cause = "the model gave NaN or infinity. Pin another export."
+                raise InputError(f"{entries[place].place}: {cause}")
+            yield entries, block, after
+
+        return collect(copy(tally))
+
+    def _encode(self, rows: list[bytes], layout: Layout, entries: list[Entry]) -> Floats:
         """Encode a batch. If the engine raises, run each text alone, up to the first at fault."""
         try:
             return self._direct.encode(rows, layout)
@@ -218,20 +251,20 @@ class Offline:
             raise
         except InputError as error:
             if len(rows) == 1:
-                raise RefusedText(indexes[0], str(error)) from error
-        alone = [self._encode([row], layout, [n]) for row, n in zip(rows, indexes, strict=True)]
-        return np.concatenate(alone)
+                raise InputError(f"{entries[0].place}: {error}") from error
+        pairs = zip(rows, entries, strict=True)
+        return np.concatenate([self._encode([row], layout, [entry]) for row, entry in pairs])
 
     def _tokenize_together(self, texts: list[str], pool: ThreadPoolExecutor) -> list[Tokens]:
-        count = self.threads
-        shares = list(pool.map(self._tokenizer.encode, (texts[at::count] for at in range(count))))
+        count, encode = self.threads, self.engine.model.tokenizer.encode
+        shares = list(pool.map(encode, (texts[at::count] for at in range(count))))
         return [shares[place % count][place // count] for place in range(len(texts))]
 
     def _cut(self, lengths: list[int], texts: list[str], first: int) -> Iterator[_Cut]:
-        if self._contender is not None:
-            yield from self._cut_by(self._contender, lengths, texts, first)
-        elif self.method == "one-by-one":
+        if self.method == "one-by-one":
             yield from (([place], Layout.own()) for place in range(len(lengths)))
+        elif self._contender is not None:
+            yield from self._cut_by(self._contender, lengths, texts, first)
         else:
             layout = Layout.packed() if self.method == "packed" else Layout.longest()
             batches = cut_sorted(lengths, layout, BATCH_POSITIONS, self._at_once)
@@ -249,37 +282,13 @@ class Offline:
             ]
             for batch in own.play(own.timetable(requests), _UNHURRIED).batches or ():
                 padded = len(batch.members) > 1 and batch.shape.kind not in ("own", "packed")
-                if padded and not self._engine.foreign and self._depends_on_batch:
+                if padded and not self.engine.foreign and self._depends_on_batch:
                     raise InputError(
                         f"policy {own.spec} puts texts together, but under manifest "
-                        f"{self._manifest.name} a text's vector depends on its batch. Leave out "
+                        f"{self.manifest.name} a text's vector depends on its batch. Leave out "
                         "--policy, so that each text runs alone."
                     )
                 yield [start + at for at in batch.members], batch.shape
-
-
-def chosen_manifest(options: Options) -> Manifest:
-    """With the prompt that the options name as its prefix."""
-    name, engine = options.prompt_name, options.first_engine
-    manifest = load_manifest(options.first_manifest, engine)
-    opened = ContenderResolver(manifest, engine=engine).engine()
-    if opened.applies_manifest:
-        refuse_guesses(options.first_manifest)
-    opened.check_prompt(name)
-    return replace(manifest, prefix=manifest.prompt(name))
-
-
-def embed_all(texts: Iterable[str], policy: str | Policy | None, **keywords: object) -> Floats:
-    if isinstance(texts, str | bytes):
-        raise TypeError("texts is one string. Give a list of them: embed([text]).")
-    options = complete("embed", checked("embed", keywords))
-    pinned, engine = chosen_manifest(options), options.first_engine
-    loaded = None if policy is None else load_policy(policy)
-    offline = Offline(
-        pinned, Tokenizer(pinned), options.threads, loaded, spec_of(policy or ""), engine
-    )
-    blocks = list(offline.vectors(texts))
-    return np.concatenate(blocks) if blocks else np.empty((0, offline.dimensions()), np.float32)
 
 
 def cut_sorted(
@@ -305,40 +314,10 @@ def cut_sorted(
         yield batch
 
 
-def refusal_cause(tokens: Tokens, manifest: Manifest) -> str:
-    if tokens.refusal != OVERLONG:
-        return "it is not text, or the tokenizer gives no tokens for it. Remove it."
-    if manifest.overlong == "truncate":
-        return f"it has {tokens.size}. Split it."
-    return (
-        f"it has {tokens.size}, and manifest {manifest.name} rejects texts of more than "
-        f'{manifest.max_length}. Split it, or set overlong = "truncate" in a copy of the manifest.'
-    )
-
-
-def windows(texts: Iterable[str]) -> Iterator[list[str]]:
-    return in_groups(texts, WINDOW_TEXTS, WINDOW_CHARACTERS)
-
-
-def _collect(
-    running: deque[_Running],
-    vectors: Sequence[bytearray],
-    first: int,
-    on_progress: Callable[[float], None],
-) -> Iterator[Floats]:
-    done, total = 0, sum(tokens for _, tokens, _ in running)
-    if not running:
-        on_progress(first + len(vectors))
-    while running:
-        places, tokens, future = running.popleft()
-        for place, vector in zip(places, future.result(), strict=True):
-            vectors[place][:] = vector.astype(np.float32, copy=False).tobytes()
-        done += tokens
-        on_progress(first + len(vectors) * done / total)
-    block = np.frombuffer(bytearray().join(vectors), np.float32).reshape(len(vectors), -1)
-    for place in np.flatnonzero(~np.isfinite(block).all(axis=1)).tolist():
-        raise RefusedText(first + place, "the model gave NaN or infinity. Pin another export.")
-    yield block
+def windows(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    entries, ahead = tee(entries)
+    for texts in in_groups((entry.text for entry in ahead), WINDOW_TEXTS, WINDOW_CHARACTERS):
+        yield list(islice(entries, len(texts)))
 
 
 def embed(
@@ -351,7 +330,8 @@ def embed(
     prompt_name: str | None = None,
 ) -> Floats:
     """A float32 row for each text, in order. Each call loads the model; `Batcher` keeps it."""
-
-    return embed_all(
-        texts, policy, manifest=manifest, threads=threads, prompt_name=prompt_name, engine=engine
-    )
+    if isinstance(texts, str | bytes):
+        raise TypeError("texts is one string. Give a list of them: embed([text]).")
+    given = checked("embed", {"threads": threads, "engine": engine, "prompt_name": prompt_name})
+    (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
+    return Offline(manifest, policy=policy, engine=engine, **given).vectors(texts)

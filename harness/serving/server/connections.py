@@ -63,14 +63,16 @@ class Connections:
         self._warn, self._warned_s = warn, -math.inf
         self._wake = asyncio.Event()
 
-    async def serve(self, listener: socket.socket, server: web.Server, refuse: Refuse) -> None:
+    async def serve(self, listener: socket.socket, app: web.Application, refuse: Refuse) -> None:
         """Accept clients until `close`, and return once each has had its answer and has gone."""
+        await (runner := web.AppRunner(app, handler_cancellation=True)).setup()
+        assert runner.server is not None
         async with asyncio.TaskGroup() as tasks:
             clock = tasks.create_task(self._drop_overdue())
             while (accepted := await self._accept(listener)) is not None:
                 while len(self.open) >= self.most:
                     await self._free_a_file()
-                self.open.add(connection := Connection(self, server, refuse))
+                self.open.add(connection := Connection(self, runner.server, refuse))
                 tasks.create_task(self._attach(accepted, connection))
             listener.close()
             while self.open:

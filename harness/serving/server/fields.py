@@ -8,20 +8,41 @@ import json
 import reprlib
 import zlib
 from collections.abc import Sequence
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from harness.model.manifest import InputType
-from harness.scheduling.request import TOO_MANY_INPUTS
-from harness.serving.calls import INVALID
+from harness.model.manifest import InputType, Manifest
+from harness.scheduling.request import NOT_TEXT, OVERLONG, TOO_MANY_INPUTS
+from harness.serving.calls import CLASS, INVALID, SIDE, STRING, SWITCH, Rule, check_values, nearest
 from harness.serving.server.errors import ApiError, invalid, too_large
+from harness.system.errors import InputError
 
+_SIDES = ("truncation_direction", "truncation_side")
+"""TEI's key, and vLLM's."""
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("prompt_name", "input_type"), STRING),
+    "truncate": SWITCH,
+    **dict.fromkeys(_SIDES, (lambda side: SIDE[0](str(side).lower()), SIDE[1])),
+    "class": CLASS,
+    "encoding_format": (lambda name: name in ("float", "base64"), "float or base64"),
+    "deadline_ms": (
+        lambda ms: type(ms) in (int, float) and 0 < ms <= 1e9,
+        "a number of milliseconds, above 0",
+    ),
+    "truncate_prompt_tokens": (
+        lambda length: type(length) is int and (length > 0 or length == -1),
+        "a length, or -1 for the model's limit",
+    ),
+}
+_AS_THEY_ARE = ("dimensions", "normalize", "deadline_ms")
 _HONOURED = (
-    *("dimensions", "normalize", "prompt_name", "input_type", "deadline_ms", "truncate"),
-    *("truncate_prompt_tokens", "truncation_direction", "truncation_side"),
+    *_AS_THEY_ARE,
+    *_SIDES,
+    "prompt_name",
+    "input_type",
+    "truncate",
+    "truncate_prompt_tokens",
 )
 _CHOOSE_PROMPTS = ("input_type", "text_type", "task", "task_type", "is_query")
 _PROMPT = "Send prompt_name, with one of the manifest's prompts."
@@ -52,9 +73,12 @@ _FOREIGN: dict[str, tuple[Any, ...]] = {
     "modality": (_LEAVE_OUT, "text"),
     "padding": (_LEAVE_OUT, "do_not_pad"),
 }
+_KNOWN_KEYS = (*_HONOURED, *_FOREIGN)
 _LONGEST_KEY = 32
 _MOST_KEYS = 64
 _MOST_GZIP_MEMBERS = 1024
+_CHARACTERS_A_TOKEN = 250
+"""TEI's limit on a text to tokenise is so many times the model's length."""
 
 
 class ParsedCall(msgspec.Struct, frozen=True):
@@ -68,24 +92,62 @@ class ParsedCall(msgspec.Struct, frozen=True):
 def read_call(
     body: bytes, texts_key: str, names: Sequence[str], max_inputs: int, has_prompts: bool
 ) -> ParsedCall:
-    given = json_object(body, texts_key)
+    given = _json_object(body, texts_key)
     model = served_name(given.pop("model", None) or names[0], names)
-    if (prompt_name := _prompt_name(given, model, names, has_prompts)) is not None:
-        given["prompt_name"] = prompt_name
-    encoding = given.pop("encoding_format", None)
-    if encoding not in (None, "float", "base64"):
-        raise invalid("encoding_format", f"is {reprlib.repr(encoding)}. Give float or base64.")
-    texts = texts_in(given.pop(texts_key, None), texts_key, max_inputs)
-    fields = {key: value for key, value in given.items() if value is not None}
-    _refuse_unsupported(fields, has_prompts)
-    options = _options(fields) | _truncation(fields)
+    texts = _texts_in(given.pop(texts_key, None), texts_key, max_inputs)
+    if given.get("input_type") == "" or not has_prompts:  # Every kind of text is read alike.
+        given.pop("input_type", None)
+    check_values(given, _RULES)
+    _refuse_unsupported(given, has_prompts)
+    kind, length = given.get("input_type"), given.get("truncate_prompt_tokens")
+    options = {key: given.get(key) for key in _AS_THEY_ARE} | {
+        "class_name": given.get("class"),
+        "prompt_name": _agreed(
+            prompt_name=given.get("prompt_name"),
+            model=None if model in names else model.rpartition(":")[2],
+            input_type=kind and InputType(kind),
+        ),
+        "truncate": _agreed(truncate=given.get("truncate"), truncate_prompt_tokens=length and True),
+        "truncation_side": _agreed(**{key: given[key].lower() for key in _SIDES if key in given}),
+        "max_length": None if length == -1 else length,
+    }
     asked = {name: value for name, value in options.items() if value is not None}
-    return ParsedCall(texts, model, encoding == "base64", asked)
+    return ParsedCall(texts, model, given.get("encoding_format") == "base64", asked)
+
+
+def _agreed(**asked: Any) -> Any:
+    """Return the one value of a setting that a call may give under several keys, or None."""
+    keys = [key for key, value in asked.items() if value is not None]
+    for key in keys[1:]:
+        if asked[key] != asked[keys[0]]:
+            raise invalid(key, f"contradicts {keys[0]}. Leave one of them out.")
+    return asked[keys[0]] if keys else None
+
+
+def read_tokenize(body: bytes, manifest: Manifest, max_inputs: int) -> tuple[list[str], str, bool]:
+    """Check a call to `/tokenize`. Returns its texts, its prompt, and `add_special_tokens`."""
+    given = _json_object(body, "inputs")
+    texts = _texts_in(given.get("inputs"), "inputs", max_inputs)
+    check_values(given, {"prompt_name": STRING, "add_special_tokens": SWITCH})
+    try:
+        prompt = manifest.prompt(given.get("prompt_name"))
+    except InputError as error:
+        raise ApiError(400, INVALID, str(error), "prompt_name") from None
+    most = _CHARACTERS_A_TOKEN * manifest.max_length
+    for index, text in enumerate(texts):
+        if len(text) > most:
+            raise ApiError(400, OVERLONG, f"input {index} has over {most:,} characters. Split it.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            problem = f"input {index} holds a lone surrogate. Give valid Unicode."
+            raise ApiError(400, NOT_TEXT, problem) from None
+    return texts, prompt, given.get("add_special_tokens", True)
 
 
 def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
     """Inflate a body, within the limit on its size."""
-    if encoding not in ("gzip", "deflate", "br", "zstd", "compress"):
+    if (encoding := encoding.lower()) not in ("gzip", "deflate", "br", "zstd", "compress"):
         return body
     # Some clients leave out zlib's header, which starts with an 8.
     is_bare = encoding == "deflate" and not (body and body[0] & 15 == zlib.DEFLATED)
@@ -106,7 +168,8 @@ def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
     raise ApiError(400, "invalid_body", f"the body cannot be decoded. {remedy}")
 
 
-def json_object(body: bytes, texts_key: str) -> dict[str, Any]:
+def _json_object(body: bytes, texts_key: str) -> dict[str, Any]:
+    """Parse a body, and leave out its nulls."""
     try:
         try:
             given = msgspec.json.decode(body)
@@ -119,7 +182,7 @@ def json_object(body: bytes, texts_key: str) -> dict[str, Any]:
     if not isinstance(given, dict) or len(given) > _MOST_KEYS:
         problem = f"the body is no JSON object of up to {_MOST_KEYS} keys."
         raise ApiError(400, INVALID, f"{problem} Send: {_example(texts_key)}")
-    return given
+    return {key: value for key, value in given.items() if value is not None}
 
 
 def _example(texts_key: str) -> str:
@@ -129,37 +192,13 @@ def _example(texts_key: str) -> str:
 def served_name(name: object, names: Sequence[str]) -> str:
     """Check a call's model, which is NAME or NAME:PROMPT."""
     if name not in names and not (isinstance(name, str) and name.rpartition(":")[0] in names):
-        raise ApiError(
-            404,
-            "model_not_found",
-            f"model {reprlib.repr(name)} is not served here. Ask for {' or '.join(names)}, or "
-            "start serve with --alias NAME.",
-            "model",
-        )
+        remedy = f"Ask for {' or '.join(names)}, or start serve with --alias NAME."
+        problem = f"model {reprlib.repr(name)} is not served here. {remedy}"
+        raise ApiError(404, "model_not_found", problem, "model")
     return str(name)
 
 
-def _prompt_name(
-    given: dict[str, Any], model: str, names: Sequence[str], has_prompts: bool
-) -> str | None:
-    """Take the prompt's name out of a call, which may give it in any of three places."""
-    asked = {key: given.pop(key, None) for key in ("prompt_name", "input_type")}
-    asked["model"] = None if model in names else model.rpartition(":")[2]
-    if asked["input_type"] == "" or not has_prompts:  # Every kind of text is read alike.
-        del asked["input_type"]
-    asked = {key: name for key, name in asked.items() if name is not None}
-    if not asked:
-        return None
-    first, chosen = next(iter(asked.items()))
-    for key, name in asked.items():
-        if not isinstance(name, str):
-            raise invalid(key, "must be a string.")
-        if name != chosen:
-            raise invalid(key, f"names another prompt than {first} does. Leave one of them out.")
-    return InputType(chosen) if [*asked] == ["input_type"] else str(chosen)
-
-
-def texts_in(given: object, key: str, max_inputs: int) -> list[str]:
+def _texts_in(given: object, key: str, max_inputs: int) -> list[str]:
     if isinstance(given, str):
         return [given]
     if not isinstance(given, list) or not given:
@@ -175,45 +214,9 @@ def texts_in(given: object, key: str, max_inputs: int) -> list[str]:
         if not isinstance(text, str):
             raise invalid(key, f"{index} is not a string. Send: {_example(key)}")
     if len(given) > max_inputs:
-        raise ApiError(
-            413,
-            TOO_MANY_INPUTS,
-            f"the call has {len(given):,} inputs, and the limit is {max_inputs:,}. "
-            "Send fewer at a time.",
-            key,
-        )
+        problem = f"the call has {len(given):,} inputs, and the limit is {max_inputs:,}."
+        raise ApiError(413, TOO_MANY_INPUTS, f"{problem} Send fewer at a time.", key)
     return given
-
-
-def _options(fields: dict[str, Any]) -> dict[str, Any]:
-    deadline_ms = fields.get("deadline_ms", 1)
-    if not (type(deadline_ms) in (int, float) and 0 < deadline_ms <= 1e9):
-        raise invalid("deadline_ms", "must be a number of milliseconds, above 0.")
-    keys = ("dimensions", "deadline_ms", "prompt_name", "normalize")
-    return {key: fields.get(key) for key in keys} | {"class_name": fields.get("class")}
-
-
-def _truncation(fields: dict[str, Any]) -> dict[str, Any]:
-    """TEI says `truncate` and `truncation_direction`. The other two keys are vLLM's."""
-    truncate, length = fields.get("truncate"), fields.get("truncate_prompt_tokens")
-    if length is not None:
-        if type(length) is not int or not (length == -1 or length > 0):
-            raise invalid(
-                "truncate_prompt_tokens", "must be a length, or -1 for the model's limit."
-            )
-        if truncate is False:
-            raise invalid("truncate_prompt_tokens", "contradicts truncate. Leave one of them out.")
-        truncate = True if truncate is None else truncate
-    keys = ("truncation_direction", "truncation_side")
-    sides = [fields[key] for key in keys if key in fields]
-    sides = [side.lower() if isinstance(side, str) else side for side in sides]
-    if len(sides) == 2 and sides[0] != sides[1]:
-        raise invalid(keys[1], f"contradicts {keys[0]}. Leave one of them out.")
-    return {
-        "truncate": truncate,
-        "truncation_side": next(iter(sides), None),
-        "max_length": None if length == -1 else length,
-    }
 
 
 def _refuse_unsupported(fields: dict[str, Any], has_prompts: bool) -> None:
@@ -233,9 +236,4 @@ def _refuse_unsupported(fields: dict[str, Any], has_prompts: bool) -> None:
 
 def known_key(key: str) -> str | None:
     """Find the key, ours or another server's, that this one is or nearly spells."""
-    return _nearest_key(key.lower()) if len(key) <= _LONGEST_KEY else None
-
-
-@lru_cache(256)
-def _nearest_key(key: str) -> str | None:
-    return next(iter(get_close_matches(key, [*_HONOURED, *_FOREIGN], n=1, cutoff=0.85)), None)
+    return nearest(key, _KNOWN_KEYS, 0.85) if len(key) <= _LONGEST_KEY else None

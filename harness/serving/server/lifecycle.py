@@ -9,8 +9,6 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from aiohttp import web
-
 from harness.measuring.options import Options
 from harness.serving.batcher import Replica
 from harness.serving.server.connections import Connections
@@ -46,51 +44,38 @@ def serve(batcher: Replica, options: Options, on_ready: Say, remark: Say) -> sig
         stack.enter_context(batcher)
         record = options.record
         recorder = stack.enter_context(closing(Recorder(record, remark))) if record else None
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}"
         runner = stack.enter_context(asyncio.Runner())
         connections = Connections(options, batcher.conditions.workers, remark)
         routes = Routes(batcher, options, key, connections, recorder, access_log)
+        loop, signals = runner.get_loop(), list[signal.Signals]()
+
+        def on_signal(number: signal.Signals) -> None:
+            connections.draining = True
+            loop.run_in_executor(None, batcher.close, 0 if signals else None)
+            if not signals:
+                remark("Finishing the open calls. A second signal stops at once.")
+            else:  # Nor is there patience left for those who do not read their replies.
+                connections.timeout_s = min(connections.timeout_s, 1)
+            signals.append(number)
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, on_signal, number)
         _listen(listener)
-        return runner.run(
-            _run(listener, connections, routes, batcher, lambda: on_ready(url), remark)
-        )
-
-
-async def _run(
-    listener: socket.socket,
-    connections: Connections,
-    routes: Routes,
-    batcher: Replica,
-    on_ready: Callable[[], None],
-    remark: Say,
-) -> signal.Signals:
-    loop = asyncio.get_running_loop()
-    signals: list[signal.Signals] = []
-
-    def on_signal(number: signal.Signals) -> None:
-        connections.draining = True
-        loop.run_in_executor(None, batcher.close, 0 if signals else None)
-        if not signals:
-            remark("Finishing the open calls. A second signal stops at once.")
-        else:  # Nor is there patience left for those who do not read their replies.
-            connections.timeout_s = min(connections.timeout_s, 1)
-        signals.append(number)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, on_signal, number)
-    runner = web.AppRunner(routes.app, handler_cancellation=True)
-    await runner.setup()
-    assert runner.server is not None
-    serving = asyncio.create_task(connections.serve(listener, runner.server, routes.refuse_bytes))
-    closed = asyncio.create_task(batcher.wait_closed())
-    try:
         gc.freeze()  # A full collection of everything imported would stall every caller.
-        on_ready()
-        await next(asyncio.as_completed([closed, serving]))  # `serving` ends only by raising.
+        on_ready(f"http://{f'[{address}]' if ':' in address else address}:{port}{ROUTE}")
+        runner.run(_until_closed(batcher, connections, listener, routes))
+        return signals[0]
+
+
+async def _until_closed(
+    batcher: Replica, connections: Connections, listener: socket.socket, routes: Routes
+) -> None:
+    serving = asyncio.create_task(connections.serve(listener, routes.app, routes.refuse_bytes))
+    try:  # `serving` ends only by raising.
+        await next(asyncio.as_completed([asyncio.create_task(batcher.wait_closed()), serving]))
     finally:
         connections.close()
         await asyncio.wait([serving], timeout=connections.timeout_s)
-    return signals[0]
 
 
 def _bind(host: str, port: int) -> socket.socket:

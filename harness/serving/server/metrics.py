@@ -1,19 +1,10 @@
-"""Prometheus metrics. A call only adds to plain counts, and a scrape does the rest."""
+"""Prometheus metrics: counts of calls as they end, and the batcher's state at each scrape."""
 
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    InfoMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from harness.serving.batcher import Replica
@@ -21,15 +12,7 @@ from harness.serving.server.connections import Connections
 
 MOST_CLASSES = 32
 _EDGES_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-
-
-class Histogram:
-    def __init__(self, edges_s: Sequence[float]) -> None:
-        self.edges_s, self.counts, self.sum_s = edges_s, [0] * (len(edges_s) + 1), 0.0
-
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(self.edges_s, seconds)] += 1
-        self.sum_s += seconds
+_LATENCY = "From a call's headers to its reply, for calls that got vectors."
 
 
 def what_runs(batcher: Replica) -> dict[str, str]:
@@ -38,16 +21,22 @@ def what_runs(batcher: Replica) -> dict[str, str]:
 
 class Exporter(Collector):
     def __init__(self, batcher: Replica, connections: Connections) -> None:
-        self._batcher, self._connections = batcher, connections
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._batcher, self._connections, self._classes = batcher, connections, set[str]()
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
         limits_ms = batcher.limits.every_ms() if batcher.limits else []
         edges_s = sorted({*_EDGES_S, *(round(ms / 1000, 9) for ms in limits_ms)})
-        self._queue_age = Histogram(edges_s)
-        batcher.watch_queue(self._queue_age.observe)
-        self._classes: set[str] = set()
-        self._class_calls = Counter[tuple[str, ...]]()
-        self._latency = Histogram(edges_s)
-        self._class_latency = defaultdict[tuple[str, ...], Histogram](lambda: Histogram(edges_s))
-        self.errors = Counter[str]()
+        counter = partial(Counter, namespace="batch_budget", registry=registry)
+        histogram = partial(Histogram, namespace="batch_budget", registry=registry, buckets=edges_s)
+        served = {"model": batcher.model} | what_runs(batcher)
+        Info("batch_budget", "What is served.", registry=registry).info(served)
+        self.errors = counter("errors", "Calls that got an error, by its code.", ["code"])
+        self._calls = counter("class_calls", "Calls, by their class and ending.", ["class", "code"])
+        self._latency = histogram("call_seconds", _LATENCY)
+        self._class_latency = histogram("class_call_seconds", _LATENCY, ["class"])
+        waited = "How long each text had waited when a worker started it."
+        batcher.watch_queue(histogram("queue_age_seconds", waited).observe)
 
     def count_call(self, class_name: str | None, code: str, latency_s: float | None = None) -> None:
         """Count a call by its class. Callers choose those, so only the first few get a label."""
@@ -55,30 +44,17 @@ class Exporter(Collector):
         if len(self._classes) < MOST_CLASSES:
             self._classes.add(label)
         label = label if label in self._classes else "other"
-        self._class_calls[label, code] += 1
+        self._calls.labels(label, code).inc()
         if latency_s is not None:
             self._latency.observe(latency_s)
-            self._class_latency[label,].observe(latency_s)
-
-    def page(self) -> bytes:
-        return generate_latest(self)
+            self._class_latency.labels(label).observe(latency_s)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._batcher.stats()
-        served = {"model": self._batcher.model} | what_runs(self._batcher)
-        yield InfoMetricFamily("batch_budget", "What is served.", served)
-        outcomes = {(outcome,): count for outcome, count in stats.outcomes.items()}
-        errors = {(code,): count for code, count in self.errors.items()}
-        yield _counters("requests", "Texts, by their outcome.", ["outcome"], outcomes)
-        yield _counters("errors", "Calls that got an error, by its code.", ["code"], errors)
-        yield _counters(
-            "class_calls", "Calls, by their class and ending.", ["class", "code"], self._class_calls
-        )
-        latency = "From a call's headers to its reply, for calls that got vectors."
-        yield _histograms("call_seconds", latency, [], {(): self._latency})
-        yield _histograms("class_call_seconds", latency, ["class"], self._class_latency)
-        waited = "How long each text had waited when a worker started it."
-        yield _histograms("queue_age_seconds", waited, [], {(): self._queue_age})
+        stats, meaning = self._batcher.stats(), "Texts, by their outcome."
+        outcomes = CounterMetricFamily("batch_budget_requests", meaning, labels=["outcome"])
+        for outcome, count in stats.outcomes.items():
+            outcomes.add_metric([outcome], count)
+        yield outcomes
         for name, meaning, total in (
             ("batches", "Batches started.", stats.batches),
             ("pauses", "Times that a paused batch was resumed.", stats.pauses),
@@ -97,22 +73,3 @@ class Exporter(Collector):
             ("oldest_waiting_seconds", "The oldest one's age.", stats.oldest_waiting_ms / 1000),
         ):
             yield GaugeMetricFamily(f"batch_budget_{name}", meaning, level)
-
-
-def _counters(name: str, meaning: str, labels: list[str], counts: Mapping[Any, int]) -> Metric:
-    family = CounterMetricFamily(f"batch_budget_{name}", meaning, labels=labels)
-    for values, count in counts.items():
-        family.add_metric(values, count)
-    return family
-
-
-def _histograms(
-    name: str, meaning: str, labels: list[str], histograms: Mapping[tuple[str, ...], Histogram]
-) -> Metric:
-    family = HistogramMetricFamily(f"batch_budget_{name}", meaning, labels=labels)
-    for values, each in histograms.items():
-        edges = [*(str(float(edge)) for edge in each.edges_s), "+Inf"]
-        family.add_metric(
-            values, list(zip(edges, accumulate(each.counts), strict=True)), each.sum_s
-        )
-    return family

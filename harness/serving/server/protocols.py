@@ -1,12 +1,10 @@
-"""How OpenAI's and TEI's routes answer: with vectors, tokens or an error. No I/O.
+"""How OpenAI's and TEI's routes answer: with vectors, tokens or a description. No I/O.
 
 A reply is written in pieces, since its JSON is many times larger than what it is made from.
 """
 
 import base64
-import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
@@ -16,27 +14,10 @@ import numpy as np
 from harness.model.manifest import Manifest
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokenizer
-from harness.scheduling.request import NOT_TEXT, OVERLONG, SMALL_CALL
-from harness.serving.calls import INVALID
-from harness.serving.server.errors import ApiError, invalid
-from harness.serving.server.fields import ParsedCall, json_object, texts_in
-from harness.system.errors import InputError
+from harness.scheduling.request import SMALL_CALL
+from harness.serving.server.fields import ParsedCall
 
-_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_TEI_STATUSES = {OVERLONG: 413, NOT_TEXT: 422, INVALID: 422}
-_TEI_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy", 504: "Overloaded"}
-_CHARACTERS_A_TOKEN = 250
-"""TEI's limit on a text to tokenise is so many times the model's length."""
 _TOKENS_A_PIECE = 512
-
-
-@dataclass(frozen=True)
-class Dialect:
-    texts_key: str
-    normalize: bool
-    """Whether a call that does not say is normalised, whatever the manifest says."""
-    write_reply: Callable[[ParsedCall, Floats, int], Iterator[bytes]]
-    write_error: Callable[[ApiError], tuple[int, bytes]]
 
 
 def _array(count: int, step: int, items: Callable[[slice], Iterable[Any]]) -> Iterator[bytes]:
@@ -46,7 +27,7 @@ def _array(count: int, step: int, items: Callable[[slice], Iterable[Any]]) -> It
         yield (b"," if start else b"[") + inner + (b"]" if start + step >= count else b"")
 
 
-def _openai_reply(call: ParsedCall, vectors: Floats, tokens: int) -> Iterator[bytes]:
+def openai_reply(call: ParsedCall, vectors: Floats, tokens: int) -> Iterator[bytes]:
     def entries(part: slice) -> Iterator[dict[str, Any]]:
         for index, row in enumerate(vectors[part].astype("<f4"), part.start):
             written = base64.b64encode(row).decode() if call.as_base64 else row.tolist()
@@ -58,26 +39,12 @@ def _openai_reply(call: ParsedCall, vectors: Floats, tokens: int) -> Iterator[by
     yield b',"model":%b,"usage":%b}' % (msgspec.json.encode(call.model), msgspec.json.encode(usage))
 
 
-def _openai_error(error: ApiError) -> tuple[int, bytes]:
-    usual = "invalid_request_error" if error.status < 500 else "server_error"
-    kind = _OPENAI_TYPES.get(error.status, usual)
-    fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-    return error.status, json.dumps({"error": fields}).encode()
-
-
 def openai_model(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "batch-budget"}
 
 
-def _tei_reply(_call: ParsedCall, vectors: Floats, _tokens: int) -> Iterator[bytes]:
+def tei_reply(vectors: Floats) -> Iterator[bytes]:
     return _array(len(vectors), SMALL_CALL, lambda part: vectors[part].tolist())
-
-
-def _tei_error(error: ApiError) -> tuple[int, bytes]:
-    kind = "Tokenizer" if error.code == NOT_TEXT else _TEI_TYPES.get(error.status, "Validation")
-    status = 424 if kind == "Backend" else _TEI_STATUSES.get(error.code, error.status)
-    body = {"error": str(error), "error_type": kind, "code": error.code}
-    return status, json.dumps(body).encode()
 
 
 def tei_info(manifest: Manifest, max_inputs: int, max_calls: int) -> dict[str, Any]:
@@ -102,31 +69,6 @@ def tei_info(manifest: Manifest, max_inputs: int, max_calls: int) -> dict[str, A
     }
 
 
-def read_tokenize(body: bytes, manifest: Manifest, max_inputs: int) -> tuple[list[str], str, bool]:
-    """Check a call to `/tokenize`. Returns its texts, its prompt, and `add_special_tokens`."""
-    given = json_object(body, "inputs")
-    texts = texts_in(given.get("inputs"), "inputs", max_inputs)
-    special, prompt_name = given.get("add_special_tokens"), given.get("prompt_name")
-    if not isinstance(special, bool | None):
-        raise invalid("add_special_tokens", "must be true or false.")
-    if not isinstance(prompt_name, str | None):
-        raise invalid("prompt_name", "must be a string.")
-    try:
-        prompt = manifest.prompt(prompt_name)
-    except InputError as error:
-        raise ApiError(400, INVALID, str(error), "prompt_name") from None
-    most = _CHARACTERS_A_TOKEN * manifest.max_length
-    for index, text in enumerate(texts):
-        if len(text) > most:
-            raise ApiError(400, OVERLONG, f"input {index} has over {most:,} characters. Split it.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            problem = f"input {index} holds a lone surrogate. Give valid Unicode."
-            raise ApiError(400, NOT_TEXT, problem) from None
-    return texts, prompt, special is not False
-
-
 def tei_tokens(tokenizer: Tokenizer, text: str, special_tokens: bool) -> Iterator[bytes]:
     """Tokenise a text at once, and keep 16 bytes a token until its pieces are asked for.
 
@@ -148,7 +90,3 @@ def tei_tokens(tokenizer: Tokenizer, text: str, special_tokens: bool) -> Iterato
             yield {"id": number, "text": name, "special": bool(special)} | place
 
     return _array(len(table), _TOKENS_A_PIECE, tokens)
-
-
-OPENAI = Dialect("input", False, _openai_reply, _openai_error)
-TEI = Dialect("inputs", True, _tei_reply, _tei_error)

@@ -18,6 +18,7 @@ from harness.system.errors import InputError
 from harness.traces.trace import FORMAT, MAX_REQUESTS, trace_line
 
 STANDARD_OUTPUT = Path("-")
+_META = {"format": FORMAT, "origin": {"recorded": "serve"}}
 _LINES_KEPT = 10_000
 _LAST_LINES_S = 1
 DISCONNECTED = 499
@@ -146,23 +147,12 @@ class Recorder:
         self._first_ns = self._first_ns or now_ns
         deadline_ns = None if deadline_ms is None else round(deadline_ms * NS_PER_MS)
         call = f"call {self._requests + 1}" if len(lengths) > 1 else None
-        lines = b"".join(
-            trace_line(
-                Arrival(
-                    str(number),
-                    now_ns - self._first_ns,
-                    None,
-                    length,
-                    class_name,
-                    deadline_ns,
-                    call=call,
-                ),
-                {"format": FORMAT, "origin": {"recorded": "serve"}} if number == 1 else None,
-            )
-            for number, length in enumerate(lengths, self._requests + 1)
-        )
+        arrival_ns, lines = now_ns - self._first_ns, []
+        for number, length in enumerate(lengths, self._requests + 1):
+            row = Arrival(str(number), arrival_ns, None, length, class_name, deadline_ns, call=call)
+            lines.append(trace_line(row, _META if number == 1 else None))
         try:
-            _write_whole(self._file, lines)
+            _write_whole(self._file, b"".join(lines))
         except OSError as error:
             self._give_up(error.strerror or str(error))
         else:

@@ -6,36 +6,30 @@ import sys
 import traceback
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
+from prometheus_client import generate_latest
 
 from harness.measuring.options import Options
 from harness.scheduling.request import SMALL_CALL
 from harness.serving.batcher import Replica
-from harness.serving.calls import BadInput, NotServed, check_class
+from harness.serving.calls import CLASS, BadInput, NotServed, check_values
+from harness.serving.server import fields, protocols
 from harness.serving.server.connections import Connection, Connections
 from harness.serving.server.errors import ApiError, api_error, invalid
-from harness.serving.server.fields import decode_body, known_key, read_call, served_name
 from harness.serving.server.metrics import Exporter, what_runs
-from harness.serving.server.protocols import (
-    OPENAI,
-    TEI,
-    openai_model,
-    read_tokenize,
-    tei_info,
-    tei_tokens,
-)
 from harness.serving.server.recorder import AccessLog, LogEntry, Recorder
 
 ROUTE = "/v1/embeddings"
-_EMBEDDING_ROUTES = {ROUTE: OPENAI, "/embeddings": OPENAI, "/embed": TEI, "/": TEI}
-_DIALECTS = _EMBEDDING_ROUTES | {"/info": TEI, "/tokenize": TEI}
+_TEI_ROUTES = ("/embed", "/", "/info", "/tokenize")
 _JSON = {"Content-Type": "application/json"}
 _METRICS = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+_OK = {"status": "ok"}
 _ENTRY = web.RequestKey("entry", LogEntry)
 
 
@@ -57,25 +51,25 @@ class Routes:
         manifest = batcher.contender.model.manifest
         names = list(dict.fromkeys([batcher.model, *limits.aliases]))
         prompts = manifest.prompts if batcher.contender.engine.applies_manifest else {}
-        self._listed = [*names, *(f"{name}:{prompt}" for name in names for prompt in prompts)]
+        listed = [*names, *(f"{name}:{prompt}" for name in names for prompt in prompts)]
+        models = {"object": "list", "data": list(map(protocols.openai_model, listed))}
+        info = protocols.tei_info(manifest, limits.max_inputs, connections.most)
         self._names = list(dict.fromkeys([*names, manifest.model.repository or batcher.model]))
-        self._prompted = replace(manifest, prefix=manifest.prompt(limits.prompt_name))
-        self._info = tei_info(manifest, limits.max_inputs, connections.most) | what_runs(batcher)
-        self._normalises = manifest.normalize
+        self._manifest = replace(manifest, prefix=manifest.prompt(limits.prompt_name))
         self._tokenising = ThreadPoolExecutor(1, "tokenize")
         self._has_prompts = bool(manifest.prefix or manifest.prompts)
         monitoring = [web.get(path, self._health) for path in ("/health", "/", "/ping")]
-        monitoring += [web.get("/live", self._live), web.get("/metrics", self._scrape)]
+        monitoring += [web.get("/live", _always(_OK)), web.get("/metrics", self._scrape)]
         self._monitoring = {route.handler for route in monitoring}
         """These need no key, and are not logged."""
         self.app = web.Application(middlewares=[self._attend])
         self.app.add_routes(
             [
-                *(web.post(path, self._embed) for path in _EMBEDDING_ROUTES),
+                *(web.post(path, self._embed) for path in (ROUTE, "/embeddings", "/embed", "/")),
                 web.post("/tokenize", self._tokenize),
-                web.get("/v1/models", self._models),
+                web.get("/v1/models", _always(models)),
                 web.get("/v1/models/{id:.*}", self._model),
-                web.get("/info", self._describe),
+                web.get("/info", _always(info | what_runs(batcher))),
                 *monitoring,
             ]
         )
@@ -126,28 +120,27 @@ class Routes:
                 self._access_log.add(entry)
 
     def _refuse(self, error: ApiError, entry: LogEntry) -> web.Response:
-        self._metrics.errors[error.code] += 1
-        protocol = _DIALECTS.get(entry.route or "", OPENAI)
+        self._metrics.errors.labels(error.code).inc()
         entry.code = error.code
-        entry.status, body = protocol.write_error(error)
+        entry.status, body = error.as_tei() if entry.route in _TEI_ROUTES else error.as_openai()
         return web.Response(status=entry.status, body=body, headers=_JSON | error.headers)
 
     async def _embed(self, request: web.Request) -> web.Response:
         entry, connection = request[_ENTRY], _connection(request)
-        limits, protocol = self._limits, _EMBEDDING_ROUTES[entry.route or ""]
-        body = await self._body(request)
-        call = read_call(
-            body, protocol.texts_key, self._names, limits.max_inputs, self._has_prompts
-        )
+        is_tei, max_inputs = entry.route in _TEI_ROUTES, self._limits.max_inputs
+        body, key = await self._body(request), "inputs" if is_tei else "input"
+        call = fields.read_call(body, key, self._names, max_inputs, self._has_prompts)
         del body
         connection.admit(sum(map(sys.getsizeof, call.texts)))
         options = call.options
-        entry.class_name = _class_of(request, options)
+        class_name = options.setdefault("class_name", request.headers.get("X-Request-Class"))
+        check_values({"class": class_name}, {"class": CLASS})
+        entry.class_name = class_name
         # A call may ask for less time than the server allows, and not for more.
         if asked_ms := options.get("deadline_ms"):
-            entry.deadline_ms = min(asked_ms, self._batcher.conditions.deadline_ms or asked_ms)
-        options["class_name"], options["deadline_ms"] = entry.class_name, entry.deadline_ms
-        if protocol.normalize and not self._normalises:
+            most_ms = self._batcher.conditions.deadline_ms or asked_ms
+            entry.deadline_ms = options["deadline_ms"] = min(asked_ms, most_ms)
+        if is_tei and not self._manifest.normalize:  # As TEI does, whatever the manifest says.
             options.setdefault("normalize", True)
 
         def on_lengths(lengths: list[int]) -> None:
@@ -161,7 +154,10 @@ class Routes:
             self._metrics.count_call(entry.class_name, error.reason)
             raise
         self._metrics.count_call(entry.class_name, "ok", entry.elapsed_s)
-        pieces = protocol.write_reply(call, vectors, sum(entry.lengths or ()))
+        used = sum(entry.lengths or ())
+        pieces = (
+            protocols.tei_reply(vectors) if is_tei else protocols.openai_reply(call, vectors, used)
+        )
         if len(vectors) <= SMALL_CALL:
             return web.Response(body=b"".join(pieces), headers=_JSON)
         connection.hold(vectors.nbytes)
@@ -169,8 +165,8 @@ class Routes:
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         connection, model = _connection(request), self._batcher.contender.model
-        texts, prompt, special = read_tokenize(
-            await self._body(request), self._prompted, self._limits.max_inputs
+        texts, prompt, special = fields.read_tokenize(
+            await self._body(request), self._manifest, self._limits.max_inputs
         )
         # One text's tokens are held at a time: at most one for each byte, and a copy of the text.
         longest = max(len(text.encode()) for text in texts)
@@ -179,48 +175,39 @@ class Routes:
         async def pieces() -> AsyncIterator[bytes]:
             for index, text in enumerate(texts):
                 yield b"," if index else b"["
-                work = self._tokenising.submit(tei_tokens, model.tokenizer, prompt + text, special)
-                for piece in await asyncio.wrap_future(work):
+                work = partial(protocols.tei_tokens, model.tokenizer, prompt + text, special)
+                for piece in await asyncio.wrap_future(self._tokenising.submit(work)):
                     yield piece
             yield b"]"
 
         return web.Response(body=connection.paced(pieces()), headers=_JSON)
 
     async def _body(self, request: web.Request) -> bytes:
-        if key := next(filter(None, map(known_key, islice(request.query, 64))), None):
+        if key := next(filter(None, map(fields.known_key, islice(request.query, 64))), None):
             raise invalid(key, "is not read from the URL. Put it in the body.")
         max_bytes = self._limits.max_body_bytes
         body = await _connection(request).receive(request, max_bytes)
-        return decode_body(body, request.headers.get("Content-Encoding", "").lower(), max_bytes)
-
-    async def _models(self, _request: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": list(map(openai_model, self._listed))})
+        return fields.decode_body(body, request.headers.get("Content-Encoding", ""), max_bytes)
 
     async def _model(self, request: web.Request) -> web.Response:
-        name = served_name(request.match_info["id"], self._names)
-        return web.json_response(openai_model(name))
-
-    async def _describe(self, _request: web.Request) -> web.Response:
-        return web.json_response(self._info)
+        name = fields.served_name(request.match_info["id"], self._names)
+        return web.json_response(protocols.openai_model(name))
 
     async def _health(self, _request: web.Request) -> web.Response:
         await self._batcher.embed([])  # Costs nothing, and raises if it is closing or broken.
         if not self._batcher.stats().ready_workers:
             raise ApiError(503, "no_worker", "no worker is ready, so calls wait. Try again later.")
-        return web.json_response({"status": "ok", "model": self._batcher.model})
-
-    async def _live(self, _request: web.Request) -> web.Response:
-        return web.json_response({"status": "ok"})
+        return web.json_response(_OK | {"model": self._batcher.model})
 
     async def _scrape(self, _request: web.Request) -> web.Response:
-        return web.Response(body=self._metrics.page(), headers=_METRICS)
+        return web.Response(body=generate_latest(self._metrics.registry), headers=_METRICS)
 
 
-def _class_of(request: web.Request, options: dict[str, Any]) -> str | None:
-    name: str | None = options.get("class_name", request.headers.get("X-Request-Class"))
-    if name is not None:
-        check_class(name)
-    return name
+def _always(document: dict[str, Any]) -> Handler:
+    async def handler(_request: web.Request) -> web.Response:
+        return web.json_response(document)
+
+    return handler
 
 
 def _connection(request: web.Request) -> Connection:

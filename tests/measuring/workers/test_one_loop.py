@@ -11,7 +11,6 @@ import harness
 from harness import Batcher, Layout, Policy, Request
 from harness.measuring.trials.contender import ContenderResolver
 from harness.model.model import load_manifest
-from harness.model.tokenizer import Tokenizer
 from harness.scheduling import replay, watchdog
 from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import Timetable
@@ -20,9 +19,8 @@ from harness.scheduling.specs import BUILT_IN
 from harness.scheduling.trial import Conditions
 from harness.scheduling.virtual import VirtualWorkers, exact_timing
 from harness.serving.calls import LiveCall
-from harness.serving.driver import Live
-from harness.serving.embedding.texts import Offline
-from harness.serving.intake import worker_setup
+from harness.serving.driver import Live, worker_setup
+from harness.serving.embedding.texts import Entry, Offline, RecentTexts, Tally
 from harness.system.errors import PolicyError
 from tests.support import COST, MS, cost_model, members, play
 
@@ -92,9 +90,11 @@ def as_script(calls):
 def serve(name, calls, conditions):
     events = []
     for at, lengths, deadline, cancel in calls:
-        rows, sizes = [bytes(4 * n) for n in lengths], [5 * n for n in lengths]
-        call = LiveCall(rows, lengths, sizes, deadline and (at + deadline) * MS)
-        events.append((at * MS, lambda call=call: live.submit(call)))
+        texts, rows = ["word " * n for n in lengths], [bytes(4 * n) for n in lengths]
+        call = LiveCall(
+            texts, {}, LINEUP.engine(), deadline and (at + deadline) * MS, lengths, rows
+        )
+        events.append((at * MS, lambda call=call: live.submit(call, lambda _ending: None)))
         if cancel:
             events.append(((at + cancel) * MS, lambda call=call: live.withdraw(call)))
     events.append((calls[-1][0] * MS, lambda: live.drain(conditions.drain_ms)))
@@ -173,10 +173,9 @@ def test_embed_stops_a_stuck_policy_and_names_its_line(monkeypatch, in_a_thread)
 
 
 def test_embed_counts_no_padding_where_the_manifest_packs():
-    manifest = load_manifest("minilm-int8-stable")
-    offline = Offline(manifest, Tokenizer(manifest), 1, load_policy("fixed"))
-    list(offline.vectors(["a", "a b"]))
-    assert offline.tally.occupied_positions == offline.tally.used_positions == 7
+    offline, entries = Offline("minilm-int8-stable", 1, "fixed"), [Entry("", "a"), Entry("", "a b")]
+    [(_, _, tally)] = offline.embed(entries, Tally(), RecentTexts())
+    assert tally.occupied_positions == tally.used_positions == 7
 
 
 def test_embed_and_the_batcher_use_the_stored_cost_model_and_the_batcher_says_so(
@@ -189,7 +188,7 @@ def test_embed_and_the_batcher_use_the_stored_cost_model_and_the_batcher_says_so
     write_cost_model(model := cost_model(), model.key.path)
     assert f"calibrated on {model.created}" in Batcher().cost_model
     assert "uses no cost model" in Batcher("single").cost_model
-    offline = Offline(MANIFEST, Tokenizer(MANIFEST), 1, load_policy("token-budget"))
+    offline = Offline(MANIFEST, 1, "token-budget")
     assert offline._contender.policy.cost == model
 
 

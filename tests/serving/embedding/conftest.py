@@ -21,4 +21,4 @@ def small(tmp_path_factory):
 @pytest.fixture
 def known_unpackable(monkeypatch):
     """Finding that out takes a process of its own, and a second, each time."""
-    monkeypatch.setattr(Offline, "_fastest_method", lambda self: "padded")
+    monkeypatch.setattr(Offline, "method", "padded")

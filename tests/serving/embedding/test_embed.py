@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,12 +15,10 @@ from harness.model.engines.onnxruntime import OnnxRuntime
 from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
 from harness.scheduling.batch import Layout
-from harness.scheduling.loading import load_policy
-from harness.serving.embedding import file as offline_file
 from harness.serving.embedding import texts as offline
 from harness.serving.embedding.file import embed_file
 from harness.serving.embedding.source import Source
-from harness.serving.embedding.texts import Offline, cut_sorted
+from harness.serving.embedding.texts import Entry, Offline, RecentTexts, Tally, cut_sorted
 from harness.system.errors import InputError
 from tests.model import tiny
 
@@ -39,7 +38,8 @@ def embed(tmp_path):
     def embed(lines, manifest, **options):
         source, out = tmp_path / "texts.txt", tmp_path / "v.npy"
         source.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        return embed_file(Source(source), out, manifest, **options), np.load(out)
+        document, sentences = embed_file(Source(source), out, manifest, **options)
+        return SimpleNamespace(**document, sentences=sentences), np.load(out)
 
     return embed
 
@@ -66,16 +66,16 @@ def test_an_overlong_line_in_a_pipe_is_named_and_nothing_is_left(tmp_path):
 
 
 def test_overlong_lines_in_a_file_are_found_before_the_model_loads(embed, monkeypatch):
-    monkeypatch.delattr(offline_file, "Offline")
+    monkeypatch.delattr(Offline, "method")
     with pytest.raises(InputError, match=r'line 3: .* overlong = "truncate".* 2 lines are'):
         embed(["a", "", OVERLONG, "!" * 254, "!" * 255], load_manifest("minilm"))
 
 
 def test_truncations_are_counted(embed, small):
     manifest = replace(small, overlong="truncate")
-    report, vectors = embed(["a " * 30, "a " * 14], manifest, policy=load_policy("single"))
+    report, vectors = embed(["a " * 30, "a " * 14], manifest, policy="single")
     assert np.array_equal(vectors[0], vectors[1])
-    assert "Truncated 1 line to 16 tokens." in report.sentences(manifest)
+    assert "Truncated 1 line to 16 tokens." in report.sentences
 
 
 def test_an_empty_file_gives_no_rows(embed):
@@ -98,7 +98,7 @@ def test_an_unpackable_model_is_padded_and_stays_in_order(embed, small, monkeypa
         TINY_LINES, small, threads=threads, on_progress=lambda *now: seen.append(now)
     )
     assert report.method == "padded"
-    assert "cannot be packed: its architecture is unknown" in next(report.sentences(small))
+    assert "cannot be packed: its architecture is unknown" in report.sentences[0]
     assert np.abs(vectors - alone(small, *TINY_LINES)).max() <= 1e-5
     assert seen == sorted(seen)
     assert seen[-1] == (len(TINY_LINES), len(TINY_LINES))
@@ -110,7 +110,7 @@ def test_an_unpackable_model_is_padded_and_stays_in_order(embed, small, monkeypa
 )
 def test_a_policy_forms_the_batches_and_turns_no_line_away(embed, small, spec, batches):
     distinct = [line + " " * turn for turn, line in enumerate(TINY_LINES * 20)]
-    report, vectors = embed(distinct, small, policy=load_policy(spec), policy_name=spec)
+    report, vectors = embed(distinct, small, policy=spec)
     assert (report.method, report.batches) == ("policy", batches)
     assert np.abs(vectors - np.tile(alone(small, *TINY_LINES), (20, 1))).max() <= 1e-5
 
@@ -118,20 +118,21 @@ def test_a_policy_forms_the_batches_and_turns_no_line_away(embed, small, spec, b
 def test_a_policy_may_not_batch_vectors_that_depend_on_their_batch(embed):
     manifest = load_manifest("minilm-int8")
     with pytest.raises(InputError, match="depends on its batch"):
-        embed(LINES, manifest, policy=load_policy("longest"))
-    _, vectors = embed(LINES, manifest, policy=load_policy("single"))
+        embed(LINES, manifest, policy="longest")
+    _, vectors = embed(LINES, manifest, policy="single")
     assert np.array_equal(vectors, alone(manifest, *LINES))
 
 
 def test_a_policy_that_packs_never_falls_back(embed):
     with pytest.raises(InputError, match="already quantised"):
-        embed(["a"], load_manifest("minilm-int8"), policy=load_policy("packed"))
+        embed(["a"], load_manifest("minilm-int8"), policy="packed")
 
 
 def test_an_endless_input_is_read_a_window_at_a_time(small):
     lines = iter(range(10**12))
-    engine = Offline(small, Tokenizer(small), 2, load_policy("longest:max_batch=512"))
-    assert len(next(engine.vectors("a" for _ in lines))) == offline.WINDOW_TEXTS
+    engine = Offline(small, 2, "longest:max_batch=512")
+    _, block, _ = next(engine.embed((Entry("", "a") for _ in lines), Tally(), RecentTexts()))
+    assert len(block) == offline.WINDOW_TEXTS
     assert next(lines) <= 2 * offline.WINDOW_TEXTS
 
 
@@ -141,11 +142,11 @@ def test_a_vector_that_is_not_finite_names_its_line(embed, small, monkeypatch):
 
     monkeypatch.setattr(OnnxRuntime, "run", encode)
     with pytest.raises(InputError, match="line 2: the model gave NaN"):
-        embed(["a", "a b"], small, policy=load_policy("single"))
+        embed(["a", "a b"], small, policy="single")
 
 
 def test_a_file_is_replaced_only_when_asked_and_only_by_a_whole_one(embed, small, tmp_path):
-    out, single = tmp_path / "v.npy", load_policy("single")
+    out, single = tmp_path / "v.npy", "single"
     out.write_text("mine")
     with pytest.raises(InputError, match="--force"):
         embed(["a"], small)
@@ -206,8 +207,10 @@ def test_a_repeated_text_is_embedded_once_while_it_is_remembered(
 ):
     monkeypatch.setattr(offline, "WINDOW_TEXTS", 3)
     monkeypatch.setattr(offline, "REMEMBERED_TEXTS", remembered)
-    texts, encoder = list("aabbcdabcccc"), Offline(small, Tokenizer(small), 2)
-    vectors = np.concatenate([*encoder.vectors(texts)])
+    texts, encoder = list("aabbcdabcccc"), Offline(small, 2)
+    windows = encoder.embed([Entry("", text) for text in texts], Tally(), RecentTexts())
+    _, blocks, (*_, tally) = zip(*windows, strict=True)
+    vectors = np.concatenate(blocks)
     assert np.abs(vectors - alone(small, *texts)).max() <= 1e-6
     each = Tokenizer(small).count("a")
-    assert (encoder.tally.texts, encoder.tally.used_positions) == (12, embedded * each)
+    assert (tally.texts, tally.used_positions) == (12, embedded * each)

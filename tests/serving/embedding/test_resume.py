@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace as changed
 from pathlib import Path
 from random import Random
 
@@ -14,7 +13,6 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from harness.scheduling.loading import load_policy
 from harness.serving.embedding import texts as offline
 from harness.serving.embedding.file import embed_file
 from harness.serving.embedding.partial import PartialOutput
@@ -51,7 +49,7 @@ def embed(tmp_path, small, monkeypatch, known_unpackable):
 
     def embed(folder="out", source=tmp_path / "t.csv", manifest=small, threads=2, **options):
         texts, out = Source(source, text_column="text", id_column="id"), tmp_path / folder / "v.npy"
-        return embed_file(texts, out, manifest, threads=threads, **options)
+        return embed_file(texts, out, manifest, threads=threads, **options)[0]
 
     return embed
 
@@ -82,16 +80,22 @@ def test_a_resumed_run_gives_an_unbroken_runs_files_and_figures(embed, small, tm
     resumed = embed(manifest=manifest, threads=None, resume=True)
     whole = embed("unbroken", manifest=manifest, threads=threads)
     assert files(tmp_path / "out") == files(tmp_path / "unbroken")
-    assert resumed.resumed_rows == 30 and whole.truncated
-    own = {key: getattr(whole, key) for key in ("out", "ids", "elapsed_ms", "resumed_rows")}
-    assert changed(resumed, **own) == whole
+    assert resumed["resumed_rows"] == 30 and whole["truncated"]
+    own = {key: whole[key] for key in ("out", "ids", "elapsed_ms", "resumed_rows")}
+    assert resumed | own == whole
 
 
 def test_kept_rows_are_dropped_only_when_forced(embed, interrupted, same_as_unbroken):
     with pytest.raises(InputError, match=r"--resume to go on.*--force to start again"):
         embed()
-    assert embed(force=True).resumed_rows == 0
+    assert embed(force=True)["resumed_rows"] == 0
     same_as_unbroken()
+
+
+def test_a_forced_run_that_cannot_start_leaves_the_kept_rows(embed, interrupted):
+    with pytest.raises(InputError, match="singel"):
+        embed(force=True, policy="singel")
+    assert embed(resume=True)["resumed_rows"] == 20
 
 
 def test_resuming_needs_the_same_manifest_policy_and_finished_texts(
@@ -100,13 +104,13 @@ def test_resuming_needs_the_same_manifest_policy_and_finished_texts(
     with pytest.raises(InputError, match="manifest tiny is not the one"):
         embed(resume=True, manifest=replace(small, normalize=False))
     with pytest.raises(InputError, match="the earlier run had no --policy"):
-        embed(resume=True, policy=load_policy("single"), policy_name="single")
+        embed(resume=True, policy="single")
     for other in (table(45).replace("d19,", "d19,h"), table(19)):
         (tmp_path / "t.csv").write_text(other)
         with pytest.raises(InputError, match=r"the first 20 texts .* have changed"):
             embed(resume=True)
     (tmp_path / "t.csv").write_text(table(45).replace("d20,", "d20,h"))
-    assert embed(resume=True).resumed_rows == 20
+    assert embed(resume=True)["resumed_rows"] == 20
     same_as_unbroken()
 
 
@@ -117,7 +121,7 @@ def test_an_overlong_text_in_a_pipe_costs_only_its_own_window(embed, same_as_unb
     with pytest.raises(InputError, match="line 25: it has"):
         embed(source=Path(f"/dev/fd/{reader}"))
     os.close(reader)
-    assert embed(resume=True).resumed_rows == 20
+    assert embed(resume=True)["resumed_rows"] == 20
     same_as_unbroken()
 
 
@@ -133,7 +137,7 @@ def test_a_disk_that_fills_at_any_write_can_be_resumed(embed, same_as_unbroken, 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(MachineError, match="No space"):
         patch.setattr(os, "fsync", fsync)
         embed()
-    assert embed(resume=True).resumed_rows == min(45, syncs // 2 * 10)
+    assert embed(resume=True)["resumed_rows"] == min(45, syncs // 2 * 10)
     same_as_unbroken()
 
 
@@ -145,7 +149,7 @@ def test_a_run_that_ended_before_tidying_up_can_be_resumed(embed, same_as_unbrok
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(PartialOutput, "discard", discard)
         embed()
-    assert embed(resume=True).resumed_rows == 45
+    assert embed(resume=True)["resumed_rows"] == 45
     same_as_unbroken()
 
 
@@ -215,12 +219,13 @@ def test_resuming_refuses_an_engine_that_gives_other_vectors(embed, small, tmp_p
     with pytest.raises(InputError, match="gives other vectors"):
         embed(resume=True, **given)
     file.write_text(ENGINE.format(change="1  * 1"))
-    assert embed(resume=True, **given).resumed_rows == 20
+    assert embed(resume=True, **given)["resumed_rows"] == 20
 
 
 def test_unfinished_work_records_its_prompt(embed, small):
+    prompted = replace(small, prompts={"query": " "})
     with pytest.raises(KeyboardInterrupt):
-        embed(manifest=replace(small, prefix=" "), prompt_name="query", on_progress=stop_at(20))
+        embed(manifest=prompted, prompt_name="query", on_progress=stop_at(20))
     with pytest.raises(InputError, match="the prompt is not, which was query"):
         embed(resume=True, prompt_name="none")
 
@@ -229,5 +234,5 @@ def test_work_that_records_no_prompt_goes_on(embed, interrupted, same_as_unbroke
     file = tmp_path / "out/v.npy.partial/checkpoint.json"
     file.write_text(file.read_text().replace('"prompt_name":null,', ""))
     assert "prompt" not in file.read_text()
-    assert embed(resume=True, prompt_name="none").resumed_rows == 20
+    assert embed(resume=True, prompt_name="none")["resumed_rows"] == 20
     same_as_unbroken()

@@ -66,8 +66,8 @@ def test_a_server_gets_the_chosen_bound_and_may_change_only_that(stored):
     result = tuning.tune(slo="p95=400", repeats=1, quick=True, out="chosen", **BRIEF)
     assert "a prediction, with no safety margin:" in said(choice_blocks(result._summary))
     bound = result.to_dict()["plan"]["conditions"]["max_queue"]
-    assert 16 <= bound == Batcher.from_result("chosen")._conditions.max_queue
-    assert Batcher.from_result("chosen", max_queue=3)._conditions.max_queue == 3
+    assert 16 <= bound == Batcher.from_result("chosen").conditions.max_queue
+    assert Batcher.from_result("chosen", max_queue=3).conditions.max_queue == 3
     tuning.tune(slo="p95=400", repeats=1, quick=True, max_queue=50, out="given", **BRIEF)
     with pytest.raises(InputError, match="measured with --max-queue 50"):
         Batcher.from_result("given", max_queue=3)
