@@ -1,6 +1,5 @@
 """Latency limits, and reading them from `--slo`: a TOML file, or as in `query:p95=50`."""
 
-import math
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
+from harness.system.checks import POSITIVE, SHARE
 from harness.system.errors import InputError
 from harness.system.inputs import read_text
 from harness.system.percentiles import STATISTICS
@@ -19,6 +19,8 @@ Milliseconds = Annotated[float, Meta(gt=0)]
 LATENCIES = (*STATISTICS, *(f"call_{statistic}" for statistic in STATISTICS))
 """Of texts, and of whole calls."""
 _BUDGET = "error_budget"
+_A_TIME = POSITIVE, "ms", "milliseconds above 0, as in 50"
+_A_SHARE = SHARE, "", "a share from 0 to 1, as in 0.01"
 _LATE_SHARES = {"p50": 0.5, "p95": 0.05, "p99": 0.01, "max": 0.0}
 
 
@@ -111,21 +113,12 @@ def _inline(text: str) -> Limits:
                 f"STATISTIC=MS or CLASS:STATISTIC=MS with one of {', '.join(LATENCIES)}, as in "
                 f"query:p95=50,ingest:call_p95=5000, or {_BUDGET}=0.01."
             )
-        timed = key != _BUDGET
         target = classes.setdefault(name, {}) if name else shared
-        if (field := f"{statistic}_ms" if timed else key) in target:
+        if (field := key if key == _BUDGET else f"{statistic}_ms") in target:
             raise InputError(f"--slo {text}: {key} is given twice. Keep one.")
-        number = target[field] = _number(value.removesuffix("ms") if timed else value)
-        if not (0 < number < math.inf if timed else 0 <= number <= 1):
-            wanted = (
-                "milliseconds above 0, as in 50" if timed else "a share from 0 to 1, as in 0.01"
-            )
-            raise InputError(f"--slo {text}: {key} cannot be {value!r}. Give {wanted}.")
+        check, unit, wanted = _A_SHARE if key == _BUDGET else _A_TIME
+        try:
+            target[field] = check.accept(value.removesuffix(unit))
+        except ValueError:
+            raise InputError(f"--slo {text}: {key} cannot be {value!r}. Give {wanted}.") from None
     return msgspec.convert({**shared, "classes": classes}, Limits)
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan

@@ -142,13 +142,11 @@ def ranges_of(policy: Policy, name: str, lengths: Sequence[int]) -> dict[str, li
     ranges = watched_call(name, "tuning_ranges()", ask)
     known = [field.name for field in dataclasses.fields(policy)]
     for key, values in ranges.items():
-        if key not in known or not values:
-            cause = (
-                "no value. List some."
-                if key in known
-                else f"no such parameter. {suggest(key, known)}"
-            )
-            raise PolicyError(f"policy {name}: tuning_ranges() names {key}, with {cause}")
+        named = f"policy {name}: tuning_ranges() names {key}"
+        if key not in known:
+            raise PolicyError(f"{named}, with no such parameter. {suggest(key, known)}")
+        if not values:
+            raise PolicyError(f"{named}, with no value. List some.")
     return {key: ranges[key] for key in parameters(type(policy)) if key in ranges}
 
 

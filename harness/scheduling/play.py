@@ -117,7 +117,7 @@ def _row(place: int, given: Any) -> _Row:
         if row.tokens is None and row.text is None:
             raise ValueError("it has no tokens")
     except (TypeError, ValueError) as error:
-        why = f" ({error})" * (isinstance(given, Mapping) or "`" in str(error))
+        why = f" ({error})" if isinstance(given, Mapping) or "`" in str(error) else ""
         raise InputError(
             f"play(): arrivals[{place}] is {reprlib.repr(given)}{why}. Give (arrival_ms, tokens), "
             "or a dict with those keys and any of id, class, call, deadline_ms and cancel_ms."

@@ -119,10 +119,7 @@ class Referee:
 
     def resume(self, waiting: Waiting, now_ns: int) -> int | None:
         """The chosen batch's place in `waiting.paused`."""
-        try:
-            chosen = self._policy.resume(waiting, now_ns)
-        except (Exception, SystemExit) as error:
-            raise self._raised("resume", error) from error
+        chosen = call_policy(self.name, "resume()", lambda: self._policy.resume(waiting, now_ns))
         if chosen is not None and chosen not in waiting.paused:
             raise self._fault(
                 f"resume() returned {reprlib.repr(chosen)}. Return one of waiting.paused, or None."

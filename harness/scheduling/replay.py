@@ -18,6 +18,7 @@ from harness.scheduling.trial import BatchRecord, Conditions, Pause, Trial
 Deliver = Callable[[int, bytes], None]
 """Takes a completed request's index and its vector."""
 _NEVER_NS = 2**80
+_OPEN = cast(Outcome, None)
 _CHARACTERS_A_TOKEN = 5
 """Assumed for a request that has no text, so that measured and predicted runs sort it alike."""
 
@@ -93,7 +94,8 @@ def play(
         watched=watched,
         corrects_cost=corrects_cost,
     ).run(on_start=on_start)
-    return replay.trial(workers.restarts)
+    replay.trial.restarts = workers.restarts
+    return replay.trial
 
 
 class _Replay:
@@ -111,12 +113,15 @@ class _Replay:
         self._arrived = self._cancelled = self._running = 0
         self._next_ns = timetable.requests[0].arrival_ns
         size = self._size = len(timetable.requests)
-        self._outcome: list[Outcome | None] = [None] * size
-        self._reason: list[str | None] = [None] * size
-        self._dispatch_ns: list[int | None] = [None] * size
-        self._end_ns = [0] * size
-        self._batch: list[int | None] = [None] * size
         self._batches: list[BatchRecord] = []
+        self.trial = Trial(
+            outcome=[_OPEN] * size,
+            reason=[None] * size,
+            dispatch_ns=[None] * size,
+            end_ns=[0] * size,
+            batch=[None] * size,
+            batches=self._batches,
+        )
 
     def next_ns(self) -> int | None:
         return self._next_ns
@@ -161,7 +166,7 @@ class _Replay:
         else:
             members = [request.index for request in job.requests]
             for index in members:
-                self._dispatch_ns[index], self._batch[index] = now_ns, job.number
+                self.trial.dispatch_ns[index], self.trial.batch[index] = now_ns, job.number
             padded = job.layout.kind not in ("own", "packed")
             width = job.layout.padded_width(job.lengths) if padded else None
             record = BatchRecord(job.worker, members, job.layout.kind, width, now_ns)
@@ -177,26 +182,15 @@ class _Replay:
         self._running -= 1
 
     def ended(self, request: Request, outcome: Outcome, reason: str | None, now_ns: int) -> None:
-        index = request.index
-        if self._outcome[index] is not None:
-            raise RuntimeError(f"request {request.id} was {self._outcome[index]}, then {outcome}")
-        self._outcome[index], self._reason[index], self._end_ns[index] = outcome, reason, now_ns
+        trial, index = self.trial, request.index
+        if trial.outcome[index] is not _OPEN:
+            raise RuntimeError(f"request {request.id} was {trial.outcome[index]}, then {outcome}")
+        trial.outcome[index], trial.reason[index], trial.end_ns[index] = outcome, reason, now_ns
 
     def settle(self, scheduler: Scheduler, ended: Sequence[Done]) -> bool:
         if self._deliver is not None:
             for done in ended:
                 for request, vector in zip(done.job.requests, done.vectors, strict=False):
-                    if self._outcome[request.index] is Outcome.COMPLETED:
+                    if self.trial.outcome[request.index] is Outcome.COMPLETED:
                         self._deliver(request.index, vector)
         return self._arrived < self._size or bool(scheduler.open_requests or self._running)
-
-    def trial(self, restarts: int) -> Trial:
-        return Trial(
-            outcome=cast(list[Outcome], self._outcome),
-            reason=self._reason,
-            dispatch_ns=self._dispatch_ns,
-            end_ns=self._end_ns,
-            batch=self._batch,
-            batches=self._batches,
-            restarts=restarts,
-        )

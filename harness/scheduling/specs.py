@@ -15,7 +15,7 @@ import msgspec
 from harness.scheduling.cost import Cost
 from harness.scheduling.limits import Limits
 from harness.scheduling.policy import Policy
-from harness.system.checks import THREADS, WORKERS, accepted
+from harness.system.checks import NAME, THREADS, WORKERS, accepted
 from harness.system.errors import InputError, suggest
 
 ENTRY_POINT_GROUP = "batch_budget.policies"
@@ -35,8 +35,7 @@ BUILT_IN = {
     "ray-serve": "harness.scheduling.policies.servers:RayServe",
 }
 _HANDED: dict[str, type] = {"cost": Cost, "limits": Limits}
-_KEYS = ("workers", "threads", "manifest", "engine")
-_NAMES = _KEYS[2:]
+_OVERRIDES = {"workers": WORKERS, "threads": THREADS, "manifest": NAME, "engine": NAME}
 
 
 def named_policies() -> dict[str, str]:
@@ -184,19 +183,14 @@ def split_contender(spec: str) -> tuple[str, Overrides]:
     given: dict[str, Any] = {}
     for pair in re.split(r",\s*(?=\w+=)", suffix[0]) if suffix else ():
         key, _, text = (part.strip() for part in pair.partition("="))
-        if key not in _KEYS:
+        if key not in _OVERRIDES:
             raise InputError(
-                f"--policy {spec}: {key} cannot follow the @. {suggest(key, _KEYS)} "
+                f"--policy {spec}: {key} cannot follow the @. {suggest(key, _OVERRIDES)} "
                 "The policy's own parameters come first, as in packed:max_batch=4@workers=2."
             )
         if key in given:
             raise InputError(f"--policy {spec}: {key} is given twice. Keep one.")
-        if key in _NAMES and not text:
+        if not text and _OVERRIDES[key] is NAME:
             raise InputError(f"--policy {spec}: {key} is empty. Give a name or a path.")
-        named = f"--policy {spec}: {key}"
-        given[key] = (
-            text
-            if key in _NAMES
-            else accepted(named, WORKERS if key == "workers" else THREADS, text)
-        )
+        given[key] = accepted(f"--policy {spec}: {key}", _OVERRIDES[key], text)
     return policy, Overrides(**given)

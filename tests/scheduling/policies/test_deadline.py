@@ -192,6 +192,12 @@ def test_a_class_that_overloads_the_encoder_does_not_take_anothers_limit_with_it
     assert found["query"].p95 <= 100 and found["passage"].p95 > 12 * 900
 
 
+def test_a_class_that_cannot_hold_its_max_limit_does_not_starve_another():
+    rows = mix(0, load=2.2, count=1000, passages=0.85)
+    found = latencies(rows, "query:p95=100,passage:max=900")
+    assert found["query"].max <= 12 * 100 and found["passage"].p50 > 900
+
+
 @pytest.mark.parametrize("name", OURS)
 def test_where_a_call_is_dear_batches_grow(name):
     dear, rows = PositionCost(20 * MS, 1000), mix(0, 4, 1500)

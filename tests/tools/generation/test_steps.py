@@ -44,3 +44,11 @@ def test_steps_agree_with_arithmetic(outputs, slots):
 def test_impossible_steps_are_refused(outputs, slots, flag):
     with pytest.raises(InputError, match=flag):
         count_steps(outputs, slots, [])
+
+
+def test_a_long_run_on_many_slots_is_scaled_and_cut_to_fit():
+    console = Console(file=io.StringIO(), width=80)
+    show_generation(console, count_steps(",".join(["30", "400"] * 10), 18, []))
+    text = console.file.getvalue()
+    assert "A column is 62 steps" in text and "and 2 more slots" in text
+    assert "\n2     bbbbbbbtttttt\n" in text
