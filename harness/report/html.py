@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -10,10 +9,12 @@ from typing import Any
 
 import jinja2
 import msgspec
-from markupsafe import Markup, escape
+from markdown_it import MarkdownIt
+from markupsafe import Markup
 
 from harness.report.chart import DARK, SHAPES, Key, Panel
-from harness.report.page import Fields, Grid, Page, Place
+from harness.report.markdown import opening
+from harness.report.page import Grid, Page, Place
 from harness.report.text import joints, printable
 
 _SIGNATURE = b'<meta name="generator" content="batch-budget">'
@@ -32,15 +33,10 @@ def render(shown: Page[Any]) -> str:
 @cache
 def _template() -> jinja2.Template:
     assets = files("harness.report") / "assets"
-    scripts = [
-        source.read_text("utf-8")
-        for source in (
-            files("plotly") / "package_data" / "plotly.min.js",
-            assets / "timeline.js",
-            assets / "report.js",
-            assets / "save.js",
-        )
-    ]
+    plotly = files("plotly") / "package_data" / "plotly.min.js"
+    ours = [assets / name for name in ("timeline.js", "report.js", "save.js")]
+    scripts = [source.read_text("utf-8") for source in (plotly, *ours)]
+    digests = [hashlib.sha256(script.encode()).digest() for script in scripts]
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -62,33 +58,14 @@ def _template() -> jinja2.Template:
         signature=Markup(_SIGNATURE.decode()),
         style=Markup((assets / "report.css").read_text("utf-8")),
         scripts=list(map(Markup, scripts)),
-        script_digests=[
-            base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-            for script in scripts
-        ],
+        script_digests=[base64.b64encode(digest).decode() for digest in digests],
     )
     return environment.from_string((assets / "report.html").read_text("utf-8"))
 
 
 def first_screen(shown: Page[Any]) -> str:
-    """The verdict and its table, with no script or style: for a notebook."""
-
-    def row(tag: str, cells: Sequence[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(printable(cell))}</{tag}>' for cell in cells)}</tr>"
-
-    tables = [
-        "".join(
-            ["<table>", row("th", grid.headers), *(row("td", r) for r in grid.rows), "</table>"]
-        )
-        for grid in shown.at(Place.SUMMARY)
-        if isinstance(grid, Grid)
-    ]
-    said = [f"<p>{escape(printable(str(block)))}</p>" for block in shown.at(Place.VERDICT)]
-    fields = shown.verdict.labelled() if isinstance(shown.verdict, Fields) else []
-    told = [
-        f"<p><strong>{label}:</strong> {escape(printable(text))}</p>" for label, text, _ in fields
-    ]
-    return "".join(told + said + tables)
+    """Render the verdict and its table for a notebook, with no script or style."""
+    return str(MarkdownIt("js-default").render("\n\n".join(opening(shown))))
 
 
 def _figure(panel: Panel) -> Markup:

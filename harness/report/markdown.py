@@ -1,10 +1,10 @@
 """A result in GitHub's Markdown, for a pull request: the verdict first, and the detail folded."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from harness.report.page import Block, Fields, Grid, Page, Place, Sentence
+from harness.report.page import Block, Grid, Page, Place, Sentence
 from harness.report.text import printable
 
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "&#96;"}
@@ -22,10 +22,8 @@ def markdown(page: Page[Any]) -> str:
     ]
     parts = [
         f"## {_escape(page.title)}",
-        *_verdict(page.verdict),
-        *_blocks(page.at(Place.VERDICT)),
-        _paragraph(f"{page.basis.capitalize()} · {page.subtitle}"),
-        *_blocks(page.at(Place.SUMMARY) + page.at(Place.WARNINGS) + page.at(Place.FIGURES)),
+        *opening(page),
+        *_blocks(page.at(Place.WARNINGS) + page.at(Place.FIGURES)),
         *_folded("Every check, with its evidence", page.at(Place.GATES)),
         *_folded("The slowest requests", page.at(Place.SLOWEST)),
         *_folded("More advice", page.at(Place.ADVICE)),
@@ -36,15 +34,17 @@ def markdown(page: Page[Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _verdict(verdict: Fields | str) -> list[str]:
-    if isinstance(verdict, str):
-        return [f"**{_escape(verdict)}**"]
-    return [
-        f"**{label}:**\n{_fenced('console', [text])}"
-        if is_command
-        else f"**{label}:** {_escape(text)}"
-        for label, text, is_command in verdict.labelled()
-    ]
+def opening(page: Page[Any]) -> Iterator[str]:
+    """Make the paragraphs of the verdict and the summary."""
+    if isinstance(page.verdict, str):
+        yield f"**{_escape(page.verdict)}**"
+    else:
+        for label, text, is_command in page.verdict.labelled():
+            told = "\n" + _fenced("console", [text]) if is_command else f" {_escape(text)}"
+            yield f"**{label}:**{told}"
+    yield from _blocks(page.at(Place.VERDICT))
+    yield _paragraph(f"{page.basis.capitalize()} · {page.subtitle}")
+    yield from _blocks(page.at(Place.SUMMARY))
 
 
 def _fenced(language: str, lines: Sequence[str]) -> str:

@@ -2,13 +2,14 @@
 
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Flag, auto
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 
 from harness.report.chart import Chart
+from harness.report.text import NOTHING
 from harness.system.messages import without_flags
 
 T = TypeVar("T")
@@ -40,6 +41,11 @@ class Grid:
     """One for each row, in a table of requests."""
     sketch: bool = False
     """Its cells draw a picture, and so need characters of one width."""
+
+    def without_empty_columns(self) -> "Grid":
+        kept = [n for n in range(len(self.headers)) if any(r[n] != NOTHING for r in self.rows)]
+        headers, *rows = ([row[n] for n in kept] for row in (self.headers, *self.rows))
+        return replace(self, headers=headers, rows=rows, left=sum(n < self.left for n in kept))
 
 
 @dataclass(frozen=True)
@@ -139,14 +145,8 @@ class Fields(NamedTuple):
 
     def labelled(self) -> list[tuple[str, str, bool]]:
         """Each field's label, its text, and whether that is a command."""
-        return [
-            (
-                name.replace("_", " ").capitalize(),
-                text,
-                name == "next" and text.startswith("batch-budget "),
-            )
-            for name, text in self._asdict().items()
-        ]
+        commands = [False] * 4 + [self.next.startswith("batch-budget ")]
+        return list(zip(("Run", "Why", "How sure", "Cost", "Next"), self, commands, strict=True))
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class Section(Generic[T]):
 class Page(Generic[T]):
     subject: T
     sections: Sequence[Section[T]]
-    charts: Callable[[T], Gallery]
+    charts: Callable[[T], Gallery] = lambda _: Gallery([], [], {})
     title: str
     subtitle: str
     basis: str

@@ -151,12 +151,6 @@ def rule(along: str, value: float) -> Plotly:
     }
 
 
-def ratio_rules(*thresholds: float) -> list[Plotly]:
-    """A solid line at a ratio of 1, and a dotted one at each threshold."""
-    even = rule("x", 1) | {"line": {"color": MUTED, "width": 1.2}}
-    return [even, *(rule("x", threshold) for threshold in thresholds)]
-
-
 @dataclass
 class Bars:
     """Spans of time on numbered rows, gathered one at a time into one trace."""

@@ -121,7 +121,7 @@ class _Table:
         for part in parts:
             if part is not parts[0]:
                 yield Text()
-            widths = _widen([columns[n] for n in part], [least[n] for n in part], options.max_width)
+            widths = _fit([columns[n] for n in part], [least[n] for n in part], options.max_width)
             grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
             for number, width in zip(part, widths, strict=True):
                 side: JustifyMethod = "left" if number < self.left else "right"
@@ -139,21 +139,15 @@ class _Table:
         return [" ", *whole, *(piece for each in pieces for piece in each)]
 
 
-def _widen(columns: list[tuple[str, ...]], widths: list[int], room: int) -> list[int]:
-    """Share spare room among columns: to cells first, the neediest last, and then to headers."""
-    spare = room - sum(widths) - _GAP * (len(widths) - 1)
-    for start in (1, 0):
-        wanted = [max(map(cell_len, column[start:]), default=0) for column in columns]
-        short = sorted(range(len(widths)), key=lambda n: wanted[n] - widths[n])
-        for place, number in enumerate(short):
-            grant = max(0, min(wanted[number] - widths[number], spare // (len(short) - place)))
-            widths[number] += grant
-            spare -= grant
-        for number, column in enumerate(columns):  # A wrapped cell may not need all that it got.
-            lines = [line for cell in column for line in _wrap(cell, widths[number]).split("\n")]
-            unused = max(0, widths[number] - max(1, *map(cell_len, lines)))
-            widths[number] -= unused
-            spare += unused
+def _fit(columns: list[tuple[str, ...]], least: list[int], room: int) -> list[int]:
+    """Narrow the columns until they fit: headers wrap first, and then the longest cells."""
+    widths = [max(1, *map(cell_len, column)) for column in columns]
+    cells = [max([n, *map(cell_len, column[1:])]) for n, column in zip(least, columns, strict=True)]
+    for floors in (cells, least):
+        for _ in range(sum(widths) + _GAP * (len(widths) - 1) - room):
+            spare = [width - floor for width, floor in zip(widths, floors, strict=True)]
+            if max(spare) > 0:
+                widths[spare.index(max(spare))] -= 1
     return widths
 
 

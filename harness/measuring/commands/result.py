@@ -10,7 +10,7 @@ import msgspec
 from rich.console import Console
 
 from harness.measuring.display.document import document
-from harness.measuring.display.exports import COLUMNS, request_rows
+from harness.measuring.display.exports import COLUMNS, batch_rows, request_rows
 from harness.measuring.display.outline import page
 from harness.measuring.metrics.metrics import Metrics
 from harness.measuring.metrics.runs import Run
@@ -22,7 +22,6 @@ from harness.report.html import first_screen
 from harness.report.page import Place
 from harness.report.terminal import MORE, narrow, show, show_verdict
 from harness.report.text import say
-from harness.scheduling.request import NS_PER_MS
 from harness.system.percentiles import STATISTICS
 
 Row = dict[str, Any]
@@ -63,7 +62,7 @@ class ExperimentResult:
 
     def batches(self) -> list[Row]:
         """A row for each batch of each trial. A server's client sees none."""
-        return [shared | row for run, shared in self._runs() for row in _batch_rows(run)]
+        return [shared | row for run, shared in self._runs() for row in batch_rows(run)]
 
     def runs(self) -> list[Row]:
         """A row for each trial, with its figures."""
@@ -87,26 +86,6 @@ class ExperimentResult:
 
     def _repr_html_(self) -> str:
         return first_screen(page(self._summary))
-
-
-def _batch_rows(run: Run) -> Iterator[Row]:
-    for number, batch in enumerate(run.trial.batches or ()):
-        size, used = len(batch.members), sum(run.scenario.length[i] for i in batch.members)
-        yield {
-            "batch": number,
-            "worker": batch.worker,
-            "size": size,
-            "layout": batch.layout,
-            "width": batch.width,
-            "used_positions": used,
-            "occupied_positions": size * batch.width if batch.width else used,
-            "start_ms": batch.dispatch_ns / NS_PER_MS,
-            "end_ms": None if batch.end_ns is None else batch.end_ns / NS_PER_MS,
-            "busy_ms": batch.busy_ns / NS_PER_MS,
-            "pauses": len(batch.real_pauses),
-            "failure": batch.failure,
-            "note": batch.note,
-        }
 
 
 def _figures(run: Run) -> Row:

@@ -77,6 +77,7 @@ def request_rows(summary: Summary, run: Run) -> Iterator[tuple[object, ...]]:
         outcome, reason = trial.outcome[index], trial.reason[index]
         dispatch_ns, end_ns = trial.dispatch_ns[index], trial.end_ns[index]
         batch = trial.batch_of(index)
+        shape = batch and (batch.worker, place, len(batch.members), batch.width or length)
         yield (
             *head,
             scenario.id[index],
@@ -90,16 +91,32 @@ def request_rows(summary: Summary, run: Run) -> Iterator[tuple[object, ...]]:
             end_ns / NS_PER_MS,
             None if dispatch_ns is None else (dispatch_ns - arrival_ns) / NS_PER_MS,
             run.took_ms(index) if outcome is Outcome.COMPLETED else None,
-            *(
-                (batch.worker, place, len(batch.members), batch.width or length)
-                if batch
-                else (None,) * 4
-            ),
+            *(shape or [None] * 4),
             None if (ns := paused[index]) is None else ns / NS_PER_MS,
             *method,
             calls[index],
             batch and batch.note,
         )
+
+
+def batch_rows(run: Run) -> Iterator[dict[str, Any]]:
+    for number, batch in enumerate(run.batches):
+        size, used = len(batch.members), run.tokens(batch.members)
+        yield {
+            "batch": number,
+            "worker": batch.worker,
+            "size": size,
+            "layout": batch.layout,
+            "width": batch.width,
+            "used_positions": used,
+            "occupied_positions": size * batch.width if batch.width else used,
+            "start_ms": batch.dispatch_ns / NS_PER_MS,
+            "end_ms": None if batch.end_ns is None else batch.end_ns / NS_PER_MS,
+            "busy_ms": batch.busy_ns / NS_PER_MS,
+            "pauses": len(batch.real_pauses),
+            "failure": batch.failure,
+            "note": batch.note,
+        }
 
 
 def write_chrome_trace(summary: Summary, file: BinaryIO) -> None:
@@ -112,9 +129,9 @@ def write_chrome_trace(summary: Summary, file: BinaryIO) -> None:
 def _events(summary: Summary) -> Iterator[Event]:
     result, pid = summary.result, 0
     for number, scenario in enumerate(result.scenarios):
-        for policy, runs in summary.runs_at(number):
-            run, pid = typical_run(runs), pid + 1
-            name = f"{policy.label} on {scenario.name} ({result.basis})"
+        for each in summary.at(number):
+            run, pid = typical_run(each.runs), pid + 1
+            name = f"{each.label} on {scenario.name} ({result.basis})"
             yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
             labels = {"labels": "{}, {} clock".format(*method_of(result))}
             yield {"ph": "M", "pid": pid, "name": "process_labels", "args": labels}
@@ -123,40 +140,24 @@ def _events(summary: Summary) -> Iterator[Event]:
 
 
 def _batches(run: Run, pid: int) -> Iterator[Event]:
-    scenario, batches = run.scenario, run.trial.batches or []
-    workers = sorted({batch.worker for batch in batches})
     # Thread IDs are unique across processes, as a real system's are.
-    tids = {worker: pid * 1000 + worker for worker in workers}
+    tids = {worker: pid * 1000 + worker for worker in sorted({b.worker for b in run.batches})}
     for worker, tid in tids.items():
         yield {"ph": "M", "tid": tid, "name": "thread_name", "args": {"name": f"worker {worker}"}}
-    for number, batch in enumerate(batches):
-        size, used = len(batch.members), sum(scenario.length[index] for index in batch.members)
-        shape = f"{size} × {batch.width}" if batch.width else f"{size} {batch.layout}"
-        details = {
-            "batch": number,
-            "members": [scenario.id[index] for index in batch.members],
-            "used_positions": used,
-            "occupied_positions": size * batch.width if batch.width else used,
-            "failure": batch.failure,
-            "note": batch.note,
-        }
+    for batch, row in zip(run.batches, batch_rows(run), strict=True):
+        shape = f"{row['size']} × {batch.width}" if batch.width else f"{row['size']} {batch.layout}"
+        row["members"] = [run.scenario.id[index] for index in batch.members]
+        own = {"ph": "X", "tid": tids[batch.worker], "cat": "batch", "args": row}
         names = [shape, *(f"{shape}, resumed after layer {p.layers_done}" for p in batch.pauses)]
         for name, (start_ns, end_ns) in zip(names, running_spans(run.trial, batch), strict=True):
             times = {"ts": start_ns / _NS_PER_US, "dur": (end_ns - start_ns) / _NS_PER_US}
-            yield {
-                "ph": "X",
-                "tid": tids[batch.worker],
-                "cat": "batch",
-                "name": name,
-                **times,
-                "args": details,
-            }
+            yield own | {"name": name, **times}
 
 
 def _requests(run: Run, pid: int) -> Iterator[Event]:
     scenario, trial, calls = run.scenario, run.trial, call_names(run.scenario)
     for index, left_ns in enumerate(left_queue_ns(trial)):
-        arrival_ns = scenario.arrival_ns[index]
+        arrival_ns, end_ns = scenario.arrival_ns[index], trial.end_ns[index]
         details = {
             "id": scenario.id[index],
             "call": calls[index],
@@ -169,15 +170,14 @@ def _requests(run: Run, pid: int) -> Iterator[Event]:
         name = f"class {scenario.class_name[index]}"
         own = {"cat": "request", "id": f"{pid:x}{index:08x}", "tid": pid, "name": name}
         yield own | {"ph": "b", "ts": arrival_ns / _NS_PER_US, "args": details}
-        if trial.batches is not None and left_ns > arrival_ns:
-            yield own | {"ph": "b", "name": "waiting", "ts": arrival_ns / _NS_PER_US}
-            yield own | {"ph": "e", "name": "waiting", "ts": left_ns / _NS_PER_US}
-        batch = trial.batch_of(index)
-        for pause in batch.real_pauses if batch else ():
-            if pause.start_ns < (end_ns := min(pause.end_ns, trial.end_ns[index])):
-                yield own | {"ph": "b", "name": "paused", "ts": pause.start_ns / _NS_PER_US}
-                yield own | {"ph": "e", "name": "paused", "ts": end_ns / _NS_PER_US}
-        yield own | {"ph": "e", "ts": trial.end_ns[index] / _NS_PER_US}
+        inside = [] if trial.batches is None else [("waiting", arrival_ns, left_ns)]
+        if batch := trial.batch_of(index):
+            inside += [("paused", p.start_ns, min(p.end_ns, end_ns)) for p in batch.pauses]
+        for part, since_ns, until_ns in inside:
+            if since_ns < until_ns:
+                yield own | {"ph": "b", "name": part, "ts": since_ns / _NS_PER_US}
+                yield own | {"ph": "e", "name": part, "ts": until_ns / _NS_PER_US}
+        yield own | {"ph": "e", "ts": end_ns / _NS_PER_US}
 
 
 def _counters(run: Run) -> Iterator[Event]:
@@ -230,4 +230,4 @@ def export(page: Page[Any], path: Path, format_: str = "html") -> None:
 
 
 def write_report(summary: Summary, path: Path) -> None:
-    write_atomically(path, render(page(summary)).encode())
+    export(page(summary), path)

@@ -1,20 +1,62 @@
 """What the report of a result says, in order, and where. A new section is one more entry."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-from harness.measuring.display import first_screen, slowest, tables, vectors
+from harness.measuring.display import story, tables, vectors
 from harness.measuring.display.charts import gallery
 from harness.measuring.records.provenance import facts, method_of
 from harness.measuring.records.result import Result
+from harness.measuring.verdict.advice import advice, next_steps
 from harness.measuring.verdict.answer import fields, other_traffic
 from harness.measuring.verdict.summary import Summary
-from harness.measuring.verdict.warnings import ASIDE
-from harness.report.page import Page, Place, Section
+from harness.measuring.verdict.warnings import ASIDE, caveats
+from harness.report.page import Block, Page, Place, Section, Sentence, warn
 from harness.report.text import per_second
+from harness.system.messages import counted
 
+_FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
+_METHODS = {
+    "interleaved": " Trials were interleaved, and times are on each one's own {} clock.",
+    "real-time": " Each trial ran whole, in real time, on the wall clock.",
+    "alternated": " The servers alternated in short blocks, each on its own wall clock.",
+    "simulated": "",
+}
 _compares = attrgetter("compares")
+
+
+def _setting(summary: Summary) -> Iterator[Block]:
+    """Say on what, and how, the result was made."""
+    result, loads = summary.result, list(summary.loads.values())
+    provenance, conditions = result.provenance, result.plan.conditions
+    parts = [f"manifest {provenance.manifest['name']}"] if provenance.manifest else []
+    replica = f"{counted(conditions.workers, 'worker')} × {counted(conditions.threads, 'thread')}"
+    if any(policy.workers or policy.variant for policy in result.plan.policies):
+        replica += " unless a spec says otherwise"
+    parts.append("as a client" if any(t.batches is None for t in result.trials) else replica)
+    if (rounds := len({trial.round for trial in result.trials})) > 1:
+        parts.append(f"medians of {rounds} rounds" + ("" if result.plan.repeats else " at most"))
+    verb = "Measured on" if result.basis == "measured" else "Predicted for"
+    method, clock = method_of(result)
+    how = _METHODS[method].format("CPU" if clock == "cpu" else clock)
+    told = f"{verb} {provenance.cpu}: {', '.join(parts)}.{how}"
+    if len(loads) == 1 and not summary.verifies and result.trials:
+        told = f"{tables.describe_scenario(loads[0])}. {told}"
+    yield Sentence(told, "note")
+
+
+def _remedies(summary: Summary) -> Iterator[Block]:
+    for each in (*next_steps(summary), *advice(summary)):
+        why = f"Under {each.policy}, {each.symptom}: {each.mechanism}."
+        yield Sentence(f"For {each.policy}, {each.change}.", "step", why)
+
+
+def _injected(summary: Summary) -> Iterator[Block]:
+    conditions = summary.result.plan.conditions
+    flags = [f"--inject {conditions.inject}"] if conditions.inject else []
+    flags += [f"a worker {_FAULTS[f.kind]} at {f.at_ms:,g} ms (--fault)" for f in conditions.faults]
+    if flags:
+        yield Sentence(f"A failure was injected on purpose: {'; '.join(flags)}.", "warning")
 
 
 def _gates_matter(summary: Summary) -> bool:
@@ -23,36 +65,32 @@ def _gates_matter(summary: Summary) -> bool:
 
 
 def _warnings(place: Place) -> Section[Summary]:
-    return Section(partial(first_screen.warnings_at, place), place)
+    return Section(lambda s: [warn(each.text) for each in caveats(s) if each.place == place], place)
 
 
 _OPENING: list[Section[Summary]] = [
-    Section(
-        first_screen.in_brief,
-        Place.BRIEF,
-        lambda summary: "verifications" not in summary.result.parts,
-    ),
-    Section(first_screen.in_full, Place.DETAIL),
-    Section(first_screen.measurements, Place.FIRST_SCREEN | Place.FULL, _compares),
-    Section(first_screen.distances, Place.FIRST_SCREEN | Place.FULL),
+    Section(_setting, Place.BRIEF, lambda summary: "verifications" not in summary.result.parts),
+    Section(_setting, Place.DETAIL),
+    Section(tables.measurements, Place.FIRST_SCREEN | Place.FULL, _compares),
+    Section(tables.distances, Place.FIRST_SCREEN | Place.FULL),
     Section(tables.loads, Place.DETAIL, _compares),
     Section(tables.comparisons, Place.DETAIL, _compares),
 ]
 _REST: list[Section[Summary]] = [
-    Section(slowest.tables, Place.FULL | Place.SLOWEST, _compares),
+    Section(story.slowest_tables, Place.FULL | Place.SLOWEST, _compares),
     Section(tables.gates, Place.FULL, _gates_matter),
     Section(tables.gates, Place.GATES, lambda summary: summary.compares or summary.verifies),
-    Section(first_screen.remedies, Place.FULL | Place.ADVICE),
+    Section(_remedies, Place.FULL | Place.ADVICE),
     Section(vectors.mismatches, Place.TERMINAL | Place.WARNINGS),
     _warnings(Place.FULL | Place.WARNINGS),
     _warnings(ASIDE),
     Section(other_traffic, Place.TERMINAL | Place.VERDICT),
-    Section(first_screen.injected, Place.TERMINAL | Place.VERDICT),
+    Section(_injected, Place.TERMINAL | Place.VERDICT),
     _warnings(Place.TERMINAL | Place.VERDICT),
 ]
 
 
-def describe_source(result: Result) -> str:
+def _describe_source(result: Result) -> str:
     """Name what a result was made with, each thing once."""
     policies = range(len(result.plan.policies))
     loads = [each for each in result.scenarios if each.role == "load"]
@@ -87,7 +125,7 @@ def page(summary: Summary) -> Page[Summary]:
         subtitle=f"{result.provenance.cpu} · {result.provenance.created[:10]} · "
         f"{method}, {clock} clock",
         basis=result.basis,
-        source=describe_source(result),
+        source=_describe_source(result),
         verdict=fields(summary),
         mood="failed" if summary.failed else "open" if undecided else "settled",
         facts=facts(result),

@@ -1,62 +1,148 @@
-"""Telling why one request waited, under each policy, from the record."""
+"""Telling what became of a request, and why it waited: in the slowest's table, or at length."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from harness.measuring.metrics.delays import PHASES
-from harness.measuring.metrics.metrics import batch_end_ns, left_queue_ns, running_spans
+from harness.measuring.metrics.delays import PHASES, largest_part
+from harness.measuring.metrics.metrics import batch_end_ns, left_queue_ns
 from harness.measuring.metrics.runs import Run, ending, typical_run
 from harness.measuring.records.result import PolicyInfo
 from harness.measuring.verdict.summary import Summary
-from harness.report.page import Block, Grid, Sentence
-from harness.report.text import joined, number, shorten
+from harness.report.page import Block, Grid, RequestLink, Sentence
+from harness.report.text import NOTHING, joined, number, shorten
 from harness.scheduling.request import NS_PER_MS, Outcome
+from harness.scheduling.trial import Pause
 from harness.system.errors import InputError
 from harness.system.messages import counted
 
-Release = Literal["full", "wait_limit", "arrival", "worker", "own_time"]
-"""What let a held request's batch go. A record has no policy's reasons, so times tell it."""
+_LONGEST_ID, _LONGEST_CLASS = 40, 28
+_NAMED, _NAMED_IN_DETAILS, _MOST_TOLD = 3, 64, 12
 _SAME_INSTANT_NS = NS_PER_MS
 """A measured batch leaves a little after the event that lets it go."""
-_NAMED, _MOST_TOLD = 4, 12
-_RELEASES: dict[Release, str] = {
+_RELEASES = {
     "full": "until its batch was full",
     "wait_limit": "until its batch's oldest request had waited max_wait_ms",
     "arrival": "until another request came",
     "worker": "and then had to wait for a worker again",
     "own_time": "until a time that the policy chose",
+    None: "and never let it go",
 }
 
 
-@dataclass(frozen=True)
-class Story:
-    """What happened to one request. Batches and requests go by their places in the trial."""
+def _listed(places: Sequence[int], name: Callable[[int], str], most: int = _NAMED) -> str:
+    more = [f"{len(places) - most:,} more"] if len(places) > most else []
+    return joined([*map(name, places[:most]), *more])
+
+
+def _requests(run: Run, requests: Sequence[int], most: int = _NAMED) -> str:
+    ids = _listed(requests, lambda index: shorten(run.scenario.id[index], _LONGEST_ID), most)
+    return f"requests {ids}" if len(requests) > 1 else f"request {ids}"
+
+
+def describe_size(run: Run, requests: Sequence[int]) -> str:
+    """Give the requests' classes and their tokens together, as in `query, 12 tokens`."""
+    classes = "/".join(dict.fromkeys(run.scenario.class_name[index] for index in requests))
+    return f"{shorten(classes, _LONGEST_CLASS)}, {counted(run.tokens(requests), 'token')}"
+
+
+def _batches(run: Run, places: Sequence[int]) -> str:
+    """Name batches with their members. They count from 0, as in the CSV."""
+
+    def name(place: int) -> str:
+        members = run.batches[place].members
+        return f"batch #{place} ({_requests(run, members)}: {describe_size(run, members)})"
+
+    return _listed(places, name)
+
+
+def _company(run: Run, index: int, most: int = _NAMED) -> str:
+    if (batch := run.trial.batch_of(index)) is None:
+        return NOTHING
+    others = [member for member in batch.members if member != index]
+    company = f"with {_requests(run, others, most)}" if others else "alone"
+    return f"#{run.trial.batch[index]}, {company}"
+
+
+def describe_outcome(run: Run, index: int) -> list[str]:
+    """Make a clause on how a request ended, and one for each part of its latency."""
+    ended = ending(run.trial.outcome[index], run.trial.reason[index])
+    parts = [f"{number(ms)} ms {part}" for part, ms in run.parts_ms(index).items() if ms]
+    return [f"{ended} after {number(run.took_ms(index))} ms", *parts]
+
+
+def describe_pause(run: Run, place: int, pause: Pause) -> str:
+    """Say for how long the batch at `place` paused, and which batches had its worker meanwhile."""
+    started = _started(run, pause.start_ns, pause.end_ns, place)
+    passing = [n for n in started if run.batches[n].worker == run.batches[place].worker]
+    told = f"After layer {pause.layers_done}, {_batches(run, [place])} paused for "
+    told += _ms(pause.end_ns - pause.start_ns)
+    return f"{told}, while {_batches(run, passing)} ran." if passing else f"{told}."
+
+
+def _started(run: Run, since_ns: int, until_ns: int, own: int | None) -> list[int]:
+    """List the batches, other than `own`, that started or resumed in this stretch."""
+    first, last = (bisect_left(run.spans, (time_ns,)) for time_ns in (since_ns, until_ns))
+    return list(dict.fromkeys(place for *_, place in run.spans[first:last] if place != own))
+
+
+def _ms(ns: int) -> str:
+    return f"{number(ns / NS_PER_MS)} ms"
+
+
+def _times_ms(run: Run, index: int) -> list[float | None]:
+    return [run.took_ms(index), *run.parts_ms(index).values()]
+
+
+def time_spent(run: Run, index: int) -> dict[str, float | None]:
+    """Give a request's total and its parts, as `--json` has them."""
+    keys = [f"{part.replace(' ', '_')}_ms" for part in ("total", *PHASES)]
+    return dict(zip(keys, _times_ms(run, index), strict=True))
+
+
+def slowest_table(summary: Summary, scenario: int, title: str = "Slowest requests, ms") -> Grid:
+    """Tabulate each policy's slowest requests, from the runs that the timeline draws."""
+    rows, links = [], []
+    for each in summary.at(scenario):
+        run = typical_run(each.runs)
+        for index in run.slowest:
+            name = shorten(run.scenario.id[index], _LONGEST_ID)
+            class_name = shorten(run.scenario.class_name[index], _LONGEST_ID)
+            cause = ending(run.trial.outcome[index], run.trial.reason[index])
+            if run.trial.outcome[index] is Outcome.COMPLETED:
+                delays = run.delays_ns
+                cause = "the server" if delays is None else largest_part(delays, [index])[0]
+            times = map(number, _times_ms(run, index))
+            rows.append([each.label, name, class_name, _company(run, index), cause, *times])
+            told = f"Request {name} ({describe_size(run, [index])}): "
+            told += f"{', '.join(describe_outcome(run, index))}."
+            if run.trial.batch_of(index):
+                told += f" It ran in batch {_company(run, index, _NAMED_IN_DETAILS)}."
+            links.append(RequestLink(each.number, index, told))
+    headers = ("policy", "request", "class", "batch", "cause", "total", *PHASES)
+    return Grid(title, headers, rows, left=5, links=links).without_empty_columns()
+
+
+def slowest_tables(summary: Summary) -> Iterator[Block]:
+    for place, scenario in summary.loads.items():
+        yield slowest_table(summary, place, f"Slowest requests, ms: {scenario.name}")
+
+
+class Story(NamedTuple):
+    """One request, by its place in a run."""
 
     policy: PolicyInfo
     run: Run
     request: int
-    running: list[int]
-    """The batches that held a worker when it came."""
-    queued: int
-    """The requests that already waited."""
-    ahead: list[int]
-    """The batches that started or resumed while it waited."""
-    overtakers: list[int]
-    """The requests in those that came later than it did."""
-    release: Release | None
-    """None where the policy never held it back from a free worker."""
-    during_pauses: list[list[int]]
-    """For each pause of its batch, the batches that had the worker."""
 
 
 def stories(summary: Summary, request_id: str) -> list[Story]:
-    """Tell a request's story under each policy at each load, in the run with the median p95."""
+    """Find a request under each policy at each load, in the run with the median p95."""
     found = [
-        _story(policy, typical_run(runs), scenario.id.index(request_id))
+        Story(each.info, typical_run(each.runs), scenario.id.index(request_id))
         for number, scenario in enumerate(summary.result.scenarios)
         if request_id in scenario.id and (scenario.role == "load" or not summary.loads)
-        for policy, runs in summary.runs_at(number)
+        for each in summary.at(number)
     ]
     if found:
         return found
@@ -70,38 +156,80 @@ def stories(summary: Summary, request_id: str) -> list[Story]:
     )
 
 
-def _story(policy: PolicyInfo, run: Run, index: int) -> Story:
-    trial, arrival_ns = run.trial, run.scenario.arrival_ns
-    batches, own = trial.batches or [], trial.batch[index]
-    spans = [
-        (start_ns, stop_ns, number)
-        for number, batch in enumerate(batches)
-        if number != own
-        for start_ns, stop_ns in running_spans(trial, batch)
-    ]
-
-    def started(since_ns: int, until_ns: int, worker: int | None = None) -> list[int]:
-        within = [n for start_ns, _, n in sorted(spans) if since_ns <= start_ns < until_ns]
-        return [n for n in dict.fromkeys(within) if worker in (None, batches[n].worker)]
-
-    came_ns, left_ns, mine = arrival_ns[index], left_queue_ns(trial), trial.batch_of(index)
-    ahead = started(came_ns, left_ns[index])
-    return Story(
-        policy,
-        run,
-        index,
-        running=[number for start_ns, stop_ns, number in spans if start_ns < came_ns < stop_ns],
-        queued=sum(earlier_ns >= came_ns for earlier_ns in left_ns[:index]),
-        ahead=ahead,
-        overtakers=[i for n in ahead for i in batches[n].members if arrival_ns[i] > came_ns],
-        release=_release(policy, run, index, [stop_ns for _, stop_ns, _ in spans]),
-        during_pauses=[started(p.start_ns, p.end_ns, mine.worker) for p in mine.real_pauses]
-        if mine
-        else [],
-    )
+def story_blocks(stories: Sequence[Story], full: bool) -> Iterator[Block]:
+    _, run, index = stories[0]
+    basis = "Predicted" if run.trial.clock == "virtual" else "Measured"
+    told = f"This is {_requests(run, [index])} ({describe_size(run, [index])})."
+    yield Sentence(f"{told} {basis}, in each policy's run with the median p95.", "note")
+    has_loads, rows = len({story.run.trial.scenario for story in stories}) > 1, []
+    for place, (policy, run, index) in enumerate(stories):
+        name = f"{policy.label}, {run.scenario.name}" if has_loads else policy.label
+        rows.append([name, *map(number, _times_ms(run, index))])
+        if full or place < _MOST_TOLD:
+            yield Sentence(f"Under {name}", "heading")
+            yield from map(Sentence, _tell(policy, run, index)["sentences"])
+    yield Grid("Where its time went, ms", ("policy", "total", *PHASES), rows)
+    if not full and len(stories) > _MOST_TOLD:
+        yield Sentence(f"--full tells all {len(stories):,} stories.", "note")
 
 
-def _release(policy: PolicyInfo, run: Run, index: int, stops_ns: Sequence[int]) -> Release | None:
+def story_document(stories: Sequence[Story]) -> dict[str, Any]:
+    _, run, index = stories[0]
+    told = [_tell(*story) for story in stories]
+    return {"format": 1, "request": run.scenario.id[index], "stories": told}
+
+
+def _tell(policy: PolicyInfo, run: Run, index: int) -> dict[str, Any]:
+    """Work out what a request met, as `--json` has it: in figures, and in sentences."""
+    scenario, trial, own = run.scenario, run.trial, run.trial.batch[index]
+    came_ns, left_ns = scenario.arrival_ns[index], left_queue_ns(trial)
+    running = sorted(n for start, stop, n in run.spans if start < came_ns < stop and n != own)
+    queued = counted(sum(earlier_ns >= came_ns for earlier_ns in left_ns[:index]), "request")
+    ahead, batch = _started(run, came_ns, left_ns[index], own), trial.batch_of(index)
+    later = [i for n in ahead for i in run.batches[n].members if scenario.arrival_ns[i] > came_ns]
+    held_ms, release = run.parts_ms(index)["waiting for company"], _release(policy, run, index)
+
+    met = f"{_batches(run, running) or 'nothing'} ran and {queued} waited"
+    told = [f"It came at {_ms(came_ns)}, while {met}."]
+    if trial.batches is None:
+        told = [f"It came at {_ms(came_ns)}. A client cannot see what the server did with it."]
+    if ahead:
+        passed = f"It was passed by {_requests(run, later)}."
+        told.append(f"Ahead of it went {_batches(run, ahead)}.")
+        told[-1] += f" {passed}" if later else " No later request passed it."
+    if release or (held_ms and not batch):
+        held = f"The policy held it for {number(held_ms)} ms while a worker was free"
+        told.append(f"{held}, {_RELEASES[release]}.")
+    if batch and own is not None:
+        shape = f"padded to {batch.width:,} tokens" if batch.width else "with no padding"
+        span = f"from {_ms(batch.dispatch_ns)} to {_ms(batch_end_ns(trial, batch))}"
+        told.append(f"It ran in batch {_company(run, index)}, {shape}, {span}.")
+        told += [describe_pause(run, own, pause) for pause in batch.real_pauses[:_MOST_TOLD]]
+        told += [] if batch.note is None else [f"The batch's note: {batch.note}"]
+    return {
+        "policy": policy.spec,
+        "scenario": scenario.name,
+        "round": trial.round,
+        "outcome": trial.outcome[index],
+        "arrival_ms": came_ns / NS_PER_MS,
+        **time_spent(run, index),
+        "batches_running": running,
+        "batches_ahead": ahead,
+        "overtaken_by": [scenario.id[other] for other in later],
+        "released_by": release,
+        "batch": own,
+        "members": batch and [scenario.id[member] for member in batch.members],
+        "pauses": batch and len(batch.real_pauses),
+        "note": batch and batch.note,
+        "sentences": [*told, f"Outcome: {describe_outcome(run, index)[0]}."],
+    }
+
+
+def _release(policy: PolicyInfo, run: Run, index: int) -> str | None:
+    """Find what let a held request's batch go. A record has no policy's reasons, so times tell it.
+
+    None where the policy never held it back from a free worker.
+    """
     batch, arrival_ns = run.trial.batch_of(index), run.scenario.arrival_ns
     slack_ns = 1 if run.trial.clock == "virtual" else _SAME_INSTANT_NS
     held_ms = run.parts_ms(index)["waiting for company"] or 0
@@ -116,140 +244,6 @@ def _release(policy: PolicyInfo, run: Run, index: int, stops_ns: Sequence[int]) 
         return "full"
     if policy.max_wait_ms and just_before(min(came_ns) + round(policy.max_wait_ms * NS_PER_MS)):
         return "wait_limit"
-    if just_before(*stops_ns):
+    if just_before(*(stop for _, stop, place in run.spans if place != run.trial.batch[index])):
         return "worker"
     return "arrival" if just_before(*arrival_ns) else "own_time"
-
-
-def story_blocks(stories: Sequence[Story], full: bool) -> Iterator[Block]:
-    run, index = stories[0].run, stories[0].request
-    basis = "Predicted" if run.trial.clock == "virtual" else "Measured"
-    yield Sentence(
-        f"Request {shorten(run.scenario.id[index], 40)}: class "
-        f"{shorten(run.scenario.class_name[index], 40)}, {run.scenario.length[index]:,} tokens. "
-        f"{basis}, in each policy's run with the median p95.",
-        "note",
-    )
-    loads = len({story.run.trial.scenario for story in stories}) > 1
-    names = [s.policy.label + f", {s.run.scenario.name}" * loads for s in stories]
-    for name, story in list(zip(names, stories, strict=True))[: None if full else _MOST_TOLD]:
-        yield Sentence(f"Under {name}", "heading")
-        yield from map(Sentence, _tell(story))
-    rows = [
-        [name, *map(number, (s.run.took_ms(s.request), *s.run.parts_ms(s.request).values()))]
-        for name, s in zip(names, stories, strict=True)
-    ]
-    yield Grid("Where its time went, ms", ("policy", "total", *PHASES), rows)
-    if not full and len(stories) > _MOST_TOLD:
-        yield Sentence(f"--full tells all {len(stories):,} stories.", "note")
-
-
-def story_document(stories: Sequence[Story]) -> dict[str, Any]:
-    first = stories[0]
-    return {
-        "format": 1,
-        "request": first.run.scenario.id[first.request],
-        "stories": list(map(_document, stories)),
-    }
-
-
-def _document(story: Story) -> dict[str, Any]:
-    run, index = story.run, story.request
-    batch = run.trial.batch_of(index)
-    return {
-        "policy": story.policy.spec,
-        "scenario": run.scenario.name,
-        "round": run.trial.round,
-        "outcome": run.trial.outcome[index],
-        "arrival_ms": run.scenario.arrival_ns[index] / NS_PER_MS,
-        **time_spent(run, index),
-        "batches_running": story.running,
-        "batches_ahead": story.ahead,
-        "overtaken_by": [run.scenario.id[other] for other in story.overtakers],
-        "released_by": story.release,
-        "batch": run.trial.batch[index],
-        "members": batch and [run.scenario.id[member] for member in batch.members],
-        "pauses": batch and len(batch.real_pauses),
-        "note": batch and batch.note,
-        "sentences": list(_tell(story)),
-    }
-
-
-def time_spent(run: Run, index: int) -> dict[str, float | None]:
-    """A request's total and its parts, as `--json` has them."""
-    parts = {f"{part.replace(' ', '_')}_ms": ms for part, ms in run.parts_ms(index).items()}
-    return {"total_ms": run.took_ms(index), **parts}
-
-
-def _tell(story: Story) -> Iterator[str]:
-    run, index = story.run, story.request
-    came = f"It came at {_ms(run.scenario.arrival_ns[index])}"
-    if run.trial.batches is None:
-        yield f"{came}. A client cannot see what the server did with it."
-    else:
-        busy = _batches(run, story.running) if story.running else "nothing"
-        busy += " were" if len(story.running) > 1 else " was"
-        yield f"{came}, when {busy} running and {counted(story.queued, 'request')} waited."
-        yield from _waiting(story)
-        yield from _running(story)
-    outcome, took = run.trial.outcome[index], f"{number(run.took_ms(index))} ms"
-    how = outcome if outcome is Outcome.COMPLETED else ending(outcome, run.trial.reason[index])
-    yield f"Outcome: {how}, after {took}."
-
-
-def _waiting(story: Story) -> Iterator[str]:
-    run, later = story.run, story.overtakers
-    if story.ahead:
-        passed = f"{len(later):,} of their requests came after it: {_ids(run, later)}."
-        yield (
-            f"Ahead of it went {_batches(run, story.ahead)}. "
-            f"{passed if later else 'No later request passed it.'}"
-        )
-    held_ms = run.parts_ms(story.request)["waiting for company"]
-    if story.release or (held_ms and run.trial.batch[story.request] is None):
-        until = _RELEASES[story.release] if story.release else "and never let it go"
-        yield f"The policy held it for {number(held_ms)} ms while a worker was free, {until}."
-
-
-def _running(story: Story) -> Iterator[str]:
-    run, trial, place = story.run, story.run.trial, story.run.trial.batch[story.request]
-    if (batch := trial.batch_of(story.request)) is None:
-        return
-    others = [member for member in batch.members if member != story.request]
-    company = f"with request{'s' * (len(others) > 1)} {_ids(run, others)}" if others else "alone"
-    shape = f"padded to {batch.width:,} tokens" if batch.width else "with no padding"
-    yield (
-        f"It ran {company} in batch #{place}, {shape}, from {_ms(batch.dispatch_ns)} to "
-        f"{_ms(batch_end_ns(trial, batch))}."
-    )
-    for pause, between in list(zip(batch.real_pauses, story.during_pauses, strict=True))[
-        :_MOST_TOLD
-    ]:
-        why = f", for {_batches(run, between)}" if between else ""
-        took = _ms(pause.end_ns - pause.start_ns)
-        yield f"After layer {pause.layers_done} it paused for {took}{why}."
-    if batch.note is not None:
-        yield f"The batch's note: {batch.note}"
-
-
-def _ms(ns: int) -> str:
-    return f"{number(ns / NS_PER_MS)} ms"
-
-
-def _listed(names: Sequence[str], total: int) -> str:
-    more = [f"{total - len(names):,} more"] * (total > len(names))
-    return joined([*names, *more])
-
-
-def _ids(run: Run, requests: Sequence[int]) -> str:
-    return _listed([shorten(run.scenario.id[i], 40) for i in requests[:_NAMED]], len(requests))
-
-
-def _batches(run: Run, places: Sequence[int]) -> str:
-    def name(place: int) -> str:
-        members = (run.trial.batches or [])[place].members
-        tokens = counted(sum(run.scenario.length[member] for member in members), "token")
-        return f"#{place} ({_ids(run, members)}: {tokens})"
-
-    named = _listed(list(map(name, places[:_NAMED])), len(places))
-    return f"batch{'es' * (len(places) > 1)} {named}"

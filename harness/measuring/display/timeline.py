@@ -1,14 +1,16 @@
 """The workers over time: each batch with its members and its padding, and each request's wait."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from harness.measuring.display.story import describe_outcome, describe_pause, describe_size
 from harness.measuring.metrics.metrics import batch_end_ns, running_spans
 from harness.measuring.metrics.objective import Objective
-from harness.measuring.metrics.runs import Run
+from harness.measuring.metrics.runs import Run, ending
 from harness.measuring.records.result import Scenario
 from harness.report.chart import (
     DOTTED,
@@ -24,14 +26,14 @@ from harness.report.chart import (
     Plotly,
 )
 from harness.report.plot import Bars, axis, frame, literal, marks, scatter
-from harness.report.text import number, percent, printable, shorten
+from harness.report.text import number, printable, shorten
 from harness.scheduling.request import NS_PER_MS, Outcome
-from harness.scheduling.trial import BatchRecord, Pause
+from harness.scheduling.trial import BatchRecord
 from harness.system.messages import counted
 
 _REQUESTS_IN_VIEW = 16
 _ROWS_PX, _WORKER_PX, _MOST_WORKERS_PX, _AXIS_PX = 124, 14, 112, 30
-_BUSY_SPANS, _BUSY_SPANS_OF_A_WAIT = 500, 50
+_BUSY_SPANS, _SPANS_OF_A_WAIT = 500, 50
 _BEFORE_A_SLOW_ONE = 7
 _MOST_MEMBERS = 1024
 _MOST_WRONG = 20
@@ -41,58 +43,6 @@ _PAUSED = Key("paused between layers", "strip", PAUSED)
 _LOST, _WRONG = Key("not completed", "x-thin", FAILURE), Key("wrong vector", "hexagram", FAILURE)
 
 
-def describe_pause(run: Run, batch: BatchRecord, pause: Pause) -> str:
-    """Describe a pause in plain text, where the other descriptions are Plotly's markup."""
-    passing = [
-        index
-        for other in run.trial.batches or ()
-        if other.worker == batch.worker and pause.start_ns <= other.dispatch_ns < pause.end_ns
-        for index in other.members
-    ]
-    return (
-        f"The batch of {_named(run, batch.members)} paused for "
-        f"{(pause.end_ns - pause.start_ns) / NS_PER_MS:,.1f} ms, with "
-        f"{counted(pause.layers_done, 'layer')} done, while "
-        f"{_named(run, passing) if passing else 'another paused batch'} ran."
-    )
-
-
-def _named(run: Run, members: list[int]) -> str:
-    scenario, (first, *others) = run.scenario, members
-    own = f"{shorten(scenario.class_name[first], 32)}, {scenario.length[first]:,} tokens"
-    named = f"request {shorten(scenario.id[first], 48)} ({own})"
-    return named + (f" and {len(others)} more" if others else "")
-
-
-def describe_request(run: Run, index: int, batch: BatchRecord | None) -> str:
-    scenario, trial = run.scenario, run.trial
-    arrival_ns, length = scenario.arrival_ns[index], scenario.length[index]
-    size = f"{literal(scenario.class_name[index], 32)}, {length} tokens"
-    if batch and batch.width and batch.width > length:
-        size += f" padded to {batch.width}"
-    ending = f"{trial.outcome[index]} after {run.took_ms(index):,.1f} ms"
-    if reason := trial.reason[index]:
-        ending += f" ({literal(reason.replace('_', ' '))})"
-    waited = f"waited {(batch.dispatch_ns - arrival_ns) / NS_PER_MS:,.1f} ms, " if batch else ""
-    if batch and (pauses := batch.real_pauses):
-        paused_ms = sum(pause.end_ns - pause.start_ns for pause in pauses) / NS_PER_MS
-        waited += f"paused {paused_ms:,.1f} ms in {counted(len(pauses), 'pause')},<br>"
-    return f"<b>{literal(scenario.id[index])}</b><br>{size}<br>{waited}{ending}{_note(batch)}"
-
-
-def describe_batch(run: Run, batch: BatchRecord, took_ms: float) -> str:
-    used = sum(run.scenario.length[index] for index in batch.members)
-    shape = f"of {batch.width * len(batch.members):,} positions" if batch.width else "tokens"
-    failure = f"<br>{literal(batch.failure.replace('_', ' '))}" if batch.failure else ""
-    told = f"<b>Batch of {len(batch.members)}</b>, {took_ms:,.1f} ms<br>{used:,} {shape}{failure}"
-    return told + _note(batch)
-
-
-def _note(batch: BatchRecord | None) -> str:
-    lines = textwrap.wrap(f"Note: {printable(batch.note)}", 44) if batch and batch.note else []
-    return "".join(f"<br>{literal(line)}" for line in lines)
-
-
 @dataclass(frozen=True)
 class _Block:
     """A batch, or a request that was in none. It keeps its rows from `start_ns` to `end_ns`."""
@@ -100,20 +50,21 @@ class _Block:
     members: list[int]
     start_ns: int
     end_ns: int
-    batch: BatchRecord | None
+    batch: BatchRecord | None = None
+    place: int = -1
+    """The batch's, in the trial."""
 
 
 def timeline_chart(
     runs: Sequence[tuple[Look, Run]], most_requests: int, objective: Objective
 ) -> Chart:
     scenario = runs[0][1].scenario
-    size = len(scenario.id)
-    focus = _busiest(scenario)
+    size, focus = len(scenario.id), _busiest(scenario)
     first = max(0, min(focus.start - most_requests // 4, size - most_requests))
     window = range(first, min(size, first + most_requests))
     focus = range(focus.start, min(focus.stop, window.stop))
     # At first a typical policy's batches fill the view, whatever the slowest one does.
-    views = sorted((_extent_ms([run], focus) for _, run in runs), key=lambda ends: ends[1])
+    views = sorted((_extent_ms(run, focus) for _, run in runs), key=lambda ends: ends[1])
     view = views[len(views) // 2]
     drawn = [_blocks(run, window, most_requests) for _, run in runs]
     every = [block for blocks in drawn for block in blocks]
@@ -140,15 +91,7 @@ def timeline_chart(
         _panel(look, run, blocks, window, view, objective)
         for (look, run), blocks in zip(runs, drawn, strict=True)
     ]
-    return Chart(
-        "timeline",
-        "Timeline",
-        caption,
-        panels,
-        legend,
-        runs[0][0].predicted,
-        span,
-    )
+    return Chart("timeline", "Timeline", caption, panels, legend, span=span)
 
 
 def _busiest(scenario: Scenario) -> range:
@@ -160,13 +103,11 @@ def _busiest(scenario: Scenario) -> range:
     return range(start, start + count)
 
 
-def _extent_ms(runs: Sequence[Run], requests: range) -> tuple[float, float]:
+def _extent_ms(run: Run, requests: range) -> tuple[float, float]:
     """Span the requests until the last completes: one that never does would flatten the rest."""
-    start_ns = runs[0].scenario.arrival_ns[requests.start]
-    ends = [(run.trial.end_ns[i], run.trial.outcome[i]) for run in runs for i in requests]
-    completed = [end_ns for end_ns, outcome in ends if outcome is Outcome.COMPLETED]
-    end_ns = max(completed or [end_ns for end_ns, _ in ends])
-    return _with_margin_ms(start_ns, end_ns)
+    completed = [index for index in requests if run.trial.outcome[index] is Outcome.COMPLETED]
+    end_ns = max(run.trial.end_ns[index] for index in completed or requests)
+    return _with_margin_ms(run.scenario.arrival_ns[requests.start], end_ns)
 
 
 def _with_margin_ms(start_ns: int, end_ns: int) -> tuple[float, float]:
@@ -189,16 +130,15 @@ def _blocks(run: Run, window: range, most_requests: int) -> list[_Block]:
     for index in dict.fromkeys([*sorted(singled_out), *window, *before]):
         place = trial.batch[index]
         if place is None or trial.batches is None:
-            blocks.append(_Block([index], arrival_ns[index], trial.end_ns[index], None))
+            blocks.append(_Block([index], arrival_ns[index], trial.end_ns[index]))
         elif place not in seen and (room > 0 or index in singled_out):
             seen.add(place)
             batch = trial.batches[place]
-            members = sorted(
-                sorted(batch.members, key=lambda i: i not in singled_out)[:_MOST_MEMBERS]
-            )
+            members = sorted(batch.members, key=lambda i: i not in singled_out)[:_MOST_MEMBERS]
+            members.sort()
             room -= 0 if index in singled_out else len(members)
             end_ns = max(batch_end_ns(trial, batch), *(trial.end_ns[i] for i in members))
-            blocks.append(_Block(members, arrival_ns[members[0]], end_ns, batch))
+            blocks.append(_Block(members, arrival_ns[members[0]], end_ns, batch, place))
     return sorted(blocks, key=lambda b: b.batch.dispatch_ns if b.batch else b.start_ns)
 
 
@@ -227,7 +167,7 @@ def _panel(
     objective: Objective,
 ) -> Panel:
     traces, pauses = _request_traces(look, run, blocks)
-    workers = 1 + max((batch.worker for batch in run.trial.batches or ()), default=-1)
+    workers = 1 + max((batch.worker for batch in run.batches), default=-1)
     strip_px = min(workers * _WORKER_PX, _MOST_WORKERS_PX)
     strip = strip_px / (strip_px + _ROWS_PX)
     layout = frame(
@@ -256,25 +196,28 @@ def _panel(
             ticktext=[f"worker {n + 1}" for n in named],
         )
         traces += _worker_traces(look, run, blocks, window)
-    metrics = run.metrics
-    figures = [
-        f"{figure.name} {figure.cell(value)}" + (f" {figure.unit}" if value < np.inf else "")
-        for figure in dict.fromkeys([objective, Objective("p95")])
-        if (value := figure.of(metrics)) is not None and figure.unit != "share"
-    ]
-    if metrics.padding_share is not None:
-        figures += [
-            f"{percent(metrics.padding_share)} padding",
-            f"mean batch {number(metrics.mean_batch_size)}",
-        ]
-    if (equality := run.trial.equality) and equality.failed:
-        figures.append(counted(equality.failed, "wrong vector"))
-    if not run.valid:
-        figures.append("invalid trial")
+    note = _in_this_run(run, objective)
     if left_out := len(set(window).difference(*(block.members for block in blocks))):
-        figures.append(f"{left_out:,} requests in later batches are not drawn")
-    note = f"in this run: {' · '.join(figures)}"
-    return Panel(look.label, traces, layout, note, look.colour, look.number)
+        note.append(f"{left_out:,} requests in later batches are not drawn")
+    told = f"in this run: {' · '.join(note)}"
+    return Panel(look.label, traces, layout, told, look.colour, look.number)
+
+
+def _in_this_run(run: Run, objective: Objective) -> list[str]:
+    metrics, equality = run.metrics, run.trial.equality
+    figures = [
+        f"{figure.name} {figure.amount(value) if value < np.inf else figure.cell(value)}"
+        for figure in dict.fromkeys([objective, Objective("p95"), Objective("padding")])
+        if (value := figure.of(metrics)) is not None
+    ]
+    figures += [f"mean batch {number(metrics.mean_batch_size)}"] if run.batches else []
+    figures += [counted(equality.failed, "wrong vector")] if equality and equality.failed else []
+    return figures if run.valid else [*figures, "invalid trial"]
+
+
+def _hover(title: str, lines: Sequence[str], batch: BatchRecord | None) -> str:
+    note = textwrap.wrap(f"Note: {printable(batch.note)}", 44) if batch and batch.note else []
+    return "<br>".join([f"<b>{literal(title)}</b>", *(literal(t, 80) for t in (*lines, *note))])
 
 
 def _request_traces(
@@ -282,10 +225,10 @@ def _request_traces(
 ) -> tuple[list[Plotly], list[str]]:
     """Draw the requests, and word each pause, to which its bars point."""
     scenario, trial, wrong = run.scenario, run.trial, set(_wrong(run))
-    answered = _class_keys(scenario)
-    ends: dict[Key, list[tuple[float, int, str]]] = {
-        key: [] for key in (*answered.values(), _LOST, _WRONG)
-    }
+    classes = dict.fromkeys(scenario.class_name)  # The first few get marks, unless there is one.
+    shaped = zip(classes, _CLASS_SHAPES if len(classes) > 1 else (), strict=False)
+    answered = {name: Key(f"{shorten(name, 48)} answered", shape) for name, shape in shaped}
+    ends = {key: list[tuple[float, int, str]]() for key in (*answered.values(), _LOST, _WRONG)}
     pauses, pause_of_bar = list[str](), list[int]()
     waits: list[tuple[float | None, int]] = []
     tokens = Bars(look.fill())
@@ -297,18 +240,16 @@ def _request_traces(
         batch = block.batch
         end = (batch_end_ns(trial, batch) if batch else block.end_ns) / NS_PER_MS
         start = cursor = batch.dispatch_ns / NS_PER_MS if batch else end
-        total = sum(scenario.length[index] for index in block.members)
+        total = run.tokens(block.members)
         for row, index in enumerate(block.members, top):
             arrival, length = scenario.arrival_ns[index] / NS_PER_MS, scenario.length[index]
-            targets.add(
-                arrival,
-                max(end, trial.end_ns[index] / NS_PER_MS),
-                row,
-                1,
-                describe_request(run, index, batch),
-            )
+            size = describe_size(run, [index])
+            size += f" padded to {batch.width}" if batch and length < (batch.width or 0) else ""
+            told = _hover(scenario.id[index], [size, *describe_outcome(run, index)], batch)
+            ended = trial.end_ns[index] / NS_PER_MS
+            targets.add(arrival, max(end, ended), row, 1, told)
             if trial.outcome[index] is not Outcome.COMPLETED:
-                ends[_LOST].append((trial.end_ns[index] / NS_PER_MS, row, ""))
+                ends[_LOST].append((ended, row, ""))
             elif key := _WRONG if index in wrong else answered.get(scenario.class_name[index]):
                 ends[key].append((round(end, 3), row, ""))
             if trial.batches is None:
@@ -330,9 +271,8 @@ def _request_traces(
                 tokens.add(cursor, cursor + share, row, 0.84)
                 cursor += share
         if batch:
-            size = len(block.members)
-            boxes.add(start, end, top + (size - 1) / 2, size - 0.12)
-            pauses += [describe_pause(run, batch, pause) for pause in batch.real_pauses]
+            boxes.add(start, end, top + (len(block.members) - 1) / 2, len(block.members) - 0.12)
+            pauses += [describe_pause(run, block.place, pause) for pause in batch.real_pauses]
     times, rows = [time for time, _ in waits], [row for _, row in waits]
     dotted = look.line(width=1, dash=DOTTED)
     return [
@@ -346,34 +286,23 @@ def _request_traces(
     ], pauses
 
 
-def _class_keys(scenario: Scenario) -> dict[str, Key]:
-    """Give each of the first few classes a mark, unless there is only one."""
-    names = dict.fromkeys(scenario.class_name)
-    shaped = zip(names, _CLASS_SHAPES if len(names) > 1 else (), strict=False)
-    return {name: Key(f"{shorten(name, 48)} answered", shape) for name, shape in shaped}
-
-
 def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range) -> list[Plotly]:
     """Draw the workers. Batches outside the window are pale, so a busy one never looks idle."""
-    batches = Bars(look.fill() | {"line": {"color": INK, "width": 0.3}})
-    for block in blocks:
-        if (batch := block.batch) is not None:
-            spans = _spans_ms(run, batch)
-            told = describe_batch(run, batch, sum(end - start for start, end in spans))
-            for start, end in spans:
-                batches.add(start, end, batch.worker, 0.8, told)
-    drawn = {id(block.batch) for block in blocks}
-    busy: dict[int, list[list[float]]] = {}
-    undrawn = [batch for batch in run.trial.batches or () if id(batch) not in drawn]
-    # Spans are joined across gaps too small to see: in the whole run, or where a reader zooms in.
+    # Pale spans are joined across gaps too small to see: in the whole run, or where one zooms in.
     arrival_ns, end_ns = run.scenario.arrival_ns, run.trial.end_ns
-    zooms = [(0.0, max(end_ns) / NS_PER_MS, _BUSY_SPANS), (*_extent_ms([run], window), _BUSY_SPANS)]
-    zooms += [
-        (*_with_margin_ms(arrival_ns[i], end_ns[i]), _BUSY_SPANS_OF_A_WAIT) for i in run.slowest
-    ]
-    for start, end, worker in sorted((*s, b.worker) for b in undrawn for s in _spans_ms(run, b)):
-        joined = busy.setdefault(worker, [])
-        if joined and all(
+    zooms = [(0.0, max(end_ns) / NS_PER_MS, _BUSY_SPANS), (*_extent_ms(run, window), _BUSY_SPANS)]
+    zooms += [(*_with_margin_ms(arrival_ns[i], end_ns[i]), _SPANS_OF_A_WAIT) for i in run.slowest]
+    drawn, busy = {block.place for block in blocks}, defaultdict[int, list[list[float]]](list)
+    batches = Bars(look.fill() | {"line": {"color": INK, "width": 0.3}})
+    for start_ns, stop_ns, place in run.spans:
+        batch, start, end = run.batches[place], start_ns / NS_PER_MS, stop_ns / NS_PER_MS
+        joined = busy[batch.worker]
+        if place in drawn:
+            size = f"{counted(len(batch.members), 'request')}, {run.tokens(batch.members):,} tokens"
+            took = f"{ending('ran', batch.failure)} for {number(end - start)} ms"
+            told = _hover(f"Batch #{place}", [size, took], batch)
+            batches.add(start, end, batch.worker, 0.8, told)
+        elif joined and all(
             start - joined[-1][1] < (until - since) / parts
             for since, until, parts in zooms
             if since <= start and joined[-1][1] <= until
@@ -386,7 +315,3 @@ def _worker_traces(look: Look, run: Run, blocks: Sequence[_Block], window: range
         for start, end in joined:
             others.add(start, end, worker, 0.8, "Busy with requests that are not drawn")
     return [others.trace(yaxis="y2"), batches.trace(yaxis="y2", name="workers")]
-
-
-def _spans_ms(run: Run, batch: BatchRecord) -> list[tuple[float, float]]:
-    return [(start / NS_PER_MS, end / NS_PER_MS) for start, end in running_spans(run.trial, batch)]

@@ -1,6 +1,6 @@
 """Whether each request got its own vector: the tables, and the verdict of `verify`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from harness.measuring.display.tables import STATUS_WORDS, outcome_table
 from harness.measuring.metrics.equality import ROUNDING, excuse, excuses, mismatch
@@ -23,8 +23,7 @@ def equality(summary: Summary) -> Iterator[Block]:
     runs = [run for contender in summary.contenders for run in contender.timed_runs]
     rows = [
         [
-            summary.labels[run.trial.policy]
-            + _part(run.scenario.name, summary.result.scenarios[0].name),
+            summary.labels[run.trial.policy] + _part(run, summary.result.scenarios[0].name),
             _graphs(summary, run),
             STATUS_WORDS[found.passed if run.vectors_checked else None],
             number(found.compared, 0),
@@ -35,11 +34,9 @@ def equality(summary: Summary) -> Iterator[Block]:
         for run in runs
         if (found := run.trial.equality)
     ]
-    figures = ("compared", "failed", "largest difference", "smallest cosine")
-    headers = ["policy", "graph", "status", *figures]
-    if _is_blackbox(summary):  # Nobody outside sees a graph.
-        headers, rows = ["target", *headers[2:]], [[row[0], *row[2:]] for row in rows]
-    yield Grid("Vectors, by request ID", headers, rows, left=len(headers) - len(figures))
+    headers = ["target" if _is_blackbox(summary) else "policy", "graph", "status", "compared"]
+    headers += ["failed", "largest difference", "smallest cosine"]
+    yield Grid("Vectors, by request ID", headers, rows, left=3).without_empty_columns()
     if runs and (first := runs[0].trial.equality):
         told = f"Reference: {first.reference}; tolerance {first.tolerance:g}. "
         if first.hidden_swaps:
@@ -47,14 +44,13 @@ def equality(summary: Summary) -> Iterator[Block]:
             told += f"Equal texts hide {first.hidden_swaps:,} of the {pairs:,} possible swaps."
         elif not _is_blackbox(summary):
             told += "All texts differ, so no swap can hide."
-        if summary.result.provenance.manifest and (
-            refused := runs[0].metrics.not_counted["refused"]
-        ):
+        refused = runs[0].metrics.not_counted["refused"]
+        if refused and summary.result.provenance.manifest:
             told += f" It rightly refused {counted(refused, 'request')}, overlong or not text."
         yield Sentence(told.strip(), "warning" if first.hidden_swaps else "note")
-    groups = [(contender.info, contender.runs) for contender in summary.contenders]
-    if any(run.trial.batches is None or run.metrics.errors for _, own in groups for run in own):
-        yield outcome_table(groups)
+    every = [run for contender in summary.contenders for run in contender.runs]
+    if any(run.trial.batches is None or run.metrics.errors for run in every):
+        yield outcome_table(summary.contenders)
 
 
 def _graphs(summary: Summary, run: Run) -> str:
@@ -63,7 +59,8 @@ def _graphs(summary: Summary, run: Run) -> str:
     return ", ".join(run.metrics.graphs) if run.metrics.graphs and is_ours else NOTHING
 
 
-def _part(name: str, first: str) -> str:
+def _part(run: Run, first: str) -> str:
+    name = run.scenario.name
     return name.removeprefix(first) if name.startswith(first) else f", {name}"
 
 
@@ -89,9 +86,9 @@ def _decide(_result: Result, contenders: Sequence[Assessment]) -> Answer:
     chosen = None if ranking[0].failures else ranking[0]
     if not all(each.timed_runs for each in contenders):
         return Answer("inconclusive", ranking, chosen)
-    return Answer(
-        "none_passes" if not chosen else "adopt" if chosen.number else "keep", ranking, chosen
-    )
+    if chosen is None:
+        return Answer("none_passes", ranking, None)
+    return Answer("adopt" if chosen.number else "keep", ranking, chosen)
 
 
 def explain_vectors(summary: Summary) -> Fields:
@@ -108,9 +105,12 @@ def explain_vectors(summary: Summary) -> Fields:
         why = f"Verification failed for {names}: {failing[0].failures[0].evidence}."
         step = next((f"For {s.policy}, {s.change}." for s in next_steps(summary)), step)
     sure = f"{counted(compared, 'vector')} of {joined(summary.labels)} were compared by request ID."
-    return Fields(
-        what_to_run(summary), why, sure, "`verify` measures no speed, and so no cost.", step
-    )
+    cost = "`verify` measures no speed, and so no cost."
+    return Fields(what_to_run(summary), why, sure, cost, step)
+
+
+def _coverage(summary: Summary) -> Iterable[Block]:
+    return () if _is_blackbox(summary) else probe_coverage(summary).blocks()
 
 
 TOOL = Tool(
@@ -120,11 +120,7 @@ TOOL = Tool(
     explain=explain_vectors,
     sections=[
         Section(equality, Place.FIRST_SCREEN | Place.FULL),
-        Section(
-            lambda summary: probe_coverage(summary).blocks(),
-            Place.TERMINAL | Place.SUMMARY,
-            lambda summary: not _is_blackbox(summary),
-        ),
+        Section(_coverage, Place.TERMINAL | Place.SUMMARY),
     ],
     document=lambda summary: probe_coverage(summary).document(),
 )

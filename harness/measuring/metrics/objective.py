@@ -52,8 +52,14 @@ class Objective:
 
     @property
     def name(self) -> str:
-        """As a table heads it: `query call_p95`."""
+        """As `--json` has it: `query call_p95`."""
         return f"{self.class_name} {self.figure}" if self.class_name else self.figure
+
+    @property
+    def heading(self) -> str:
+        """Its name with its unit."""
+        name = "padding" if self.figure == "padding" else self.words
+        return name if self.is_counted else f"{name}, {self.unit}"
 
     @property
     def unit(self) -> str:
@@ -102,6 +108,9 @@ class Objective:
         """The latencies that it is a statistic of."""
         own = metrics if self.class_name is None else metrics.classes.get(self.class_name)
         return None if own is None else own.call_latency_ms if self.of_calls else own.latency_ms
+
+    def samples(self, metrics: Metrics) -> int:
+        return found.n if (found := self.spread_in(metrics)) else 0
 
     def of(self, metrics: Metrics) -> float | None:
         """None where the run holds no such figure."""

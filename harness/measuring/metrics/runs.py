@@ -19,11 +19,11 @@ from harness.measuring.metrics.delays import (
     slowest,
     worst_starvation,
 )
-from harness.measuring.metrics.metrics import Metrics, measure
+from harness.measuring.metrics.metrics import Metrics, measure, running_spans
 from harness.measuring.metrics.objective import Objective
 from harness.measuring.records.result import Plan, Result, Scenario
 from harness.scheduling.request import NS_PER_MS
-from harness.scheduling.trial import Conditions, Equality, Health, Trial
+from harness.scheduling.trial import BatchRecord, Conditions, Equality, Health, Trial
 
 LATE_MS = 2.0
 LATE_SHARE = 0.1
@@ -103,6 +103,20 @@ class Run:
         equality = self.trial.equality
         return equality is not None and (equality.compared > 0 or not equality.passed)
 
+    @property
+    def batches(self) -> Sequence[BatchRecord]:
+        """None at all behind a URL."""
+        return self.trial.batches or ()
+
+    @cached_property
+    def spans(self) -> list[tuple[int, int, int]]:
+        """Each time that a batch held its worker, in order: the start, the stop and its place."""
+        batches = enumerate(self.batches)
+        return sorted((*span, n) for n, each in batches for span in running_spans(self.trial, each))
+
+    def tokens(self, requests: Iterable[int]) -> int:
+        return sum(self.scenario.length[index] for index in requests)
+
     @cached_property
     def starvation(self) -> Starvation | None:
         return worst_starvation(self.scenario, self.trial)
@@ -166,6 +180,12 @@ def typical(runs: Sequence[Run], figure: Callable[[Metrics], float | None]) -> f
     """The median over trusted runs. Of two middle values it takes the worse."""
     values = [value for run in trusted(runs) if (value := figure(run.metrics)) is not None]
     return median_high(values) if values else None
+
+
+def worst(runs: Sequence[Run], figure: Callable[[Metrics], float | None]) -> float | None:
+    """The highest of the loads' medians."""
+    values = [value for own in by_load(runs) if (value := typical(own, figure)) is not None]
+    return max(values, default=None)
 
 
 def typical_run(runs: Sequence[Run], class_name: str | None = None) -> Run:

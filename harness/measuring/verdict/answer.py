@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from harness.measuring.given_options import repeat_command, taken_by
 from harness.measuring.metrics.objective import LOST, Objective, latency_limits
-from harness.measuring.metrics.runs import by_load, cpus, lost_share, trusted, typical
+from harness.measuring.metrics.runs import by_load, cpus, lost_share, trusted, typical, worst
 from harness.measuring.records.result import Verdict
 from harness.measuring.verdict.advice import advice, next_steps
 from harness.measuring.verdict.comparison import EXTRA_LOSS, Comparison, bounds, times
@@ -120,10 +120,7 @@ def cost_of(summary: Summary, chosen: Assessment) -> str:
     told = list(largest.values())[:2]
     if (ours := cpus(result.plan, chosen.number)) > (theirs := cpus(result.plan, 0)):
         told.append(f"a replica takes {ours} CPUs instead of {theirs}")
-    if (
-        result.provenance_of(chosen.number).manifest_digest
-        != result.provenance_of(0).manifest_digest
-    ):
+    if len({result.provenance_of(n).manifest_digest for n in (0, chosen.number)}) > 1:
         told.append("the vectors change, since it has another manifest")
     level = f"no class is {NOTABLE - 1:.0%} slower than under {baseline.name}"
     first = f"Under {chosen.name}, {joined(told or [level])}."
@@ -133,10 +130,9 @@ def cost_of(summary: Summary, chosen: Assessment) -> str:
         lost = f"Under {chosen.name}, {LOST.amount(chosen.lost)} of the requests are lost."
         return f"{first} {lost}" if told else lost
     slowest = Objective("max")
-    values = [typical(runs, slowest.of) for runs in by_load(chosen.runs)]
-    if (worst := max(filter(None, values), default=None)) is None:
+    if not (ms := worst(chosen.runs, slowest.of)):
         return first
-    return f"{first} The slowest request under {chosen.name} takes {slowest.amount(worst)}."
+    return f"{first} The slowest request under {chosen.name} takes {slowest.amount(ms)}."
 
 
 def command_to_use(summary: Summary) -> str:
@@ -252,7 +248,6 @@ def _next(summary: Summary, chosen: Assessment) -> str:
     if not all(run.valid for each in summary.contenders for run in each.timed_runs):
         return "Remove the cause of the invalid trials, and repeat the command."
     if lead and (rounds := lead.rounds_to_settle(anytime=False)):
-        return repeat_command(
-            result, without=["repeats", "budget_s"], more=["--repeats", str(rounds)]
-        )
+        more = ["--repeats", str(rounds)]
+        return repeat_command(result, without=["repeats", "budget_s"], more=more)
     return command_to_use(summary)

@@ -20,7 +20,6 @@ from harness.measuring.verdict.statistics import (
     paired_interval,
     standing,
 )
-from harness.system.messages import counted
 
 EXTRA_LOSS = 0.01
 """With no error budget, how much more of the traffic than the baseline a winner may drop."""
@@ -243,13 +242,6 @@ def times(ratio: float) -> str:
     return f"{ratio:,.{3 if 1e-9 < abs(ratio - 1) < 0.005 else 2}f}"
 
 
-def bounds(ratio: Interval, around: str = "{}") -> str:
+def bounds(ratio: Interval) -> str:
     """Nothing where there are too few rounds."""
-    return around.format(f"{times(ratio.low)}–{times(ratio.high)}") if ratio.bounded else ""
-
-
-def describe_interval(ratio: Interval) -> str:
-    if not ratio.bounded:
-        rounds = counted(ratio.pairs, "round")
-        return f"ratio {times(ratio.ratio)} from {rounds}, too few for an interval"
-    return f"ratio {times(ratio.ratio)}, 95% interval {bounds(ratio)}"
+    return f"{times(ratio.low)}–{times(ratio.high)}" if ratio.bounded else ""

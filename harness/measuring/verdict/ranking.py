@@ -61,10 +61,6 @@ class Assessment:
         return self.has_wrong_vectors, not self.timed_runs, bool(self.failures), self.lost
 
     @property
-    def vectors_checked(self) -> bool:
-        return any(run.vectors_checked for run in self.runs)
-
-    @property
     def timed_runs(self) -> list[Run]:
         return [run for runs in by_load(self.runs) for run in runs]
 

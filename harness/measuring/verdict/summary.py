@@ -1,7 +1,7 @@
 """All that can be said of a stored result. Every table, chart and document starts here."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -128,9 +128,9 @@ class Summary:
         wrong = any(contender.has_wrong_vectors for contender in self.contenders)
         return wrong or self.answer.decision == "none_passes"
 
-    def runs_at(self, scenario: int) -> list[tuple[PolicyInfo, list[Run]]]:
-        """Each contender that ran it, with those runs."""
-        return [(each.info, runs) for each in self.contenders if (runs := each.runs_at(scenario))]
+    def at(self, scenario: int) -> list[Assessment]:
+        """Each contender that ran it, with those runs alone."""
+        return [replace(e, runs=runs) for e in self.contenders if (runs := e.runs_at(scenario))]
 
 
 def tools_of(result: Result) -> list[Tool]:

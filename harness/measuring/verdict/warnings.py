@@ -11,7 +11,6 @@ from harness.measuring.records.result import Result
 from harness.measuring.verdict.ranking import score
 from harness.measuring.verdict.summary import Caveat, Summary
 from harness.report.page import Place
-from harness.scheduling.request import TOO_MANY_INPUTS
 from harness.system.errors import suggest
 from harness.system.messages import counted
 from harness.system.percentiles import samples_needed
@@ -53,12 +52,10 @@ def _about_inputs(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
     if not result.finished:
         resume = " with --resume" if result.command[1:2] in (["run"], ["review"]) else ""
         yield Caveat(f"This result is unfinished. Repeat its command{resume}.")
-    classes = list(dict.fromkeys(result.scenarios[0].class_name if result.scenarios else ()))
+    classes = result.scenarios[0].class_name if result.scenarios else []
     for name in (plan.limits.classes.keys() - classes) if plan.limits else ():
-        hint = suggest(name, classes[: 2 * _CLASSES_NAMED])
-        yield Caveat(
-            f"The limits of class {name} check nothing: the trace has no such class. {hint}"
-        )
+        told = f"The limits of class {name} check nothing: the trace has no such class."
+        yield Caveat(f"{told} {suggest(name, [*dict.fromkeys(classes)][: 2 * _CLASSES_NAMED])}")
     if plan.limits and plan.limits.error_budget == 1:
         yield Caveat("An error_budget of 1 allows every request to fail. For 1%, write 0.01.")
     for doubt in dict.fromkeys(s.doubt for s in result.scenarios if s.role == "load"):
@@ -66,29 +63,14 @@ def _about_inputs(result: Result, runs: Sequence[Run]) -> Iterator[Caveat]:
     if result.kind == "verify":  # Its probes hold texts to refuse.
         return
     firsts = {plan.policies[r.trial.policy].label: r for r in runs if r.trial.scenario == 0}
-    refused = {
-        label: run.metrics.not_counted["refused"]
-        for label, run in firsts.items()
-        if run.trial.batches is not None
-    }
+    refused = {label: run.metrics.not_counted["refused"] for label, run in firsts.items()}
+    ours = {label: n for label, n in refused.items() if firsts[label].trial.batches is not None}
     remedy = "Map their lengths with `trace import`, or let the manifest truncate."
-    if len(set(refused.values())) > 1:
-        counts = ", ".join(f"{count:,} under {label}" for label, count in refused.items())
+    if len(set(ours.values())) > 1:
+        counts = ", ".join(f"{count:,} under {label}" for label, count in ours.items())
         yield Caveat(f"The manifests refuse different requests ({counts}). {remedy}")
-    elif (
-        runs
-        and (first := runs[0].metrics).not_counted["refused"] > _MENTIONED_REFUSALS * first.offered
-    ):
-        count = f"{first.not_counted['refused']:,} of the {first.offered:,}"
-        yield Caveat(f"The manifest refuses {count} requests. {remedy}")
-    for label, run in firsts.items():
-        calls, reasons = (run.scenario.calls or {}).values(), run.trial.reason
-        if sizes := [len(call) for call in calls if reasons[call[0]] == TOO_MANY_INPUTS]:
-            yield Caveat(
-                f"The trace has a call of {max(sizes):,} texts, which is more than {label} takes "
-                "at once. Split such calls, or raise its limit, as in "
-                f"tei:max_client_batch_size={max(sizes)}."
-            )
+    elif (count := next(iter(refused.values()), 0)) > _MENTIONED_REFUSALS * len(classes):
+        yield Caveat(f"The manifest refuses {count:,} of the {len(classes):,} requests. {remedy}")
 
 
 def _about_timings(summary: Summary, runs: Sequence[Run]) -> Iterator[Caveat]:
@@ -105,9 +87,8 @@ def _about_timings(summary: Summary, runs: Sequence[Run]) -> Iterator[Caveat]:
 def _about_method(result: Result) -> Iterator[Caveat]:
     plan, trials = result.plan, [trial for trial in result.trials if trial.clock == "cpu"]
     models = [result.provenance_of(n).cost_model or {} for n in range(len(plan.policies))]
-    if (result.basis == "predicted" or "tuning" in result.parts) and any(
-        m.get("disturbed") for m in models
-    ):
+    rests_on_costs = result.basis == "predicted" or "tuning" in result.parts
+    if rests_on_costs and any(model.get("disturbed") for model in models):
         yield Caveat("The cost model was made on a busy machine. Run `calibrate` on a quiet one.")
     yield from busy_machine([trial.health.waited_share or 0 for trial in trials if trial.health])
     if any(not trial.pinned_cpus for trial in trials):
@@ -120,9 +101,8 @@ def _about_method(result: Result) -> Iterator[Caveat]:
             "batch is taken to be padded to its longest text.",
             ASIDE,
         )
-    if waits := dict.fromkeys(
-        plan.policies[t.policy].engine for t in result.trials if t.engine_waits
-    ):
+    waiting = [plan.policies[trial.policy] for trial in result.trials if trial.engine_waits]
+    if waits := dict.fromkeys(policy.engine for policy in waiting):
         yield Caveat(
             f"{', '.join(waits)} sleeps or waits for something outside it, so it was timed by the "
             "wall clock. Other programs can disturb that: use a quiet machine.",
@@ -144,11 +124,10 @@ def _too_few(summary: Summary, run: Run) -> Iterator[Caveat]:
     told, near = [], False
     for figure in dict.fromkeys([*limits, summary.objective]):
         if figure.is_latency and figure.percent < 100:
-            have = found.n if (found := figure.spread_in(run.metrics)) else 0
-            if have < (need := samples_needed(figure.percent)):
-                told.append(
-                    f"a {figure.figure} needs {need} {figure.requests}, and a run has {have}"
-                )
+            have, need = figure.samples(run.metrics), samples_needed(figure.percent)
+            if have < need:
+                needs = f"a {figure.figure} needs {need} {figure.requests}"
+                told.append(f"{needs}, and a run has {have}")
                 if chosen and figure in limits:
                     near = near or _NEAR_A_LIMIT * score(figure, chosen.runs) > limits[figure]
     if told:
@@ -164,9 +143,9 @@ def _ranked_otherwise(summary: Summary) -> Iterator[Caveat]:
     for (place, scenario), statistic in product(summary.loads.items(), statistics):
         text, call = (Objective(of + statistic, objective.class_name) for of in ("", "call_"))
         rows = [
-            (text_ms, call_ms, policy.label)
-            for policy, runs in (summary.runs_at(place) if has_calls(scenario) else ())
-            if (text_ms := typical(runs, text.of)) and (call_ms := typical(runs, call.of))
+            (text_ms, call_ms, each.label)
+            for each in (summary.at(place) if has_calls(scenario) else ())
+            if (text_ms := typical(each.runs, text.of)) and (call_ms := typical(each.runs, call.of))
         ]
         for a, b in combinations(sorted(rows), 2):
             if max(a[0] / b[0], b[1] / a[1]) < 1 - summary.result.plan.min_gain:

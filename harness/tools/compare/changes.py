@@ -8,7 +8,7 @@ worse side.
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, geometric_mean, median
@@ -16,14 +16,17 @@ from typing import Literal
 
 from msgspec import structs
 
-from harness.measuring.metrics.metrics import running_spans
-from harness.measuring.metrics.objective import Objective
+from harness.measuring.metrics.objective import LOST, Objective
 from harness.measuring.metrics.runs import Run, assess, by_load, runs_of, trusted, typical
 from harness.measuring.records.provenance import facts, method_of, topic_of
 from harness.measuring.records.result import Plan, Result
-from harness.measuring.verdict import statistics
 from harness.measuring.verdict.comparison import BEYOND_NOISE, EXTRA_LOSS, for_a_ratio
-from harness.measuring.verdict.statistics import Interval, Standing, unpaired_interval
+from harness.measuring.verdict.statistics import (
+    Interval,
+    standing,
+    standing_above,
+    unpaired_interval,
+)
 from harness.scheduling.request import NS_PER_MS, Outcome
 from harness.system.errors import InputError
 from harness.tools.capacity.record import CAPACITY, PolicyCapacity
@@ -31,6 +34,7 @@ from harness.tools.capacity.record import CAPACITY, PolicyCapacity
 Direction = Literal["worse", "better", "same", "open"]
 _NO_VALID_TRIAL = "one result has no valid trial"
 _BACK_TO_BACK_NS = NS_PER_MS
+_COSTS = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 _PIECES = 6
 """Under a policy that pauses, a batch can give way at about so many points."""
 
@@ -88,33 +92,21 @@ class Changes:
 def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence[str]) -> Changes:
     """Judge B against A on the `objectives`, or else on A's own."""
     judged = [Objective.parse(text) for text in objectives or [a.plan.objective]]
-    pairs = _pair(
-        [info.label for info in a.plan.policies], [info.label for info in b.plan.policies]
-    )
-    if not pairs:
-        held = [", ".join(info.label for info in result.plan.policies) for result in (a, b)]
+    labels = [[info.label for info in result.plan.policies] for result in (a, b)]
+    if not (pairs := _pair(*labels)):
         raise InputError(
-            f"the results share no policy: A has {held[0]}, and B has {held[1]}. "
-            "To compare policies with each other, give them all to one `run`."
+            f"the results share no policy: A has {', '.join(labels[0])}, and B has "
+            f"{', '.join(labels[1])}. To compare policies, give them all to one `run`."
         )
     changes, speeds = [], _yardsticks_ns(a, b)
     for one, other in pairs:
-        label = " → ".join(
-            dict.fromkeys((a.plan.policies[one].label, b.plan.policies[other].label))
-        )
+        label = _from_to(labels[0][one], labels[1][other])
         changes += _capacity(label, _capacity_of(a, one), _capacity_of(b, other), threshold)
-        before, after = (
-            runs_of(result, (trial for trial in result.trials if trial.policy == policy))
-            for result, policy in ((a, one), (b, other))
-        )
+        before, after = _runs(a, one), _runs(b, other)
         if "verify" not in (a.kind, b.kind):
-            loads = [
-                by_load([at_speed(result.plan, run, speeds[0]) for run in runs] if speeds else runs)
-                for result, runs in ((a, before), (b, after))
-            ]
-            for i, j in _pair(
-                *([runs[0].scenario.name for runs in side] for side in loads), by_place=True
-            ):
+            loads = _loads(a.plan, before, speeds), _loads(b.plan, after, speeds)
+            names = ([runs[0].scenario.name for runs in side] for side in loads)
+            for i, j in _pair(*names, by_place=True):
                 changes += _load_changes(label, loads[0][i], loads[1][j], judged, threshold)
         changes += _vectors(label, before, after)
     if not changes:
@@ -129,10 +121,21 @@ def compare_results(a: Result, b: Result, threshold: float, objectives: Sequence
                 f"the two results do not both hold {objective.words}. Give another --objective."
             )
     drift = speeds[1] / speeds[0] if speeds else None
-    warnings = list(_warnings(a, b, pairs, corrected=bool(speeds)))
-    return Changes(
-        threshold, _differences(a, b), changes, warnings, _changed_inputs(a, b, pairs), drift
-    )
+    warnings, unlike = list(_warnings(a, b, pairs, bool(speeds))), _changed_inputs(a, b, pairs)
+    return Changes(threshold, _differences(a, b), changes, warnings, unlike, drift)
+
+
+def _runs(result: Result, policy: int) -> list[Run]:
+    return runs_of(result, (trial for trial in result.trials if trial.policy == policy))
+
+
+def _loads(plan: Plan, runs: list[Run], speeds: list[float]) -> list[list[Run]]:
+    """Group runs by load, at the machine's speed in A where that is known."""
+    return by_load([at_speed(plan, run, speeds[0]) for run in runs] if speeds else runs)
+
+
+def _from_to(a: str, b: str) -> str:
+    return a if a == b else f"{a} → {b}"
 
 
 def _changed_inputs(a: Result, b: Result, pairs: Sequence[tuple[int, int]]) -> list[str]:
@@ -160,9 +163,6 @@ def _differences(a: Result, b: Result) -> list[Difference]:
 def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: bool) -> Iterator[str]:
     """Tell each way in which the two results were made differently that can mislead."""
 
-    def differ(read: Callable[[Result], object]) -> bool:
-        return read(a) != read(b)
-
     for side, (name, result) in enumerate((("A", a), ("B", b))):
         paired = {pair[side] for pair in pairs}
         if lone := [p.label for n, p in enumerate(result.plan.policies) if n not in paired]:
@@ -173,9 +173,10 @@ def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: boo
         yield f"A is {a.basis} and B is {b.basis}: a change may be the prediction's error."
     elif a.basis == "predicted":
         yield "Both results are predicted, not measured."
-    if differ(lambda r: [(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"]):
+    traffic = [[(s.trace_digest, s.load) for s in r.scenarios if s.role == "load"] for r in (a, b)]
+    if traffic[0] != traffic[1]:
         yield "The trace or its load differs: a change may come from the traffic."
-    if differ(lambda result: (result.provenance.cpu, result.provenance.cpus)):
+    if (a.provenance.cpu, a.provenance.cpus) != (b.provenance.cpu, b.provenance.cpus):
         yield "The CPU differs: a change may come from the machine."
     if not corrected and a.basis == b.basis == "measured":
         (ours, _), (theirs, _) = method_of(a), method_of(b)
@@ -201,49 +202,41 @@ def _pair(a: Sequence[str], b: Sequence[str], *, by_place: bool = False) -> list
 
 
 def _name(objective: Objective) -> str:
-    return (
-        f"{objective.class_name}:{objective.figure}" if objective.class_name else objective.figure
-    )
+    return ":".join(filter(None, [objective.class_name, objective.figure]))
 
 
 def _load_changes(
     label: str, before: list[Run], after: list[Run], judged: list[Objective], threshold: float
 ) -> Iterator[Change]:
-    scenario = " → ".join(dict.fromkeys(runs[0].scenario.name for runs in (before, after)))
-    make = partial(Change, label, scenario)
+    make = partial(Change, label, _from_to(before[0].scenario.name, after[0].scenario.name))
     classes = sorted(before[0].metrics.largest_classes())
-    figures = [Objective("p50"), Objective("p95"), Objective("p99")]
-    figures += [Objective("p95", name) for name in classes if len(classes) > 1]
-    figures += [Objective("encoder-time"), Objective("peak-rss")]
-    figures += [Objective("padding"), Objective("occupied-positions")]
+    names = ["p50", "p95", "p99", *(f"{name}:p95" for name in classes if len(classes) > 1), *_COSTS]
     valid = all(any(run.valid for run in runs) for runs in (before, after))
-    for figure in dict.fromkeys([*figures, *judged]):
-        a, b = (
-            [
-                value
-                for run in trusted(runs)
-                if (value := figure.of(run.metrics)) or (value == 0 and figure.is_counted)
-            ]
-            for runs in (before, after)
-        )
-        if a and b:
+    for figure in dict.fromkeys([*map(Objective.parse, names), *judged]):
+        if (a := _values(figure, before)) and (b := _values(figure, after)):
             centre = fmean if figure.is_counted else _centre
             change = make(_name(figure), figure.unit, centre(a), centre(b), judged=figure in judged)
             a, b = ([for_a_ratio(figure, value) for value in side] for side in (a, b))
             exact = figure.is_counted and len(set(a)) == len(set(b)) == 1
             if not (valid or exact):
                 yield replace(change, note=_NO_VALID_TRIAL)
-            elif (change.a == 0) == (change.b == 0):
-                yield _weigh(change, a, b, threshold, exact)
-            else:
-                yield _without_ratio(_weigh(change, a, b, threshold, exact))
-    lost_a, lost_b = (typical(runs, lambda m: m.error_share) or 0 for runs in (before, after))
+                continue
+            change = _weigh(change, a, b, threshold, exact)
+            if (change.a == 0) != (change.b == 0):  # Its standing holds, but no ratio does.
+                note = change.note if change.standing == "open" else None
+                change = replace(change, ratio=None, interval=None, note=note)
+            yield change
+    lost_a, lost_b = (typical(runs, LOST.of) or 0 for runs in (before, after))
     if lost_a or lost_b:
-        change = make("not completed", "share", lost_a, lost_b)
-        standing = _by_margin(lost_b - lost_a, EXTRA_LOSS)
-        yield (
-            replace(change, standing=standing) if valid else replace(change, note=_NO_VALID_TRIAL)
-        )
+        change = make("not completed", "share", lost_a, lost_b, note=_NO_VALID_TRIAL)
+        way = _by_margin(lost_b - lost_a, EXTRA_LOSS)
+        yield replace(change, standing=way, note=None) if valid else change
+
+
+def _values(figure: Objective, runs: list[Run]) -> list[float]:
+    """List a figure of each trusted run. A time of zero is no figure, though a count of zero is."""
+    values = (figure.of(run.metrics) for run in trusted(runs))
+    return [value for value in values if value or (value == 0 and figure.is_counted)]
 
 
 def _centre(values: list[float]) -> float:
@@ -252,17 +245,11 @@ def _centre(values: list[float]) -> float:
     return geometric_mean(finite) if 2 * len(finite) > len(values) else math.inf
 
 
-def _without_ratio(change: Change) -> Change:
-    """Drop the ratio of a change from or to zero: its standing holds, but no ratio does."""
-    note = change.note if change.standing == "open" else None
-    return replace(change, ratio=None, interval=None, note=note)
-
-
 def _weigh(change: Change, a: list[float], b: list[float], threshold: float, exact: bool) -> Change:
     if math.inf in a + b:
-        standing = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
-        standing = "open" if standing == "same" else standing
-        return replace(change, standing=standing, note="it lands on a request that never completed")
+        way = _by_margin((change.b == math.inf) - (change.a == math.inf), 0)
+        note = "it lands on a request that never completed"
+        return replace(change, standing="open" if way == "same" else way, note=note)
     ratio = b[0] / a[0]
     found = Interval(ratio, ratio, ratio) if exact else unpaired_interval(b, a)
     # With one round on a side, only a far larger factor is beyond noise.
@@ -272,16 +259,18 @@ def _weigh(change: Change, a: list[float], b: list[float], threshold: float, exa
         return replace(change, ratio=found.ratio, standing="worse", note=note)
     if not found.bounded:
         return replace(change, ratio=found.ratio, note="too few valid rounds for an interval")
-    standing = _direction(
-        statistics.standing_above(found, threshold), statistics.standing(found, threshold)
-    )
-    return replace(change, ratio=found.ratio, interval=(found.low, found.high), standing=standing)
+    return _with_interval(change, found, threshold)
 
 
-def _direction(worsening: Standing, improving: Standing) -> Direction:
-    if "wins" in (worsening, improving):
-        return "worse" if worsening == "wins" else "better"
-    return "same" if worsening == "loses" else "open"
+def _with_interval(change: Change, found: Interval, threshold: float) -> Change:
+    """Judge a change by its interval. A rate gets worse by falling, and all else by rising."""
+    worse, better = standing_above(found, threshold), standing(found, threshold)
+    if change.unit == "a second":
+        worse, better = better, worse
+    way: Direction = "same" if worse == "loses" else "open"
+    if "wins" in (worse, better):
+        way = "worse" if worse == "wins" else "better"
+    return replace(change, ratio=found.ratio, interval=(found.low, found.high), standing=way)
 
 
 def _by_margin(rise: float, margin: float) -> Direction:
@@ -313,16 +302,12 @@ def _capacity(
     rate_a, rate_b = a.rate_per_s or 0, b.rate_per_s or 0
     change = Change(label, "", "capacity", "a second", rate_a, rate_b)
     if not rate_a or not rate_b:
-        standing = _by_margin(rate_a - rate_b, 0)
-        return [replace(change, standing=standing, note="no rate held the limits")]
+        way = _by_margin(rate_a - rate_b, 0)
+        return [replace(change, standing=way, note="no rate held the limits")]
     low_a, high_a = a.range_per_s or (rate_a, rate_a)
     low_b, high_b = b.range_per_s or (rate_b, rate_b)
     ratio, low, high = rate_b / rate_a, low_b / high_a, high_b / low_a if low_a else math.inf
-    found = Interval(ratio, low, high)
-    standing = _direction(
-        statistics.standing(found, threshold), statistics.standing_above(found, threshold)
-    )
-    return [replace(change, ratio=ratio, interval=(low, high), standing=standing)]
+    return [_with_interval(change, Interval(ratio, low, high), threshold)]
 
 
 def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
@@ -333,15 +318,14 @@ def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
     other batches, so this is exact only for one that serves requests one by one, in order.
     """
     trial, arrival_ns, info = run.trial, run.scenario.arrival_ns, plan.policies[run.trial.policy]
-    assert trial.yardstick_ns and trial.batches is not None
+    assert trial.yardstick_ns
     factor, end_ns = yardstick_ns / trial.yardstick_ns, list(trial.end_ns)
     pieces = _PIECES if run.metrics.pauses else 1
-    for worker in {batch.worker for batch in trial.batches}:
-        own = [batch for batch in trial.batches if batch.worker == worker]
-        spans = sorted((*span, n) for n, b in enumerate(own) for span in running_spans(trial, b))
+    for worker in {batch.worker for batch in run.batches}:
+        spans = [span for span in run.spans if run.batches[span[2]].worker == worker]
         steps, free_ns, ready_ns = [], -math.inf, dict[int, float]()
         for start_ns, stop_ns, number in spans:
-            batch, queued = own[number], start_ns - free_ns < _BACK_TO_BACK_NS
+            batch, queued = run.batches[number], start_ns - free_ns < _BACK_TO_BACK_NS
             arrivals = [arrival_ns[index] for index in batch.members]
             wait_ms = 0 if len(arrivals) == info.max_batch else info.max_wait_ms or 0
             # A batch that only waited for its worker may have been ready sooner.
@@ -351,12 +335,10 @@ def at_speed(plan: Plan, run: Run, yardstick_ns: float) -> Run:
             steps += [(ready_ns[number], start_ns, took_ns, number)] * pieces
             free_ns = stop_ns
         for number, done_ns in _run_again(steps).items():
-            for index in own[number].members:
+            for index in run.batches[number].members:
                 if trial.outcome[index] is Outcome.COMPLETED:
                     end_ns[index] = round(done_ns)
-    batches = [
-        structs.replace(batch, busy_ns=round(batch.busy_ns * factor)) for batch in trial.batches
-    ]
+    batches = [structs.replace(each, busy_ns=round(each.busy_ns * factor)) for each in run.batches]
     corrected = assess(plan, run.scenario, structs.replace(trial, end_ns=end_ns, batches=batches))
     return replace(run, trial=corrected.trial, metrics=corrected.metrics)
 

@@ -1,7 +1,6 @@
 """The retrieval scores that a result stores, their gate and their table."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from msgspec import Struct
 
@@ -46,7 +45,7 @@ RECALL_LOSS = 0.005
 """How far a policy's recall may fall below the baseline's: ties may break otherwise, no more."""
 
 
-def _table(summary: Summary, *, brief: bool = False) -> Iterator[Block]:
+def _table(summary: Summary) -> Iterator[Block]:
     if (found := SCORES.of(summary.result)) is None:
         return
     depths, labels = list(found.scores[0].recall), summary.labels
@@ -59,9 +58,8 @@ def _table(summary: Summary, *, brief: bool = False) -> Iterator[Block]:
         "refused": lambda s: number(s.refused, 0),
         "truncated": lambda s: number(s.truncated, 0),
     }
-    minor = ["MRR", "smallest cosine", *(f"recall@{k}" for k in depths[1:-1])] if brief else []
     title = f"Retrieval on {found.name}: {found.questions:,} questions, {found.passages:,} passages"
-    yield grid(title, found.scores, {name: c for name, c in columns.items() if name not in minor})
+    yield grid(title, found.scores, columns)
 
 
 def _checks(result: Result, policy: int, _runs: Sequence[Run]) -> Iterator[Check]:
@@ -79,11 +77,9 @@ def _amend(summary: Summary, told: Fields) -> Fields:
     if not summary.verifies or (found := SCORES.of(summary.result)) is None:
         return told
     k, recalls = max(found.scores[0].recall), []
-    for each in found.scores:
-        under = f"under {summary.labels[each.policy]}"
-        recalls.append(
-            f"{each.recall[k]:.1%} {f'with {each.manifest}' if each.changes_contract else under}"
-        )
+    for s in found.scores:
+        whose = f"with {s.manifest}" if s.changes_contract else f"under {summary.labels[s.policy]}"
+        recalls.append(f"{s.recall[k]:.1%} {whose}")
     return told._replace(cost=f"On {found.name}, recall@{k} is {joined(recalls)}.")
 
 
@@ -91,9 +87,6 @@ TOOL = Tool(
     parts=[SCORES],
     checks=_checks,
     amend=_amend,
-    sections=[
-        Section(partial(_table, brief=True), Place.FIRST_SCREEN),
-        Section(_table, Place.DETAIL),
-    ],
+    sections=[Section(_table, Place.FIRST_SCREEN | Place.FULL)],
     document=lambda s: {"retrieval": with_specs(SCORES.of(s.result), s.result.plan)},
 )

@@ -18,7 +18,6 @@ from harness.measuring.records.result import PolicyInfo, Result
 from harness.measuring.trials.contender import Contender
 from harness.measuring.trials.model_runner import ModelRunner
 from harness.measuring.trials.workload import TokenisedTrace, admit, stage, undisturbed
-from harness.measuring.workers.direct import Direct
 from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
 from harness.model.model import load_manifest
@@ -34,7 +33,7 @@ from harness.traces.trace import Trace
 
 DEPTHS = (1, 5, 10)
 _QUESTIONS_AT_ONCE = 256
-_BURST = 32
+_BURST, _GAP_NS = 32, 60 * NS_PER_S
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ def rank(
     `own` gives the passage that is a question itself, which is left out of its ranking.
     """
     unit_passages, findable = unit_rows(passages), np.asarray(passages.any(axis=1))
-    recall = dict.fromkeys(DEPTHS, 0.0)
-    reciprocal = 0.0
-    top = []
+    recall, reciprocal, top = dict.fromkeys(DEPTHS, 0.0), 0.0, []
     for start in range(0, len(questions), _QUESTIONS_AT_ONCE):
         block = questions[start : start + _QUESTIONS_AT_ONCE]
         for offset, scores in enumerate(block @ unit_passages.T):
@@ -93,68 +90,38 @@ class RetrievalTask:
     """Other contracts, each to be priced under the baseline policy."""
 
     def score(
-        self,
-        result: Result,
-        runner: ModelRunner,
-        policies: Sequence[PolicyInfo],
-        observer: Observer,
+        self, result: Result, runner: ModelRunner, policies: Sequence[PolicyInfo], seen: Observer
     ) -> None:
         """Add the scores to a result, unless it is a resumed one that has them."""
-        if SCORES.of(result) is None:
-            SCORES.put(result, score_retrieval(self, runner, policies, observer))
-
-
-def read_task(options: Options, manifest: Manifest) -> RetrievalTask:
-    path, changes = options.retrieval, [*map(load_manifest, options.manifest[1:])]
-    assert path is not None
-    changes += [truncating(manifest, length) for length in options.truncate_at]
-    return RetrievalTask(path.name, read_retrieval(path, options.encoding), changes)
-
-
-def truncating(manifest: Manifest, max_length: int) -> Manifest:
-    if max_length > manifest.max_length:
-        raise InputError(
-            f"--truncate-at {max_length} is above the manifest's {manifest.max_length}. Lower it."
-        )
-    name = f"{manifest.name}, truncated at {max_length}"
-    return replace(manifest, name=name, max_length=max_length, overlong="truncate")
-
-
-def score_retrieval(
-    task: RetrievalTask, runner: ModelRunner, policies: Sequence[PolicyInfo], observer: Observer
-) -> Retrieval:
-    texts = [*task.data.questions, *task.data.passages]
-    # Shuffled, so that batches mix questions with passages; in bursts, so that no queue overflows.
-    order = random.Random(0).sample(range(len(texts)), len(texts))
-    arrivals = [Arrival(str(n), n // _BURST * 60 * NS_PER_S, texts[i]) for n, i in enumerate(order)]
-    trace = Trace(task.name, tuple(arrivals))
-    entries = [(runner.lineup.contender(info.spec), n) for n, info in enumerate(policies)]
-    first = entries[0][0]
-    others = [runner.lineup.engine_for(manifest, first.engine) for manifest in task.changes]
-    entries += [(dataclasses.replace(first, engine=engine), 0) for engine in others]
-    observer.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
-    split = len(task.data.questions)
-    kinds = ["query" if index < split else "document" for index in order]
-    scores: list[RetrievalScore] = []
-    for used, policy in entries:
-        tokenised, manifest = _admit(trace, kinds, used.engine), used.model.manifest
-        shuffled = _embed(
-            used,
-            runner.direct(used.engine),
-            tokenised,
-            lambda n: observer.advance(len(scores) + n, len(entries)),
-        )
-        vectors = shuffled[np.argsort(order)]
-        ranking = rank(vectors[:split], vectors[split:], task.data.relevant, task.data.own)
-        if not scores:
-            baseline, baseline_ranking = vectors, ranking
-        similarity = cosines(vectors, baseline)
-        scores.append(
-            RetrievalScore(
+        if SCORES.of(result) is not None:
+            return
+        data, lineup = self.data, runner.lineup
+        texts, split = [*data.questions, *data.passages], len(data.questions)
+        # Shuffled, so that batches mix questions with passages; in bursts, so no queue overflows.
+        order = random.Random(0).sample(range(len(texts)), len(texts))
+        arrivals = (Arrival(str(n), n // _BURST * _GAP_NS, texts[i]) for n, i in enumerate(order))
+        trace = Trace(self.name, tuple(arrivals))
+        kinds = ["query" if index < split else "document" for index in order]
+        entries = [(lineup.contender(info.spec), n) for n, info in enumerate(policies)]
+        first = entries[0][0]
+        others = [lineup.engine_for(manifest, first.engine) for manifest in self.changes]
+        entries += [(dataclasses.replace(first, engine=engine), 0) for engine in others]
+        seen.note(f"Embedding {len(texts):,} texts {len(entries)} times for retrieval.")
+        scores: list[RetrievalScore] = []
+        for used, policy in entries:
+            tokenised, manifest = _admit(trace, kinds, used.engine), used.model.manifest
+            vectors = _embed(
+                used, runner, tokenised, lambda n: seen.advance(len(scores) + n, len(entries))
+            )[np.argsort(order)]
+            ranking = rank(vectors[:split], vectors[split:], data.relevant, data.own)
+            if not scores:
+                baseline, baseline_ranking = vectors, ranking
+            similarity = cosines(vectors, baseline)
+            is_changed = manifest.digest != first.model.manifest.digest
+            score = RetrievalScore(
                 policy=policy,
                 manifest=manifest.name,
-                changes_contract=len(scores) >= len(policies)
-                or manifest.digest != first.model.manifest.digest,
+                changes_contract=is_changed or len(scores) >= len(policies),
                 recall=ranking.recall,
                 mrr=ranking.mrr,
                 agreement=agreement(ranking, baseline_ranking),
@@ -163,30 +130,36 @@ def score_retrieval(
                 refused=len(tokenised.refusals),
                 truncated=tokenised.truncated,
             )
-        )
-    return Retrieval(task.name, split, len(task.data.passages), scores)
+            scores.append(score)
+        SCORES.put(result, Retrieval(self.name, split, len(data.passages), scores))
+
+
+def read_task(options: Options, manifest: Manifest) -> RetrievalTask:
+    path, changes = options.retrieval, [*map(load_manifest, options.manifest[1:])]
+    assert path is not None
+    for length in options.truncate_at:
+        if length > manifest.max_length:
+            raise InputError(
+                f"--truncate-at {length} is above the manifest's {manifest.max_length}. Lower it."
+            )
+        name = f"{manifest.name}, truncated at {length}"
+        changes.append(replace(manifest, name=name, max_length=length, overlong="truncate"))
+    return RetrievalTask(path.name, read_retrieval(path, options.encoding), changes)
 
 
 def _admit(trace: Trace, kinds: list[str], engine: Engine[Any]) -> TokenisedTrace:
     """Tokenise each question and passage with the model's prompt for its kind."""
     engine.fetch()
-    model, applies = engine.model, engine.applies_manifest
-    names = [model.manifest.prompt_name_for(kind) if applies else None for kind in kinds]
-    return admit(
-        trace,
-        model.manifest,
-        model.tokenizer,
-        make_texts=True,
-        row_of=engine.row,
-        prompt_names=names,
-    )
+    manifest, tokenizer = engine.model.manifest, engine.model.tokenizer
+    names = [manifest.prompt_name_for(kind) if engine.applies_manifest else None for kind in kinds]
+    return admit(trace, manifest, tokenizer, make_texts=True, row_of=engine.row, prompt_names=names)
 
 
 def _embed(
-    own: Contender, direct: Direct, tokenised: TokenisedTrace, advance: Callable[[float], None]
+    own: Contender, runner: ModelRunner, tokenised: TokenisedTrace, advance: Callable[[float], None]
 ) -> Matrix:
     """The policy's own batches, cut on the virtual clock and run on the real engine."""
-    conditions = undisturbed(Conditions())
+    conditions, direct = undisturbed(Conditions()), runner.direct(own.engine)
     timetable = stage(tokenised, conditions).timetable
     batches = own.afresh().play(timetable, conditions, exact_timing(PositionCost())).batches or []
     vectors = np.zeros((len(tokenised.rows), 1), np.float32)

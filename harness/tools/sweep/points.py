@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations, pairwise
 
@@ -33,7 +33,7 @@ class Sweep(Struct, frozen=True, kw_only=True):
     """For each of them too. It lacks a name that its policy has not, or that its spec fixes."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Point:
     """One contender at one load."""
 
@@ -77,9 +77,16 @@ class Crossover(Struct, frozen=True):
 class Swept(Answer):
     """A sweep describes. It proves no winner, since its best point is picked after the fact."""
 
+    sweep: Sweep
     points: list[Point]
     contests: list[tuple[Values, list[Point]]]
     """For each load and number of workers and threads, the points there, the best first."""
+
+    @property
+    def axes(self) -> list[str]:
+        """The varied names: the load first, and then those with most values."""
+        varied = self.sweep.varied
+        return sorted(varied, key=lambda name: (name != "load", -len(varied[name])))
 
     def rate_at(self, load: float) -> float:
         first = self.points[0]
@@ -96,12 +103,15 @@ def swept(summary: Summary) -> Swept:
 
 def deciding_figures(summary: Summary) -> list[Objective]:
     """The objective, each figure that failed a point, and the first that has a limit."""
-    result = summary.result
-    failed = [point for point in swept(summary).points if not point.holds]
-    checks = [first_failure(result.plan.limits, point.runs) for point in failed]
+    limits = summary.result.plan.limits
+    checks = [first_failure(limits, p.runs) for p in swept(summary).points if not p.holds]
     broken = [check.figure for check in checks if check and check.figure]
-    limited = [*limits_on(result.plan.limits, result.scenarios[0])]
+    limited = [*limits_on(limits, summary.result.scenarios[0])]
     return list(dict.fromkeys([summary.objective, *broken, *limited[:1]]))
+
+
+def best_at(points: Sequence[Point], values: Values) -> Point | None:
+    return min((p for p in points if p.meets(values)), key=lambda p: p.rank, default=None)
 
 
 def decide_sweep(result: Result, contenders: Sequence[Assessment]) -> Swept:
@@ -134,7 +144,7 @@ def decide_sweep(result: Result, contenders: Sequence[Assessment]) -> Swept:
     held = Counter(point.label for point in points if point.holds)
     ranking = sorted(rank(result, contenders), key=lambda e: (e.has_wrong_vectors, -held[e.label]))
     chosen = ranking[0] if held[ranking[0].label] and not ranking[0].has_wrong_vectors else None
-    return Swept("inconclusive", ranking, chosen, points=points, contests=contests)
+    return Swept("inconclusive", ranking, chosen, sweep=sweep, points=points, contests=contests)
 
 
 def sweep_values(sweep: Sweep, run: Run) -> Values:
@@ -168,5 +178,5 @@ def spelled(value: Value) -> str:
     return value if isinstance(value, str) else str(value).lower()
 
 
-def setting(values: Mapping[str, Value]) -> str:
+def setting(values: Values) -> str:
     return ", ".join(f"{name}={spelled(value)}" for name, value in values.items())

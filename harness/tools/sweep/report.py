@@ -5,88 +5,85 @@ from functools import partial
 from typing import Any
 
 from harness.measuring.display.document import run_document
-from harness.measuring.display.tables import STATUS_WORDS
+from harness.measuring.display.tables import STATUS_WORDS, figure_columns
 from harness.measuring.given_options import repeat_command
-from harness.measuring.metrics.objective import Objective, latency_limits
+from harness.measuring.metrics.objective import Objective
 from harness.measuring.metrics.runs import Run
 from harness.measuring.records.result import Result
-from harness.measuring.verdict.answer import (
-    NOTHING_TO_RUN,
-    cost_of,
-    under,
-    unfinished_fields,
-    what_to_run,
-)
+from harness.measuring.verdict import answer
 from harness.measuring.verdict.summary import Summary, Tool
-from harness.report.page import Block, Fields, Place, Section, grid
+from harness.report.page import Block, Fields, Grid, Place, Section, grid
 from harness.report.text import NOTHING, Bad, joined, per_second
 from harness.system.messages import counted
-from harness.tools.predict.record import BOUNDS
 from harness.tools.predict.report import as_multiple, bound_of, distance
 from harness.tools.sweep.charts import sweep_gallery
 from harness.tools.sweep.points import (
     SWEEP,
     Point,
+    best_at,
     crossovers,
     decide_sweep,
     deciding_figures,
+    setting,
     spelled,
     sweep_values,
     swept,
 )
 
-_P95, _PADDING = Objective("p95"), Objective("padding")
+_P95 = Objective("p95")
 _ROWS_IN_BRIEF, _BEST_ROWS, _CROSSOVERS_IN_BRIEF = 30, 12, 6
 
 
-def is_long(summary: Summary) -> bool:
+def _is_long(summary: Summary) -> bool:
     return len(swept(summary).points) > _ROWS_IN_BRIEF
 
 
 def every_point(summary: Summary) -> Iterator[Block]:
     """By contest, and each point once, though it may stand in several."""
     found = swept(summary)
-    rows = {id(p): p for cell, _ in found.contests for p in found.points if p.meets(cell)}
-    yield _table(summary, "", list(rows.values()))
+    yield _table(summary, "", [p for at, _ in found.contests for p in found.points if p.meets(at)])
 
 
 def best_points(summary: Summary) -> Iterator[Block]:
     contests = swept(summary).contests
     each = max(_BEST_ROWS // len(contests), 1)
-    best = {id(point): point for _, rivals in contests for point in rivals[:each]}
     where = f" at each {' and '.join(contests[0][0])}" if contests[0][0] else ""
-    title = f"The best {each}{where}, of {len(swept(summary).points):,} points"
-    yield _table(summary, title.replace("best 1 ", "best "), list(best.values()))
+    title = f"The best {counted(each, 'point')}{where}, of {len(swept(summary).points):,}"
+    yield _table(summary, title, [point for _, rivals in contests for point in rivals[:each]])
 
 
 def _table(summary: Summary, title: str, points: list[Point]) -> Block:
-    result, deciding = summary.result, deciding_figures(summary)
-    names = sweep.varied if (sweep := SWEEP.of(result)) else ()
-    limits = latency_limits(result.plan.limits)
-    shown = [*dict.fromkeys([*deciding, _P95, Objective("p50"), _PADDING])]
-
-    def value(name: str) -> Callable[[Point], str]:
-        return lambda point: spelled(point.values.get(name, NOTHING))
-
-    def figure(which: Objective, point: Point) -> str:
-        found = point.figure(which)
-        is_over = which in limits and (found or 0) > limits[which]
-        return Bad(which.cell(found)) if is_over else which.cell(found)
-
+    result, deciding, names = summary.result, deciding_figures(summary), swept(summary).sweep.varied
+    shown = [*dict.fromkeys([*deciding, _P95, Objective("p50"), Objective("padding")])]
     columns: dict[str, Callable[[Point], str]] = {
         "policy": lambda point: point.policy,
-        **{name: value(name) for name in names},
-        **({"requests a second": lambda p: per_second(p.rate_per_s)} if "load" in names else {}),
-        **{
-            each.name + ("" if each.is_counted else f", {each.unit}"): partial(figure, each)
-            for each in shown[: max(4, len(deciding))]
-        },
+        **{name: lambda p, name=name: spelled(p.values.get(name, NOTHING)) for name in names},
+        "requests a second": lambda p: per_second(p.rate_per_s) if "load" in names else NOTHING,
+        **figure_columns(summary, shown[: max(4, len(deciding))]),
+        "p95 / floor": lambda point: as_multiple(distance(result, point.runs, _P95)),
     }
-    if BOUNDS.of(result):
-        columns["p95 / floor"] = lambda point: as_multiple(distance(result, point.runs, _P95))
     if result.plan.limits or not all(point.holds for point in points):
         columns["gates"] = lambda point: STATUS_WORDS[point.holds]
-    return grid(title, points, columns)
+    return grid(title, dict.fromkeys(points), columns).without_empty_columns()
+
+
+def winners(summary: Summary) -> Iterator[Block]:
+    """Map who wins where, over the two names that have most values."""
+    found, objective = swept(summary), summary.objective
+    if len(found.axes) < 2 or not found.points:
+        return
+    (along, across, *_), rows = found.axes, []
+    for value in found.sweep.varied[along]:
+        rows.append([spelled(value)])
+        if along == "load":
+            rows[-1][0] += f" ({per_second(found.rate_at(float(value or 0)))} a second)"
+        for other in found.sweep.varied[across]:
+            best = best_at(found.points, {along: value, across: other})
+            told = f"{best.policy}: {objective.cell(best.score)}" if best else NOTHING
+            rows[-1].append(Bad(f"{told}, FAIL") if best and not best.holds else told)
+    headers = [along, *(setting({across: other}) for other in found.sweep.varied[across])]
+    title = f"The best policy at each {along} and {across}, and its {objective.heading}"
+    yield Grid(title, headers, rows)
 
 
 def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iterator[Block]:
@@ -97,8 +94,6 @@ def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iter
         crossovers(found, plan.min_gain),
         key=lambda each: (-len({each.ahead_below, each.ahead_above} & leaders), each.load),
     )
-    if not crossed:
-        return
     shown = crossed[: most or 100]
     part = f" ({len(shown)} of {len(crossed):,})" if len(shown) < len(crossed) else ""
     yield grid(
@@ -118,21 +113,21 @@ def crossings(summary: Summary, most: int | None = _CROSSOVERS_IN_BRIEF) -> Iter
 def _explain(summary: Summary) -> Fields:
     found, objective = swept(summary), summary.objective
     if not all(each.timed_runs for each in summary.contenders):
-        return unfinished_fields(summary)
+        return answer.unfinished_fields(summary)
     best, *others = found.ranking
     points = [point for point in found.points if point.label == best.label]
     size = counted(len(found.points), "point")
     if found.chosen is None:
         why = f"None of the {size} holds the limits with right vectors."
-        step = "Try lower loads, or more workers."
+        cost, step = "Any of these settings would fail a gate.", "Try lower loads, or more workers."
         policies = joined(list(dict.fromkeys(point.policy for point in found.points)))
         sure = f"That holds for the settings of {policies} that were tried."
-        return Fields(NOTHING_TO_RUN, why, sure, "Any of these settings would fail a gate.", step)
-    firsts = [rivals[0] for _, rivals in found.contests]
-    leads = [point for point in points if point.holds and any(point is first for first in firsts)]
+        return Fields(answer.NOTHING_TO_RUN, why, sure, cost, step)
+    firsts = {rivals[0] for _, rivals in found.contests}
+    leads = [point for point in points if point.holds and point in firsts]
     at = max(leads or [p for p in points if p.holds], key=lambda point: point.rate_per_s or 0)
     load = at.runs[0].trial.scenario
-    why = " ".join(under(summary, each, objective, load) for each in (best, *others[:1]))
+    why = " ".join(answer.under(summary, each, objective, load) for each in (best, *others[:1]))
     if others and len(points) > 1:
         rates = [per_second(point.rate_per_s) for point in leads]
         where = f"only over all {len(points)} rates together"
@@ -140,18 +135,16 @@ def _explain(summary: Summary) -> Fields:
             where = f"at every rate, from {rates[0]} to {rates[-1]} requests a second"
         elif leads:
             where = f"over all {len(points)} rates together, and at {joined(rates)} a second"
-        why = f"{best.label} ranks first {where}. {under(summary, best, objective, load)}"
+        why = f"{best.label} ranks first {where}. {answer.under(summary, best, objective, load)}"
     sure = f"A sweep proves no winner: among {size}, {best.label} may lead by chance."
-    if missed := [point for point in points if not point.holds]:
-        sure += (
-            f" {best.label} fails a gate at {per_second(missed[0].rate_per_s)} requests a second."
-        )
+    if missed := [per_second(point.rate_per_s) for point in points if not point.holds]:
+        sure += f" {best.label} fails a gate at {missed[0]} requests a second."
     # The first contender sets the scale of a load, so it comes first again.
     rivals = dict.fromkeys([summary.contenders[0], best, *others[: 1 if best.number == 0 else 0]])
     more = [word for each in rivals for word in ("--policy", each.info.spec)]
     more += ["--load", spelled(at.values["load"])] if "load" in at.values else []
     step = repeat_command(summary.result, "run", ["vary", "policies", "repeats"], more)
-    return Fields(what_to_run(summary), why, sure, cost_of(summary, best), step)
+    return Fields(answer.what_to_run(summary), why, sure, answer.cost_of(summary, best), step)
 
 
 def _columns(result: Result, run: Run) -> dict[str, Any]:
@@ -184,9 +177,10 @@ TOOL = Tool(
     decide=decide_sweep,
     explain=_explain,
     sections=[
-        Section(every_point, Place.FIRST_SCREEN | Place.FULL, lambda s: not is_long(s)),
-        Section(best_points, Place.FIRST_SCREEN, is_long),
-        Section(every_point, Place.DETAIL, is_long),
+        Section(every_point, Place.FIRST_SCREEN | Place.FULL, lambda s: not _is_long(s)),
+        Section(best_points, Place.FIRST_SCREEN, _is_long),
+        Section(every_point, Place.DETAIL, _is_long),
+        Section(winners, Place.SUMMARY | Place.FULL),
         Section(crossings, Place.FIRST_SCREEN),
         Section(partial(crossings, most=None), Place.DETAIL),
     ],

@@ -8,6 +8,7 @@ import pytest
 
 from harness.measuring.display.charts import gallery
 from harness.measuring.display.outline import page
+from harness.measuring.display.tables import outcome_table
 from harness.measuring.records.store import read_result
 from harness.measuring.verdict.summary import summarise
 from harness.report.chart import Look
@@ -141,7 +142,7 @@ def test_compare_writes_a_page_or_markdown_and_replaces_nothing_unasked(command)
     for name in ("c.html", "c.md"):
         assert command("compare", "a", "b", "--out", name).status == 1
         assert "Regression: under single" in Path(name).read_text("utf-8")
-    assert '<figure class="chart changes"' in Path("c.html").read_text("utf-8")
+    assert '<span class="status bad">REGRESSION</span>' in Path("c.html").read_text("utf-8")
     assert "--force" in command("compare", "a", "b", "--out", "c.md").err
     assert "ends in .html or .md" in command("compare", "a", "b", "--out", "c.csv").err
 
@@ -149,16 +150,25 @@ def test_compare_writes_a_page_or_markdown_and_replaces_nothing_unasked(command)
 def test_nothing_passes_or_is_correct_without_evidence():
     shown = page(summarise(made.refused_result(limits=made.LIMITS)))
     assert shown.at(Place.SUMMARY)[0].rows[0][1] == "not judged"
+    assert "vectors" not in shown.at(Place.SUMMARY)[0].headers
     latency = next(b for b in shown.at(Place.FIGURES) if getattr(b, "title", "") == "Latency, ms")
-    assert latency.rows[0][-1] == "–"
+    assert (latency.headers, latency.rows[0][-1]) == (["class", "policy", "n"], "0")
     verified = page(summarise(made.refused_result(kind="verify")))
-    assert verified.at(Place.SUMMARY)[0].rows[0][2] == "not applicable"
+    assert verified.at(Place.SUMMARY)[0].rows[0][:2] == ["single", "not applicable"]
 
 
 @pytest.mark.parametrize("basis", ["measured", "predicted"])
 def test_only_checked_vectors_are_called_right(basis):
     shown = page(summarise(made.make_result(("single",), rounds=1, basis=basis)))
     assert ("32 of 32 right" in shown.at(Place.SUMMARY)[0].rows[0]) == (basis == "measured")
+
+
+def test_outcomes_head_somebody_elses_batcher_as_a_target():
+    stored = made.overloaded_result()
+    assert outcome_table(summarise(stored).contenders).headers[0] == "policy"
+    outside = tuple(made.replace(each, max_batch=None) for each in stored.plan.policies)
+    stored.plan = made.replace(stored.plan, policies=outside)
+    assert outcome_table(summarise(stored).contenders).headers[0] == "target"
 
 
 def test_a_win_on_more_cpus_says_so():

@@ -193,9 +193,9 @@ def test_a_slow_request_far_outside_the_first_view_is_reached_by_keyboard(open_r
     assert page.locator(":focus").text_content() == "r392"
     page.keyboard.press("Enter")
     details = page.locator(".chosen:focus")
-    assert details.text_content().startswith("Request r392 (short, 8 tokens) took")
+    assert details.text_content().startswith("Request r392 (short, 8 tokens): completed after")
     assert "ms waiting for a worker" in details.text_content()
-    assert "batch #49, with r393, r394" in details.text_content()
+    assert "batch #49, with requests r393, r394" in details.text_content()
     assert 0 < details.bounding_box()["y"] < 800
     ((start, end),) = time_ranges(page)
     assert (
@@ -250,7 +250,7 @@ def test_on_a_phone_a_pause_is_reached_by_keyboard_has_room_and_keeps_its_toolti
     for _ in range(2):
         page.locator(".next-pause").press("Enter")
         told.append(page.locator(".chosen span:visible").text_content())
-    assert "(ingest, 120 tokens)" in told[0] and "151 (query, 12 tokens) ran" in told[1]
+    assert "ingest, 480 tokens) paused" in told[0] and "151: query, 12 tokens) ran" in told[1]
     frame = page.locator(".timeline .shapelayer path").bounding_box()
     assert frame["height"] > 12 and frame["width"] > 40
     assert marks_in_view(page)["tokens"] >= 3

@@ -6,9 +6,8 @@ from msgspec.structs import replace
 import harness
 from harness import Request
 from harness.measuring.metrics.delays import worst_starvation
-from harness.measuring.verdict.advice import next_steps
+from harness.measuring.verdict.advice import advice, next_steps
 from harness.measuring.verdict.summary import summarise
-from harness.measuring.verdict.warnings import caveats
 from harness.scheduling.loading import load_policy
 from harness.scheduling.replay import Timetable
 from harness.scheduling.request import length_band
@@ -161,11 +160,10 @@ def test_long_texts_keep_their_share_when_more_arrive_than_meet_their_deadline()
     assert sum(each.requests[0].length == 500 for each in batches if each.start_ms > 2500) >= 20
 
 
-def test_a_call_above_teis_client_batch_size_brings_a_warning():
+def test_a_call_above_teis_client_batch_size_brings_advice():
     played = calls((0, 150, 20), (1, 32, 20))
     stored = result(["tei", "tei:max_client_batch_size=150"], played, [[1], [1]])
     calls_by_name = {"c0": [*range(150)], "c1": [*range(150, 182)]}
     stored.scenarios = [replace(stored.scenarios[0], calls=calls_by_name)]
-    summary = summarise(stored)
-    (told,) = [each.text for each in caveats(summary) if "at once" in each.text]
-    assert "a call of 150 texts, which is more than tei takes" in told
+    (step,) = advice(summarise(stored))
+    assert (step.policy, step.change) == ("tei", "raise max_client_batch_size")

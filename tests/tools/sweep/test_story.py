@@ -25,7 +25,7 @@ def told(spec, arrivals, request):
 def test_a_story_says_what_ran_and_who_went_ahead():
     story = told("adaptive", [(0, 100), (1, 200), (2, 8)], "r1")
     assert (story["batches_running"], story["overtaken_by"], story["batch"]) == ([0], ["r2"], 2)
-    assert "when batch #0 (r0: 100 tokens) was running" in story["sentences"][0]
+    assert "while batch #0 (request r0: medium, 100 tokens) ran" in story["sentences"][0]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,15 @@ def test_a_story_says_what_the_policy_waited_for(spec, release):
 
 def test_a_story_says_for_whom_a_batch_paused():
     sentences = told("continuous", [(0, 230), (1, 10)], "r0")["sentences"]
-    assert "After layer 1 it paused for 2.0 ms, for batch #1 (r1: 10 tokens)." in sentences
+    assert (
+        "After layer 1, batch #0 (request r0: long, 230 tokens) paused for 2.0 ms, while batch #1 "
+        "(request r1: short, 10 tokens) ran."
+    ) in sentences
+
+
+def test_a_story_says_that_the_company_is_requests():
+    sentences = told("longest", [(0, 8), (5, 8)], "r0")["sentences"]
+    assert "in batch #0, with request r1, padded to 8 tokens" in " ".join(sentences)
 
 
 def test_a_note_is_short_text_whatever_it_was():
