@@ -8,7 +8,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.cli import generation, models, policies, results, serving, trace
+from harness.cli import generation, models, results, serving, trace
 from harness.cli.flags import Function, Group, Subcommand, with_options
 from harness.cli.output import Full, Json, output, progress, remark
 from harness.report.text import printable
@@ -40,7 +40,7 @@ EXPERIMENTS = {
 COMMANDS: dict[str, Function | typer.Typer] = {
     "trace": trace.app,
     "manifest": models.app,
-    "policies": policies.command,
+    "policies": models.policies,
     "embed": serving.embed,
     "report": results.report,
     "compare": results.compare,

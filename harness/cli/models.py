@@ -1,4 +1,4 @@
-"""The commands that prepare a model: `manifest init` and `calibrate`."""
+"""The commands that prepare a model and a policy: `manifest init`, `calibrate`, `policies`."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,6 +9,7 @@ import typer
 from harness.cli.flags import flag, with_options
 from harness.cli.output import Force, Json, output, progress, remark
 from harness.measuring.given_options import checked, complete
+from harness.report.text import say
 
 app = typer.Typer(help="Write a manifest: a model's exact files and settings.")
 
@@ -118,3 +119,22 @@ def calibrate(typed: dict[str, Any], as_json: Json = False) -> None:
             shown.console, job.calibration_blocks(msgspec.to_builtins(model), list(map(str, paths)))
         )
         shown.document(lambda: model)
+
+
+def policies(as_json: Json = False) -> None:
+    """List the policies that --policy knows by name, with their parameters."""
+    from harness.scheduling.loading import catalogue
+
+    with output(as_json) as out:
+        entries = catalogue()
+        for entry in entries:
+            say(out.console, entry.name, "bold")
+            say(out.console, f"  {entry.summary}")
+            defaults = ",".join(f"{name}={value}" for name, value in entry.parameters.items())
+            say(out.console, f"  {defaults}", "dim")
+        say(
+            out.console,
+            "Set parameters as in buckets:bounds=16/64/256,max_batch=16, and name a policy of your "
+            "own as FILE.py:CLASS.",
+        )
+        out.document(lambda: {"format": 1, "policies": entries})

@@ -25,13 +25,6 @@ Full = Annotated[bool, typer.Option("--full", help="Print every table, and not t
 Force = Annotated[bool, typer.Option("--force", help="Replace what --out names.")]
 
 
-def clear_progress() -> None:
-    """Take the progress bar off the terminal. It comes back when it next moves."""
-    for bar in _bars:
-        if bar.live.is_started:
-            bar.stop()
-
-
 @contextmanager
 def progress(title: str) -> Iterator[Advance]:
     """Show a progress bar. It has no thread, so it never competes with a measurement."""
@@ -68,7 +61,7 @@ def progress(title: str) -> Iterator[Advance]:
     try:
         yield advance
     finally:
-        clear_progress()
+        bar.live.stop()
         _bars.remove(bar)
 
 
@@ -107,5 +100,6 @@ def output(as_json: bool) -> Iterator[Output]:
 
 
 def remark(sentence: str, style: str = "dim") -> None:
-    clear_progress()
+    for bar in _bars:  # It comes back when it next moves.
+        bar.live.stop()
     say(make_console(stderr=True), sentence, style)

@@ -11,7 +11,7 @@ import typer
 from harness.cli.flags import flag, with_options
 from harness.cli.output import Force, Json, output, progress, remark
 from harness.cli.trace import Encoding
-from harness.measuring.given_options import checked, complete
+from harness.measuring.given_options import checked, complete, taken_by
 from harness.measuring.options import OPTIONS, Options
 from harness.report.text import printable, say
 from harness.system.errors import InputError, missing_extra
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from harness.serving.batcher import Replica
 
 _SET_BY_RESULT = ("policies", "slo", "workers", "threads", "batch_timeout_ms")
-_ADMISSION = ("max_queue", "max_bulk_queue", "deadline_ms", "drain_ms")
 
 
 @with_options("serve")
@@ -71,11 +70,9 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     from harness.scheduling.specs import split_contender
     from harness.serving.batcher import Replica
 
-    passed_on = (*_ADMISSION, "manifest", "engine", "prompt_name")
-    keywords = {name: typed[name] for name in passed_on if name in typed}
-    fixed = {name: typed[name] for name in _SET_BY_RESULT if name in typed}
+    keywords = {name: value for name, value in typed.items() if name in taken_by("Batcher")}
     if options.result is not None:
-        for name in fixed:
+        for name in sorted(typed.keys() & _SET_BY_RESULT):
             raise InputError(
                 f"{OPTIONS[name].flag} does not go with --from, which serves what was measured. "
                 "Leave one of them out."
@@ -83,11 +80,11 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
         return Replica.from_result(
             options.result, **keywords, warn=lambda warning: remark(f"Warning: {warning}")
         )
-    policy = fixed.pop("policies", None)
+    policy = keywords.pop("policies", None)
     for name, value in vars(split_contender(policy)[1]).items() if policy else ():
         if value and name in typed:
             raise InputError(f"--policy {policy} sets {name} too. Leave out {OPTIONS[name].flag}.")
-    return Replica(policy, **keywords | fixed)
+    return Replica(policy, **keywords)
 
 
 @with_options("embed")

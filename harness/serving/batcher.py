@@ -5,9 +5,9 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -159,30 +159,23 @@ class Batcher:
         live = self._live or await asyncio.to_thread(self._started)
         call = self._checked_call(live, texts, options)
         characters = sum(len(text) + 8 for text in call.texts if isinstance(text, str))
-        with self._counting_losses(live, call):
+        answer: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        with live.attending(call):
             if characters <= INLINE_CHARACTERS:
                 call.tokenise()
             else:
                 await self._tokenise_aside(live, call, characters)
-        answer: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
-        live.submit(call, partial(_tell_loop, answer))
-        try:
-            return call.result(await answer, self._size)
-        except asyncio.CancelledError:
-            live.withdraw(call)
-            raise
+            live.submit(call, partial(_tell_loop, answer))
+            ending = await answer
+        return call.result(ending, self._size)
 
     def embed_blocking(self, texts: Iterable[str], **options: Unpack[CallOptions]) -> Floats:
         """`embed`, for callers that have a thread of their own."""
         live, answer = self._live or self._started(), SimpleQueue[Ending]()
-        with self._counting_losses(live, call := self._checked_call(live, texts, options)):
+        with live.attending(call := self._checked_call(live, texts, options)):
             call.tokenise()
-        live.submit(call, answer.put)
-        try:
+            live.submit(call, answer.put)
             ending = answer.get()
-        except BaseException:  # Interrupted, as by Ctrl-C.
-            live.withdraw(call)
-            raise
         return call.result(ending, self._size)
 
     def stats(self) -> Stats:
@@ -274,20 +267,6 @@ class Batcher:
         if is_new and (meant := calls.nearest(name, tuple(limited), 0.75)):
             remedy = f"Did you mean {meant}? If not, give it a limit of its own in --slo."
             raise BadInput(f"class {name!r} has no limit. {remedy}")
-
-    @staticmethod
-    @contextmanager
-    def _counting_losses(live: Live, call: LiveCall) -> Iterator[None]:
-        """Give their outcome to texts that end within the block, before they reach the queue."""
-        try:
-            yield
-        except (BadInput, NotServed) as error:
-            outcome = Outcome.EXPIRED if error.reason == calls.EXPIRED else Outcome.REJECTED
-            live.count(outcome, len(call.texts))
-            raise
-        except asyncio.CancelledError:
-            live.count(Outcome.CANCELLED, len(call.texts))
-            raise
 
     async def _tokenise_aside(self, live: Live, call: LiveCall, characters: int) -> None:
         if self.conditions.max_queue and sum(self._backlog.copy().values()) > BACKLOG_CHARACTERS:

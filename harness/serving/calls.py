@@ -150,8 +150,7 @@ class LiveCall:
     lengths: list[int] = field(default_factory=list)
     rows: list[bytes] = field(default_factory=list)
     """As the engine takes them."""
-    answer: Callable[[Ending], object] = lambda _ending: None
-    """Called from any thread. If the policy is stuck it may be called again: the first counts."""
+    is_submitted: bool = False
     request_ids: list[str] = field(default_factory=list)
     vectors: dict[int, bytes] = field(default_factory=dict)
     failure: NotServed | None = None

@@ -7,8 +7,9 @@ Invariants:
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import psutil
@@ -30,7 +31,7 @@ from harness.scheduling.request import (
 )
 from harness.scheduling.scheduler import Scheduler
 from harness.scheduling.trial import Conditions
-from harness.serving.calls import BROKEN, CLOSED, EXPIRED, Ending, LiveCall, NotServed
+from harness.serving.calls import BROKEN, CLOSED, EXPIRED, BadInput, Ending, LiveCall, NotServed
 from harness.system.errors import HarnessError, MachineError, describe_exception
 
 _FAILURES = {Outcome.EXPIRED: EXPIRED, Outcome.UNFINISHED: CLOSED, Outcome.CANCELLED: CLOSED}
@@ -107,14 +108,14 @@ class Live:
         """Told how many seconds each text had waited when it started, on the driver's thread."""
         # Shared with callers.
         self._lock = threading.RLock()  # A finaliser may call `drain` at any point.
-        self._unanswered: set[LiveCall] = set()
+        self._unanswered: dict[LiveCall, Callable[[Ending], object]] = {}
         self._arrivals: deque[LiveCall] = deque()
         self._withdrawals: deque[LiveCall] = deque()
         self._totals = Stats()
         self._breakdown: HarnessError | None = None
         # Written by the driver's thread alone.
         self._places: dict[str, tuple[LiveCall, int]] = {}
-        self._answerable: list[LiveCall] = []
+        self._answerable: deque[LiveCall] = deque()
         self._offered = self._open_tokens = self._done_tokens = 0
         self._worker_count = conditions.workers
         self._draining = False
@@ -141,18 +142,33 @@ class Live:
         threading.Thread(target=self._drive, name="batcher", daemon=True).start()
 
     def submit(self, call: LiveCall, answer: Callable[[Ending], object]) -> None:
-        """Offer a tokenised call to the queue."""
+        """Offer a tokenised call to the queue. `answer` is called once, from any thread."""
         if on_lengths := call.options.get("on_lengths"):
             on_lengths(list(call.lengths))
         if not call.rows:
             answer([])
             return
-        call.answer = answer
         with self._lock:
             self.check_open()
-            self._unanswered.add(call)
+            self._unanswered[call], call.is_submitted = answer, True
             self._arrivals.append(call)
         self._workers.wake()
+
+    @contextmanager
+    def attending(self, call: LiveCall) -> Iterator[None]:
+        """Give a call's texts their outcome if the block refuses them, or its caller leaves."""
+        try:
+            yield
+        except (BadInput, NotServed) as error:
+            outcome = Outcome.EXPIRED if error.reason == EXPIRED else Outcome.REJECTED
+            self.count(outcome, len(call.texts))
+            raise
+        except BaseException:  # Cancelled, or interrupted as by Ctrl-C.
+            if call.is_submitted:
+                self.withdraw(call)
+            else:
+                self.count(Outcome.CANCELLED, len(call.texts))
+            raise
 
     def withdraw(self, call: LiveCall) -> None:
         """Its caller gave up."""
@@ -240,11 +256,12 @@ class Live:
 
     def settle(self, scheduler: Scheduler, ended: Sequence[Done]) -> bool:
         self._queue = scheduler.queue_depth, scheduler.oldest_arrival_ns()
-        for call in self._answerable:
-            call.answer(call.failure or [call.vectors[place] for place in range(len(call.rows))])
-        with self._lock:
-            self._unanswered.difference_update(self._answerable)
-        self._answerable.clear()
+        while self._answerable:
+            call = self._answerable.popleft()
+            with self._lock:  # After a breakdown, it has had its answer.
+                answer = self._unanswered.pop(call, None)
+            if answer is not None:
+                answer(call.failure or [call.vectors[place] for place in range(len(call.rows))])
         return self._breakdown is None and bool(self._places or not self._draining)
 
     def _drive(self) -> None:
@@ -288,12 +305,12 @@ class Live:
             if self._breakdown is not None:
                 return
             self._breakdown = breakdown
-            stranded, self._unanswered = self._unanswered, set()
+            stranded, self._unanswered = self._unanswered, {}
             lost = len(self._places) + sum(len(call.rows) for call in self._arrivals)
             self.count(Outcome.FAILED if breakdown else Outcome.UNFINISHED, lost)
             self._queue = 0, None
-        for call in stranded:
-            call.answer(self._why_stopped())
+        for answer in stranded.values():
+            answer(self._why_stopped())
         self._workers.close()
         if breakdown is None:
             self.stopped.set_result(None)

@@ -41,11 +41,6 @@ class Source:
                 raise InputError(f"{flag} needs a table. Name its texts too, with --text-column.")
             if given and flag in of_cells and suffix in (*JSON_SUFFIXES, ".parquet"):
                 raise InputError(f"{flag} is for CSV and TSV, and {self.path} is neither. Drop it.")
-        for flag, name in (*(("text", name) for name in self._columns), ("id", self.id_column)):
-            if self.no_header and name and not name.isdecimal():
-                raise InputError(
-                    f"--{flag}-column {name}: with --no-header, give a position from 1."
-                )
 
     @property
     def _columns(self) -> tuple[str, ...]:

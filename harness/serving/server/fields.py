@@ -8,13 +8,11 @@ import json
 import reprlib
 import zlib
 from collections.abc import Sequence
-from typing import Any
-
-import msgspec
+from typing import Any, NamedTuple
 
 from harness.model.manifest import InputType, Manifest
 from harness.scheduling.request import NOT_TEXT, OVERLONG, TOO_MANY_INPUTS
-from harness.serving.calls import CLASS, INVALID, SIDE, STRING, SWITCH, Rule, check_values, nearest
+from harness.serving.calls import INVALID, SIDE, STRING, SWITCH, Rule, check_values, nearest
 from harness.serving.server.errors import ApiError, invalid, too_large
 from harness.system.errors import InputError
 
@@ -24,7 +22,6 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("prompt_name", "input_type"), STRING),
     "truncate": SWITCH,
     **dict.fromkeys(_SIDES, (lambda side: SIDE[0](str(side).lower()), SIDE[1])),
-    "class": CLASS,
     "encoding_format": (lambda name: name in ("float", "base64"), "float or base64"),
     "deadline_ms": (
         lambda ms: type(ms) in (int, float) and 0 < ms <= 1e9,
@@ -81,7 +78,7 @@ _CHARACTERS_A_TOKEN = 250
 """TEI's limit on a text to tokenise is so many times the model's length."""
 
 
-class ParsedCall(msgspec.Struct, frozen=True):
+class ParsedCall(NamedTuple):
     texts: list[str]
     model: str
     as_base64: bool
@@ -171,11 +168,7 @@ def decode_body(body: bytes, encoding: str, max_bytes: int) -> bytes:
 def _json_object(body: bytes, texts_key: str) -> dict[str, Any]:
     """Parse a body, and leave out its nulls."""
     try:
-        try:
-            given = msgspec.json.decode(body)
-        except (msgspec.DecodeError, ValueError):
-            # json lets a lone surrogate through, so that its input can be named.
-            given = json.loads(body)
+        given = json.loads(body)  # It lets a lone surrogate through, so its input can be named.
     except (ValueError, RecursionError) as error:
         problem = f"the body is not JSON: {error}. Send, in UTF-8: {_example(texts_key)}"
         raise ApiError(400, "invalid_json", problem) from None
@@ -229,9 +222,8 @@ def _refuse_unsupported(fields: dict[str, Any], has_prompts: bool) -> None:
             if value not in harmless:
                 raise invalid(meant, f"would change the vector, and is not supported. {remedy}")
         elif meant != key:
-            raise ApiError(
-                400, INVALID, f"the key {key!a} is unknown. Did you mean {meant}?", meant
-            )
+            problem = f"the key {key!a} is unknown. Did you mean {meant}?"
+            raise ApiError(400, INVALID, problem, meant)
 
 
 def known_key(key: str) -> str | None:

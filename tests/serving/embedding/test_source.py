@@ -163,7 +163,7 @@ def test_a_key_may_first_appear_late(read, monkeypatch, row):
         ('{"text": "a"}\nb\n', {}, "line 2: not valid JSON"),
         ("1;a,b\n", {"column": "2", "no_header": True}, "both ',' and ';'"),
         ("1,a\n", {"column": "3", "no_header": True}, "no column 3. Choose from: 1, 2"),
-        ("1,a\n", {"no_header": True}, "give a position"),
+        ("1,a\n", {"no_header": True}, "no column text. Choose from: 1, 2"),
         ("1,a\n", {"name": "t", "column": None, "no_header": True}, "--no-header needs a table"),
         ("a\n", {"name": "t", "column": None, "missing_as_empty": True}, "needs a table"),
         ("id,text\n1,a\n", {"column": None}, "is a table.*--text-column"),
