@@ -16,8 +16,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import IO
 
@@ -134,17 +134,3 @@ def allow_many_files() -> int:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
             soft = wanted
     return wanted if soft < 0 else soft
-
-
-@contextmanager
-def usual_ctrl_c() -> Iterator[None]:
-    """Restore Python's Ctrl-C handler for the block: only then does `asyncio.run` cancel tasks."""
-    ours = signal.getsignal(signal.SIGINT)
-    is_ours = getattr(ours, "__module__", "") in ("harness.__main__", "__main__")
-    if swap := is_ours and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        if swap:
-            signal.signal(signal.SIGINT, ours)

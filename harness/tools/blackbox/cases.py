@@ -91,6 +91,12 @@ class Case:
     def texts(self) -> list[str]:
         return [text for call in self.calls for text in call.texts]
 
+    def keyed(self) -> Iterator[tuple[int, int, str]]:
+        """Yield each text's call, place and key."""
+        for number, call in enumerate(self.calls):
+            for place, key in enumerate(call.keys):
+                yield number, place, key
+
     def rewritten(self, rewrite: Callable[[str], str]) -> "Case":
         calls = (structs.replace(c, texts=tuple(map(rewrite, c.texts))) for c in self.calls)
         return replace(self, calls=tuple(calls))
@@ -117,6 +123,8 @@ class Profile:
     """What has been learnt of a target. Cases are fitted to it."""
 
     latency_s: float = 0.01
+    lone_s: list[float] = field(default_factory=list)
+    """The times of its last lone calls."""
     cached: bool = False
     refused: dict[str, str] = field(default_factory=dict)
     """Each text that fails alone, with its error."""
@@ -131,6 +139,11 @@ class Profile:
     def most_words(self) -> int:
         refused = [len(t.split()) for t in self.refused if is_plain(t) and not is_ordinary(t)]
         return min(round(0.85 * min(refused, default=_MOST_WORDS)), self.promised_words)
+
+    def note_latency(self, seconds: float) -> None:
+        self.lone_s = [*self.lone_s[-15:], seconds]
+        if len(self.lone_s) > 4:  # A busy machine or a backlog only ever adds to a time.
+            self.latency_s = max(sorted(self.lone_s)[len(self.lone_s) // 4], 0.001)
 
     def note_speed(self, answered: Sequence[Call], seconds: float) -> None:
         self.rates = tuple(map(max, self.rates, (n / seconds for n in _work(answered))))

@@ -1,84 +1,159 @@
 """Is this the text's own vector, and if not, what is it?
 
-One judge serves functions and servers, in `verify` and in `run`.
+A text should get a manifest's vector, or a target's answer to the text alone. One judge serves
+functions and servers, in `verify` and in `run`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Protocol
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
+from msgspec import structs
 
-from harness.measuring.metrics.equality import (
-    MISMATCHES_KEPT,
-    OVERLONG_ACCEPTED,
-    ROUNDING,
-    SCALE,
-    TRUNCATED,
-    Vector,
-    cosine,
-)
+from harness.measuring.metrics.equality import MISMATCHES_KEPT, ROUNDING, TRUNCATED, Vector, cosine
+from harness.measuring.trials.fresh_texts import ends_in_a_word
+from harness.measuring.trials.reference import Reference
+from harness.measuring.trials.vector_store import VectorStore
+from harness.model.engines.registry import open_engine
+from harness.model.manifest import Manifest
+from harness.model.model import Model
+from harness.model.tokenizer import Tokenizer, Tokens
 from harness.scheduling.request import OVERLONG
 from harness.scheduling.trial import Equality, Mismatch
 from harness.tools.blackbox import record as problems
 from harness.tools.blackbox.cases import is_ordinary
+from harness.tools.blackbox.record import Call, lone_call
+from harness.tools.blackbox.target import Reply, Target
 
 TOLERANCE = 1e-5
-# Each is the length of a difference, as a share of the vector's.
-FLOAT16, BFLOAT16 = 2**-10, 2**-8
 _MOST_ROUNDING = 0.015
-"""A cosine of 0.9999. Arithmetic in float16 stays within it, and int8 does not."""
+"""Of a vector's length: a cosine of 0.9999. Arithmetic in float16 stays within it, and int8 not."""
 _HEADROOM = 1.25
 """The next run has other batches, and so rounds a little differently."""
+_PAUSES_S = (0, 0.01, 0.05, 0.25)
+"""Before each try at a target that is busy."""
+_USUAL_LIMITS = (32, 64, 77, 100, 128, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
 
 
-class VectorSource(Protocol):
-    """What a text should get."""
+class Contract:
+    """A manifest as the reference: the vectors that it promises, and the texts it refuses."""
 
-    name: str
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest, self.name = manifest, f"manifest {manifest.name}"
+        self._model = Model(manifest)
+        self.tokens = lru_cache(4096)(lambda text: self.tokenizer.encode([text])[0])
 
-    def vector(self, text: str) -> Vector | None: ...
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._model.tokenizer
 
-    def refusal(self, text: str) -> str | None:
-        """Why the text is owed no vector, if it is not."""
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(open_engine(self._model))
 
-    def truncations(self, text: str) -> Iterator[Vector]: ...
+    def vector(self, text: str) -> Vector | None:
+        return None if self.tokens(text).refusal else self._vector(self.tokens(text))
+
+    def truncations(self, text: str) -> Iterator[Vector]:
+        """The text's vector when cut at each limit that servers tend to have, the longest first."""
+        most = min(self.manifest.max_length, self.tokens(text).length - 1)
+        for side in ("right", "left"):
+            for limit in sorted({self.manifest.max_length, *_USUAL_LIMITS}, reverse=True):
+                if self.tokenizer.min_length < limit <= most:
+                    rules = {"max_length": limit, "overlong": "truncate", "truncation_side": side}
+                    cutter = self.tokenizer.under(structs.replace(self.manifest, **rules))
+                    yield self._vector(*cutter.encode([text]))
+
+    def _vector(self, tokens: Tokens) -> Vector:
+        return self._reference.vector(tokens.ids.tobytes(), self._model.always_packed)
+
+
+class SoloReference:
+    """A target's answer to each text in a call of its own, with no other call open."""
+
+    def __init__(self, target: Target, name: str) -> None:
+        self.target, self.name = target, name
+        self.suffix = ""
+        """Added to a text, where that gets past a cache and changes no vector."""
+        self.takes_suffix: Callable[[str], bool] = ends_in_a_word
+        self.errors: dict[str, Reply] = {}
+        self.lost: tuple[Call, Reply] | None = None
+        """A call that got no reply. Nothing more is asked until this is cleared."""
+        self._vectors, self._known = VectorStore(), set[str]()
+
+    def keep_only(self, texts: Iterable[str]) -> None:
+        self._known &= set(texts)
+
+    def get_past_a_cache(self, new_text: str) -> None:
+        """Add a space to each text from now on, if that leaves this one's vector as it is."""
+        replies = self.target.play([Call((new_text,)), Call((f"{new_text} ",), 1)], cold=True)
+        plain, spaced = (reply.vector for reply in replies)
+        if plain is not None and spaced is not None and plain.tobytes() == spaced.tobytes():
+            self.suffix = " "
+
+    def vector(self, key: str) -> Vector | None:
+        for pause_s in _PAUSES_S:
+            error = self.errors.get(key)
+            if key in self._known or self.lost or (error and error.ending != "busy"):
+                break
+            time.sleep(pause_s)
+            call = lone_call(key + self.suffix if self.takes_suffix(key) else key)
+            (reply,) = self.target.play([call], cold=True)
+            if reply.vector is not None:
+                self._vectors.put(key, reply.vector.tobytes())
+                self._known.add(key)
+                self.errors.pop(key, None)
+            elif reply.ending == "lost":
+                self.lost = call, reply
+            else:
+                self.errors[key] = reply
+        return self._vectors.get(key) if key in self._known else None
 
 
 @dataclass(frozen=True)
-class Wrong:
+class Breach:
+    """Something that went wrong, and in which call and text of a case."""
+
     problem: str
+    call: int = 0
+    text: int = 0
     difference: float | None = None
     owner: str | None = None
     """The text whose vector it is."""
     norms: tuple[float, float] | None = None
 
 
+@dataclass
 class Judge:
-    def __init__(
-        self, reference: VectorSource, alone: VectorSource, tolerance: float, rounding: float = 0
-    ) -> None:
-        """`alone` has the target's own answers. Differences up to the share `rounding` pass."""
-        self.reference, self.alone = reference, alone
-        self.tolerance, self.rounding = tolerance, rounding
-        self.size: int | None = None
-        self.accepted_rounding = 0.0
+    reference: Contract | SoloReference
+    alone: SoloReference
+    """The target's own answers."""
+    tolerance: float
+    rounding: float = 0
+    """Differences up to this share of a vector's length pass."""
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        self.accepted_rounding = self._largest_rounding = 0.0
         self._compared = self._diagnosed = self._rounded = 0
         self._largest: float | None = None
         self._smallest_cosine: float | None = None
-        self._largest_rounding, self._cuts = 0.0, False
+        self._cuts = False
         self._right: set[int] = set()
         """Hashes of the texts and vectors that have passed together, which mostly come again."""
 
     def apart(self) -> "Judge":
         """One with the same rules, which has counted nothing yet."""
-        judge = Judge(self.reference, self.alone, self.tolerance, self.rounding)
-        judge.size = self.size
-        return judge
+        return replace(self)
 
-    def among(self, texts: Callable[[], Sequence[str]]) -> Callable[[str, Vector], Wrong | None]:
+    def refusal(self, text: str) -> str | None:
+        """Say why the text is owed no vector, if it is not."""
+        return self.reference.tokens(text).refusal if isinstance(self.reference, Contract) else None
+
+    def among(self, texts: Callable[[], Sequence[str]]) -> Callable[[str, Vector], Breach | None]:
         """Judges vectors that could have been mixed up with those of these texts."""
 
         @cache
@@ -116,23 +191,21 @@ class Judge:
 
     def _judge(
         self, text: str, got: Vector, owners: Callable[[int], tuple[list[str], Vector]]
-    ) -> Wrong | None:
+    ) -> Breach | None:
         if (pair := hash((text, got.tobytes()))) in self._right:
             self._compared += 1
             return None
-        if (refusal := self.reference.refusal(text)) is not None:
+        if (refusal := self.refusal(text)) is not None:
             return self._overlong(text, got) if refusal == OVERLONG else None
         if (want := self.reference.vector(text)) is None:
             return None
         self._compared += 1
-        if self.size is None:
-            self.size = want.size
-        if want.size == got.size == self.size and not (
-            got.any() or want.any() or is_ordinary(text)
-        ):
+        self.size = self.size or want.size
+        blank = got.size == want.size == self.size and not (got.any() or want.any())
+        if blank and not is_ordinary(text):
             return None  # A model may find no word that it knows.
         if problem := defect(got, self.size) or defect(want, self.size):
-            return Wrong(problem)
+            return Breach(problem)
         difference, similarity = _difference(got, want), cosine(got, want)
         self._largest = max(difference, self._largest or 0.0)
         if self._smallest_cosine is None or similarity < self._smallest_cosine:
@@ -141,19 +214,16 @@ class Judge:
             self._right.add(pair)
             return None
         if (owner := self._owner(text, got, want, *owners(got.size))) is not None:
-            return Wrong(problems.MISPLACED, difference, owner)
-        if _share(got, want) <= self.rounding:
+            return Breach(problems.MISPLACED, difference=difference, owner=owner)
+        if (share := _share(got, want)) <= self.rounding:
             self.accepted_rounding = max(self.accepted_rounding, difference)
             return None
         problem = self._cause(text, got, want)
-        if _share(got, want) <= _MOST_ROUNDING and problem in (
-            ROUNDING,
-            problems.DEPENDS_ON_BATCH if self.reference is self.alone else None,
-        ):
+        if share <= _MOST_ROUNDING and (problem == ROUNDING or self.reference is self.alone):
             self._rounded += 1
             self._largest_rounding = max(self._largest_rounding, difference)
-        norms = (_norm(got), _norm(want)) if problem == SCALE else None
-        return Wrong(problem, difference, norms=norms)
+        norms = (_norm(got), _norm(want)) if problem == problems.SCALE else None
+        return Breach(problem, difference=difference, norms=norms)
 
     def _owner(
         self, text: str, got: Vector, want: Vector, texts: list[str], vectors: Vector
@@ -193,20 +263,20 @@ class Judge:
                 return problems.DEPENDS_ON_BATCH
             if not scaled and self._was_cut(text, got, slack):
                 return TRUNCATED
-        return SCALE if scaled else problems.DIFFERENT
+        return problems.SCALE if scaled else problems.DIFFERENT
 
-    def _overlong(self, text: str, got: Vector) -> Wrong:
+    def _overlong(self, text: str, got: Vector) -> Breach:
         self._diagnosed += 1
         slack = max(self.tolerance, _passing(self._largest_rounding) or 0)
         if self._diagnosed <= MISMATCHES_KEPT:  # The rest are taken to be like these.
             self._cuts = self._was_cut(text, got, slack)
-        return Wrong(TRUNCATED if self._cuts else OVERLONG_ACCEPTED)
+        return Breach(TRUNCATED if self._cuts else problems.OVERLONG_ACCEPTED)
 
     def _was_cut(self, text: str, got: Vector, slack: float) -> bool:
-        return not defect(got, self.size or got.size) and any(
-            cut.shape == got.shape and _difference(_scaled(got, cut), cut) <= slack
-            for cut in self.reference.truncations(text)
-        )
+        if not isinstance(self.reference, Contract) or defect(got, self.size or got.size):
+            return False
+        cuts = (cut for cut in self.reference.truncations(text) if cut.shape == got.shape)
+        return any(_difference(_scaled(got, cut), cut) <= slack for cut in cuts)
 
 
 def defect(vector: Vector, size: int) -> str | None:

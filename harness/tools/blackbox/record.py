@@ -1,10 +1,10 @@
 """What `verify` found in somebody else's batcher. The only texts in it are made-up ones."""
 
-from typing import Literal
+from collections.abc import Sequence
 
 from msgspec import Struct
 
-from harness.measuring.metrics.equality import OVERLONG_ACCEPTED, ROUNDING, SCALE, TRUNCATED
+from harness.measuring.metrics import equality
 from harness.measuring.records.result import Part
 from harness.measuring.verdict.coverage import Topic, Untested
 
@@ -19,50 +19,58 @@ FOR_A_NEIGHBOUR = "refused_for_a_neighbour"
 NO_ANSWER_ALONE = "no_answer_alone"
 DEPENDS_ON_BATCH = "depends_on_its_batch"
 DIFFERENT = "different"
+TRUNCATED, OVERLONG_ACCEPTED = equality.TRUNCATED, equality.OVERLONG_ACCEPTED
+SCALE, ROUNDING = equality.SCALE, equality.ROUNDING
 
-_WORST_FIRST = (
-    (
-        CHANGED,
-        SHARED,
-    ),  # Callers who come at once see a reused buffer as a swap, so it is the cause.
-    (MISPLACED,),
-    (TIMEOUT, DIED, STOPPED),
-    ("repeated_index",),  # It leaves another index missing.
-    None,  # Any other way in which a text gets no usable vector.
-    (FOR_A_NEIGHBOUR,),
-    (DEPENDS_ON_BATCH,),
-    (NO_ANSWER_ALONE,),
-    (DIFFERENT,),
-    (TRUNCATED,),
-    (OVERLONG_ACCEPTED,),
-    (SCALE,),
-    (ROUNDING,),
-)
-_RANKS = {problem: rank for rank, group in enumerate(_WORST_FIRST) for problem in group or ()}
+_PROBLEMS = {
+    # Callers who come at once see a reused buffer as a swap, so it is the cause.
+    CHANGED: (0, "a vector changed after it was returned"),
+    SHARED: (0, "a caller who changes its vector in place changes another caller's"),
+    MISPLACED: (1, "a caller holds the vector of another text"),
+    TIMEOUT: (2, "a call that was not cancelled got no answer"),
+    DIED: (2, "a call ended the whole process"),
+    STOPPED: (2, "it went on refusing ordinary calls when it had nothing else to do"),
+    "repeated_index": (3, "a text got no usable vector"),  # It leaves another index missing.
+    RAISED: (4, "a call of good texts raised"),
+    "missing_result": (4, "a call got fewer vectors than it had texts"),
+    "extra_result": (4, "a call got more vectors than it had texts"),
+    FOR_A_NEIGHBOUR: (5, "a call of good texts failed because of another caller"),
+    DEPENDS_ON_BATCH: (6, "a text gets another vector than it does alone"),
+    NO_ANSWER_ALONE: (7, "a text that is answered in company gets no vector alone"),
+    DIFFERENT: (8, "a vector is not the reference's, even alone"),
+    TRUNCATED: (9, "the end of a long text is cut off"),
+    OVERLONG_ACCEPTED: (10, "a text that the manifest refuses got a vector"),
+    SCALE: (11, "the vectors differ from the reference's in length alone"),
+    ROUNDING: (12, "a vector is beyond the tolerance, but only slightly"),
+}
+_ANY_OTHER = 4, "a text got no usable vector"
+TRIGGERS = {
+    "leaving": "a caller who leaves",
+    "refused_text": "a text that is refused",
+    "silence": "a silence before the call",
+    "first_calls": "callers who come together when it has just started",
+    "overwriting": "a caller who changes its vector in place",
+    "other_function": "calls to more than one function",
+    "empty_call": "a call with no text",
+    "unusual_text": "an empty, long or unusual text",
+    "repeated_text": "a repeated text",
+    "similar_texts": "texts that are nearly the same",
+    "company": "callers who come at the same time",
+    "large_call": "a large call",
+    "several_texts": "a call of several texts",
+    "other_call": "one call after another",
+    "lone_call": "a lone call",
+}
+_MARK = "\U0010fffe"
 
 
 def rank(problem: str) -> int:
     """The lower, the worse."""
-    return _RANKS.get(problem, _WORST_FIRST.index(None))
+    return _PROBLEMS.get(problem, _ANY_OTHER)[0]
 
 
-Trigger = Literal[
-    "leaving",
-    "refused_text",
-    "silence",
-    "first_calls",
-    "overwriting",
-    "other_function",
-    "empty_call",
-    "unusual_text",
-    "repeated_text",
-    "similar_texts",
-    "company",
-    "large_call",
-    "several_texts",
-    "other_call",
-    "lone_call",
-]
+def meaning(problem: str) -> str:
+    return "a call failed" if problem.startswith("http_") else _PROBLEMS.get(problem, _ANY_OTHER)[1]
 
 
 class Call(Struct, frozen=True):
@@ -78,6 +86,17 @@ class Call(Struct, frozen=True):
     """Which --function it calls."""
     overwrites: bool = False
     """The caller changes its vectors in place, once it has read them."""
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """Its texts, each marked with its function, since each function has its own vector."""
+        mark = f"{_MARK}{self.function}{_MARK}"
+        return [mark + text for text in self.texts] if self.function else self.texts
+
+
+def lone_call(key: str) -> Call:
+    _, function, text = key.split(_MARK, 2) if key.startswith(_MARK) else ("", "0", key)
+    return Call((text,), function=int(function))
 
 
 class Defect(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -102,7 +121,8 @@ class Reproducer(Struct, frozen=True, kw_only=True):
     """The smallest case that was found to show the worst defect."""
 
     problem: str
-    trigger: Trigger
+    trigger: str
+    """One of `TRIGGERS`."""
     calls: tuple[Call, ...]
     victim: tuple[int, int]
     """The call and the text that went wrong, each counted from 0."""

@@ -9,14 +9,7 @@ import msgspec
 
 from harness.measuring.display import vectors
 from harness.measuring.display.document import with_specs
-from harness.measuring.metrics.equality import (
-    OVERLONG_ACCEPTED,
-    ROUNDING,
-    SCALE,
-    TRUNCATED,
-    excuse,
-    excuses,
-)
+from harness.measuring.metrics.equality import excuse, excuses
 from harness.measuring.metrics.runs import equalities
 from harness.measuring.records.result import Result
 from harness.measuring.records.store import REPRODUCER
@@ -34,59 +27,19 @@ from harness.tools.blackbox.record import (
     Call,
     Defect,
     Reproducer,
-    Trigger,
     Verification,
     rank,
 )
 
-_MEANINGS = {
-    problems.CHANGED: "a vector changed after it was returned",
-    problems.SHARED: "a caller who changes its vector in place changes another caller's",
-    problems.MISPLACED: "a caller holds the vector of another text",
-    problems.TIMEOUT: "a call that was not cancelled got no answer",
-    problems.DIED: "a call ended the whole process",
-    problems.STOPPED: "it went on refusing ordinary calls when it had nothing else to do",
-    problems.RAISED: "a call of good texts raised",
-    problems.FOR_A_NEIGHBOUR: "a call of good texts failed because of another caller",
-    problems.NO_ANSWER_ALONE: "a text that is answered in company gets no vector alone",
-    problems.DEPENDS_ON_BATCH: "a text gets another vector than it does alone",
-    problems.DIFFERENT: "a vector is not the reference's, even alone",
-    TRUNCATED: "the end of a long text is cut off",
-    OVERLONG_ACCEPTED: "a text that the manifest refuses got a vector",
-    SCALE: "the vectors differ from the reference's in length alone",
-    ROUNDING: "a vector is beyond the tolerance, but only slightly",
-    "missing_result": "a call got fewer vectors than it had texts",
-    "extra_result": "a call got more vectors than it had texts",
-}
-_TRIGGERS: dict[Trigger, str] = {
-    "leaving": "a caller who leaves",
-    "refused_text": "a text that is refused",
-    "silence": "a silence before the call",
-    "first_calls": "callers who come together when it has just started",
-    "overwriting": "a caller who changes its vector in place",
-    "other_function": "calls to more than one function",
-    "empty_call": "a call with no text",
-    "unusual_text": "an empty, long or unusual text",
-    "repeated_text": "a repeated text",
-    "similar_texts": "texts that are nearly the same",
-    "company": "callers who come at the same time",
-    "large_call": "a large call",
-    "several_texts": "a call of several texts",
-    "other_call": "one call after another",
-    "lone_call": "a lone call",
-}
 _CACHE = " A cache is the likely cause: check what its key is made of."
 _MOST_DRAWN = 40
 _MISSED = ("turned_away", "out_of_time", "cannot_leave", "own_reference", "nothing_refused")
 _TEXTS_SHOWN, _CALLS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 40
 
 
-def meaning(found: Defect) -> str:
+def _meaning(found: Defect) -> str:
     """What went wrong, with its name in `--json` after it."""
-    failed = found.problem.startswith("http_") or found.error is not None
-    told = _MEANINGS.get(
-        found.problem, "a call failed" if failed else "a text got no usable vector"
-    )
+    told = problems.meaning(found.problem)
     if found.waited_s is not None and found.problem == problems.TIMEOUT:
         told += f" in {found.waited_s:.1f} s"
     if found.norms is not None:
@@ -94,14 +47,17 @@ def meaning(found: Defect) -> str:
     return f"{told} ({found.problem.replace('_', ' ')})"
 
 
-def describe_defect(found: Defect) -> str:
-    told = meaning(found)
-    told = f"{told[0].upper()}{told[1:]}: {counted(found.count, 'text')}, first in `{found.id}`"
-    if found.max_abs_diff is not None and found.problem not in (problems.MISPLACED, SCALE):
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def _defect(found: Defect) -> str:
+    told = f"{_meaning(found)}: {counted(found.count, 'text')}, first in `{found.id}`"
+    if found.max_abs_diff is not None and found.problem not in (problems.MISPLACED, problems.SCALE):
         told += f", by {found.max_abs_diff:.2g}"
     if found.error is not None and found.error != found.problem:
         told += f", with {found.error}"
-    return f"{told}."
+    return _sentence(told)
 
 
 def _happened(case: Reproducer) -> str:
@@ -109,50 +65,25 @@ def _happened(case: Reproducer) -> str:
         several = len(case.calls[call].texts) > 1
         return f"text {text + 1} of caller {call + 1}" if several else f"caller {call + 1}"
 
-    victim, caller = named(*case.victim), f"Caller {case.victim[0] + 1}"
-    victim = victim[0].upper() + victim[1:]
-    if case.owner is not None:
-        same = "the vector of" if case.problem == problems.MISPLACED else "the same vector as"
-        return f"{victim} got {same} {named(*case.owner)}.{_CACHE if _is_a_cache(case) else ''}"
-    others = [f"caller {call + 1}" for call in case.refused if call != case.victim[0]]
-    error = f"the error of {others[0]}" if others else "an error"
-    return {
-        problems.CHANGED: f"The vector of {named(*case.victim)} changed after it was returned.",
-        problems.SHARED: f"{victim} got a vector that another caller had changed.",
-        problems.MISPLACED: f"{victim} got the vector of a text from an earlier call.",
-        problems.TIMEOUT: f"{caller} got no answer.",
-        problems.DIED: "The process ended.",
-        problems.STOPPED: f"{caller} was refused, as was every call after it.",
-        problems.RAISED: f"{caller} got an error.",
-        problems.FOR_A_NEIGHBOUR: f"{caller} got {error}.",
-    }.get(case.problem, f"{victim} did not get its vector ({case.problem.replace('_', ' ')}).")
+    if case.owner is None:
+        return f"It shows at {named(*case.victim)}: {problems.meaning(case.problem)}."
+    same = "the vector of" if case.problem == problems.MISPLACED else "the same vector as"
+    return _sentence(f"{named(*case.victim)} got {same} {named(*case.owner)}")
 
 
-def _is_a_cache(case: Reproducer) -> bool:
-    """Say whether a text got the vector that a like one had got, in a call that had ended."""
+def _cause(case: Reproducer) -> str:
+    return f"set off by {problems.TRIGGERS.get(case.trigger, case.trigger)}"
+
+
+def _cache_hint(case: Reproducer) -> str:
+    """Blame a cache if a text got the vector that a like one had got, in a call that had ended."""
     like = ("repeated_text", "similar_texts", "other_function", "several_texts", "unusual_text")
-    return (
-        case.problem == problems.MISPLACED
-        and case.trigger in like
-        and case.owner is not None
-        and case.calls[case.owner[0]].step < case.calls[case.victim[0]].step
-    )
+    later = case.owner and case.calls[case.owner[0]].step < case.calls[case.victim[0]].step
+    return _CACHE if later and case.problem == problems.MISPLACED and case.trigger in like else ""
 
 
-def cause(case: Reproducer) -> str:
-    return _TRIGGERS[case.trigger]
-
-
-def case_in_words(case: Reproducer, found: Verification) -> str:
-    return f"{_happened(case)} {_trigger(case, found)} {_how_often(case)}"
-
-
-def _trigger(case: Reproducer, found: Verification) -> str:
-    left = [call.leaves_ms for call in case.calls if call.leaves_ms is not None]
-    moment = ""
-    if len(left) == 1 and found.latency_ms:
-        moment = f" after {left[0]:g} ms, where a lone call takes {found.latency_ms:.1f}"
-    return f"It is set off by {cause(case)}{moment}."
+def _case_in_words(case: Reproducer) -> str:
+    return f"{_happened(case)} It is {_cause(case)}.{_cache_hint(case)} {_how_often(case)}"
 
 
 def _how_often(case: Reproducer) -> str:
@@ -166,50 +97,35 @@ def _how_often(case: Reproducer) -> str:
     return told if case.script_fails is None else told + ran[case.script_fails]
 
 
-def _allowances(found: Verification) -> Iterator[str]:
-    if found.cuts_below_words is not None:
-        yield f"It does not read a text of {found.cuts_below_words:,} words to its end."
-    if found.accepted_rounding is not None:
-        yield (
-            f"Differences of up to {found.accepted_rounding:.2g} passed as rounding. "
-            "To allow less, give --tolerance."
-        )
-
-
-def topics(summary: Summary) -> Iterator[Block]:
-    for found in _found(summary.result):
-        timed = f". A lone call took {found.latency_ms:,.1f} ms" if found.latency_ms else ""
-        sent = f"{counted(found.calls, 'call')} in {counted(found.cases, 'case')}"
-        yield Sentence(
-            f"{summary.labels[found.policy]} got {sent}{timed}. Seed {found.seed}.", "note"
-        )
-    yield from _coverage(summary.result).blocks()
-
-
 def faults(summary: Summary) -> Iterator[Block]:
     for found in _found(summary.result):
-        label = summary.labels[found.policy]
         if found.defects:
-            yield Sentence(f"Faults of {label}, the worst first", "heading")
+            yield Sentence(f"Faults of {summary.labels[found.policy]}, the worst first", "heading")
         for number, defect in enumerate(found.defects, 1):
-            yield Sentence(f"{number}. {describe_defect(defect)}", "failure")
+            yield Sentence(f"{number}. {_defect(defect)}", "failure")
         if found.reproducer is not None:
-            yield from _smallest_case(found.reproducer, found)
-        yield from map(warn, _allowances(found))
+            yield _smallest_case(found.reproducer)
+            yield Sentence(_case_in_words(found.reproducer))
+        if found.cuts_below_words is not None:
+            yield warn(f"It does not read a text of {found.cuts_below_words:,} words to its end.")
+        if found.accepted_rounding is not None:
+            yield warn(
+                f"Differences of up to {found.accepted_rounding:.2g} passed as rounding. "
+                "To allow less, give --tolerance."
+            )
 
 
 def scripts(summary: Summary) -> Iterator[Block]:
     for found in _found(summary.result):
         if found.reproducer is not None:
-            yield Sentence(
-                f"A script that shows the fault of {summary.labels[found.policy]}", "heading"
-            )
+            label = summary.labels[found.policy]
+            yield Sentence(f"A script that shows the fault of {label}", "heading")
             if path := _script_path(summary, found):
                 yield Sentence(f"It is stored as {path}.")
             yield Sentence(found.reproducer.script, "listing")
 
 
-def _smallest_case(case: Reproducer, found: Verification) -> Iterator[Block]:
+def _smallest_case(case: Reproducer) -> Grid:
     told = {case.victim[0], *(case.owner or ())[:1]}
     shown = [n for n in range(len(case.calls)) if n in told or n < _CALLS_SHOWN - len(told)]
     rows = [[str(n + 1), _when(case.calls, n), _texts(case.calls[n].texts)] for n in shown]
@@ -218,8 +134,7 @@ def _smallest_case(case: Reproducer, found: Verification) -> Iterator[Block]:
         size += f", shrunk from {case.shrunk_from}"
     if len(shown) < len(case.calls):
         size += f"; {len(shown)} are shown"
-    yield Grid(f"The smallest case ({size})", ("caller", "when", "texts"), rows, left=3)
-    yield Sentence(case_in_words(case, found))
+    return Grid(f"The smallest case ({size})", ("caller", "when", "texts"), rows, left=3)
 
 
 def _when(calls: Sequence[Call], number: int) -> str:
@@ -248,7 +163,7 @@ def _text(text: str) -> str:
     return f"{f'{text[:half]}…{text[-half:]}'!r} ({len(text.split()):,} words)"
 
 
-def worst_verification(result: Result) -> Verification | None:
+def _worst(result: Result) -> Verification | None:
     faulty = [found for found in _found(result) if found.defects]
     return min(faulty, key=lambda found: rank(found.defects[0].problem), default=None)
 
@@ -265,18 +180,17 @@ def _coverage(result: Result) -> Coverage:
 
 
 def _script_path(summary: Summary, found: Verification) -> str | None:
-    if summary.folder is None or found is not worst_verification(summary.result):
-        return None
-    path = summary.folder / REPRODUCER
-    return None if summary.folder.is_file() or not found.reproducer else str(path)
+    folder = summary.folder
+    stored = folder and not folder.is_file() and found is _worst(summary.result)
+    return str(folder / REPRODUCER) if folder and stored else None
 
 
 def _remedies(summary: Summary, found: Verification) -> dict[str, str]:
     """Return how to accept each problem that may be on purpose."""
     runs = summary.contenders[found.policy].runs
     ways = {way.problem: excuse(way) for own in equalities(runs) for way in excuses(own)}
-    if ROUNDING in ways:
-        ways[problems.DEPENDS_ON_BATCH] = ways[ROUNDING]
+    if problems.ROUNDING in ways:
+        ways[problems.DEPENDS_ON_BATCH] = ways[problems.ROUNDING]
     for fault in found.defects:
         if fault.refusal:
             ways[fault.problem] = f"if it refuses calls on purpose, add --refusal {fault.refusal}"
@@ -291,7 +205,7 @@ def _next_steps(summary: Summary) -> list[Advice]:
     for found in _found(summary.result):
         label, ways = summary.labels[found.policy], _remedies(summary, found)
         for fault in found.defects:
-            step = partial(Advice, label, meaning(fault))
+            step = partial(Advice, label, _meaning(fault))
             if fault.problem == problems.DIFFERENT:
                 change = "check that the reference has its model, pooling and prompt"
                 steps.append(step("its answers are not those of the reference", change))
@@ -301,7 +215,7 @@ def _next_steps(summary: Summary) -> list[Advice]:
                 if found.reproducer is not None:
                     path = _script_path(summary, found)
                     script = f"`python {shlex.quote(path)}`" if path else "the reproducer"
-                    why = f"it is set off by {cause(found.reproducer)}"
+                    why = f"it is {_cause(found.reproducer)}"
                     change = f"run {script}, mend the batcher until that passes, and verify again"
                 steps.append(step(why, change))
             if fault.problem in ways:
@@ -337,13 +251,14 @@ def _how_far(found: Verification) -> str:
         f"{counted(reach.most_texts, 'text')} in a call and {counted(reach.most_words, 'word')} "
         "in a text."
     )
-    refused = f" It refused {reach.turned_away:,} of {reach.good_texts:,} good texts on purpose."
-    return told + refused if reach.turned_away else told
+    if reach.turned_away:
+        told += f" It refused {reach.turned_away:,} of {reach.good_texts:,} good texts on purpose."
+    return f"{told} A lone call took {found.latency_ms:,.1f} ms." if found.latency_ms else told
 
 
 def _explain(summary: Summary) -> Fields:
     told, every = vectors.explain_vectors(summary), _found(summary.result)
-    worst, labels = worst_verification(summary.result), summary.labels
+    worst, labels = _worst(summary.result), summary.labels
     sure = " ".join(
         f"{labels[each.policy]}: {_how_far(each)}" if every[1:] else _how_far(each)
         for each in every
@@ -351,11 +266,11 @@ def _explain(summary: Summary) -> Fields:
     if worst is not None:
         fault, case = worst.defects[0], worst.reproducer
         names = joined([each.label for each in summary.contenders if each.failures])
-        why = f"Verification failed for {names}: {meaning(fault)}, first seen in {fault.id}."
+        why = f"Verification failed for {names}: {_meaning(fault)}, first seen in {fault.id}."
         if case and fault.problem != problems.DIFFERENT:
-            why += f" That fault is set off by {cause(case)}.{_CACHE if _is_a_cache(case) else ''}"
+            why += f" That fault is {_cause(case)}.{_cache_hint(case)}"
         for way in dict.fromkeys(_remedies(summary, worst).values()):
-            why += f" {way[0].upper()}{way[1:]}."
+            why += f" {_sentence(way)}"
         sure = f"{_how_often(case)} {sure}" if case else sure
         if any(gap.because == "stopped" for gap in worst.not_tested):
             sure += " The search stopped at this fault, so there may be others."
@@ -383,19 +298,11 @@ def _gallery(summary: Summary) -> Gallery:
 
 
 def _case_chart(case: Reproducer, look: Look) -> Chart:
-    colours = {
-        "went wrong": FAILURE,
-        "was answered": look.colour,
-        "left": MUTED,
-        "got no vector": PADDING,
-    }
+    looks = {"answered": ("was answered", look.colour), "left": ("left", MUTED)}
     sent = [number for number, span in enumerate(case.spans) if span[2] != "unsent"]
     shown = sorted({*sent[-_MOST_DRAWN:], case.victim[0], *(case.owner or ())[:1]})
-    endings = {"answered": "was answered", "left": "left"}
-    kinds = [
-        "went wrong" if n == case.victim[0] else endings.get(case.spans[n][2], "got no vector")
-        for n in shown
-    ]
+    kinds = {n: looks.get(case.spans[n][2], ("got no vector", PADDING)) for n in shown}
+    kinds[case.victim[0]] = "went wrong", FAILURE
     least_ms = max(case.spans[number][1] for number in shown) / 200
     names = [f"caller {number + 1}" for number in shown]
     bars = {
@@ -404,14 +311,14 @@ def _case_chart(case: Reproducer, look: Look) -> Chart:
         "y": names,
         "base": [case.spans[number][0] for number in shown],
         "x": [max(case.spans[n][1] - case.spans[n][0], least_ms) for n in shown],
-        "marker": {"color": [colours[kind] for kind in kinds]},
+        "marker": {"color": [colour for _, colour in kinds.values()]},
         "width": 0.6,
         "hoverinfo": "text",
-        "hovertext": [f"{counted(len(case.calls[n].texts), 'text')}" for n in shown],
+        "hovertext": [counted(len(case.calls[n].texts), "text") for n in shown],
     }
     callers = axis(autorange="reversed", showgrid=False, ticktext=names, tickvals=names)
     layout = frame(axis("time, ms", rangemode="tozero"), callers, 80 + 26 * len(shown))
-    legend = [Key(kind, "block", colour) for kind, colour in colours.items() if kind in kinds]
+    legend = [Key(kind, "block", colour) for kind, colour in dict(kinds.values()).items()]
     title, panel = f"The failing case of {look.label}", Panel("", [bars], layout)
     return Chart("failing-case", title, f"A bar is a call. {_happened(case)}", [panel], legend)
 
@@ -419,13 +326,13 @@ def _case_chart(case: Reproducer, look: Look) -> Chart:
 def _document(summary: Summary) -> dict[str, Any]:
     result = summary.result
     keys = _coverage(result).document() | {"verifications": with_specs(_found(result), result.plan)}
-    if (worst := worst_verification(result)) and (case := worst.reproducer):
-        keys["reproducer"] = msgspec.to_builtins(case) | {"sentence": case_in_words(case, worst)}
+    if (worst := _worst(result)) and (case := worst.reproducer):
+        keys["reproducer"] = msgspec.to_builtins(case) | {"sentence": _case_in_words(case)}
     return keys
 
 
 def _script(result: Result) -> str | None:
-    worst = worst_verification(result)
+    worst = _worst(result)
     return worst.reproducer.script if worst and worst.reproducer else None
 
 
@@ -436,7 +343,7 @@ TOOL = Tool(
     explain=_explain,
     next_steps=_next_steps,
     sections=[
-        Section(topics, Place.TERMINAL | Place.SUMMARY),
+        Section(lambda summary: _coverage(summary.result).blocks(), Place.TERMINAL | Place.SUMMARY),
         Section(faults, Place.TERMINAL | Place.VERDICT),
         Section(scripts, Place.FIGURES),
     ],

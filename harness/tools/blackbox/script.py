@@ -7,85 +7,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from pprint import pformat
-from typing import Any
 
-from harness.system.places import KEY_VARIABLE
-from harness.tools.blackbox.cases import TAG_WORDS, Case
-from harness.tools.blackbox.record import DIED, STOPPED, Call
-from harness.tools.blackbox.target import OVERWRITTEN, Target
+import numpy as np
 
-NO_ADDRESS = "The function had no name in a file. Give it one, and run this with FILE.py:NAME."
+from harness.tools.blackbox import record as problems
+from harness.tools.blackbox.cases import TAG_WORDS, is_ordinary
+from harness.tools.blackbox.checking import CaseRunner, PlayedCase
+from harness.tools.blackbox.judge import TOLERANCE
+from harness.tools.blackbox.record import Call
+from harness.tools.blackbox.target import OVERWRITTEN
+
 TRYING_S = 10
-_FUNCTION = '''\
-def load(address):
-    source, _, name = address.rpartition(":")
-    sys.path.append(os.getcwd())
-    if source.endswith(".py"):
-        path = Path(source).resolve()
-        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
-        sys.path[:] = [str(root), *sys.path, str(path.parent)]
-        source = ".".join(path.relative_to(root).with_suffix("").parts)
-    return functools.reduce(getattr, name.split("."), import_module(source))
-
-
-def connect():
-    """{how}"""
-    sys.setswitchinterval(1e-5)  # So that a missing lock shows.
-    threads = ThreadPoolExecutor(512)
-
-    async def embed(function, kind, texts):
-        if kind == "async":
-            result = function(texts)
-        else:
-            result = await asyncio.wrap_future(threads.submit(function, texts))
-        if kind != "plain" and not hasattr(result, "__aiter__"):
-            result = await (asyncio.wrap_future(result) if kind == "future" else result)
-        if hasattr(result, "__aiter__"):
-            return [row async for row in result]
-        return result if hasattr(result, "__len__") else await asyncio.to_thread(list, result)
-
-    addresses = sys.argv[1:] or {addresses}
-    return [functools.partial(embed, load(a), kind) for a, kind in zip(addresses, {kinds})]
-'''
-_URL = '''\
-def connect():
-    url = urlsplit(sys.argv[1] if sys.argv[1:] else {url!r})
-    key, tls = os.environ.get({variable!r}), url.scheme == "https"
-
-    async def embed(texts):
-        """Cancelling it closes the connection."""
-        body = json.dumps({body}).encode()
-        head = f"POST {{url.path or '/'}}?{{url.query}}".rstrip("?") + " HTTP/1.1\\r\\n"
-        head += f"Host: {{url.netloc}}\\r\\nConnection: close\\r\\n"
-        head += f"Content-Length: {{len(body)}}\\r\\n"
-        head += f"Authorization: Bearer {{key}}\\r\\n" if key else ""
-        port = url.port or (443 if tls else 80)
-        reader, writer = await asyncio.open_connection(url.hostname, port, ssl=tls)
-        try:
-            writer.write(head.encode() + b"Content-Type: application/json\\r\\n\\r\\n" + body)
-            raw = io.BytesIO(await reader.read())
-        finally:
-            writer.close()
-        response = HTTPResponse(SimpleNamespace(makefile=lambda mode: raw))
-        response.begin()
-        if response.status != 200:
-            raise RuntimeError(f"status {{response.status}}")
-        reply = json.loads(response.read())
-        rows = {rows}
-        return [array("f", b64decode(row)) if isinstance(row, str) else row for row in rows]
-
-    return [embed]
-'''
-_MODULES = "asyncio contextlib functools io itertools json os random sys threading time"
-_NAMES = """array.array base64.b64decode concurrent.futures.ThreadPoolExecutor pathlib.Path
-http.client.HTTPResponse importlib.import_module multiprocessing.Pipe types.SimpleNamespace
-urllib.parse.urlsplit"""
+_ROUNDING = 0.01
+"""Of the largest component: what a script lets pass, if the fault is plainly more."""
+_MODULES = """array asyncio base64 concurrent.futures contextlib functools http.client importlib io
+itertools json multiprocessing os pathlib random sys threading time types urllib.parse"""
 _SCRIPT = '''\
 """Shows the fault `{problem}`. It exits with status 1 if it sees it, and with 0 if not."""
 
@@ -144,7 +85,12 @@ async def call(tag, texts, function=0, after_s=0, leaves_s=None, errors="pass", 
             row[0] = {overwritten}
     return function, texts, rows if overwrites else returned, rows
 
-{helper}
+
+async def alone(function, text):
+    with contextlib.suppress(Exception):
+        return copy(await asyncio.wait_for(FUNCTIONS[function]([text + {suffix!r}]), 180))[0]
+
+
 async def main():
 {warm_up}    until, tag, kept = time.monotonic() + TRYING_S, {first_tag}, []
     while time.monotonic() < until:
@@ -170,14 +116,8 @@ _NEW_TAG = '" ".join(random.choices(WORDS, k=3))'
 _WARM_UP = """\
     await asyncio.wait([asyncio.ensure_future(FUNCTIONS[0](["warm up"]))], timeout=180)
 """
-_ALONE = """
-async def alone(function, text):
-    with contextlib.suppress(Exception):
-        return copy(await asyncio.wait_for(FUNCTIONS[function]([text + {suffix!r}]), 180))[0]
-
-"""
 _FORK_A_COPY = """\
-    ours, theirs = Pipe()
+    ours, theirs = multiprocessing.Pipe()
     if not os.fork():  # A second copy gives each text's vector alone, and has a cache of its own.
         ours.close()
         asyncio.set_event_loop(loop := asyncio.new_event_loop())
@@ -186,6 +126,11 @@ _FORK_A_COPY = """\
             while True:
                 theirs.send(loop.run_until_complete(alone(*theirs.recv())))
         os._exit(0)
+
+    async def alone(*key):
+        ours.send(key)
+        return await asyncio.to_thread(ours.recv)
+
 """
 _FORK_A_WATCHER = """\
     if os.fork():
@@ -193,16 +138,13 @@ _FORK_A_WATCHER = """\
         os._exit(0) if status == 77 else fail(f"the process ended with status {status}")
 """
 _COMPARE = """\
-        wanted = {{}}
-        for key in dict.fromkeys(key for key, _ in got[:-600:-1]):
-            {ask}
+        wanted = {key: await alone(*key) for key in dict(got[:-600:-1])}
         for key, vector in got:
             if (want := wanted.get(key)) and not (same(vector, want) and any(vector)):
                 owners = [k[1] for k, v in wanted.items() if v and k != key and same(vector, v)]
-                whose = f"the vector of {{owners[0]!r}}" if owners else f"{{vector[:3]}}..."
-                fail(f"{{key[1]!r}} got {{whose}}, and alone it gets {{want[:3]}}...")
+                whose = f"the vector of {owners[0]!r}" if owners else f"{vector[:3]}..."
+                fail(f"{key[1]!r} got {whose}, and alone it gets {want[:3]}...")
 """
-_ASK_THE_COPY = "ours.send(key)\n            wanted[key] = await asyncio.to_thread(ours.recv)"
 _DISTINCT = """\
         for (one, vector), (other, theirs) in itertools.combinations(got, 2):
             if one != other and same(vector, theirs):
@@ -220,70 +162,69 @@ _REFUSE = """\
 """
 
 
-@dataclass(frozen=True)
-class VectorCheck:
-    """The parts of a script that judge vectors. With none, it checks that calls are answered."""
+def write_script(played: PlayedCase, runner: CaseRunner) -> str:
+    case, breach, target = played.case, played.breaches[0], runner.target
+    reply, check = played.replies[breach.call], _check(played, runner)
+    vectors = [row for row in reply.rows if not isinstance(row, str)]
+    largest = max((float(np.nan_to_num(np.abs(v)).max(initial=0)) for v in vectors), default=0)
+    slack = min((breach.difference or largest) / 4, _ROUNDING * largest)
+    stopped, died = breach.problem == problems.STOPPED, breach.problem == problems.DIED
 
-    code: str = ""
-    helper: str = ""
-    fork: str = ""
-    renews: bool = True
-    """Each round has new texts."""
+    def on_error(number: int) -> str | None:
+        """The victim must not fail. If it did fail, no other good call may."""
+        if number == breach.call and reply.ending != "lost":
+            return "retry" if stopped else "fail"
+        good = played.replies[number].ending in ("answered", "failed")
+        owed = reply.is_error and good and not stopped and number not in played.refused
+        return "fail" if owed else None
 
-
-DISTINCT = VectorCheck(_DISTINCT)
-
-
-def against_alone(suffix: str, *, in_a_copy: bool) -> VectorCheck:
-    code = _COMPARE.format(ask=_ASK_THE_COPY if in_a_copy else "wanted[key] = await alone(*key)")
-    return VectorCheck(code, _ALONE.format(suffix=suffix), _FORK_A_COPY if in_a_copy else "")
-
-
-def against(text: str, size: int = 0, start: int = 0, values: Sequence[float] = ()) -> VectorCheck:
-    """Expect these components of a text's vector. With none, expect it to be refused."""
-    listed, code = f"[{', '.join(f'{v:.8g}' for v in values)}]", _EXPECT if values else _REFUSE
-    code = code.format(text=_literal(text), size=size, start=start, values=listed)
-    return VectorCheck(code, renews=False)
-
-
-def write_script(
-    problem: str,
-    case: Case,
-    owed: Sequence[int],
-    check: VectorCheck,
-    target: Target,
-    **limits: float,
-) -> str:
-    """`owed` are the calls that must not fail. The limits are `patience_s` and `tolerance`."""
-    next_tag, errors = (
-        _NEW_TAG if check.renews else "TAG",
-        "retry" if problem == STOPPED else "fail",
-    )
     steps = (
-        "".join(_call(call, errors if number in owed else None) for number, call in step)
+        "".join(_call(call, on_error(number)) for number, call in step)
         for _, step in groupby(enumerate(case.calls), lambda each: each[1].step)
     )
+    next_tag = _NEW_TAG if check in ("", _COMPARE, _DISTINCT) else "TAG"  # Or it names one text.
+    copied = _FORK_A_COPY if check == _COMPARE and runner.has_a_copy else ""
+    patience_s = replace(target.timeouts, has_hung=True).patience_s(case.calls, cold=case.cold)
     source = _SCRIPT.format(
-        **limits,
-        problem=problem,
+        problem=breach.problem,
         steps="\n".join(f"    [\n{step}    ]," for step in steps),
         tag=case.tag,
         words=" ".join(TAG_WORDS[:14]),
         trying_s=TRYING_S,
+        patience_s=3 + 2 * patience_s,
+        tolerance=TOLERANCE if check == _DISTINCT else max(runner.judge.tolerance, slack),
         client=target.client(),
         overwritten=OVERWRITTEN,
-        check=check.code,
-        helper=check.helper,
+        suffix=runner.alone.suffix if all(map(is_ordinary, case.texts)) else "",
+        check=check,
         warm_up="" if case.cold else _WARM_UP,
         first_tag=next_tag if target.traits.is_url else "TAG",
         next_tag=next_tag,
-        passed=77 if problem == DIED else 0,
-        fork=_FORK_A_WATCHER if problem == DIED else check.fork,
+        passed=77 if died else 0,
+        fork=_FORK_A_WATCHER if died else copied,
     )
     imports = [f"import {name}" for name in _MODULES.split() if re.search(rf"\b{name}\.", source)]
-    names = (name.rpartition(".") for name in sorted(_NAMES.split()))
-    imports += [f"from {module} import {name}" for module, _, name in names if f"{name}(" in source]
     return source.replace("IMPORTS", "\n".join(imports), 1)
+
+
+def _check(played: PlayedCase, runner: CaseRunner) -> str:
+    """Choose the code that judges the vectors. With none, each call must only be answered."""
+    breach, judge = played.breaches[0], runner.judge
+    rows = played.replies[breach.call].rows
+    if not rows or isinstance(got := rows[breach.text], str) or breach.problem == problems.CHANGED:
+        return ""
+    if breach.owner is not None and breach.difference is None:
+        return _DISTINCT
+    text = played.case.calls[breach.call].texts[breach.text]
+    if judge.reference is judge.alone or breach.problem == problems.SHARED:
+        if breach.problem == "wrong_size" and len(played.case.texts) == 1:
+            return _EXPECT.format(text=_literal(text), size=judge.size, start=0, values=[0.0])
+        return _COMPARE
+    if (want := judge.reference.vector(text)) is None:
+        return _REFUSE.format(text=_literal(text))
+    start = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
+    values = [float(f"{value:.8g}") for value in want[start : start + 4]]
+    return _EXPECT.format(text=_literal(text), size=want.size, start=start, values=values)
 
 
 def script_fails(script: str, patience_s: float, tick: Callable[[], None]) -> bool:
@@ -307,22 +248,6 @@ def script_fails(script: str, patience_s: float, tick: Callable[[], None]) -> bo
                 os.killpg(process.pid, signal.SIGKILL)
         said.seek(0)
         return process.wait() == 1 and b"FAULT:" in said.read()
-
-
-def function_client(addresses: Sequence[str | None], kinds: Mapping[int, str]) -> str:
-    how, given = "Run this with FILE.py:NAME to try another function.", ascii(list(addresses))
-    if None in addresses:
-        how, given = NO_ADDRESS, 'sys.exit("Give the function as FILE.py:NAME.")'
-    known = [kinds.get(number, "plain") for number in range(len(addresses))]
-    return _FUNCTION.format(how=how, addresses=given, kinds=known)
-
-
-def url_client(url: str, request: Any, marks: dict[str, str], rows: str) -> str:
-    """`marks` has the Python for each placeholder, and `rows` the Python that reads `reply`."""
-    body = pformat(request, width=10**6, sort_dicts=False)
-    for mark, python in marks.items():
-        body = body.replace(repr(mark), python)
-    return _URL.format(url=url, variable=KEY_VARIABLE, body=body, rows=rows)
 
 
 def _call(call: Call, errors: str | None) -> str:

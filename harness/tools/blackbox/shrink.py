@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TypeVar
 
-import numpy as np
 from msgspec import structs
 
 from harness.scheduling.request import NS_PER_MS
@@ -14,8 +13,8 @@ from harness.tools.blackbox import record as problems
 from harness.tools.blackbox import script
 from harness.tools.blackbox.cases import TAG, Case, is_ordinary
 from harness.tools.blackbox.checking import CaseRunner, PlayedCase
-from harness.tools.blackbox.record import Call, Reproducer, Trigger, rank
-from harness.tools.blackbox.references import input_key
+from harness.tools.blackbox.function import NO_ADDRESS
+from harness.tools.blackbox.record import Call, Reproducer, lone_call, rank
 from harness.tools.blackbox.target import FIRST_TEXT
 
 _SHRINKING_S, _LATENCIES = 12.0, 200
@@ -23,8 +22,6 @@ _SHRINKING_S, _LATENCIES = 12.0, 200
 _RARE_S, _LEAST_S = 2.0, 0.1
 """How long a case is repeated: at most, since a fault may be rare or need wear; and at least."""
 _COUNTED, _FEW, _MOST_EARLIER_TEXTS = 10, 12, 20_000
-_ROUNDING = 0.01
-"""Of the largest component: what a script lets pass, if the fault is plainly more."""
 _STOPS = rank(problems.STOPPED)
 
 T = TypeVar("T")
@@ -48,9 +45,9 @@ class Shrinker:
     def reproducer(self, found: PlayedCase, earlier: Sequence[Case]) -> Reproducer | None:
         """Return the smallest case whose script fails. None if only the user's texts show it."""
         runner, self._problem = self._runner, found.breaches[0].problem
-        self._fit = runner.mend(found)
+        target, self._fit = runner.target, runner.mend(found)
         spare_s = max(_SHRINKING_S, _LATENCIES * runner.profile.latency_s)
-        self._until_s = time.monotonic() + spare_s + 3 * runner.timeouts.loading_s
+        self._until_s = time.monotonic() + spare_s + 3 * target.timeouts.loading_s
         tries = (self._shows(case, _RARE_S) for case in self._starts(found, earlier))
         start = next(filter(None, tries), None)
         larger = [start] if start else []
@@ -59,17 +56,13 @@ class Shrinker:
             return None
         shown = [self._counted(self._smallest(start)), *larger] if start else larger
         cases = [self._record(each, len(found.case.calls)) for each in shown]
-        runs = script.NO_ADDRESS not in runner.target.client() and (
-            self._fit or not runner.target.traits.is_url
-        )
-        if not runs:
+        if NO_ADDRESS in target.client() or (target.traits.is_url and not self._fit):
             return cases[0]
-        if runner.target.restarts:  # The script may need its port, or its device.
-            runner.target.close()
-            runner.alone.target.close()
-        patience_s = 30 + 4 * runner.timeouts.loading_s
+        target.close()  # The script may need its port, or its device.
+        runner.alone.target.close()
+        patience_s = 30 + 4 * target.timeouts.loading_s
         for case in {each.script: each for each in cases}.values():
-            if script.script_fails(case.script, patience_s, runner.tick):
+            if script.script_fails(case.script, patience_s, target.tick):
                 return structs.replace(case, script_fails=True)
         return structs.replace(cases[-1], script_fails=False)
 
@@ -81,15 +74,14 @@ class Shrinker:
             yield replace(case.rewritten(stand_ins.__getitem__), ids=())
             return
         yield case
-        owner, cold = found.breaches[0].wrong.owner, self._runner.target.restarts
+        owner = found.breaches[0].owner
         holders = [
-            replace(before, calls=(Call((text,), function=call.function),))
+            replace(before, calls=(lone_call(owner),))
             for before in earlier
-            for call in before.calls
-            for text in call.texts
-            if input_key(text, call.function) == owner
+            if owner is not None and _places(before, owner)
         ]
-        for before in (holders[:1], earlier[-3:], earlier[-30:], earlier) if cold else ():
+        histories = holders[:1], earlier[-3:], earlier[-30:], earlier
+        for before in histories if self._runner.target.restarts else ():
             steps = [
                 structs.replace(call, step=1000 * number + call.step)
                 for number, each in enumerate([*before, case])
@@ -149,7 +141,7 @@ class Shrinker:
             changed = structs.replace(calls[number], **changes)
             return of([*calls[:number], changed, *calls[number + 1 :]])
 
-        owners = [place[0] for place in _places(case, breach.wrong.owner)][:1]
+        owners = [place[0] for place in _places(case, breach.owner)][:1]
         leavers = [n for n, reply in enumerate(played.replies) if reply.ending == "left"]
         victim = {breach.call, *owners}
         odd = [{*leavers[:1]}, {*[*played.refused][:1]}]
@@ -165,7 +157,7 @@ class Shrinker:
         numbers = {text: n for n, text in enumerate(dict.fromkeys(case.texts))}
         yield case.rewritten(lambda text: f"{case.tag} {numbers[text]}")
         yield of([structs.replace(call, texts=call.texts[:1]) for call in calls])
-        told = {breach.wrong.owner, *case.calls[breach.call].texts[breach.text : breach.text + 1]}
+        told = {breach.owner, *case.calls[breach.call].texts[breach.text : breach.text + 1]}
         less = [structs.replace(c, texts=tuple(t for t in c.texts if t in told)) for c in calls]
         yield of([call for call in less if call.texts])
         for number, call in enumerate(calls):
@@ -180,20 +172,17 @@ class Shrinker:
 
     def _record(self, shown: _Shown, shrunk_from: int) -> Reproducer:
         played, breach = shown.played, shown.played.breaches[0]
-        sent = sum(reply.ending != "unsent" for reply in played.replies)
-        if (
-            breach.problem == problems.TIMEOUT
-            and sent > 1
-            and played.replies[-1].ending == "unsent"
-        ):
-            played = replace(played, case=replace(played.case, calls=played.case.calls[:sent]))
-        case, replies = played.case, played.replies[: len(played.case.calls)]
+        case, replies = played.case, played.replies
+        sent = sum(reply.ending != "unsent" for reply in replies)
+        if breach.problem == problems.TIMEOUT and sent > 1 and replies[-1].ending == "unsent":
+            case, replies = replace(case, calls=case.calls[:sent]), replies[:sent]
+            played = replace(played, case=case, replies=replies)
         zero_ns = min(reply.start_ns for reply in replies if reply.start_ns)
 
         def ms(ns: int) -> float:
             return round(max(ns - zero_ns, 0) / NS_PER_MS, 2)
 
-        others = [p for p in _places(case, breach.wrong.owner) if p != (breach.call, breach.text)]
+        others = [p for p in _places(case, breach.owner) if p != (breach.call, breach.text)]
         return Reproducer(
             problem=breach.problem,
             trigger=_trigger(played),
@@ -204,69 +193,21 @@ class Shrinker:
             repeats=shown.repeats,
             tries=shown.tries,
             shrunk_from=shrunk_from,
-            script=self._script(played),
+            script=script.write_script(played, self._runner),
             spans=tuple((ms(reply.start_ns), ms(reply.end_ns), reply.ending) for reply in replies),
         )
 
-    def _script(self, played: PlayedCase) -> str:
-        runner, case, breach = self._runner, played.case, played.breaches[0]
-        reply, check = played.replies[breach.call], self._check(played)
-        vectors = [row for row in reply.rows if not isinstance(row, str)]
-        largest = max((float(np.nan_to_num(np.abs(v)).max(initial=0)) for v in vectors), default=0)
-        slack = min((breach.wrong.difference or largest) / 4, _ROUNDING * largest)
-        owed = [breach.call]
-        if reply.is_error and breach.problem != problems.STOPPED:
-            owed += [
-                number
-                for number, each in enumerate(played.replies)
-                if number not in played.refused and each.ending in ("answered", "failed")
-            ]
-        timeouts = replace(runner.timeouts, has_hung=True)
-        return script.write_script(
-            *(breach.problem, case, [] if reply.is_lost else owed, check, runner.target),
-            patience_s=3 + 2 * timeouts.patience_s(case.calls, cold=case.cold),
-            tolerance=1e-5 if check is script.DISTINCT else max(runner.judge.tolerance, slack),
-        )
-
-    def _check(self, played: PlayedCase) -> script.VectorCheck:
-        """Choose what a script compares the vectors with."""
-        runner, breach = self._runner, played.breaches[0]
-        reference, rows = runner.judge.reference, played.replies[breach.call].rows
-        if (
-            not rows
-            or isinstance(got := rows[breach.text], str)
-            or breach.problem == problems.CHANGED
-        ):
-            return script.VectorCheck()
-        if breach.wrong.owner is not None and breach.wrong.difference is None:
-            return script.DISTINCT
-        text = played.case.calls[breach.call].texts[breach.text]
-        if reference is runner.alone or breach.problem == problems.SHARED:
-            if breach.problem == "wrong_size" and len(played.case.texts) == 1:
-                return script.against(text, runner.judge.size or 0, 0, [0.0])
-            suffix = runner.alone.suffix if all(map(is_ordinary, played.case.texts)) else ""
-            return script.against_alone(suffix, in_a_copy=runner.alone.is_a_copy)
-        if reference.refusal(text) or (want := reference.vector(text)) is None:
-            return script.against(text)
-        worst = int(np.nan_to_num(np.abs(got - want)).argmax()) if got.shape == want.shape else 0
-        return script.against(text, want.size, worst, want[worst : worst + 4].tolist())
-
 
 def _places(case: Case, key: str | None) -> list[tuple[int, int]]:
-    return [
-        (number, place)
-        for number, call in enumerate(case.calls)
-        for place, text in enumerate(call.texts)
-        if input_key(text, call.function) == key
-    ]
+    return [(number, place) for number, place, each in case.keyed() if each == key]
 
 
-def _trigger(played: PlayedCase) -> Trigger:
+def _trigger(played: PlayedCase) -> str:
     """Name the rarest thing that shrinking has left in a case."""
     case, calls, texts = played.case, played.case.calls, set(played.case.texts)
     numbered = all(text.removeprefix(case.tag).strip().isdecimal() for text in texts)
     company = len({call.step for call in calls}) < len(calls)
-    signs: dict[Trigger, bool] = {
+    signs = {
         "overwriting": any(call.overwrites for call in calls),
         "leaving": any(call.leaves_ms is not None for call in calls),
         "empty_call": not all(call.texts for call in calls),
@@ -282,7 +223,7 @@ def _trigger(played: PlayedCase) -> Trigger:
         "company": company,
         "several_texts": any(len(call.texts) > 1 for call in calls),
     }
-    plain: Trigger = "other_call" if len(calls) > 1 else "lone_call"
+    plain = "other_call" if len(calls) > 1 else "lone_call"
     return next((trigger for trigger, seen in signs.items() if seen), plain)
 
 

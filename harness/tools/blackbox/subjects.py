@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -14,27 +13,18 @@ from harness.measuring.metrics.equality import Vector, cosine
 from harness.measuring.options import Options
 from harness.measuring.records.provenance import provenance
 from harness.measuring.records.result import PolicyInfo, Provenance
-from harness.measuring.trials.fresh_texts import SPECIAL_TOKENS, plain_text
+from harness.measuring.trials.fresh_texts import SPECIAL_TOKENS, is_text, plain_text
 from harness.measuring.trials.runner import labels
 from harness.measuring.trials.workload import TokenisedTrace, Workload, admit, text_of
 from harness.model.manifest import MAX_LENGTH_LIMIT, Manifest
 from harness.model.model import load_manifest
-from harness.scheduling.request import NOT_TEXT, Arrival, Outcome
+from harness.scheduling.request import NOT_TEXT, Outcome
 from harness.scheduling.trial import Trial
 from harness.system.errors import InputError
-from harness.system.messages import unheard
-from harness.tools.blackbox.function import Function, FunctionTarget, name_of
-from harness.tools.blackbox.judge import BFLOAT16, FLOAT16, TOLERANCE, Judge, VectorSource, defect
-from harness.tools.blackbox.process import ProcessTarget
-from harness.tools.blackbox.protocols import (
-    Api,
-    Route,
-    check_url,
-    key_from_environment,
-    protocols_of,
-)
+from harness.tools.blackbox import protocols
+from harness.tools.blackbox.function import Function, FunctionTarget, ProcessTarget, name_of
+from harness.tools.blackbox.judge import TOLERANCE, Contract, Judge, SoloReference, defect
 from harness.tools.blackbox.record import Call
-from harness.tools.blackbox.references import Contract, SoloReference
 from harness.tools.blackbox.target import (
     FIRST_TEXT,
     LOADING_S,
@@ -47,32 +37,13 @@ from harness.tools.blackbox.target import (
 from harness.traces.trace import Trace
 
 NO_MANIFEST = "none"
-IN_FLIGHT = "in_flight"
 _TIMEOUT_MS = 30_000
+_FLOAT16, _BFLOAT16 = 2**-10, 2**-8
+"""The length of their rounding errors, as a share of the vector's."""
 _WANTED = "It must take a list of texts, and return a vector for each."
 _GUESS, _GUESS_SIZE = "minilm", 384
 _SAME_MODEL_COSINE = 0.9
 """Quantisation leaves 0.98 or more. Another model of the same size gives far less."""
-
-
-def plain_text_of(arrival: Arrival, index: int) -> str:
-    tokens = min(arrival.tokens or 0, MAX_LENGTH_LIMIT)
-    return plain_text(tokens, index) if arrival.text is None else arrival.text
-
-
-def admit_unseen(trace: Trace) -> TokenisedTrace:
-    """Only the server can refuse a text for its length. A row is a text's digest."""
-    lengths, rows, refusals = [], [], {}
-    for index, arrival in enumerate(trace.requests):
-        text = plain_text_of(arrival, index)
-        lengths.append(len(text.split()) + SPECIAL_TOKENS)
-        try:
-            rows.append(hashlib.sha256(text.encode()).digest())
-        except UnicodeEncodeError:
-            rows.append(b"")
-            lengths[index], refusals[index] = 0, NOT_TEXT
-    digest = hashlib.sha256(b"".join(rows)).hexdigest()
-    return TokenisedTrace(trace, max(lengths), False, lengths, rows, refusals, 0, digest)
 
 
 @dataclass(frozen=True)
@@ -80,12 +51,10 @@ class Subject:
     info: PolicyInfo
     target: Target
     first_reply: Reply
-    timeouts: Timeouts
-    alone: SoloReference
     judge: Judge
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subjects:
     each: list[Subject]
     contract: Contract | None
@@ -93,26 +62,38 @@ class Subjects:
     def provenance(self) -> Provenance:
         return provenance(self.contract.manifest if self.contract else None)
 
-    def admit(self, trace: Trace) -> TokenisedTrace:
-        if self.contract is None:
-            return admit_unseen(trace)
-        return admit(trace, self.contract.manifest, self.contract.tokenizer, make_texts=True)
-
     def texts(self, trace: Trace) -> list[str]:
-        if self.contract is None:
-            return [plain_text_of(arrival, n) for n, arrival in enumerate(trace.requests)]
-        tokenizer, limit = self.contract.tokenizer, self.contract.manifest.max_length
-        return [text_of(arrival, n, tokenizer, limit) for n, arrival in enumerate(trace.requests)]
+        if self.contract is not None:
+            tokenizer, limit = self.contract.tokenizer, self.contract.manifest.max_length
+            return [text_of(each, n, tokenizer, limit) for n, each in enumerate(trace.requests)]
+        return [
+            plain_text(min(one.tokens or 0, MAX_LENGTH_LIMIT), n) if one.text is None else one.text
+            for n, one in enumerate(trace.requests)
+        ]
+
+    def admitted(self, text: str) -> tuple[int, str | None]:
+        """Return a text's length, and why it is refused. With no manifest, a word is a token."""
+        if self.contract is not None:
+            return self.contract.tokens(text).length, self.contract.tokens(text).refusal
+        return (len(text.split()) + SPECIAL_TOKENS, None) if is_text(text) else (0, NOT_TEXT)
+
+    def admit(self, trace: Trace) -> TokenisedTrace:
+        if self.contract is not None:
+            return admit(trace, self.contract.manifest, self.contract.tokenizer, make_texts=True)
+        texts = self.texts(trace)  # A row is then a text's digest.
+        rows = [hashlib.sha256(text.encode()).digest() if is_text(text) else b"" for text in texts]
+        lengths = [self.admitted(text)[0] for text in texts]
+        refusals = {index: NOT_TEXT for index, row in enumerate(rows) if not row}
+        digest = hashlib.sha256(b"".join(rows)).hexdigest()
+        return TokenisedTrace(trace, max(lengths), False, lengths, rows, refusals, 0, digest)
 
 
 def calls_of(workload: Workload) -> list[list[int]]:
     """The requests of each call. A call ends at one time, so they must all end together."""
     calls = defaultdict(list)
-    for request in workload.timetable.requests:
-        cancel_ns = workload.tokenised.trace.requests[request.index].cancel_ns
-        calls[request.call, request.arrival_ns, request.deadline_ns, cancel_ns].append(
-            request.index
-        )
+    for each in workload.timetable.requests:
+        cancel_ns = workload.tokenised.trace.requests[each.index].cancel_ns
+        calls[each.call, each.arrival_ns, each.deadline_ns, cancel_ns].append(each.index)
     return list(calls.values())
 
 
@@ -134,58 +115,58 @@ def hidden_swaps(inputs: TokenisedTrace, compared: Iterable[int]) -> int:
     return sum(count * (count - 1) // 2 for count in copies.values())
 
 
-def servers(options: Options, note: Callable[[str], None], *, verifying: bool = False) -> Subjects:
+def servers(
+    options: Options, note: Callable[[str], None], *, verifying: bool
+) -> tuple[list[Subject], Contract | None]:
     """With no manifest named, it tries the default one, and does without if that does not fit."""
     from harness.tools.blackbox.server import reach
 
-    urls, models, key = options.urls, options.models, key_from_environment()
+    urls, models, key = options.urls, options.models, protocols.key_from_environment()
     for url in urls:
-        check_url(url)
+        protocols.check_url(url)
     if len(models) not in (0, 1, len(urls)):
         raise InputError(
             f"--model is given {len(models)} times, and --url {len(urls)}. "
             "Give one model for all, or one for each URL."
         )
-    api = None if options.request is None else Api.parse(options.request, options.response)
+    api = None
+    if options.request is not None:
+        api = protocols.parse_api(options.request, options.response)
     guessing = not (options.manifest or api or options.reference)
     manifest = _promised(options, _GUESS if guessing else NO_MANIFEST)
     timeout_ms, reached = options.timeout_ms or _TIMEOUT_MS, []
     for n, url in enumerate(urls):
         names = [models[n % len(models)]] if models else [manifest.name, None] if manifest else []
         routes = [
-            Route(url, name, key, protocol, manifest)
-            for protocol in protocols_of(url)
-            for name in ([None] if protocol == "tei" else names or [None])
+            protocols.Route(url, name, key, protocol, manifest, api)
+            for protocol in (("own",) if api else protocols.protocols_of(url))
+            for name in (names if names and protocol in ("openai", "ollama") else [None])
         ]
-        routes = routes if api is None else [Route(url, key=key, api=api)]
         reached.append(reach(routes, timeout_ms / 1000, verifying=verifying))
     contract = Contract(manifest) if manifest else None
-    for label, server in zip(labels(urls), reached, strict=True):
-        if contract and not _fits(server.first_answer.vector, contract, guessing=guessing):
+    for label, (_, _, answer) in zip(labels(urls), reached, strict=True):
+        if contract and not _fits(answer.vector, contract, guessing=guessing):
             unlike = f"{label} does not answer as {contract.name} would"
             if guessing:
-                contract = None
-                for each in reached:
-                    each.target.route = dataclasses.replace(each.target.route, manifest=None)
+                contract = manifest = None
                 note(f"{unlike}, so its own one-by-one answers are the reference. See --manifest.")
             else:
                 note(f"{unlike}. If it runs another model, use --manifest {NO_MANIFEST}.")
             break
     subjects = []
-    for url, label, server in zip(urls, labels(urls), reached, strict=True):
-        route, timeouts = server.target.route, Timeouts(timeout_ms / 1000)
-        alone = SoloReference(server.target, "the server's own answers", timeouts, unheard)
-        judge = _judge(options, contract or alone, alone, FLOAT16)
+    for label, (target, first_reply, _) in zip(labels(urls), reached, strict=True):
+        route = target.route = dataclasses.replace(target.route, manifest=manifest)
+        judge = _judge(options, contract, SoloReference(target, "the server's own answers"))
         # The client's settings are stored, so that a resumed run cannot change them.
         settings = {
-            "protocol": "own" if api else route.protocol,
-            **({"model": route.model} if route.model and route.protocol != "tei" else {}),
+            "protocol": route.protocol,
+            **({"model": route.model} if route.model else {}),
             "timeout_ms": f"{timeout_ms:g}",
             "tolerance": f"{judge.tolerance:g}",
         }
-        info = PolicyInfo(spec=url, label=label, settings=settings)
-        subjects.append(Subject(info, server.target, server.first_reply, timeouts, alone, judge))
-    return Subjects(subjects, contract)
+        info = PolicyInfo(spec=route.url, label=label, settings=settings)
+        subjects.append(Subject(info, target, first_reply, judge))
+    return subjects, contract
 
 
 def verified(
@@ -196,28 +177,27 @@ def verified(
     loop = stack.enter_context(callers_loop()) if any(map(callable, given)) else None
     given_s = options.timeout_ms and options.timeout_ms / 1000
 
-    def opened(
-        functions: Sequence[Function | str], flag: str
-    ) -> tuple[str, Target, Timeouts, Reply]:
+    def opened(functions: Sequence[Function | str], flag: str) -> tuple[str, Target, Reply]:
         names = [each if isinstance(each, str) else name_of(each) for each in functions]
         objects = [each for each in functions if not isinstance(each, str)]
         if 0 < len(objects) < len(functions):
             raise InputError(f"{flag} mixes functions and FILE.py:NAME. Give all in one way.")
         target = (
-            FunctionTarget(objects, options.refusal, loop)
+            FunctionTarget(objects, options.refusal, loop, tick)
             if objects
-            else ProcessTarget(names, flag, tick, options.refusal)
+            else ProcessTarget(names, options.refusal, flag, tick)
         )
         stack.callback(target.close)
         replies = [
-            _first_reply(f"{flag} {name}", target, number, given_s or LOADING_S, tick)
+            _first_reply(f"{flag} {name}", target, number, given_s or LOADING_S)
             for number, name in enumerate(names)
         ]
-        loading_s = sum(reply.seconds for reply in replies if not reply.is_lost)
-        return " + ".join(names), target, Timeouts(given_s, loading_s=loading_s), replies[0]
+        loading_s = sum(reply.seconds for reply in replies if reply.ending != "lost")
+        target.timeouts = Timeouts(given_s, loading_s=loading_s)
+        return " + ".join(names), target, replies[0]
 
     if not options.function:
-        subjects = servers(options, note, verifying=True)
+        subjects, contract = servers(options, note, verifying=True)
     else:
         manifest = _promised(options, NO_MANIFEST)
         if options.function[1:] and (manifest or options.reference):
@@ -226,33 +206,30 @@ def verified(
                 "may give it another. Leave that out, or verify each function by itself."
             )
         contract = Contract(manifest) if manifest else None
-        name, target, timeouts, first_reply = opened(options.function, "--function")
+        name, target, first_reply = opened(options.function, "--function")
         if contract and not _fits(first_reply.vector, contract, guessing=False):
             note(f"{name} does not answer as {contract.name} would. Is that its model?")
-        alone = SoloReference(target, "the function's own answers", timeouts, tick)
-        stack.callback(lambda: alone.target.close())
-        judge = _judge(options, contract or alone, alone, BFLOAT16)
+        judge = _judge(options, contract, SoloReference(target, "the function's own answers"))
+        stack.callback(lambda: judge.alone.target.close())
         info = PolicyInfo(spec=name, label=name, settings={"tolerance": f"{judge.tolerance:g}"})
-        subjects = Subjects([Subject(info, target, first_reply, timeouts, alone, judge)], contract)
+        subjects = [Subject(info, target, first_reply, judge)]
     if options.reference is not None:
-        name, target, timeouts, first_reply = opened([options.reference], "--reference")
+        name, target, first_reply = opened([options.reference], "--reference")
         if first_reply.vector is None:
             raise InputError(f"--reference {name}: it gave no vector for one sentence. {_WANTED}")
-        reference = SoloReference(target, f"the function {name}", timeouts, tick)
-        for subject in subjects.each:
+        reference = SoloReference(target, f"the function {name}")
+        for subject in subjects:
             subject.judge.reference = reference
-    return subjects
+    return Subjects(subjects, contract)
 
 
-def _judge(
-    options: Options, reference: VectorSource, alone: SoloReference, rounding: float
-) -> Judge:
+def _judge(options: Options, contract: Contract | None, alone: SoloReference) -> Judge:
     """Rounding passes unless somebody has said how much may: the user, or a manifest."""
     if options.tolerance is not None:
-        return Judge(reference, alone, options.tolerance)
-    if isinstance(reference, Contract):
-        return Judge(reference, alone, reference.manifest.tolerance)
-    return Judge(reference, alone, TOLERANCE, rounding)
+        return Judge(contract or alone, alone, options.tolerance)
+    if contract is not None:
+        return Judge(contract, alone, contract.manifest.tolerance)
+    return Judge(alone, alone, TOLERANCE, _FLOAT16 if options.urls else _BFLOAT16)
 
 
 def _promised(options: Options, default: str) -> Manifest | None:
@@ -275,25 +252,17 @@ def _fits(vector: Vector | None, contract: Contract, *, guessing: bool) -> bool:
     return broken != "wrong_size" and (bool(broken) or cosine(vector, want) >= _SAME_MODEL_COSINE)
 
 
-def _first_reply(
-    who: str, target: Target, function: int, patience_s: float, tick: Callable[[], None]
-) -> Reply:
+def _first_reply(who: str, target: Target, function: int, patience_s: float) -> Reply:
     """Send one sentence. A function of another kind is bad input, and any other fault a finding."""
 
     def is_of_another_kind(reply: Reply) -> bool:
-        malformed = any(isinstance(row, str) and row == MALFORMED for row in reply.rows)
-        return malformed or reply.ending in ("refused", "failed")
+        return reply.outcome()[1] == MALFORMED or reply.ending in ("refused", "failed")
 
-    calls, until_s = [Call((FIRST_TEXT,), function=function)], time.monotonic() + patience_s
-    while (reply := target.play(calls, patience_s, tick)[0]).ending == "busy":
-        if time.monotonic() > until_s:
-            break
-        time.sleep(0.2)  # It may turn callers away while it loads.
-    cause = "what it returned for one text is no list of vectors"
-    if reply.is_error:
-        cause = f"one plain sentence raised {target.last_error}"
-    if is_of_another_kind(reply):
-        pair = Call((FIRST_TEXT, "It is."), function=function)
-        if is_of_another_kind(target.play([pair], patience_s, tick)[0]):
-            raise InputError(f"{who}: {cause}. {_WANTED}")
+    reply = target.first_reply(patience_s, function)
+    pair = Call((FIRST_TEXT, "It is."), function=function)
+    if is_of_another_kind(reply) and is_of_another_kind(*target.play_within([pair], patience_s)):
+        cause = "what it returned for one text is no list of vectors"
+        if reply.is_error:
+            cause = f"one plain sentence raised {reply.error}: {reply.words}{reply.place}"
+        raise InputError(f"{who}: {cause}. {_WANTED}")
     return reply

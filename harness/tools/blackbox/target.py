@@ -16,12 +16,22 @@ from itertools import groupby
 from typing import Literal
 
 from harness.measuring.metrics.equality import Vector
-from harness.scheduling.request import NS_PER_S
-from harness.tools.blackbox.record import DIED, TIMEOUT, Call
+from harness.scheduling.request import NS_PER_S, Outcome
+from harness.tools.blackbox.record import TIMEOUT, Call
 
-Ending = Literal["answered", "left", "busy", "refused", "failed", "silent", "died", "unsent"]
+Ending = Literal[
+    "answered", "left", "busy", "refused", "failed", "lost", "unsent", "expired", "unfinished"
+]
 """`busy` and `refused` are on purpose, the first for load. `failed` is by accident."""
-
+_OUTCOMES = {
+    "answered": Outcome.COMPLETED,
+    "left": Outcome.CANCELLED,
+    "busy": Outcome.REJECTED,
+    "refused": Outcome.REJECTED,
+    "expired": Outcome.EXPIRED,
+    "unfinished": Outcome.UNFINISHED,
+}
+IN_FLIGHT = "in_flight"
 MALFORMED = "malformed_reply"
 MISSING = "missing_result"
 EXTRA = "extra_result"
@@ -30,20 +40,24 @@ FIRST_TEXT = "Is the pump in the second hall still running?"
 OVERWRITTEN = -99
 """What a caller who changes its vectors writes into the first component of each."""
 LOADING_S = 180
-_LEAST_S, _LONGEST_S, _AGAIN_S = 10, 30, 0.6
-_SLICE_S, _STUCK_S = 0.1, 2
+SLICE_S = 0.1
+_LEAST_S, _LONGEST_S, _AGAIN_S, _STUCK_S = 10, 30, 0.6, 2
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _choosing = threading.Lock()
+
+Row = Vector | str
+"""A text's vector as it was on arrival, or why it has none."""
 
 
 @dataclass
 class Reply:
     ending: Ending
     error: str = ""
-    """An exception's type, or a status."""
+    """An exception's type, a status, or how the call was lost."""
     place: str = ""
-    rows: list[Vector | str] = field(default_factory=list)
-    """For each text of an answered call: its vector as it was on arrival, or why it has none."""
+    words: str = ""
+    """What went wrong, perhaps in the target's own words. Shown only for a text of ours."""
+    rows: list[Row] = field(default_factory=list)
     changed: int | None = None
     """The first row that was another by the end of the case."""
     start_ns: int = 0
@@ -58,18 +72,20 @@ class Reply:
         return self.ending in ("busy", "refused", "failed")
 
     @property
-    def is_lost(self) -> bool:
-        return self.ending in ("silent", "died")
-
-    @property
-    def loss(self) -> str:
-        """The problem of one that is lost."""
-        return DIED if self.ending == "died" else TIMEOUT
-
-    @property
     def vector(self) -> Vector | None:
         """Of a call of one text."""
         return None if not self.rows or isinstance(self.rows[0], str) else self.rows[0]
+
+    def outcome(self, place: int = 0) -> tuple[Outcome, str | None]:
+        """Return what one of its texts came to, and why."""
+        if self.rows and isinstance(row := self.rows[place], str):
+            return Outcome.FAILED, row
+        return _OUTCOMES.get(self.ending, Outcome.FAILED), self.error or None
+
+
+def by_position(rows: list[Row], texts: int) -> list[Row]:
+    """With a row too few or too many, no row can be trusted to be at its place."""
+    return rows if len(rows) == texts else [MISSING if len(rows) < texts else EXTRA] * texts
 
 
 @dataclass(frozen=True)
@@ -84,41 +100,11 @@ class Traits:
         return self.kind in ("protocol", "api")
 
 
-class Target(ABC):
-    traits: Traits
-    restarts = False
-    """After `close`, its next call finds it as new."""
-    last_error = ""
-    """Why its last call failed, in its own words. They are shown only for a text of ours."""
-
-    @abstractmethod
-    def play(
-        self, calls: Sequence[Call], patience_s: float, tick: Callable[[], None]
-    ) -> list[Reply]:
-        """It returns at the latest once no call has begun or ended for `patience_s`."""
-
-    def another(self) -> "Target | None":
-        """A second one that has seen no call, if that can be had."""
-        return None
-
-    def close(self) -> None:  # noqa: B027
-        """Ends what was started for it, if anything was."""
-
-    @abstractmethod
-    def client(self) -> str:
-        """Return Python that defines `connect()`, which gives the functions to call."""
-
-
-def by_position(rows: list[Vector | str], texts: int) -> list[Vector | str]:
-    """With a row too few or too many, no row can be trusted to be at its place."""
-    return rows if len(rows) == texts else [MISSING if len(rows) < texts else EXTRA] * texts
-
-
 @dataclass
 class Timeouts:
     """How long calls may go unanswered before that is a finding."""
 
-    given_s: float | None
+    given_s: float | None = None
     """The user's, or None to go by the target's latency."""
     latency_s: float = 0.0
     loading_s: float = 0.0
@@ -142,7 +128,48 @@ class Timeouts:
         return self.given_s or min(_LEAST_S + 2 * work_s, _LONGEST_S) + 2 * self.loading_s
 
 
-Ask = Callable[[Call], Awaitable[Reply]]
+class Target(ABC):
+    restarts = False
+    """After `close`, its next call finds it as new."""
+
+    def __init__(self, timeouts: Timeouts, tick: Callable[[], None]) -> None:
+        self.timeouts, self.tick = timeouts, tick
+
+    @property
+    @abstractmethod
+    def traits(self) -> Traits: ...
+
+    def play(self, calls: Sequence[Call], *, cold: bool = False) -> list[Reply]:
+        self.tick()
+        return self.play_within(calls, self.timeouts.patience_s(calls, cold=cold))
+
+    def first_reply(self, patience_s: float, function: int = 0) -> Reply:
+        """Send one sentence, and again if it turns callers away while it loads."""
+        calls, until_s = [Call((FIRST_TEXT,), function=function)], time.monotonic() + patience_s
+        while True:
+            (reply,) = self.play_within(calls, patience_s)
+            if reply.ending != "busy" or time.monotonic() > until_s:
+                return reply
+            time.sleep(0.2)
+
+    @abstractmethod
+    def play_within(self, calls: Sequence[Call], patience_s: float) -> list[Reply]:
+        """It returns at the latest once no call has begun or ended for `patience_s`."""
+
+    @abstractmethod
+    def client(self) -> str:
+        """Return Python that defines `connect()`, which gives the functions to call."""
+
+    def another(self) -> "Target | None":
+        """A second one that has seen no call, if that can be had."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Ends what was started for it, if anything was."""
+
+
+Ask = Callable[[Call, Callable[[], None]], Awaitable[Reply]]
+"""Makes a call, and says when it has gone out. A caller who leaves counts from then."""
 
 
 def play(
@@ -151,26 +178,28 @@ def play(
     calls: Sequence[Call],
     patience_s: float,
     tick: Callable[[], None],
-    *,
-    ask_leaves: bool = False,
 ) -> list[Reply]:
-    """Play calls, which are in the order of their steps. `ask_leaves` lets it time the leaving."""
+    """Play calls, which are in the order of their steps."""
     replies = [Reply("unsent") for _ in calls]
     events = 0
 
     async def make(ask: Ask, number: int) -> None:
         nonlocal events
-        call = calls[number]
+        call, left = calls[number], loop.create_future()
+
+        def leave_later() -> None:
+            if call.leaves_ms is not None:
+                loop.call_later(call.leaves_ms / 1000, left.cancel)
+
         await asyncio.sleep(call.after_ms / 1000)
         start_ns = time.monotonic_ns()
-        replies[number], events = Reply("silent", start_ns=start_ns), events + 1
-        task = asyncio.ensure_future(ask(call))
+        replies[number], events = Reply("lost", TIMEOUT, start_ns=start_ns), events + 1
+        task = asyncio.ensure_future(ask(call, leave_later))
         try:
-            waits_s = None if call.leaves_ms is None or ask_leaves else call.leaves_ms / 1000
-            await asyncio.wait([task], timeout=waits_s)
+            await asyncio.wait([task, left], return_when=asyncio.FIRST_COMPLETED)
         finally:
             task.cancel()
-        reply = task.result() if task.done() else Reply("left")
+        reply = task.result() if task.done() else Reply("left", IN_FLIGHT)
         reply.start_ns, reply.end_ns = start_ns, time.monotonic_ns()
         replies[number], events = reply, events + 1
 
@@ -185,10 +214,10 @@ def play(
     seen, quiet_s = 0, 0.0
     try:
         # Slices are counted, and not the clock, so that a machine that stands still is no hang.
-        while not ended.wait(_SLICE_S):
+        while not ended.wait(SLICE_S):
             tick()
-            seen, quiet_s = events, quiet_s + _SLICE_S if events == seen else 0
-            is_open = any(reply.ending == "silent" for reply in replies)
+            seen, quiet_s = events, quiet_s + SLICE_S if events == seen else 0
+            is_open = any(reply.ending == "lost" for reply in replies)
             if quiet_s >= patience_s + (0 if is_open else longest_pause_s):
                 break
         else:
@@ -200,9 +229,9 @@ def play(
 
 
 def _closed(replies: list[Reply]) -> list[Reply]:
-    if not any(reply.is_lost for reply in replies):  # A stuck loop does not even start a call.
-        for reply in [reply for reply in replies if reply.ending == "unsent"][:1]:
-            reply.ending, reply.start_ns = "silent", time.monotonic_ns()
+    endings = [reply.ending for reply in replies]
+    if "unsent" in endings and "lost" not in endings:  # A stuck loop does not even start a call.
+        replies[endings.index("unsent")] = Reply("lost", TIMEOUT, start_ns=time.monotonic_ns())
     for reply in replies:
         reply.end_ns = reply.end_ns or time.monotonic_ns()
     return replies

@@ -1,6 +1,7 @@
 """`verify` for somebody else's batcher: searches each target for a fault, and stores the result."""
 
 import hashlib
+import math
 import random
 import time
 from collections import Counter
@@ -14,29 +15,28 @@ from harness.measuring.commands.experiment import Experiment
 from harness.measuring.commands.rounds import conclude
 from harness.measuring.options import Options
 from harness.measuring.records.result import Result, Scenario
-from harness.measuring.trials.fresh_texts import SPECIAL_TOKENS, is_text
+from harness.measuring.trials.fresh_texts import SPECIAL_TOKENS
 from harness.measuring.trials.workload import Workload, stage
 from harness.measuring.verdict.coverage import Obstacle, Topic, Untested
 from harness.measuring.verdict.summary import Summary
-from harness.scheduling.request import (
-    NOT_TEXT,
-    NS_PER_MS,
-    NS_PER_S,
-    QUEUE_FULL,
-    Outcome,
-    length_band,
-)
+from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, length_band
 from harness.scheduling.trial import Mismatch, Trial
 from harness.system.errors import InputError
-from harness.tools.blackbox import record as problems
-from harness.tools.blackbox.cases import CUTS, TOPICS, Case, CaseGenerator, closed, is_ordinary
-from harness.tools.blackbox.checking import GRAVE, Breach, CaseRunner, PlayedCase
-from harness.tools.blackbox.judge import Judge, Wrong
-from harness.tools.blackbox.record import VERIFICATIONS, Call, Defect, Reach, Verification, rank
-from harness.tools.blackbox.references import Contract, SoloReference, input_key
+from harness.tools.blackbox.cases import CUTS, TOPICS, Case, CaseGenerator, closed
+from harness.tools.blackbox.checking import GRAVE, CaseRunner, PlayedCase
+from harness.tools.blackbox.judge import Breach, Judge, SoloReference
+from harness.tools.blackbox.record import (
+    MISPLACED,
+    VERIFICATIONS,
+    Call,
+    Defect,
+    Reach,
+    Reproducer,
+    Verification,
+    rank,
+)
 from harness.tools.blackbox.shrink import Shrinker
 from harness.tools.blackbox.subjects import (
-    IN_FLIGHT,
     Subject,
     Subjects,
     callers_trial,
@@ -67,26 +67,26 @@ def verify_targets(experiment: Experiment, options: Options, trace: Trace | None
         subjects = verified(options, observer.note, observer.during("starting"), stack)
         if options.urls:
             observer.note(OVERLOAD)
+        policies = tuple(subject.info for subject in subjects.each)
+        plan = replace(experiment.plan, policies=policies, budget_s=budget_s)
         result = Result(
             kind="verify",
             basis="measured",
             command=experiment.command,
             provenance=subjects.provenance(),
-            plan=replace(
-                experiment.plan, policies=tuple(s.info for s in subjects.each), budget_s=budget_s
-            ),
+            plan=plan,
             scenarios=[],
         )
-        own = None if trace is None else stage(subjects.admit(trace), result.plan.conditions)
+        own = None if trace is None else stage(subjects.admit(trace), plan.conditions)
         for number, subject in enumerate(subjects.each):
 
             def tick(doing: str, share: float, done: int = number) -> None:
                 observer.advance(done + share, len(subjects.each), doing)
 
-            search = Search(subject, subjects.contract, options, budget_s, tick)
-            search.run([] if own is None else _own_cases(own, subjects))
-            _check_reference(subject)
-            search.store(result, number, own)
+            search = Search(subject, subjects, own, options, tick)
+            search.run()
+            _check_reference(subject.judge)
+            search.store(result, number)
     return conclude(result, experiment.save)
 
 
@@ -96,92 +96,73 @@ class Search:
     def __init__(
         self,
         subject: Subject,
-        contract: Contract | None,
+        subjects: Subjects,
+        own: Workload | None,
         options: Options,
-        budget_s: float,
-        tick: Callable[[str, float], None],
+        show: Callable[[str, float], None],
     ) -> None:
-        self._subject, self._seed, self._budget_s, self._show = (
-            subject,
-            options.seed,
-            budget_s,
-            tick,
-        )
+        """`own` has the user's texts, which take the place of the unusual ones."""
+        self._first, self._seed = subject.first_reply, options.seed
+        self._budget_s, self._show = options.budget_s or _BUDGET_S, show
         self._doing, self._started_s = "starting", time.monotonic()
         target, edges = subject.target, []
-        self._cuts: tuple[int, ...] = CUTS[:1] if options.allow_truncation else CUTS
+        traits, target.tick = target.traits, self._tick
         # A server outlives a command, and so does its cache.
-        draw = random.Random(None if target.traits.is_url else self._seed)
-        self._runner = runner = CaseRunner(
-            target, subject.alone, subject.judge, subject.timeouts, self._tick, draw
-        )
-        if contract is not None:
+        draw = random.Random(None if traits.is_url else self._seed)
+        self._runner = runner = CaseRunner(target, subject.judge, draw)
+        self._cuts: tuple[int, ...] = CUTS[:1] if options.allow_truncation else CUTS
+        if (contract := subjects.contract) is not None:
             most, self._cuts = contract.manifest.max_length, ()
             edges = [contract.tokenizer.text_of_length(n, self._seed) for n in (most, most + 1)]
             runner.profile.promised_words = max(most - SPECIAL_TOKENS, 1)
+        self._obstacles: dict[Topic, Obstacle | None] = {
+            "cancellation": "cannot_leave" if traits.kind == "plain" else None,
+            "call_sizes": "one_text_a_call" if traits.one_text else None,
+            "reused_buffers": "outside" if traits.is_url else None,
+            **{topic: "own_texts" for topic in _OWN_TEXTS_ONLY if own},
+        }
+        self._topics = [topic for topic in TOPICS if not self._obstacles.get(topic)]
         self._generator = CaseGenerator(
-            self._seed, target.traits, runner.profile, budget_s, edges, unusual=not options.trace
+            self._seed, traits, runner.profile, self._budget_s, edges, unusual=own is None
         )
+        self._own_cases = _own_cases(own, subjects) if own else []
         self._defects: dict[str, Defect] = {}
-        self._probes = _Ledger(subject.judge, contract, self._defects, target.traits.is_url)
-        self._own = _Ledger(subject.judge.apart(), contract, self._defects, target.traits.is_url)
+        self._probes = _Ledger(subject.judge, subjects, None)
+        self._own = _Ledger(subject.judge.apart(), subjects, own)
         self._history: list[Case] = []
-        self._lone_s: list[float] = []
-        self._worst: tuple[PlayedCase, int] | None = None
-        """With the number of cases before it."""
-        self._reproducer: problems.Reproducer | None = None
-        self._reach, self._has_own = Reach(), bool(options.trace)
-        self._sent, self._answered = Counter[Topic](), Counter[Topic]()
+        self._worst: PlayedCase | None = None
+        self._before_worst: list[Case] = []
+        self._reproducer: Reproducer | None = None
+        self._reach, self._sent, self._answered = Reach(), Counter[Topic](), Counter[Topic]()
 
-    def run(self, own: list[Case]) -> None:
-        """`own` cases hold the user's texts, and take the place of the unusual ones."""
-        runner, first = self._runner, self._subject.first_reply
+    def run(self) -> None:
+        runner, first = self._runner, self._first
         if first.vector is None and first.ending != "busy":
-            failure = first.error if runner.target.traits.is_url else problems.RAISED
-            problem = first.loss if first.is_lost else str(first.rows[0]) if first.rows else failure
             case = Case("lone_calls", (Call((FIRST_TEXT,)),), cold=True)
-            self._note(PlayedCase(case, [first], [Breach(Wrong(problem), 0)]))
+            self._note(PlayedCase(case, [first], [Breach(runner.problem_of(first))]))
         else:
-            self._prepare_the_reference()
-            self._search(own)
+            if runner.judge.reference is runner.alone and first.vector is not None:
+                runner.avoid_its_cache(first.vector)
+            self._search()
         if self._worst is not None:
-            self._doing, (found, before) = "shrinking a fault", self._worst
-            shrinker = Shrinker(runner, self._generator.text)
-            self._reproducer = shrinker.reproducer(found, self._history[:before])
+            self._doing, shrinker = "shrinking a fault", Shrinker(runner, self._generator.text)
+            self._reproducer = shrinker.reproducer(self._worst, self._before_worst)
 
     def _tick(self) -> None:
         self._show(self._doing, min((time.monotonic() - self._started_s) / self._budget_s, 0.99))
 
-    def _prepare_the_reference(self) -> None:
-        """Keep it from the target's cache, in which a swap would agree with itself for ever."""
-        runner, alone, first = self._runner, self._subject.alone, self._subject.first_reply.vector
-        if runner.judge.reference is not alone or first is None:
-            return
-        if (another := runner.target.another()) is not None:
-            alone.target = another
-            if (theirs := alone.vector(FIRST_TEXT)) is not None and runner.judge.agree(
-                first, theirs
-            ):
-                alone.is_a_copy = True
-                return
-            another.close()
-            alone.target, alone.lost, alone.errors = runner.target, None, {}
-            alone.keep_only(())
-        alone.takes_suffix = lambda text: is_ordinary(text) and not text.endswith(" ")
-        alone.get_past_a_cache(*Case("lone_calls", closed(())).renewed(runner.draw).texts)
-
-    def _search(self, own: list[Case]) -> None:
+    def _search(self) -> None:
         runner, generator = self._runner, self._generator
         loading_s, self._started_s = time.monotonic() - self._started_s, time.monotonic()
         runner.until_s = self._started_s + self._budget_s
         going = self._note(runner.time_lone_calls())
-        for case in own:  # A trace is played whole, outside the budget.
+        for case in self._own_cases:  # A trace is played whole, outside the budget.
             started_s = time.monotonic()
             going = going and self._try(case)
             runner.until_s += time.monotonic() - started_s
-        if going and runner.alone.is_a_copy and loading_s < self._budget_s / 6:
+        if going and runner.has_a_copy and loading_s < self._budget_s / 6:
             going = self._try(generator.first_callers().renewed(runner.draw))
-        cases = generator.cases([t for t in TOPICS if self._obstacle(t) is None], self._cuts)
+        cases = generator.cases(self._topics, self._cuts)
         while going and (drawn := runner.doubted.pop() if runner.doubted else next(cases, None)):
             started_s, most_texts = time.monotonic(), _TEXTS_A_SECOND * self._budget_s
             if started_s > runner.until_s - self._budget_s / 25 or self._reach.texts > most_texts:
@@ -193,15 +174,14 @@ class Search:
         self._reach.seconds = time.monotonic() - self._started_s
 
     def _try(self, case: Case) -> bool:
-        self._doing = case.topic.replace("_", " ")
-        return self._note(
-            self._runner.attempt(case, (self._own if case.ids else self._probes).judge)
-        )
+        self._doing, ledger = case.topic.replace("_", " "), self._own if case.ids else self._probes
+        return self._note(self._runner.attempt(case, ledger.judge))
 
     def _note(self, played: PlayedCase) -> bool:
         """Count a case, learn from it, and say whether the search goes on."""
         case, reach, profile = played.case, self._reach, self._runner.profile
-        (self._own if case.ids else self._probes).add(played)
+        for breach, mismatch in (self._own if case.ids else self._probes).add(played):
+            self._blame(played, breach, mismatch)
         calls = list(zip(case.calls, played.replies, strict=True))
         answered = [call for call, reply in calls if reply.rows]
         good = [
@@ -223,53 +203,55 @@ class Search:
             reach.turned_away += refused
         if all(case.tag in text for text in case.texts) or not profile.cached:
             profile.note_speed(answered, played.seconds)
-        if played.replies[-1].rows:  # A busy machine or a backlog only ever adds to a time.
-            self._lone_s = [*self._lone_s[-15:], played.replies[-1].seconds]
-            if len(self._lone_s) > 4:
-                profile.latency_s = max(sorted(self._lone_s)[len(self._lone_s) // 4], 0.001)
+        if played.replies[-1].rows:
+            profile.note_latency(played.replies[-1].seconds)
         if refused > sent / 3:
             profile.room[case.topic] = max(sent * 2 // 3, 4)
         elif not refused and sent > profile.room.get(case.topic, sent):
             profile.room[case.topic] = sent
-        worst = rank(played.breaches[0].problem) if played.breaches else None
-        if worst is not None and (
-            not self._worst or worst < rank(self._worst[0].breaches[0].problem)
-        ):
-            self._worst = played, len(self._history)
+        if played.rank < (self._worst.rank if self._worst else math.inf):
+            self._worst, self._before_worst = played, list(self._history)
         self._history += [] if case.ids else [case]
-        return worst is None or worst > GRAVE
+        return played.rank > GRAVE
 
-    def _obstacle(self, topic: Topic) -> Obstacle | None:
-        traits = self._runner.target.traits
-        if topic == "cancellation" and traits.kind == "plain":
-            return "cannot_leave"
-        if topic == "call_sizes" and traits.one_text:
-            return "one_text_a_call"
-        if topic == "reused_buffers" and traits.is_url:
-            return "outside"
-        return "own_texts" if topic in _OWN_TEXTS_ONLY and self._has_own else None
+    def _blame(self, played: PlayedCase, breach: Breach, mismatch: Mismatch) -> None:
+        reply, is_url = played.replies[breach.call], self._runner.target.traits.is_url
+        excusable = reply.ending == "failed" and not (is_url or played.refused)
+        first = self._defects.get(breach.problem) or Defect(
+            problem=breach.problem,
+            topic=played.case.topic,
+            id=mismatch.id,
+            count=0,
+            belongs_to=mismatch.belongs_to,
+            max_abs_diff=breach.difference,
+            norms=breach.norms,
+            error=reply.error + reply.place if reply.is_error else None,
+            waited_s=reply.seconds if reply.ending == "lost" else None,
+            refusal=reply.error if excusable else None,
+        )
+        self._defects[breach.problem] = replace(first, count=first.count + 1)
 
     def _gap(self, topic: Topic) -> Obstacle | None:
         """Say why a topic has not passed: it needs answers to most of its good texts."""
-        if obstacle := self._obstacle(topic):
+        if obstacle := self._obstacles.get(topic):
             return obstacle
-        if self._worst and rank(self._worst[0].breaches[0].problem) <= GRAVE:
-            return None if topic == self._worst[0].case.topic else "stopped"
+        if self._worst and self._worst.rank <= GRAVE:
+            return None if topic == self._worst.case.topic else "stopped"
         if sent := self._sent[topic]:
             return "turned_away" if self._answered[topic] < sent / 2 else None
         tried = self._sent["unusual_texts"] and not self._runner.profile.refused
         return "nothing_refused" if topic == "refused_texts" and tried else "out_of_time"
 
-    def store(self, result: Result, policy: int, own: Workload | None) -> None:
+    def store(self, result: Result, policy: int) -> None:
         """Add its trials: one of the user's texts, and one of the made-up ones."""
         runner, reach = self._runner, self._reach
-        for ledger, workload in ((self._own, own), (self._probes, None)):
+        for ledger in (self._own, self._probes):
             if ledger.cases:
-                scenario, trial = ledger.records(workload)
+                scenario, trial = ledger.records()
                 trial.scenario, trial.policy = len(result.scenarios), policy
                 result.scenarios.append(replace(scenario, policies=[policy]))
                 result.trials.append(trial)
-        topics: list[Topic] = ["own_texts", *TOPICS] if own else [*TOPICS]
+        topics: list[Topic] = ["own_texts", *TOPICS] if self._own_cases else [*TOPICS]
         gaps = {topic: self._gap(topic) for topic in topics}
         untested = [Untested(topic, why) for topic, why in gaps.items() if why]
         if "call_sizes" in runner.profile.room and not gaps["call_sizes"]:
@@ -283,7 +265,7 @@ class Search:
             Verification(
                 policy=policy,
                 seed=self._seed,
-                latency_ms=runner.profile.latency_s * 1000 if self._lone_s else None,
+                latency_ms=runner.profile.latency_s * 1000 if runner.profile.lone_s else None,
                 cases=self._own.cases + self._probes.cases,
                 calls=self._own.calls + self._probes.calls,
                 tested=[topic for topic, why in gaps.items() if not why],
@@ -297,9 +279,9 @@ class Search:
         )
 
 
-def _check_reference(subject: Subject) -> None:
-    reference = subject.judge.reference
-    if isinstance(reference, SoloReference) and reference is not subject.alone and reference.lost:
+def _check_reference(judge: Judge) -> None:
+    reference = judge.reference
+    if isinstance(reference, SoloReference) and reference is not judge.alone and reference.lost:
         raise InputError(
             f"--reference: {reference.name} stopped answering, so the vectors were not all "
             "compared. Give one that has no batcher in front of it."
@@ -347,18 +329,16 @@ def _mixed_calls(workload: Workload) -> Iterator[list[int]]:
 class _Ledger:
     """Gives each text that was sent an ID, and keeps its length and outcome in place of it."""
 
-    def __init__(
-        self, judge: Judge, contract: Contract | None, defects: dict[str, Defect], is_url: bool
-    ) -> None:
-        self.judge, self._contract, self._defects, self._is_url = judge, contract, defects, is_url
+    def __init__(self, judge: Judge, subjects: Subjects, own: Workload | None) -> None:
+        self.judge, self._subjects, self._own = judge, subjects, own
         self.cases = self.calls = 0
         self._named: Counter[str] = Counter()
         self._rows: list[tuple[int, str, int, Outcome, str | None, int]] = []
         self._mismatches: list[Mismatch] = []
         self._ids: dict[str, str] = {}
 
-    def records(self, own: Workload | None) -> tuple[Scenario, Trial]:
-        rows = sorted(self._rows, key=lambda row: row[0])
+    def records(self) -> tuple[Scenario, Trial]:
+        own, rows = self._own, sorted(self._rows, key=lambda row: row[0])
         starts, ids, lengths, outcomes, reasons, ends = map(list, zip(*rows, strict=True))
         digest = hashlib.sha256(repr((ids, lengths)).encode()).hexdigest()
         base = Scenario(
@@ -367,22 +347,17 @@ class _Ledger:
         )  # fmt: skip
         base = replace(own.scenario, bulk=[]) if own else base
         classes = dict(zip(base.id, base.class_name, strict=True))
-        scenario = replace(
-            base,
-            id=ids,
-            class_name=[
-                classes.get(i) or length_band(n) for i, n in zip(ids, lengths, strict=True)
-            ],
-            length=lengths,
-            arrival_ns=[start_ns - starts[0] for start_ns in starts],
-        )
+        names = [classes.get(i) or length_band(n) for i, n in zip(ids, lengths, strict=True)]
+        arrival_ns = [start_ns - starts[0] for start_ns in starts]
+        scenario = replace(base, id=ids, class_name=names, length=lengths, arrival_ns=arrival_ns)
         trial = callers_trial(outcomes, reasons, [end_ns - starts[0] for end_ns in ends])
         trial.wall_s = (max(ends) - starts[0]) / NS_PER_S
         swaps = hidden_swaps(own.tokenised, range(len(own.tokenised.rows))) if own else 0
         trial.equality = self.judge.equality(self._mismatches, swaps)
         return scenario, trial
 
-    def add(self, played: PlayedCase) -> None:
+    def add(self, played: PlayedCase) -> list[tuple[Breach, Mismatch]]:
+        """Enter a case, and return each text that went wrong in it."""
         case, given, names = played.case, iter(played.case.ids), dict[int, list[str]]()
         faulty, stem = {each.call for each in played.breaches}, case.topic.replace("_", "-")
         self.cases += 1
@@ -392,60 +367,25 @@ class _Ledger:
                 continue
             self.calls += 1
             names[number] = [next(given, None) or self._name(stem) for _ in call.texts]
+            self._ids |= zip(call.keys, names[number], strict=True)
             for place, (text, name) in enumerate(zip(call.texts, names[number], strict=True)):
-                self._ids[input_key(text, call.function)] = name
-                length, refusal = self._admitted(text)
-                ending = _outcome(played, number, place, refusal, is_fault=number in faulty)
-                self._rows.append((reply.start_ns, name, length, *ending, reply.end_ns))
+                length, refusal = self._subjects.admitted(text)
+                outcome, reason = reply.outcome(place)
+                if outcome is Outcome.FAILED and number not in faulty:  # It is then a refusal.
+                    outcome = Outcome.REJECTED
+                if outcome is Outcome.REJECTED and reply.is_error:
+                    reason = QUEUE_FULL if reply.ending == "busy" else refusal or reason
+                self._rows.append((reply.start_ns, name, length, outcome, reason, reply.end_ns))
+        blamed = []
         for breach in played.breaches:
-            own = names[breach.call] or ["empty-call"]
+            own, owner = names[breach.call] or ["empty-call"], None
+            if breach.problem == MISPLACED:
+                owner = self._ids.get(breach.owner or "", "an earlier call")
             for name in [own[breach.text]] if played.replies[breach.call].rows else own:
-                self._blame(played, breach, name)
+                blamed.append((breach, Mismatch(name, breach.problem, breach.difference, owner)))
+        self._mismatches += [mismatch for _, mismatch in blamed]
+        return blamed
 
     def _name(self, stem: str) -> str:
         self._named[stem] += 1
         return stem if self._named[stem] == 1 else f"{stem}.{self._named[stem]}"
-
-    def _admitted(self, text: str) -> tuple[int, str | None]:
-        if self._contract is not None:
-            return self._contract.tokens(text).length, self._contract.refusal(text)
-        return (len(text.split()) + SPECIAL_TOKENS, None) if is_text(text) else (0, NOT_TEXT)
-
-    def _blame(self, played: PlayedCase, breach: Breach, name: str) -> None:
-        wrong, reply = breach.wrong, played.replies[breach.call]
-        owner = None
-        if wrong.problem == problems.MISPLACED:
-            owner = self._ids.get(wrong.owner or "", "an earlier call")
-        self._mismatches.append(Mismatch(name, wrong.problem, wrong.difference, owner))
-        excusable = reply.ending == "failed" and not (self._is_url or played.refused)
-        first = self._defects.get(wrong.problem) or Defect(
-            problem=wrong.problem,
-            topic=played.case.topic,
-            id=name,
-            count=0,
-            belongs_to=owner,
-            max_abs_diff=wrong.difference,
-            norms=wrong.norms,
-            error=reply.error + reply.place or None,
-            waited_s=reply.seconds if reply.is_lost else None,
-            refusal=reply.error if excusable else None,
-        )
-        self._defects[wrong.problem] = replace(first, count=first.count + 1)
-
-
-def _outcome(
-    played: PlayedCase, call: int, place: int, refusal: str | None, *, is_fault: bool
-) -> tuple[Outcome, str | None]:
-    """An error that is no fault is a refusal."""
-    reply = played.replies[call]
-    if reply.rows:
-        row = reply.rows[place]
-        unusable = Outcome.FAILED if is_fault else Outcome.REJECTED
-        return (unusable, row) if isinstance(row, str) else (Outcome.COMPLETED, None)
-    if reply.ending == "left":
-        return Outcome.CANCELLED, IN_FLIGHT
-    if reply.is_lost:
-        return Outcome.FAILED, reply.loss
-    if reply.ending == "failed" and is_fault:
-        return Outcome.FAILED, reply.error
-    return Outcome.REJECTED, QUEUE_FULL if reply.ending == "busy" else refusal or reply.error

@@ -23,7 +23,7 @@ from harness.measuring.trials.health import MB
 from harness.measuring.trials.workload import Workload, text_of
 from harness.model.manifest import NO_PROMPT, Manifest
 from harness.model.model import Model
-from harness.scheduling.request import NS_PER_S, Outcome
+from harness.scheduling.request import NS_PER_S
 from harness.scheduling.trial import Trial
 from harness.serving.batcher import Replica
 from harness.serving.server.lifecycle import serve
@@ -32,9 +32,9 @@ from harness.system.errors import HarnessError, MachineError
 from harness.system.messages import Tick
 from harness.system.places import KEY_VARIABLE
 from harness.system.processes import Child, serve_parent
-from harness.tools.blackbox.client import play_in_blocks
-from harness.tools.blackbox.protocols import Route, TextResult
-from harness.tools.blackbox.runner import post_of, recording
+from harness.tools.blackbox.protocols import Route
+from harness.tools.blackbox.runner import play_in_blocks, post_of, recording
+from harness.tools.blackbox.target import Reply
 
 _TICK_S = 0.5
 _PATIENCE_MS = 600_000
@@ -90,10 +90,8 @@ class _Unread(Route):
     def body(self, texts: Sequence[str]) -> bytes:
         return cast(_Texts, texts).body
 
-    def answers(self, status: int, body: bytes, inputs: int) -> list[TextResult]:
-        if status == 200:
-            return [TextResult(Outcome.COMPLETED)] * inputs
-        return super().answers(status, body, inputs)
+    def reply(self, status: int, body: bytes, inputs: int) -> Reply:
+        return Reply("answered") if status == 200 else super().reply(status, body, inputs)
 
 
 class Client:

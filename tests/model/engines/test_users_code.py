@@ -30,8 +30,8 @@ def test_a_file_may_import_as_a_script_and_as_a_packages_module():
     )
     spec = "shop/svc.py:encode"
     assert harness.embed(["a"], manifest="none", engine=spec).tolist() == [[1, 2]]
-    with closing(ProcessTarget([spec], "--function", unheard)) as target:
-        (reply,) = target.play([Call(("a",))], 30, unheard)
+    with closing(ProcessTarget([spec], (), "--function", unheard)) as target:
+        (reply,) = target.play([Call(("a",))])
     assert reply.vector.tolist() == [1, 2]
 
 

@@ -298,6 +298,22 @@ def test_a_caches_key_must_hold_the_function_and_the_whole_text(only, tmp_path, 
         assert run_script(script) == (0, "The fault did not show.\n")
 
 
+@pytest.mark.parametrize("has_a_cache", [False, True])
+def test_against_a_reference_a_text_that_is_read_otherwise_is_no_caches_fault(only, has_a_cache):
+    only("similar_texts", cases=14)
+    store = {}
+
+    def embed(texts):
+        keys = [text.replace("\u0301", "").replace("é", "e") for text in texts]
+        if not has_a_cache:
+            return alone(keys)
+        return [store.setdefault(k, row).copy() for k, row in zip(keys, alone(texts), strict=True)]
+
+    result = harness.verify(function=embed, reference=alone)
+    assert problems(result) == ["misplaced" if has_a_cache else "different"]
+    assert ("A cache is the likely cause" in result.verdict.sentence) == has_a_cache
+
+
 def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_path):
     only("unusual_texts", cases=100)
     case = harness.verify(function=zoo.poisoned, out="r").to_dict()["reproducer"]

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 import harness
 from harness.model.model import load_manifest
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Outcome
-from harness.tools.blackbox import client
-from harness.tools.blackbox.client import Post, play_in_blocks
-from harness.tools.blackbox.protocols import Route
+from harness.tools.blackbox import runner
+from harness.tools.blackbox.protocols import Route, parse_api
+from harness.tools.blackbox.runner import Post, play_in_blocks
 from tests.tools.blackbox.remote.mock_server import MiniLM, Mock, command, serving  # noqa: F401
 
 
@@ -126,7 +126,7 @@ def test_no_call_waits_for_a_connection():
     with serving(Mock(respond=wait_for_all)) as mock:
         calls = [Post([f"text {n}"], 0, 20 * NS_PER_S) for n in range(size)]
         play_in_blocks(
-            [(Route(mock.url), calls, lambda _, a, __: outcomes.append(a[0].outcome))], list
+            [(Route(mock.url), calls, lambda _, reply: outcomes.append(reply.outcome()[0]))], list
         )
     assert outcomes == [Outcome.COMPLETED] * size
 
@@ -134,8 +134,8 @@ def test_no_call_waits_for_a_connection():
 def test_a_stalled_sender_shows_in_latency_and_lateness():
     ends = []
 
-    def stall(_number, _answers, end_ns):
-        ends.append(end_ns)
+    def stall(_number, reply):
+        ends.append(reply.end_ns)
         time.sleep(0.4 if len(ends) == 1 else 0)
 
     with serving(Mock()) as mock:
@@ -303,20 +303,26 @@ _ENTRIES = st.lists(st.fixed_dictionaries({"index": st.integers(0, 2), "embeddin
 )
 def test_any_reply_gives_each_input_a_vector_or_a_reason(reply, protocol):
     route = Route("http://host", protocol=protocol)
-    answers = route.answers(200, json.dumps(reply).encode(), 3)
-    assert len(answers) == 3
-    assert all((answer.vector is None) != (answer.reason is None) for answer in answers)
+    rows = route.reply(200, json.dumps(reply).encode(), 3).rows
+    assert len(rows) == 3
+    assert all(row if isinstance(row, str) else row.dtype == np.float32 for row in rows)
 
 
 @given(st.permutations(range(6)))
 def test_results_are_put_in_order_by_index(order):
     data = [{"index": index, "embedding": [index]} for index in order]
-    answers = Route("http://host/embeddings").answers(200, json.dumps({"data": data}).encode(), 6)
-    assert [np.frombuffer(answer.vector, np.float32)[0] for answer in answers] == list(range(6))
+    reply = Route("http://host/embeddings").reply(200, json.dumps({"data": data}).encode(), 6)
+    assert [row[0] for row in reply.rows] == list(range(6))
+
+
+def test_only_a_whole_value_of_a_request_stands_for_the_texts():
+    request = {"$texts": 'say "$texts', "all": ["$texts", "$texts"], "one": "$text?"}
+    route = Route("http://host", protocol="own", own=parse_api(json.dumps(request), None))
+    assert json.loads(route.body(["$text", "\\1"])) == request | {"all": [["$text", "\\1"]] * 2}
 
 
 def test_servers_alternate_in_blocks_and_no_backlog_is_cut_short(monkeypatch):
-    monkeypatch.setattr(client, "_BLOCK_NS", 1)
+    monkeypatch.setattr(runner, "_BLOCK_NS", 1)
     order, second_came = [], asyncio.Event()
 
     async def hold_the_first_for_the_second(_mock, _request, texts):
@@ -328,11 +334,11 @@ def test_servers_alternate_in_blocks_and_no_backlog_is_cut_short(monkeypatch):
 
     def replay(name):
         calls = [Post([f"{name}{n}"], n * NS_PER_S // 2, 20 * NS_PER_S) for n in range(3)]
-        return Route(mock.url), calls, lambda _, __, end_ns: ends.append(end_ns)
+        return Route(mock.url), calls, lambda _, reply: ends.append(reply.end_ns)
 
     ends = []
     with serving(Mock(respond=hold_the_first_for_the_second)) as mock:
-        client.play_in_blocks([replay("a"), replay("b")], list)
+        play_in_blocks([replay("a"), replay("b")], list)
     assert order == ["a0", "a1", "b0", "a2", "b1", "b2"]
     assert len(ends) == 6
 
@@ -374,8 +380,8 @@ def test_a_traces_calls_go_out_whole(run):
 )
 def test_a_refusal_under_a_failures_status_is_a_refusal(protocol, status, words, outcome, reason):
     body = json.dumps({"error": {"message": words}}).encode()
-    (answer,) = Route("http://host", protocol=protocol).answers(status, body, 1)
-    assert (answer.outcome, answer.reason) == (outcome, reason)
+    reply = Route("http://host", protocol=protocol).reply(status, body, 1)
+    assert reply.outcome() == (outcome, reason)
 
 
 @pytest.mark.parametrize(
