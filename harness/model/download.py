@@ -6,16 +6,17 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any
+
+from msgspec.structs import replace
 
 from harness.model.manifest import Manifest, PinnedFile
 from harness.system.errors import MachineError
 from harness.system.outputs import atomic_writer, check_input
 from harness.system.places import cache_folder
 
-_T = TypeVar("_T")
 _BUSY = (429, 500, 502, 503, 504)
 _PAUSES_S = (1, 2, 4, 8, 16)
 _LONGEST_PAUSE_S = 60
@@ -33,15 +34,11 @@ class ModelFiles:
 
 def fetch(manifest: Manifest) -> ModelFiles:
     return ModelFiles(
-        tokenizer=fetch_tokenizer(manifest),
-        config=_fetch_file(manifest.config) if manifest.config else None,
-        dense=tuple(map(_fetch_file, manifest.dense)),
+        tokenizer=fetch_file(manifest.tokenizer),
+        config=fetch_file(manifest.config) if manifest.config else None,
+        dense=tuple(map(fetch_file, manifest.dense)),
         model=_fetch_model(manifest.model, is_onnx=manifest.config is None),
     )
-
-
-def fetch_tokenizer(manifest: Manifest) -> Path:
-    return _fetch_file(manifest.tokenizer)
 
 
 def sha256_of(path: Path) -> str:
@@ -62,43 +59,47 @@ def _sha256_of(path: Path, _state: tuple[int, ...]) -> str:
 
 def hub_file(repository: str, revision: str, file: str) -> Path:
     """Return a repository's file at a commit. Only a missing one costs the network."""
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import constants, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(repository, file, revision=revision)
-    return Path(cached) if isinstance(cached, str) else _download(repository, revision, file)
+    def download(hub: Any) -> Any:
+        # Asked first because it fails at once, where a download keeps retrying a dead network.
+        url = hub.hf_hub_url(repository, file, revision=revision)
+        size = hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).size or 0
+        if size >= 1e5:
+            print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
+        return hub.hf_hub_download(repository, file, revision=revision)
+
+    if isinstance(cached := try_to_load_from_cache(repository, file, revision=revision), str):
+        return Path(cached)
+    lack = f"{file} of {repository}, which is not in the cache ({constants.HF_HUB_CACHE})"
+    remedy = " Or copy the cache from another machine."
+    return Path(ask_hub(download, f"cannot download {lack}", remedy))
 
 
-def hub_folder(repository: str, revision: str, wanted: list[str], unwanted: list[str]) -> Path:
-    """Return a repository's folder at a commit, with all the files that match the patterns."""
-    from huggingface_hub import snapshot_download
+def ask_hub(request: Callable[[Any], Any], failure: str, remedy: str = "") -> Any:
+    """Call `request` with the hub's client, and again while the hub says that it is busy.
 
-    get = partial(snapshot_download, repository, revision=revision)
-    try:
-        return Path(retrying(lambda: get(allow_patterns=wanted, ignore_patterns=unwanted)))
-    except Exception as error:  # The client's network errors share no narrower base class.
-        raise MachineError(f"cannot download {repository}: {hub_failure(error)}") from error
+    Any other error, such as a dead network, is raised at once, in words that start with `failure`.
+    """
+    import huggingface_hub
 
-
-def retrying(request: Callable[[], _T]) -> _T:
-    """Ask again while the hub says that it is busy. A dead network still fails at once."""
-    for pause_s in _PAUSES_S:
+    pauses_s = list(_PAUSES_S)
+    while True:
         try:
-            return request()
+            return request(huggingface_hub)
         except Exception as error:  # The client's network errors share no narrower base class.
-            response = getattr(error, "response", None)
-            if response is None or response.status_code not in _BUSY:
-                raise
-            asked = response.headers.get("Retry-After", "")
-            wait_s = min(int(asked), _LONGEST_PAUSE_S) if asked.isdecimal() else pause_s
-            said = f"The hub answered {response.status_code}. Trying again in {wait_s} s."
-            print(said, file=sys.stderr)
-            time.sleep(wait_s)
-    return request()
+            response: Any = getattr(error, "response", None)
+            status = getattr(response, "status_code", None)
+            if status not in _BUSY or not pauses_s:
+                raise MachineError(f"{failure}: {_cause(error, status)}{remedy}") from error
+        asked, pause_s = response.headers.get("Retry-After", ""), pauses_s.pop(0)
+        wait_s = min(int(asked), _LONGEST_PAUSE_S) if asked.isdecimal() else pause_s
+        print(f"The hub answered {status}. Trying again in {wait_s} s.", file=sys.stderr)
+        time.sleep(wait_s)
 
 
-def hub_failure(error: Exception) -> str:
+def _cause(error: Exception, status: int | None) -> str:
     """Word the cause and the remedy for whatever the hub's client raised."""
-    status = getattr(getattr(error, "response", None), "status_code", None)
     if status in (401, 403, 404):
         return (
             f"the hub answered {status}. Check the repository, revision and file; "
@@ -112,16 +113,12 @@ def hub_failure(error: Exception) -> str:
     return f"{cause}. Check the network and the free disk space."
 
 
-def _fetch_file(pinned: PinnedFile) -> Path:
-    return _checked(pinned, pinned.file, pinned.sha256)
-
-
 def _fetch_model(pinned: PinnedFile, is_onnx: bool) -> Path:
-    graph = _fetch_file(pinned)
+    graph = fetch_file(pinned)
     parts = {graph.name: (graph, pinned.sha256)}
     for data in pinned.external_data:
         file = str(PurePosixPath(pinned.file).parent / data.file)
-        parts[data.file] = (_checked(pinned, file, data.sha256), data.sha256)
+        parts[data.file] = fetch_file(replace(pinned, file=file, sha256=data.sha256)), data.sha256
     is_linked = any(path.is_symlink() for path, _ in parts.values())
     if not (is_onnx and pinned.external_data and is_linked):
         return graph
@@ -137,7 +134,8 @@ def _fetch_model(pinned: PinnedFile, is_onnx: bool) -> Path:
     return folder / graph.name
 
 
-def _checked(pinned: PinnedFile, file: str, sha256: str) -> Path:
+def fetch_file(pinned: PinnedFile) -> Path:
+    file, sha256 = pinned.file, pinned.sha256
     if pinned.repository and pinned.revision:
         path = hub_file(pinned.repository, pinned.revision, file)
         remedy = f"If the manifest is right, delete {path.resolve()} to download it again."
@@ -155,22 +153,3 @@ def _checked(pinned: PinnedFile, file: str, sha256: str) -> Path:
             f"and the manifest's sha256 is {sha256}. {remedy}"
         )
     return path
-
-
-def _download(repository: str, revision: str, file: str) -> Path:
-    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
-
-    try:
-        # Asked first because it fails at once, where a download keeps retrying a dead network.
-        url = hf_hub_url(repository, file, revision=revision)
-        timeout = constants.HF_HUB_ETAG_TIMEOUT
-        size = retrying(lambda: get_hf_file_metadata(url, timeout=timeout)).size or 0
-        if size >= 1e5:
-            print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
-        return Path(retrying(lambda: hf_hub_download(repository, file, revision=revision)))
-    except Exception as error:  # The client's network errors share no narrower base class.
-        raise MachineError(
-            f"cannot download {file} of {repository}, which is not in the cache "
-            f"({constants.HF_HUB_CACHE}): {hub_failure(error)} "
-            "Or copy the cache from another machine."
-        ) from error

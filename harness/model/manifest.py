@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
+from os.path import basename
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, force_setattr, replace
 
 from harness.system.errors import InputError, suggest
 from harness.system.typed_files import read_toml
@@ -23,34 +25,14 @@ _File = TypeVar("_File", bound="PinnedFile")
 _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
-# The keys that decide a vector.
-_CONTRACT = (
-    "prefix",
-    "max_length",
-    "overlong",
-    "truncation_side",
-    "pad_id",
-    "position_offset",
-    "dtype",
-    "output",
-    "pooling",
-    "normalize",
-    "graph",
-    "quantize",
-)
-# Keys added later count only where they are not at these defaults, so that digests and stored
+# Every other key decides a vector, and is in the digest.
+_RUNNING = ("format", "name", "tolerance", "threads", "inter_op_threads", "spinning", "warmups")
+# Keys added later count only where they are not at their defaults, so that digests and stored
 # results stay comparable.
-_ADDED: dict[str, Any] = {
-    "prompts": {},
-    "include_prompt": True,
-    "truncate_prompt": False,
-    "lowercase": False,
-    "split_whitespace": False,
-    "truncate_dim": None,
-    "config": None,
-    "dense": (),
-    "added_tokens": (),
-}
+_ADDED = (
+    *("prompts", "include_prompt", "truncate_prompt", "lowercase", "split_whitespace"),
+    *("truncate_dim", "config", "dense", "added_tokens"),
+)
 NO_PROMPT = "none"
 # What models and clients call the two kinds of text in a search.
 _QUERY = ("query", "search_query")
@@ -70,6 +52,7 @@ class _Digested(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise ValueError("file holds a null character. Give a file's name")
         if not re.fullmatch("[0-9a-fA-F]{64}", self.sha256):
             raise ValueError("sha256 must be 64 hexadecimal digits, as sha256sum prints them")
+        force_setattr(self, "sha256", self.sha256.lower())  # PowerShell prints it in upper case.
 
 
 class ExternalData(_Digested, frozen=True, kw_only=True):
@@ -101,6 +84,7 @@ class PinnedFile(_Digested, frozen=True, kw_only=True, omit_defaults=True):
                 "`batch-budget manifest init` looks it up"
             )
         _check_stays_inside(self.file, "the repository")
+        force_setattr(self, "revision", str(self.revision).lower())
 
 
 class PinnedDense(PinnedFile, frozen=True, kw_only=True, omit_defaults=True):
@@ -180,17 +164,15 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def digest(self) -> str:
         """A SHA-256 that is equal for manifests with equal vectors, wherever their files lie."""
-        added = {key: getattr(self, key) for key in _ADDED} | {
-            "config": self.config and self.config.sha256,
-            "dense": tuple((each.sha256, each.activation, each.residual) for each in self.dense),
-            "added_tokens": tuple(map(astuple, self.added_tokens)),
-        }
-        contract = {key: getattr(self, key) for key in _CONTRACT} | {
+        values = asdict(self) | {
             "model": self.model.sha256,
             "external_data": sorted(data.sha256 for data in self.model.external_data),
             "tokenizer": self.tokenizer.sha256,
-            **{key: value for key, value in added.items() if value != _ADDED[key]},
+            "config": self.config and self.config.sha256,
+            "dense": [(each.sha256, each.activation, each.residual) for each in self.dense],
+            "added_tokens": list(map(astuple, self.added_tokens)),
         }
+        contract = {key: values[key] for key in values.keys() - {*_RUNNING, *self._unset(_ADDED)}}
         return hashlib.sha256(json.dumps(contract, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -237,19 +219,22 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         known = [name for name in names if name in self.prompts]
         return max(known, key=lambda name: bool(self.prompts[name]), default=None)
 
-    def as_dict(self) -> dict[str, Any]:
-        """List every setting, for a result. Results get shared, so files lose their folders."""
+    def as_dict(self, local: Callable[[str], str] = basename) -> dict[str, Any]:
+        """List every setting. `local` renames local files: results get shared, so no folders."""
         plain: dict[str, Any] = json.loads(msgspec.json.encode(self))
         for pinned in (plain["model"], plain["tokenizer"], plain["config"], *plain["dense"]):
             if pinned and "repository" not in pinned:
-                pinned["file"] = Path(pinned["file"]).name
-        unused = {key for key, default in _ADDED.items() if getattr(self, key) == default}
+                pinned["file"] = local(pinned["file"])
+        unused = self._unset(_ADDED)
         return {key: value for key, value in plain.items() if key not in unused}
 
+    def _unset(self, keys: tuple[str, ...]) -> set[str]:
+        """Those of the keys that are at their defaults."""
+        return {key for key in keys if getattr(self, key) == getattr(NO_MODEL, key)}
+
     def _check_safetensors(self) -> None:
-        usual = {"position_offset": 0, "dtype": "float32", "output": "last_hidden_state"}
-        for key, value in usual.items():
-            if getattr(self, key) != value:
+        for key in ("position_offset", "dtype", "output"):
+            if getattr(self, key) != getattr(NO_MODEL, key):
                 raise ValueError(f"{key} is for an ONNX file, and [config] pins none. Remove it")
         if self.pooling == "none":
             raise ValueError('pooling = "none" is for an ONNX file that pools. Name the pooling')
@@ -265,38 +250,29 @@ NO_MODEL = Manifest(
     model=_NO_FILE,
     tokenizer=_NO_FILE,
 )
-"""`--manifest none`: a word counts as a token."""
+"""`--manifest none`: a word counts as a token. Each optional key is at its default."""
 
 
 def read_manifest(path: Path) -> Manifest:
     """Read a manifest, and make its local files' paths absolute."""
     manifest = read_toml(path, Manifest)
-    folder = path.resolve().parent
+
+    def located(pinned: _File) -> _File:
+        file = pinned.file if pinned.repository else str(path.resolve().parent / pinned.file)
+        return replace(pinned, file=file)
+
     return replace(
         manifest,
         name=manifest.name or path.stem,
-        model=_normalised(manifest.model, folder),
-        config=manifest.config and _normalised(manifest.config, folder),
-        dense=tuple(_normalised(module, folder) for module in manifest.dense),
-        tokenizer=_normalised(manifest.tokenizer, folder),
+        model=located(manifest.model),
+        config=manifest.config and located(manifest.config),
+        dense=tuple(map(located, manifest.dense)),
+        tokenizer=located(manifest.tokenizer),
     )
 
 
 def is_repository_name(name: str) -> bool:
     return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None
-
-
-def _normalised(pinned: _File, folder: Path) -> _File:
-    """Make a file's path absolute and its digests lower case. PowerShell prints them in upper."""
-    return replace(
-        pinned,
-        file=pinned.file if pinned.repository else str(folder / pinned.file),
-        revision=pinned.revision and pinned.revision.lower(),
-        sha256=pinned.sha256.lower(),
-        external_data=tuple(
-            replace(data, sha256=data.sha256.lower()) for data in pinned.external_data
-        ),
-    )
 
 
 def _check_stays_inside(file: str, place: str) -> None:

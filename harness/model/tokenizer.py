@@ -18,7 +18,7 @@ import tokenizers
 from msgspec.structs import asdict
 from numpy.typing import NDArray
 
-from harness.model.download import fetch_tokenizer
+from harness.model.download import fetch_file
 from harness.model.manifest import Manifest
 from harness.scheduling.request import NOT_TEXT, OVERLONG
 from harness.system.bulk import in_groups
@@ -84,7 +84,9 @@ class Tokenizer:
                 f"manifest {manifest.name}: the prefix or a prompt is not text. Give it in UTF-8."
             )
         self._inner = (
-            _word_counter() if manifest.counts_words else read_tokenizer(fetch_tokenizer(manifest))
+            _word_counter()
+            if manifest.counts_words
+            else read_tokenizer(fetch_file(manifest.tokenizer))
         )
         # A tokenizer.json may carry its own limit and padding: MiniLM's cuts at 128, silently.
         self._inner.no_truncation()

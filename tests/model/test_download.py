@@ -8,7 +8,7 @@ import onnx
 import pytest
 from msgspec.structs import replace
 
-from harness.model.download import fetch, fetch_tokenizer, sha256_of
+from harness.model.download import fetch, fetch_file, sha256_of
 from harness.model.model import load_manifest
 from harness.scheduling.batch import Layout
 from harness.system.errors import MachineError
@@ -109,7 +109,7 @@ def test_a_file_that_changed_or_went_since_the_last_use_is_noticed(local, tmp_pa
 
 def test_the_tokenizer_comes_without_the_graph(local, tmp_path):
     (tmp_path / "tiny" / "model.onnx").unlink()
-    assert fetch_tokenizer(local).name == "tokenizer.json"
+    assert fetch_file(local.tokenizer).name == "tokenizer.json"
 
 
 def test_external_data_loads_from_the_hubs_links(cached):

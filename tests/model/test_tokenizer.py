@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from tokenizers import implementations
 
-from harness.model.download import fetch_tokenizer, sha256_of
+from harness.model.download import fetch_file, sha256_of
 from harness.model.manifest import PinnedFile
 from harness.model.model import load_manifest
 from harness.model.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ def with_tokenizer(path, **changes):
 
 
 def test_the_limit_and_padding_inside_tokenizer_json_are_ignored(tokenizer):
-    as_shipped = tokenizers.Tokenizer.from_file(str(fetch_tokenizer(MINILM)))
+    as_shipped = tokenizers.Tokenizer.from_file(str(fetch_file(MINILM.tokenizer)))
     assert len(as_shipped.encode(SENTENCE * 32)) == 128
     encoded = tokenizer.encode([SENTENCE * n for n in (1, 32, 2, 16)])
     assert [len(tokens.ids) for tokens in encoded] == [7, 162, 12, 82]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness.model.download import hub_folder
+from harness.model.download import ask_hub
 from harness.model.engines.engine import Engine
 from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
@@ -144,7 +144,10 @@ class SentenceTransformers(Engine[tuple[str, str]]):
         pinned = self.model.manifest.model
         place, revision = _EXPORTED_FROM.get(pinned.sha256, (pinned.repository, pinned.revision))
         if place and revision:
-            folder = hub_folder(place, revision, _FILES, _EXPORTS)
+            files = {"revision": revision, "allow_patterns": _FILES, "ignore_patterns": _EXPORTS}
+            folder = ask_hub(
+                lambda hub: hub.snapshot_download(place, **files), f"cannot download {place}"
+            )
         else:
             folder = (self.model.files.config or self.model.files.tokenizer).parent
             place = str(folder)

@@ -4,10 +4,9 @@ The weights are safetensors if we can build their graphs, or else an ONNX file.
 """
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import msgspec
 
@@ -15,11 +14,11 @@ from harness.model.architectures.network import UnknownArchitecture
 from harness.model.architectures.registry import parse_config
 from harness.model.download import sha256_of
 from harness.model.manifest import FORMAT, Manifest, is_repository_name
-from harness.model.onnx_file import GraphFacts, read_graph
+from harness.model.onnx_file import read_graph
 from harness.model.tensors import INDEX_SUFFIX, shards_of
 from harness.system.errors import InputError, MachineError, suggest
-from harness.tools.pin.settings import ModelSettings, Setting, named_origin, refuse_other_tasks
-from harness.tools.pin.source import DenseStep, ModelSource, Pipeline, Unsupported, open_source
+from harness.tools.pin.settings import ModelSettings, Setting
+from harness.tools.pin.source import MODEL_FILE, Document, ModelSource, Unsupported, open_source
 
 # The exporter needs older libraries than ours, hence an environment of its own.
 EXPORT_SETUP = (
@@ -29,20 +28,7 @@ EXPORT_SETUP = (
 )
 _USUAL_FILES = ("onnx/model.onnx", "model.onnx")
 _SAFETENSORS = ("model.safetensors", f"model.safetensors{INDEX_SUFFIX}")
-_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
-_POOLED_OUTPUT = "sentence_embedding"
-
-
-@dataclass(frozen=True)
-class ChosenWeights:
-    file: str
-    parts: tuple[str, ...]
-    """Shards or external data, from the file's folder."""
-    config: str | None = None
-    """For safetensors."""
-    graph: GraphFacts | None = None
-    """For an ONNX file."""
-    notes: tuple[str, ...] = ()
+_SCORING_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
 
 
 @dataclass(frozen=True)
@@ -50,68 +36,47 @@ class Inferred:
     manifest: Manifest
     settings: dict[str, Setting]
     notes: list[str]
-    assumptions: list[str]
-    """Those that belong to no key of the manifest. Each completes "Assumed that"."""
-
-
-def name_of(source: ModelSource) -> str:
-    return Path(source.name).name if source.revision else Path(source.name).resolve().name
+    doubts: list[str]
+    """Those of the notes that are assumptions, and belong to no key of the manifest."""
 
 
 def infer(
-    source: ModelSource,
+    own: ModelSource,
     onnx_file: str | None = None,
     settings_from: str | None = None,
     given: Mapping[str, object] = {},
     any_architecture: bool = False,
 ) -> Inferred:
     """Infer a manifest from a model's files. `given` holds flags, by manifest key."""
-    flags = {key: Setting(value, "given") for key, value in given.items() if value is not None}
-    own = Pipeline(source)
-    refuse_other_tasks(own)
-    needs_onnx = "output" in flags or given.get("pooling") == "none"
-    weights = choose_weights(own, onnx_file, needs_onnx, any_architecture)
-    stated, notes = _stated(own, settings_from, is_export=weights.graph is not None)
-    refuse_other_tasks(stated)
+    given = {key: value for key, value in given.items() if value is not None}
+    _refuse_other_tasks(own)
+    needs_onnx = onnx_file is not None or "output" in given or given.get("pooling") == "none"
+    file, why_onnx = _choose_weights(own, onnx_file, needs_onnx, any_architecture)
+    graph = read_graph(own.path(file)) if file in own.graphs else None
+    stated, notes = _stated(own, settings_from, is_export=graph is not None)
+    _refuse_other_tasks(stated)
+    tokenizer = _choose_tokenizer(own, file)
     try:
-        found = ModelSettings(own, stated, tokenizer := choose_tokenizer(own, weights))
-        pooling, dense = _pooling(found, stated, weights.graph, flags.get("pooling"))
+        found = ModelSettings(own, stated, Document(own, tokenizer), graph, given)
     except Unsupported:
-        if weights.graph or not source.graphs:
+        if graph or not own.graphs:
             raise
-        return infer(source, choose_graph(source, None), settings_from, given)
-    graph_pools = pooling.value == "none"
-    settings = _settings(found, flags, pooling, weights.graph)
-    if found.wraps_in_chat and not (graph_pools or "pooling" in flags):
-        raise InputError(
-            f"{source.name} has a chat template and no modules.json, so sentence-transformers "
-            "wraps each text in a chat, and batch-budget does not. Call the library in a "
-            "function, with --engine FILE.py:NAME; or, for the bare texts, give `manifest init` "
-            "--pooling."
-        )
-    limit, length = found.position_limit(), settings["max_length"]
-    if limit and length.value > limit and not found.is_rotary:
-        raise InputError(
-            f"the maximum length is {length.value} ({length.origin}), and {source.name} has "
-            f"positions for {limit} tokens. Give `manifest init` --max-length {limit} or less."
-        )
+        return infer(own, _choose_graph(own, None), settings_from, given)
+    settings, doubts = found.by_key(), [f"Assumed that {each}." for each in found.assumptions()]
+    parts = _pin_parts(own, file, graph.external_data if graph else shards_of(own.path(file)))
     document = {key: setting.value for key, setting in settings.items()} | {
         "format": FORMAT,
-        "name": name_of(source),
-        "model": _pin_file(source, weights.file, weights.parts),
-        "config": _pin_file(source, weights.config) if weights.config else None,
-        "dense": [
-            _pin_file(stated.source, step.file)
-            | {"activation": step.activation, "residual": step.residual}
-            for step in dense
-        ],
-        "tokenizer": _pin_file(source, tokenizer),
+        "name": own.short_name,
+        "model": own.pinned(file) | {"external_data": list(parts)},
+        "config": None if graph else own.pinned(own.config.file),
+        "dense": found.dense,
+        "tokenizer": own.pinned(tokenizer),
     }
     try:
         manifest = msgspec.convert(document, Manifest)
     except msgspec.ValidationError as error:
         raise InputError(
-            f"cannot pin {source.name}: {error}. Give that setting by its flag, or correct the "
+            f"cannot pin {own.name}: {error}. Give that setting by its flag, or correct the "
             "model's file."
         ) from error
     if manifest.truncate_dim and manifest.normalize:
@@ -119,22 +84,39 @@ def infer(
             f"Vectors are cut to {manifest.truncate_dim} dimensions after they are normalised, as "
             "in sentence-transformers, so their length is below 1."
         )
-    notes += weights.notes
-    return Inferred(manifest, settings, notes, list(found.assumptions(graph_pools)))
+    return Inferred(manifest, settings, notes + why_onnx + doubts, doubts)
 
 
-def _stated(own: Pipeline, chosen: str | None, is_export: bool) -> tuple[Pipeline, list[str]]:
+def _refuse_other_tasks(source: ModelSource) -> None:
+    """Refuse a reranker or a classifier, whose states were never trained to be compared."""
+    classes = source.config.get("architectures", kind=list[str], default=[])
+    heads = [name for name in classes if name.endswith(_SCORING_HEADS)]
+    if (kind := source.model.get("model_type")) not in (None, "SentenceTransformer"):
+        sign = f"{MODEL_FILE} calls it a {kind}"
+    elif heads and not source.has("Pooling"):
+        sign = f"config.json calls it a {heads[0]}"
+    elif source.task == "text-ranking" and not source.has("Pooling"):
+        sign = f"its card's pipeline_tag is {source.task}"
+    else:
+        return
+    raise InputError(
+        f"{source.name} is not an embedding model: {sign}. A reranker or a classifier gives "
+        "scores, and not one dense vector for each text, so vectors pooled from it would not "
+        "be fit to compare. Choose an embedding model, such as intfloat/e5-small-v2."
+    )
+
+
+def _stated(own: ModelSource, chosen: str | None, is_export: bool) -> tuple[ModelSource, list[str]]:
     """Find sentence-transformers' files. An export drops them, so its origin may have them."""
     if chosen is not None:
-        note = f"Pooling, length and prefix were looked up in {chosen}."
-        return Pipeline(open_source(chosen)), [note]
-    origin = named_origin(own) if is_export and not own.has("Pooling") else None
-    if origin is None or origin == own.source.name or not is_repository_name(origin):
+        return open_source(chosen), [f"Pooling, length and prefix were looked up in {chosen}."]
+    origin = own.base_model or own.config.get("_name_or_path", kind=str, default="")
+    if not is_export or own.has("Pooling") or origin == own.name or not is_repository_name(origin):
         return own, []
-    if own.source.revision is None:  # A folder is pinned without the network, unless asked.
+    if own.revision is None:  # A folder is pinned without the network, unless asked.
         return own, [f"If this is an export of {origin}, add --settings-from {origin}."]
     try:
-        found = Pipeline(open_source(origin))
+        found = open_source(origin)
     except MachineError:
         return own, [f"The model names {origin} as its origin, which could not be looked up."]
     if not found.has("Pooling"):
@@ -142,115 +124,65 @@ def _stated(own: Pipeline, chosen: str | None, is_export: bool) -> tuple[Pipelin
     return found, [f"The model states no pooling, so settings come from its origin, {origin}."]
 
 
-def _pooling(
-    found: ModelSettings, stated: Pipeline, graph: GraphFacts | None, given: Setting | None
-) -> tuple[Setting, list[DenseStep]]:
-    """Choose the pooling. A graph's own is taken if we cannot match it, or no other is stated."""
-    if given and given.value == "none":
-        return given, []
-    in_graph = Setting("none", "the graph pools")
-    graph_pools = graph is not None and _POOLED_OUTPUT in graph.ranks and not given
-    if graph_pools and (stated.has("Dense") or not stated.has("Pooling")):
-        return in_graph, []
-    try:
-        return given or found.pooling(), stated.dense_steps()
-    except Unsupported:
-        if not graph_pools:
-            raise
-        return in_graph, []
-
-
-def _settings(
-    found: ModelSettings, flags: Mapping[str, Setting], pooling: Setting, graph: GraphFacts | None
-) -> dict[str, Setting]:
-    prompts, graph_pools = found.prompts(), pooling.value == "none"
-    if "prompts" in flags:
-        prompts = Setting(prompts.value | flags["prompts"].value, "given")
-    settings = {
-        "prefix": flags.get("prefix") or found.prefix(),
-        **({"prompts": prompts} if prompts.value else {}),
-        "max_length": flags.get("max_length") or found.max_length(),
-        "overlong": flags.get("overlong") or Setting("reject", "the default"),
-        "truncation_side": found.truncation_side(),
-        "pad_id": found.pad_id(),
-        "pooling": pooling,
-        "normalize": flags.get("normalize") or found.normalize(),
-        **found.unusual(graph_pools),
-    }
-    if "quantize" in flags:
-        settings["graph"] = Setting("packed", "needed by quantize")
-        settings["quantize"] = flags["quantize"]
-    if graph:
-        settings["output"] = flags.get("output") or _choose_output(graph, graph_pools)
-        settings["dtype"] = Setting(graph.dtype, "the graph")
-        settings["position_offset"] = found.position_offset()
-    return settings
-
-
-def _choose_output(graph: GraphFacts, pooled: bool) -> Setting:
-    usual, rank = ((_POOLED_OUTPUT,), 2) if pooled else (_TOKEN_OUTPUTS, 3)
-    if named := [name for name in usual if name in graph.ranks]:
-        return Setting(named[0], "the graph")
-    fitting = [name for name, found in graph.ranks.items() if found in (rank, 0)]
-    if len(fitting) == 1:
-        return Setting(fitting[0], "the only output of the right shape; give --onnx-output", True)
-    raise InputError(
-        f"cannot tell which output holds a vector for each {'text' if pooled else 'token'}. Give "
-        f"--onnx-output, and --pooling none if the graph pools. {suggest(usual[0], graph.ranks)}"
-    )
-
-
-def _pin_file(
-    source: ModelSource, file: str, external_data: tuple[str, ...] = ()
-) -> dict[str, Any]:
-    parts = []
-    for location in external_data:
-        part = str(PurePosixPath(file).parent / location)
-        if part not in source.files:
+def _pin_parts(source: ModelSource, file: str, parts: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Pin the shards or the external data of a file of weights."""
+    for location in parts:
+        if (part := str(PurePosixPath(file).parent / location)) not in source.files:
             raise InputError(
                 f"{file} keeps its weights in {location}, which {source.name} lacks. "
                 "Put that file beside it."
             )
-        parts.append({"file": location, "sha256": sha256_of(source.path(part))})
-    path = source.path(file)
-    place = {"repository": source.name, "revision": source.revision, "file": file}
-    if source.revision is None:
-        place = {"file": str(path.parent.resolve() / path.name)}
-    return place | {"sha256": sha256_of(path), "external_data": parts}
+        yield {"file": location, "sha256": sha256_of(source.path(part))}
 
 
-def choose_weights(
-    own: Pipeline, onnx_file: str | None, needs_onnx: bool, any_architecture: bool = False
-) -> ChosenWeights:
-    source = own.source
-    cause = ""
-    if onnx_file is None and not needs_onnx:
-        try:
-            return _safetensors(own, any_architecture)
-        except UnknownArchitecture as error:
-            cause = str(error)
+def _choose_weights(
+    source: ModelSource, onnx_file: str | None, needs_onnx: bool, any_architecture: bool
+) -> tuple[str, list[str]]:
+    """Name the file of weights. A note says why, if it is an ONNX file that was not asked for."""
+    found = [file for file in map(source.transformer_file, _SAFETENSORS) if file in source.files]
+    cause = "" if needs_onnx else _why_not_built(source, bool(found), any_architecture)
+    if not (needs_onnx or cause):
+        return found[0], []
     has_weights = any(file.endswith((".safetensors", ".bin")) for file in source.files)
-    if not source.graphs:
-        if not has_weights:
-            raise InputError(
-                f"{source.name} holds no safetensors, no .onnx file and no PyTorch weights. "
-                "Give a model's folder."
-            )
-        lack = f"none can be built for it: {cause}" if cause else "the flags ask for one"
-        library = bool(cause) and any(own.transformer_file(f) in source.files for f in _SAFETENSORS)
-        other = "It may run with --engine sentence-transformers, or as an ONNX file. "
+    if source.graphs:
+        file = _choose_graph(source, onnx_file)
+        note = f"{file} is pinned, since no graph can be built from the model's weights: {cause}."
+        return file, [note] if cause and has_weights else []
+    if not has_weights:
         raise InputError(
-            f"{source.name} has no ONNX file, and {lack}. {other if library else ''}"
-            f"Export it, then pin it:{export_recipe(source)}"
+            f"{source.name} holds no safetensors, no .onnx file and no PyTorch weights. "
+            "Give a model's folder."
         )
-    file = choose_graph(source, onnx_file)
-    graph = read_graph(source.path(file))
-    note = f"{file} is pinned, since no graph can be built from the model's weights: {cause}."
-    notes = (note,) if cause and has_weights else ()
-    return ChosenWeights(file, graph.external_data, graph=graph, notes=notes)
+    lack = f"none can be built for it: {cause}" if cause else "the flags ask for one"
+    other = "It may run with --engine sentence-transformers, or as an ONNX file. "
+    folder = f"{source.short_name}-onnx"
+    pin = ["batch-budget", "manifest", "init", folder, "--settings-from", source.name]
+    steps = [*EXPORT_SETUP, shlex.join(export_command(source.name, folder)), shlex.join(pin)]
+    raise InputError(
+        f"{source.name} has no ONNX file, and {lack}. {other if cause and found else ''}"
+        "Export it, then pin it:" + "".join(f"\n  {step}" for step in steps)
+    )
 
 
-def choose_graph(source: ModelSource, chosen: str | None) -> str:
+def _why_not_built(source: ModelSource, has_safetensors: bool, any_architecture: bool) -> str:
+    """Say why the model cannot run from its safetensors. It is empty if the model can."""
+    if source.transformer_file("adapter_config.json") in source.files:
+        return "it has an adapter, which must be merged into its weights"
+    if source.config.file not in source.files:
+        return "it has no config.json"
+    if not any_architecture:
+        if code := source.own_code():
+            return f"it runs code of its own ({code})"
+        try:
+            parse_config(source.config.content)
+        except UnknownArchitecture as error:
+            return str(error)
+    if not has_safetensors:
+        return "it has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded"
+    return ""
+
+
+def _choose_graph(source: ModelSource, chosen: str | None) -> str:
     graphs = source.graphs
     if chosen is not None:
         if (file := Path(chosen).as_posix()) in graphs:
@@ -265,41 +197,15 @@ def choose_graph(source: ModelSource, chosen: str | None) -> str:
     return graphs[0]
 
 
-def choose_tokenizer(own: Pipeline, weights: ChosenWeights) -> str:
-    beside = str(PurePosixPath(weights.file).with_name("tokenizer.json"))
-    for file in (own.transformer_file("tokenizer.json"), beside):
-        if file in own.source.files:
+def _choose_tokenizer(source: ModelSource, weights: str) -> str:
+    beside = str(PurePosixPath(weights).with_name("tokenizer.json"))
+    for file in (source.transformer_file("tokenizer.json"), beside):
+        if file in source.files:
             return file
     raise InputError(
-        f"{own.source.name} has no tokenizer.json. Save one beside the weights, with transformers' "
+        f"{source.name} has no tokenizer.json. Save one beside the weights, with transformers' "
         "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
     )
-
-
-def _safetensors(own: Pipeline, any_architecture: bool) -> ChosenWeights:
-    source, config = own.source, own.transformer_file("config.json")
-    if own.transformer_file("adapter_config.json") in source.files:
-        raise UnknownArchitecture("it has an adapter, which must be merged into its weights")
-    if not any_architecture and (code := own.own_code()):
-        raise UnknownArchitecture(f"it runs code of its own ({code})")
-    if config not in source.files:
-        raise UnknownArchitecture("it has no config.json")
-    if not any_architecture:
-        parse_config(source.read(config, dict[str, Any]))
-    for file in map(own.transformer_file, _SAFETENSORS):
-        if file in source.files:
-            return ChosenWeights(file, tuple(shards_of(source.path(file))), config=config)
-    raise UnknownArchitecture(
-        "it has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded"
-    )
-
-
-def export_recipe(source: ModelSource) -> str:
-    """The commands that export a model and pin the export, each on an indented line."""
-    folder = f"{Path(source.name).resolve().name}-onnx"
-    pin = ["batch-budget", "manifest", "init", folder, "--settings-from", source.name]
-    steps = [*EXPORT_SETUP, shlex.join(export_command(source.name, folder)), shlex.join(pin)]
-    return "".join(f"\n  {step}" for step in steps)
 
 
 def export_command(model: str, folder: str) -> list[str]:

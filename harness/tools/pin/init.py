@@ -6,17 +6,16 @@ import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 import tomli_w
 from rich.console import Console
 
 from harness.model.engines.registry import open_engine
-from harness.model.manifest import FORMAT, Manifest, PinnedFile, read_manifest
+from harness.model.manifest import Manifest, read_manifest
 from harness.model.model import Model
 from harness.report.text import say, table
 from harness.scheduling.batch import Layout
@@ -24,11 +23,11 @@ from harness.system.engine_names import DEFAULT_ENGINE, needs_our_graphs
 from harness.system.errors import InputError
 from harness.system.outputs import own, write_atomically
 from harness.system.places import cache_folder
-from harness.tools.pin.infer import Inferred, infer, name_of
-from harness.tools.pin.settings import Setting
-from harness.tools.pin.source import open_repository, open_source
+from harness.tools.pin.infer import Inferred, infer
+from harness.tools.pin.source import open_source
 
 _SHOWN_DEFAULTS = ("tolerance", "threads", "inter_op_threads", "spinning", "warmups")
+_FILES = ("model", "config", "dense", "tokenizer")
 _MOST_POINTS = 1
 RECALL_AT_10: dict[str, tuple[float, float]] = {
     # all-MiniLM-L6-v2
@@ -55,13 +54,8 @@ _HARMLESS = ("Assumed prefix:", "Assumed max_length:")
 
 
 @dataclass(frozen=True)
-class WrittenManifest:
+class WrittenManifest(Inferred):
     path: Path
-    manifest: Manifest
-    settings: dict[str, Setting]
-    notes: list[str]
-    doubts: list[str]
-    """Those of the notes that are assumptions."""
     dimensions: int
 
     def as_dict(self) -> dict[str, Any]:
@@ -91,14 +85,13 @@ def pin(
 ) -> WrittenManifest:
     """Write a manifest for a repository or a folder. `given` holds flags, by manifest key."""
     source = open_source(model, revision)
-    out = out or Path(f"{name_of(source)}.toml")
+    out = out or Path(f"{source.short_name}.toml")
     with own(out, force):
         inferred = infer(source, onnx_file, settings_from, given, not needs_our_graphs(engine))
         manifest = inferred.manifest
         dimensions, difference = _try_vectors(manifest, engine)
         write_atomically(out, as_toml(inferred, out.resolve().parent))
-    doubts = [f"Assumed that {each}." for each in inferred.assumptions]
-    notes = [*inferred.notes, *doubts]
+    notes = inferred.notes
     if manifest.quantize:
         notes.append(int8_note(manifest))
     if difference > manifest.tolerance:
@@ -106,7 +99,7 @@ def pin(
             f"In a trial batch a vector differed from its one-by-one value by {difference:.2g}, "
             f"above the tolerance of {manifest.tolerance:g}: expect `verify` to fail."
         )
-    return WrittenManifest(out, manifest, inferred.settings, notes, doubts, dimensions)
+    return WrittenManifest(manifest, inferred.settings, notes, inferred.doubts, out, dimensions)
 
 
 def parse_prompts(flags: list[str]) -> dict[str, str]:
@@ -140,34 +133,19 @@ def _try_vectors(manifest: Manifest, name: str) -> tuple[int, float]:
 
 def as_toml(inferred: Inferred, folder: Path) -> bytes:
     """Write a manifest as TOML. Local files are named from `folder`, where it will lie."""
-    manifest = inferred.manifest
-    parts = [_comment(f" that {assumption}") for assumption in inferred.assumptions]
-    parts += [tomli_w.dumps({"format": FORMAT, "name": manifest.name}), "\n"]
-    for key, setting in inferred.settings.items():
-        if setting.assumed:
-            parts.append(_comment(f" {key}: {setting.origin}"))
-        if key not in ("prompts", "added_tokens"):
-            parts.append(tomli_w.dumps({key: setting.value}))
-    rest = {key: getattr(manifest, key) for key in _SHOWN_DEFAULTS}
-    tables = {
-        "prompts": manifest.prompts,
-        "added_tokens": msgspec.to_builtins(manifest.added_tokens),
-        "model": _table(manifest.model, folder),
-        "config": manifest.config and _table(manifest.config, folder),
-        "dense": [_table(module, folder) for module in manifest.dense],
-        "tokenizer": _table(manifest.tokenizer, folder),
-    }
-    rest |= {name: table for name, table in tables.items() if table}
-    return "".join([*parts, "\n", tomli_w.dumps(rest)]).encode()
+    document = inferred.manifest.as_dict(partial(os.path.relpath, start=folder))
+    keys, tables = list(map(_comment, inferred.doubts)), []
+    for key in ("format", "name", *inferred.settings, *_SHOWN_DEFAULTS, *_FILES):
+        if (setting := inferred.settings.get(key)) and setting.assumed:
+            keys.append(_comment(f"Assumed {key}: {setting.origin}."))
+        if key in document:
+            text = tomli_w.dumps({key: document[key]})
+            (tables if text.startswith("[") else keys).append(text)
+    return "\n".join(["".join(keys), *tables]).encode()
 
 
-def _table(pinned: PinnedFile, folder: Path) -> dict[str, Any]:
-    table: dict[str, Any] = msgspec.to_builtins(pinned)
-    return table if pinned.repository else table | {"file": os.path.relpath(pinned.file, folder)}
-
-
-def _comment(rest: str) -> str:
-    return f"# Assumed{rest.encode('unicode_escape').decode()}.\n"
+def _comment(text: str) -> str:
+    return f"# {text.encode('unicode_escape').decode()}\n"
 
 
 def int8_note(manifest: Manifest) -> str:
@@ -211,7 +189,7 @@ def _assumptions(path: Path) -> list[str]:
 
 
 def _pin(repository: str, path: Path, any_architecture: bool) -> None:
-    source = open_repository(repository)
+    source = open_source(repository)
     inferred = infer(source, any_architecture=any_architecture)
     _ = Model(inferred.manifest).tokenizer  # A manifest that cannot tokenise is not worth keeping.
     write_atomically(path, as_toml(inferred, path.parent))

@@ -1,18 +1,18 @@
 """A manifest's settings, from what a model's files say of length, prompts, pooling and padding."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any
 
-import tokenizers
-from msgspec import Struct, field, to_builtins
+import msgspec
 
 from harness.model.manifest import MAX_LENGTH_LIMIT, AddedToken
+from harness.model.onnx_file import GraphFacts
 from harness.model.tokenizer import read_tokenizer
-from harness.system.errors import InputError
-from harness.tools.pin.source import MODEL_FILE, Pipeline, Unsupported
+from harness.system.errors import InputError, suggest
+from harness.tools.pin.source import MODEL_FILE, Document, ModelSource, Unsupported
 
 # These count positions from the padding ID plus one, as fairseq did.
 _OFFSET_FAMILIES = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet")
@@ -23,8 +23,15 @@ _POOLING_OF = {
     "cls_token": "cls",
     "lasttoken": "last",
 }
-_SCORING_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice")
+_TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
+_POOLED_OUTPUT = "sentence_embedding"
 _USUAL_MAX_LENGTH = 512
+_LENGTH_KEYS = (
+    "processing_kwargs.common.max_length",
+    "processing_kwargs.text.max_length",
+    "processor_kwargs.model_max_length",
+    "max_seq_length",
+)
 # For these, transformers splits a text at whitespace, whether or not tokenizer.json does.
 _SPLITTING = {"xlm-roberta": "XLMRobertaTokenizer", "camembert": "CamembertTokenizer"}
 _ROTARY_FAMILIES = ("modernbert", "qwen3")
@@ -45,253 +52,257 @@ class Setting:
     assumed: bool = False
 
 
-class _Config(Struct):
-    model_type: str = ""
-    architectures: list[str] | None = None
-    is_causal: bool | None = None
-    pad_token_id: int | None = None
-    max_position_embeddings: int | None = None
-    n_positions: int | None = None
-    rope_theta: Any = None
-    rope_parameters: Any = None
-    rotary_emb_base: Any = None
-    name_or_path: str = field(name="_name_or_path", default="")
-
-
-class _Token(Struct):
+class _Token(msgspec.Struct):
     content: str
     id: int = 0
 
 
-class _TokenizerFile(Struct):
-    added_tokens: list[_Token] = []
-    truncation: dict[str, Any] | None = None
-    normalizer: dict[str, Any] | None = None
-    pre_tokenizer: dict[str, Any] | None = None
-    post_processor: dict[str, Any] | None = None
-
-
-class _TokenizerConfig(Struct):
-    pad_token: str | _Token | None = None
-    model_max_length: float | None = None  # "No limit" is written as 1e30.
-    truncation_side: str | None = None
-    tokenizer_class: str | None = None
-    chat_template: Any = None
-
-
 class ModelSettings:
-    """Reads each setting from a model's files.
+    """Takes each setting from its flag, or else from the model's files.
 
-    `own` has the weights. `stated` has sentence-transformers' files, and is often the same.
+    `own` has the weights, which `graph` describes if they are an ONNX file. `stated` has
+    sentence-transformers' files, and is often the same.
     """
 
-    def __init__(self, own: Pipeline, stated: Pipeline, tokenizer_file: str) -> None:
-        self._own, self._stated, self._tokenizer_file = own, stated, tokenizer_file
-        self._config = _config(own)
+    def __init__(
+        self,
+        own: ModelSource,
+        stated: ModelSource,
+        tokenizer: Document,
+        graph: GraphFacts | None,
+        given: Mapping[str, object],
+    ) -> None:
+        self._own, self._stated, self._tokenizer, self._graph = own, stated, tokenizer, graph
+        self._flags = {key: Setting(value, "given") for key, value in given.items()}
+        self._family = own.config.get("model_type", kind=str, default="")
+        listed = tokenizer.get("added_tokens", kind=list[_Token], default=[])
+        self._listed_ids = {token.content: token.id for token in listed}
+        self.pooling, self.dense = self._pooling_and_dense()
+        self._graph_pools = self.pooling.value == "none"
 
-    def prefix(self) -> Setting:
-        model = self._stated.model
-        if (name := model.default_prompt_name) is not None:
-            if name not in model.prompts:
+    def by_key(self) -> dict[str, Setting]:
+        flags, prompts = self._flags, self._prompts()
+        if "prompts" in flags:
+            prompts = Setting(prompts.value | flags["prompts"].value, "given")
+        settings = {
+            "prefix": flags.get("prefix") or self._prefix(),
+            **({"prompts": prompts} if prompts.value else {}),
+            "max_length": self._within_positions(flags.get("max_length") or self._max_length()),
+            "overlong": flags.get("overlong") or Setting("reject", "the default"),
+            "truncation_side": self._truncation_side(),
+            "pad_id": self._pad_id(),
+            "pooling": self.pooling,
+            "normalize": flags.get("normalize") or self._normalize(),
+            **dict(self._unusual()),
+        }
+        if "quantize" in flags:
+            settings["graph"] = Setting("packed", "needed by quantize")
+            settings["quantize"] = flags["quantize"]
+        if self._graph:
+            settings["output"] = flags.get("output") or self._output(self._graph.ranks)
+            settings["dtype"] = Setting(self._graph.dtype, "the graph")
+            settings["position_offset"] = self._position_offset()
+        return settings
+
+    def assumptions(self) -> Iterator[str]:
+        """Where the model's files may ask for other vectors than the manifest gives."""
+        stated, config, tokenizer = self._stated, self._own.tokenizer_config, self._tokenizer
+        yield from stated.assumptions()
+        chats = (
+            stated.tokenizer_config.get("chat_template") or "chat_template.jinja" in stated.files
+        )
+        if chats and "modules.json" not in stated.files:
+            if not (self._graph_pools or "pooling" in self._flags):
                 raise InputError(
-                    f"{MODEL_FILE} of {self._stated.source.name} has the default_prompt_name "
-                    f"{name}, and no such prompt. Restore the model's own file, or give --prefix."
+                    f"{self._own.name} has a chat template and no modules.json, so "
+                    "sentence-transformers wraps each text in a chat, and batch-budget does not. "
+                    "Call the library in a function, with --engine FILE.py:NAME; or, for the bare "
+                    "texts, give `manifest init` --pooling."
                 )
-            return Setting(model.prompts[name] or "", MODEL_FILE)
-        if offered := [prompt for prompt in self.prompts().value.values() if prompt]:
+            yield "texts go in without the chat template, which sentence-transformers applies"
+        if self._graph_pools and self._file_that_skips_prompt():
+            yield "the graph may pool the prompt too, although include_prompt is false"
+        differing = ["split_special_tokens"]
+        if "Processing" not in str(tokenizer.get("post_processor")):
+            differing += ["add_bos_token", "add_eos_token"]
+        differing = [key for key in differing if config.get(key)]
+        for key, (part, kind, own_key) in _OVERRIDES.items():
+            agrees = config.get(key) in (None, tokenizer.get(f"{part}.{own_key}"))
+            if tokenizer.get(f"{part}.type") == kind and not agrees:
+                differing.append(key)
+        for key in differing:
+            yield f"{tokenizer.file} is right, where {key} in {config.file} says otherwise"
+
+    def _prefix(self) -> Setting:
+        if (name := self._stated.model.get("default_prompt_name", kind=str)) is not None:
+            if name not in (saved := self._saved_prompts()):
+                raise InputError(
+                    f"{self._stated.model.place} has the default_prompt_name {name}, and no such "
+                    "prompt. Restore the model's own file, or give --prefix."
+                )
+            return Setting(saved[name], MODEL_FILE)
+        if offered := [prompt for prompt in self._prompts().value.values() if prompt]:
             choices = " or ".join(f'"{prompt}"' for prompt in dict.fromkeys(offered))
-            remedy = "choose one with --prompt-name"
-            return Setting("", f"the model mentions {choices}; {remedy}", True)
+            return Setting("", f"the model mentions {choices}; choose one with --prompt-name", True)
         return Setting("", "none is declared")
 
-    def prompts(self) -> Setting:
-        if any((saved := self._stated.model.prompts).values()):
-            return Setting({name: prompt or "" for name, prompt in saved.items()}, MODEL_FILE)
+    def _saved_prompts(self) -> dict[str, str]:
+        saved = self._stated.model.get("prompts", kind=dict[str, str | None], default={})
+        return {name: prompt or "" for name, prompt in saved.items()}
+
+    def _prompts(self) -> Setting:
+        if any((saved := self._saved_prompts()).values()):
+            return Setting(saved, MODEL_FILE)
         # The E5 and Nomic families state theirs in prose alone.
         pattern = r"""["'`]((?:search_)?(?:query|passage|document)): """
-        names = re.findall(pattern, self._stated.source.text("README.md"))
+        names = re.findall(pattern, self._stated.text("README.md"))
         return Setting({name: f"{name}: " for name in names}, "README.md")
 
-    def max_length(self) -> Setting:
-        file, transformer = self._stated.transformer
-        if transformer.max_length:
-            return Setting(transformer.max_length, file)
+    def _max_length(self) -> Setting:
+        stated = self._stated
+        if length := stated.transformer.get(*_LENGTH_KEYS, kind=int):
+            return Setting(length, stated.transformer.file)
         # sentence-transformers falls back on these two as well, and newer versions save only these.
-        limits = {
-            "tokenizer_config.json": _tokenizer_config(self._stated).model_max_length,
-            "config.json": self.position_limit(),
+        limits = {  # "No limit" is written as 1e30.
+            "tokenizer_config.json": stated.tokenizer_config.get("model_max_length", kind=float),
+            "config.json": self._positions(),
         }
         known = [(int(n), file) for file, n in limits.items() if n and n <= MAX_LENGTH_LIMIT]
         if not known:
             return Setting(_USUAL_MAX_LENGTH, "no file states a limit; give --max-length", True)
         length, file = min(known)
-        if self._stated.has("Pooling"):
+        if stated.has("Pooling"):
             return Setting(length, file)
         return Setting(length, "the architecture's limit, and a model's own may be lower", True)
 
-    def truncation_side(self) -> Setting:
-        file, transformer = self._stated.transformer
-        sides = {
-            file: transformer.processor_kwargs and transformer.processor_kwargs.truncation_side,
-            "tokenizer_config.json": _tokenizer_config(self._stated).truncation_side,
-            self._tokenizer_file: (self._tokenizer.truncation or {}).get("direction"),
-        }
-        stated = (Setting(str(side).lower(), file) for file, side in sides.items() if side)
-        return next(stated, Setting("right", "the default"))
+    def _within_positions(self, length: Setting) -> Setting:
+        """Refuse a length beyond the table of positions. A rotary model has no such table."""
+        rotation = self._own.config.get("rope_theta", "rope_parameters", "rotary_emb_base")
+        limit = None if rotation or self._family in _ROTARY_FAMILIES else self._positions()
+        if limit and length.value > limit:
+            raise InputError(
+                f"the maximum length is {length.value} ({length.origin}), and {self._own.name} has "
+                f"positions for {limit} tokens. Give `manifest init` --max-length {limit} or less."
+            )
+        return length
 
-    def pooling(self) -> Setting:
-        if not self._stated.has("Pooling"):
-            heads = self._config.architectures or [""]
-            is_decoder = heads[0].endswith("ForCausalLM") and self._config.is_causal is not False
-            remedy = "no file states it; give --pooling or --settings-from"
-            return Setting("last" if is_decoder else "mean", remedy, True)
-        file, mode, _ = self._stated.pooling
+    def _positions(self) -> int | None:
+        positions = self._own.config.get("max_position_embeddings", "n_positions", kind=int)
+        return positions - self._position_offset().value if positions else None
+
+    def _position_offset(self) -> Setting:
+        padding = self._own.config.get("pad_token_id", kind=int, default=1)
+        offset = padding + 1 if self._family in _OFFSET_FAMILIES else 0
+        return Setting(offset, f"model type {self._family or 'unknown'}")
+
+    def _truncation_side(self) -> Setting:
+        for document, key in (
+            (self._stated.transformer, "processor_kwargs.truncation_side"),
+            (self._stated.tokenizer_config, "truncation_side"),
+            (self._tokenizer, "truncation.direction"),
+        ):
+            if side := document.get(key, kind=str):
+                return Setting(side.lower(), document.file)
+        return Setting("right", "the default")
+
+    def _pad_id(self) -> Setting:
+        """Find the padding ID, the tokenizer's first: multilingual MiniLM's config is wrong."""
+        token = self._own.tokenizer_config.get("pad_token.content", "pad_token", kind=str)
+        if token in self._listed_ids:
+            return Setting(self._listed_ids[token], self._tokenizer.file)
+        if (stated := self._own.config.get("pad_token_id", kind=int)) is not None:
+            return Setting(stated, "config.json")
+        return Setting(0, "none is declared, and padding is masked")
+
+    def _pooling_and_dense(self) -> tuple[Setting, list[dict[str, Any]]]:
+        """Choose the pooling. A graph's own is taken if we cannot match it, or none is stated."""
+        stated, given = self._stated, self._flags.get("pooling")
+        if given:
+            return given, [] if given.value == "none" else stated.dense_modules()
+        graph_pools = self._graph and _POOLED_OUTPUT in self._graph.ranks
+        try:
+            if not graph_pools or (stated.has("Pooling") and not stated.has("Dense")):
+                return self._pooling(), stated.dense_modules()
+        except Unsupported:
+            if not graph_pools:
+                raise
+        return Setting("none", "the graph pools"), []
+
+    def _pooling(self) -> Setting:
+        if not (config := self._stated.pooling):
+            heads = self._own.config.get("architectures", kind=list[str]) or [""]
+            is_causal = self._own.config.get("is_causal", default=True)
+            mode = "last" if heads[0].endswith("ForCausalLM") and is_causal else "mean"
+            return Setting(mode, "no file states it; give --pooling or --settings-from", True)
+        flags = [
+            key for key in config.content if key.startswith("pooling_mode") and config.get(key)
+        ]
+        stated = config.get("pooling_mode") or [key.removeprefix("pooling_mode_") for key in flags]
+        mode = ("+".join(map(str, stated)) if isinstance(stated, list) else str(stated)) or "mean"
         if mode not in _POOLING_OF:
-            raise Unsupported(self._stated.source, f"pools by {mode} ({file})")
-        return Setting(_POOLING_OF[mode], file)
+            raise Unsupported(self._stated, f"pools by {mode} ({config.file})")
+        return Setting(_POOLING_OF[mode], config.file)
 
-    def normalize(self) -> Setting:
-        if "modules.json" not in self._stated.source.files:
+    def _file_that_skips_prompt(self) -> str | None:
+        config = self._stated.pooling
+        return config.file if config and not config.content.get("include_prompt", True) else None
+
+    def _normalize(self) -> Setting:
+        if "modules.json" not in self._stated.files:
             return Setting(True, "no file states it; give --normalize or --no-normalize", True)
         return Setting(self._stated.has("Normalize"), "modules.json")
 
-    def unusual(self, graph_pools: bool) -> dict[str, Setting]:
+    def _output(self, ranks: Mapping[str, int]) -> Setting:
+        usual, rank = ((_POOLED_OUTPUT,), 2) if self._graph_pools else (_TOKEN_OUTPUTS, 3)
+        if named := [name for name in usual if name in ranks]:
+            return Setting(named[0], "the graph")
+        fitting = [name for name, found in ranks.items() if found in (rank, 0)]
+        if len(fitting) == 1:
+            remedy = "the only output of the right shape; give --onnx-output"
+            return Setting(fitting[0], remedy, True)
+        raise InputError(
+            f"cannot tell which output holds a vector for each {'text' if rank == 2 else 'token'}. "
+            f"Give --onnx-output, and --pooling none if the graph pools. {suggest(usual[0], ranks)}"
+        )
+
+    def _unusual(self) -> Iterator[tuple[str, Setting]]:
         """The settings that most models leave alone, where this one does not."""
-        found, (file, transformer) = {}, self._stated.transformer
-        if transformer.do_lower_case:
-            found["lowercase"] = Setting(True, file)
-        kind = _tokenizer_config(self._own).tokenizer_class
-        kind = kind or _SPLITTING.get(self._config.model_type, "")
-        splits = "WhitespaceSplit" in str(self._tokenizer.pre_tokenizer)
+        if self._stated.transformer.get("do_lower_case", kind=bool):
+            yield "lowercase", Setting(True, self._stated.transformer.file)
+        kind = self._own.tokenizer_config.get("tokenizer_class", kind=str)
+        kind = kind or _SPLITTING.get(self._family, "")
+        splits = "WhitespaceSplit" in str(self._tokenizer.get("pre_tokenizer"))
         if kind.removesuffix("Fast") in _SPLITTING.values() and not splits:
-            found["split_whitespace"] = Setting(True, f"transformers' {kind}")
+            yield "split_whitespace", Setting(True, f"transformers' {kind}")
         if added := self._added_tokens():
-            found["added_tokens"] = Setting(to_builtins(added), "tokenizer_config.json")
-        if (side := self.truncation_side()).value == "left":
-            found["truncate_prompt"] = Setting(True, side.origin)
-        if self._stated.has("Pooling") and not self._stated.pooling[2] and not graph_pools:
-            found["include_prompt"] = Setting(False, self._stated.pooling[0])
-        if self._stated.model.truncate_dim is not None:
-            found["truncate_dim"] = Setting(self._stated.model.truncate_dim, MODEL_FILE)
-        return found
+            yield "added_tokens", Setting(msgspec.to_builtins(added), "tokenizer_config.json")
+        if (side := self._truncation_side()).value == "left":
+            yield "truncate_prompt", Setting(True, side.origin)
+        if (file := self._file_that_skips_prompt()) and not self._graph_pools:
+            yield "include_prompt", Setting(False, file)
+        if (size := self._stated.model.get("truncate_dim", kind=int)) is not None:
+            yield "truncate_dim", Setting(size, MODEL_FILE)
 
     def _added_tokens(self) -> list[AddedToken]:
         """List the tokens that transformers keeps whole, and that tokenizer.json would split."""
-        source, file = self._own.source, self._own.transformer_file("tokenizer_config.json")
-        config = source.read(file, dict[str, Any]) or {}
-        numbered = source.convert(file, config.get("added_tokens_decoder") or {}, dict[str, Any])
+        own, document = self._own, self._own.tokenizer_config
+        config, numbered = document.content, document.get("added_tokens_decoder", kind=dict) or {}
         if not numbered:  # Older models name them in a file of their own.
-            older = self._own.transformer_file("special_tokens_map.json")
-            config |= source.read(older, dict[str, Any]) or {}
+            config = config | Document(own, own.transformer_file("special_tokens_map.json")).content
         named = [value for key, value in config.items() if key.endswith("_token")]
         for key in ("additional_special_tokens", "extra_special_tokens"):
             more = config.get(key) or ()
             named += more.values() if isinstance(more, dict) else more
-        listed = {token.content for token in self._tokenizer.added_tokens}
+        vocabulary = cache(lambda: read_tokenizer(own.path(self._tokenizer.file)))
         found: dict[str, AddedToken] = {}
         # New tokens get the next free IDs, so their order counts.
         in_order = [numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))]
         for entry in (*in_order, *named):
             given = entry if isinstance(entry, dict) else {"content": entry}
-            if isinstance(content := given.get("content"), str) and content not in {"", *listed}:
+            content = given.get("content")
+            is_new = isinstance(content, str) and content and content not in self._listed_ids
+            if is_new and (entry in in_order or vocabulary().token_to_id(content) is not None):
                 keys = {key: given[key] for key in AddedToken.__struct_fields__ if key in given}
-                if entry in in_order or self._vocabulary.token_to_id(content) is not None:
-                    found.setdefault(content, source.convert(file, keys, AddedToken))
+                with document.reading(f"token {content}"):
+                    found.setdefault(given["content"], msgspec.convert(keys, AddedToken))
         return list(found.values())
-
-    def pad_id(self) -> Setting:
-        """Find the padding ID, the tokenizer's first: multilingual MiniLM's config is wrong."""
-        named = _tokenizer_config(self._own).pad_token
-        content = named.content if isinstance(named, _Token) else named
-        for token in self._tokenizer.added_tokens:
-            if token.content == content:
-                return Setting(token.id, self._tokenizer_file)
-        if self._config.pad_token_id is not None:
-            return Setting(self._config.pad_token_id, "config.json")
-        return Setting(0, "none is declared, and padding is masked")
-
-    def position_offset(self) -> Setting:
-        config = self._config
-        padding = 1 if config.pad_token_id is None else config.pad_token_id
-        offset = padding + 1 if config.model_type in _OFFSET_FAMILIES else 0
-        return Setting(offset, f"model type {config.model_type or 'unknown'}")
-
-    def position_limit(self) -> int | None:
-        positions = self._config.max_position_embeddings or self._config.n_positions
-        return positions - self.position_offset().value if positions else None
-
-    @property
-    def is_rotary(self) -> bool:
-        """Whether it has no table of positions, so that `position_limit` is only a default."""
-        config = self._config
-        named = config.rope_theta or config.rope_parameters or config.rotary_emb_base
-        return bool(named) or config.model_type in _ROTARY_FAMILIES
-
-    @property
-    def wraps_in_chat(self) -> bool:
-        """Whether sentence-transformers would wrap each text in the model's chat template."""
-        files = self._stated.source.files
-        template = _tokenizer_config(self._stated).chat_template or "chat_template.jinja" in files
-        return bool(template) and "modules.json" not in files
-
-    def assumptions(self, graph_pools: bool) -> Iterator[str]:
-        """Where the model's files may ask for other vectors than the manifest gives."""
-        yield from self._stated.assumptions()
-        if self.wraps_in_chat:
-            yield "texts go in without the chat template, which sentence-transformers applies"
-        if graph_pools and self._stated.has("Pooling") and not self._stated.pooling[2]:
-            yield "the graph may pool the prompt too, although include_prompt is false"
-        file = self._own.transformer_file("tokenizer_config.json")
-        config = self._own.source.read(file, dict[str, Any]) or {}
-        adds_tokens = "Processing" in str(self._tokenizer.post_processor)
-        differing = ["split_special_tokens"]
-        differing += [] if adds_tokens else ["add_bos_token", "add_eos_token"]
-        differing = [key for key in differing if config.get(key)]
-        for key, (name, kind, own_key) in _OVERRIDES.items():
-            part = getattr(self._tokenizer, name) or {}
-            if part.get("type") == kind and config.get(key) not in (None, part.get(own_key)):
-                differing.append(key)
-        for key in differing:
-            yield f"{self._tokenizer_file} is right, where {key} in {file} says otherwise"
-
-    @cached_property
-    def _vocabulary(self) -> tokenizers.Tokenizer:
-        return read_tokenizer(self._own.source.path(self._tokenizer_file))
-
-    @cached_property
-    def _tokenizer(self) -> _TokenizerFile:
-        found: _TokenizerFile = self._own.source.read(self._tokenizer_file, _TokenizerFile)
-        return found
-
-
-def named_origin(own: Pipeline) -> str | None:
-    """The model from which an export says that it was made."""
-    return own.source.base_model or _config(own).name_or_path or None
-
-
-def refuse_other_tasks(own: Pipeline) -> None:
-    """Refuse a reranker or a classifier, whose states were never trained to be compared."""
-    source = own.source
-    heads = [name for name in _config(own).architectures or () if name.endswith(_SCORING_HEADS)]
-    if own.model.model_type != "SentenceTransformer":
-        sign = f"{MODEL_FILE} calls it a {own.model.model_type}"
-    elif heads and not own.has("Pooling"):
-        sign = f"config.json calls it a {heads[0]}"
-    elif source.task == "text-ranking" and not own.has("Pooling"):
-        sign = f"its card's pipeline_tag is {source.task}"
-    else:
-        return
-    raise InputError(
-        f"{source.name} is not an embedding model: {sign}. A reranker or a classifier gives "
-        "scores, and not one dense vector for each text, so vectors pooled from it would not "
-        "be fit to compare. Choose an embedding model, such as intfloat/e5-small-v2."
-    )
-
-
-def _config(pipeline: Pipeline) -> _Config:
-    return pipeline.source.read(pipeline.transformer_file("config.json"), _Config) or _Config()
-
-
-def _tokenizer_config(pipeline: Pipeline) -> _TokenizerConfig:
-    file = pipeline.transformer_file("tokenizer_config.json")
-    return pipeline.source.read(file, _TokenizerConfig) or _TokenizerConfig()
