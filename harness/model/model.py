@@ -27,7 +27,7 @@ class Model:
     def __init__(self, manifest: Manifest) -> None:
         self.manifest = manifest
         self.always_packed = manifest.graph == "packed"
-        self._seals: set[Path] = set()
+        self._checked: set[Path] = set()
 
     @cached_property
     def files(self) -> ModelFiles:
@@ -101,11 +101,13 @@ class Model:
         return 2 * sum(path.stat().st_size for path in parts) + _RUNTIME_BYTES
 
     def _built(self, manifest: Manifest) -> Path:
-        seal = cache.seal_of(manifest)
-        if not (seal in self._seals and seal.exists()):
-            cache.prepare_folder(manifest, self.files)
-            self._seals.add(seal)
-        return seal.parent
+        """Build and check the graphs, unless the cache holds sound ones. Return their folder."""
+        folder = cache.folder_of(manifest)
+        is_checked = folder in self._checked and (folder / cache.WEIGHTS_FILE).exists()
+        if not (is_checked or cache.is_sealed(manifest)):
+            cache.build_in_child(manifest, self.files)
+        self._checked.add(folder)
+        return folder
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle it with what has been checked, so no worker hashes the weights again."""

@@ -1,9 +1,9 @@
 """Reading an ONNX file: its outputs and precision and, for a BERT encoder, its weights.
 
 The weights are found by following the flow of data, since exporters agree on that and on no names.
+That may mistake another network for BERT, so the builder compares the vectors afterwards.
 """
 
-from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
@@ -48,16 +47,22 @@ class GraphFacts:
     external_data: tuple[str, ...]
 
 
-def read_graph(path: Path) -> GraphFacts:
+def _load(path: Path, with_weights: bool) -> onnx.GraphProto:
     try:
-        graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-    except DecodeError:
-        graph = onnx.GraphProto()
-    if not graph.output:
-        raise InputError(
-            f"{path} is not an ONNX graph. Export or download it again; "
-            "in a git clone, run `git lfs pull`."
-        )
+        graph = onnx.load(path, format="protobuf", load_external_data=with_weights).graph
+        if graph.output:
+            return graph
+        cause = "it has no output"
+    except Exception as error:  # Protobuf's and onnx's errors share no narrower base class.
+        cause = str(error)
+    raise InputError(
+        f"{path} is not an ONNX graph ({cause}). Export or download it again; "
+        "in a git clone, run `git lfs pull`."
+    )
+
+
+def read_graph(path: Path) -> GraphFacts:
+    graph = _load(path, with_weights=False)
     tensors = list(_tensors(graph))
     kinds = {_DTYPES.get(t.data_type) for t in tensors if len(t.dims) > 1}
     # Quantisers leave some matrices in float32, so any narrower one decides.
@@ -79,67 +84,34 @@ def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
                 yield from _tensors(attribute.g)
 
 
+class _NotBert(UnknownArchitecture):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"its architecture is unknown: {cause}")
+
+
 class StockGraph:
     """The nodes that one output depends on, in the order in which they run."""
 
     def __init__(self, path: Path, output: str) -> None:
-        try:
-            graph = onnx.load(path, format="protobuf").graph
-        except Exception as error:  # Protobuf's and onnx's errors share no narrower base class.
-            raise UnknownArchitecture(f"{path.name} is not an ONNX graph ({error})") from error
+        graph = _load(path, with_weights=True)
         self.inputs = {value.name for value in graph.input}
-        self._tensors = {tensor.name: tensor for tensor in graph.initializer}
-        self._producers = {name: node for node in graph.node for name in node.output}
-        if output not in self._producers:
+        self.producers = {name: node for node in graph.node for name in node.output}
+        if output not in self.producers:
             raise UnknownArchitecture(f"its graph has no output {output}")
-        needed, self.nodes = {output}, list[NodeProto]()
-        for node in reversed(graph.node):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                self.nodes.append(node)
-        self.nodes.reverse()
-        self._consumers = defaultdict[str, list[NodeProto]](list)
-        for node in self.nodes:
-            for name in node.input:
-                self._consumers[name].append(node)
+        needed = {node.output[0] for node in self.upstream(output)}
+        self.nodes = [node for node in graph.node if node.output[0] in needed]
+        self.constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
+        """The values that no input affects, also where the exporter left them to be folded."""
+        for node in graph.node:
+            if (value := self._folded(node)) is not None:
+                self.constants[node.output[0]] = value
 
     def of_type(self, *op_types: str) -> list[NodeProto]:
         return [node for node in self.nodes if node.op_type in op_types]
 
-    def producer(self, name: str) -> NodeProto | None:
-        return self._producers.get(name)
-
-    def constant(self, name: str) -> NDArray[Any] | None:
-        """A value that no input affects, also where the exporter left it to be folded."""
-        if name in self._tensors:
-            return numpy_helper.to_array(self._tensors[name])
-        node = self.producer(name)
-        if node is None:
-            return None
-        if node.op_type == "Constant":
-            value = helper.get_attribute_value(node.attribute[0])
-            is_tensor = isinstance(value, onnx.TensorProto)
-            return numpy_helper.to_array(value) if is_tensor else np.array(value)
-        if node.op_type in ("Identity", "Cast", "CastLike", "Unsqueeze", "Reshape", "Transpose"):
-            value = self.constant(node.input[0])
-            if value is None or node.op_type in ("Identity", "Cast", "CastLike"):
-                return value
-            if node.op_type == "Transpose":
-                return value.transpose(attribute(node, "perm", None))
-            return value.ravel() if value.size == 1 else None
-        return None
-
-    def applied(self, name: str, op_type: str) -> tuple[NDArray[Any], str] | None:
-        """The constant that an `op_type` node applies to a value, and the name of the result."""
-        for node in self._consumers[name]:
-            if node.op_type in ("Reshape", "Identity") and node.input[0] == name:
-                if found := self.applied(node.output[0], op_type):
-                    return found
-            elif node.op_type == op_type:
-                for operand in map(self.constant, node.input):
-                    if operand is not None:
-                        return operand, node.output[0]
-        return None
+    def operands(self, node: NodeProto) -> list[NDArray[Any]]:
+        """Those of a node's inputs that are constants."""
+        return [self.constants[name] for name in node.input if name in self.constants]
 
     def upstream(self, name: str, stop: Container[str] = ()) -> Iterator[NodeProto]:
         """The nodes whose values flow into `name`, nearest first, as far as operators in `stop`.
@@ -148,7 +120,7 @@ class StockGraph:
         """
         queue, seen = [name], {name}
         for value in queue:
-            node = self.producer(value)
+            node = self.producers.get(value)
             if node is None or node.op_type == "Shape":
                 continue
             yield node
@@ -160,62 +132,75 @@ class StockGraph:
         for node in self.upstream(name):
             if node.op_type in op_types:
                 return node
-        raise UnknownArchitecture(f"its graph has no {op_types[0]} where BERT has one")
+        raise _NotBert(f"its graph has no {op_types[0]} where BERT has one")
+
+    def weight_and_bias(self, node: NodeProto) -> tuple[Floats, Floats]:
+        """A dense layer's or a norm's weights. An optimising exporter drops a bias of zeros."""
+        weight, *biases = self.operands(node)
+        weight = weight.T if attribute(node, "transB", 0) else weight
+        results = {node.output[0]}
+        for later in self.of_type("Reshape", "Identity", "Add"):
+            if later.op_type != "Add" and later.input[0] in results:
+                results.add(later.output[0])
+            elif later.op_type == "Add" and results.intersection(later.input):
+                biases += self.operands(later)
+        bias = biases[0].ravel() if biases else np.zeros(weight.shape[-1], np.float32)
+        if len(bias) != weight.shape[-1]:
+            raise _NotBert("a bias has another layer's size")
+        return weight, bias
+
+    def _folded(self, node: NodeProto) -> NDArray[Any] | None:
+        if node.op_type == "Constant":
+            given = helper.get_attribute_value(node.attribute[0])
+            is_tensor = isinstance(given, onnx.TensorProto)
+            return numpy_helper.to_array(given) if is_tensor else np.array(given)
+        value = self.constants.get(node.input[0]) if node.input else None
+        if value is None or node.op_type in ("Identity", "Cast", "CastLike"):
+            return value
+        if node.op_type == "Transpose":
+            return value.transpose(attribute(node, "perm", None))
+        is_scalar = node.op_type in ("Unsqueeze", "Reshape") and value.size == 1
+        return value.ravel() if is_scalar else None
 
 
 def read_bert(path: Path, output: str, position_offset: int) -> Network:
     source = StockGraph(path, output)
-    for node in source.nodes:
-        if any(mark in node.op_type for mark in _QUANTISED):
-            raise UnknownArchitecture(f"its graph is already quantised (it holds {node.op_type})")
-    for node in source.nodes:
-        if node.domain not in ("", "ai.onnx"):
-            raise UnknownArchitecture(
-                f"its graph holds the fused or custom operator {node.op_type}"
-            )
-    denses = [node for node in source.of_type(*_PRODUCTS) if _is_dense(source, node)]
+    for kind in (node.op_type for node in source.nodes):
+        if any(mark in kind for mark in _QUANTISED):
+            raise UnknownArchitecture(f"its graph is already quantised (it holds {kind})")
+    for kind in (node.op_type for node in source.nodes if node.domain not in ("", "ai.onnx")):
+        raise UnknownArchitecture(f"its graph holds the fused or custom operator {kind}")
+    products = source.of_type(*_PRODUCTS)
+    denses = [node for node in products if np.ndim(source.constants.get(node.input[1], 0)) == 2]
     norms = [norm for node in source.nodes if (norm := _norm(source, node))]
     attentions = source.of_type("Softmax", "Attention")
     count = len(attentions)
     if not count or (len(denses), len(norms)) != (6 * count, 2 * count + 1):
-        raise UnknownArchitecture(
-            f"its architecture is unknown: {count} attention layers with {len(denses)} dense "
-            f"layers and {len(norms)} layer norms, where BERT has 6 and 2 for each, and 1 norm more"
+        raise _NotBert(
+            f"{count} attention layers with {len(denses)} dense layers and {len(norms)} layer "
+            "norms, where BERT has 6 and 2 for each, and 1 norm more"
         )
     words, positions = _embeddings(source, len(norms[0].scale), position_offset)
-    layers = tuple(
+    layers = [
         _layer(source, node, denses[6 * at : 6 * at + 6], norms[2 * at + 1 : 2 * at + 3])
         for at, node in enumerate(attentions)
-    )
-    return Network(
-        words=words,
-        positions=positions,
-        embedding_norm=norms[0],
-        max_length=len(positions),
-        depth=count,
-        layer=layers.__getitem__,
-    )
+    ]
+    layer = layers.__getitem__
+    return Network(words, len(positions), count, layer, positions, embedding_norm=norms[0])
 
 
 def _embeddings(source: StockGraph, hidden: int, position_offset: int) -> tuple[Floats, Floats]:
     if source.of_type("CumSum"):
-        raise UnknownArchitecture(
-            "its architecture is unknown: positions depend on the tokens, as in RoBERTa and MPNet"
-        )
-    words, others = [], []
+        raise _NotBert("positions depend on the tokens, as in RoBERTa and MPNet")
+    words, others = list[Floats](), list[Floats]()
     for node in source.of_type("Gather"):
-        table = source.constant(node.input[0])
+        table = source.constants.get(node.input[0])
         if table is not None and table.ndim == 2 and table.dtype.kind == "f":
-            feeders = [node, *source.upstream(node.input[1])]
-            if any("input_ids" in feeder.input for feeder in feeders):
-                words.append(table)
-            else:
-                others.append(table)
-    tables = words + others
-    if len(words) != 1 or len(others) not in (1, 2) or {t.shape[1] for t in tables} != {hidden}:
-        raise UnknownArchitecture(
-            "its architecture is unknown: its embeddings are not BERT's word, position and type"
-        )
+            reads_ids = any("input_ids" in each.input for each in source.upstream(node.output[0]))
+            (words if reads_ids else others).append(table)
+    widths = {table.shape[1] for table in words + others}
+    if len(words) != 1 or len(others) not in (1, 2) or widths != {hidden}:
+        raise _NotBert("its embeddings are not BERT's word, position and type")
     if words[0].dtype != np.float32:
         raise UnknownArchitecture(f"its weights are {words[0].dtype}")
     *types, positions = sorted(others, key=len)
@@ -232,12 +217,13 @@ def _layer(
     query, key = (source.nearest(name, *_PRODUCTS) for name in scores.input[:2])
     rest = [node for node in denses[:3] if node not in (query, key)]
     if len(rest) != 1:
-        raise UnknownArchitecture("its architecture is unknown: its attention is not BERT's")
-    q, k, v, output, up, down = (_dense(source, node) for node in (query, key, *rest, *denses[3:]))
+        raise _NotBert("its attention is not BERT's")
+    found = [Dense(*source.weight_and_bias(node)) for node in (query, key, *rest, *denses[3:])]
+    q, k, v, output, up, down = found
     hidden, inner = len(norms[0].scale), up.weight.shape[1]
-    shapes = [dense.weight.shape for dense in (q, k, v, output, up, down)]
+    shapes = [dense.weight.shape for dense in found]
     if shapes != [(hidden, hidden)] * 4 + [(hidden, inner), (inner, hidden)]:
-        raise UnknownArchitecture(f"its architecture is unknown: a layer's sizes are {shapes}")
+        raise _NotBert(f"a layer's sizes are {shapes}")
     heads = attribute(attention, "q_num_heads", 0) or _heads(source, scores.input[0], hidden)
     feed_forward = FeedForward(up, _activation(source, denses[5]), down)
     return Layer(Attention(q, k, v, output, heads), norms[0], feed_forward, norms[1])
@@ -246,13 +232,9 @@ def _layer(
 def _heads(source: StockGraph, query: str, hidden: int) -> int:
     """Count the heads, from the queries' shape [batch, tokens, heads, size]. One may be -1."""
     shape = source.nearest(query, "Reshape").input[1]
-    whole, parts = source.constant(shape), source.producer(shape)
-    if whole is not None:
-        given = list(whole)
-    else:
-        pieces = map(source.constant, parts.input if parts else [])
-        given = [size for piece in pieces for size in ([-1] if piece is None else piece.ravel())]
-    heads, size = map(int, [-1, -1, *given][-2:])
+    joined = None if shape in source.constants else source.producers.get(shape)
+    pieces = (source.constants.get(name, -1) for name in (joined.input if joined else [shape]))
+    heads, size = map(int, np.hstack([-1, -1, *pieces])[-2:])
     heads = hidden // size if size > 0 else heads
     if heads < 1 or hidden % heads:
         raise UnknownArchitecture("its graph does not show how many attention heads it has")
@@ -263,57 +245,27 @@ def _activation(source: StockGraph, down: NodeProto) -> Activation:
     for node in source.upstream(down.input[0], stop=_PRODUCTS):
         if node.op_type == "Tanh" or attribute(node, "approximate", b"") == b"tanh":
             return "gelu-tanh"
-        if node.op_type in ("Erf", "Gelu"):
-            return "gelu"
-        if node.op_type == "Relu":
-            return "relu"
-    raise UnknownArchitecture("its architecture is unknown: its activation is not GELU or ReLU")
-
-
-def _is_dense(source: StockGraph, product: NodeProto) -> bool:
-    weight = source.constant(product.input[1])
-    return weight is not None and weight.ndim == 2
-
-
-def _dense(source: StockGraph, product: NodeProto) -> Dense:
-    weight = source.constant(product.input[1])
-    if weight is None:
-        raise UnknownArchitecture("its architecture is unknown: its attention is not BERT's")
-    if attribute(product, "transB", 0):
-        weight = weight.T
-    if len(product.input) > 2:
-        bias = source.constant(product.input[2])
-    else:
-        added = source.applied(product.output[0], "Add")
-        bias = added[0] if added else None
-    return Dense(weight, _or_zeros(bias, weight.shape[1]))
+        if node.op_type in ("Erf", "Gelu", "Relu"):
+            return "relu" if node.op_type == "Relu" else "gelu"
+    raise _NotBert("its activation is not GELU or ReLU")
 
 
 def _norm(source: StockGraph, node: NodeProto) -> Norm | None:
-    """The layer norm at a node: one operator from opset 17 on, and before that spelled out."""
-    if node.op_type == "LayerNormalization":
-        scale, bias = (*map(source.constant, node.input[1:]), None)[:2]
-        epsilon = attribute(node, "epsilon", 1e-5)
-        return None if scale is None else Norm(scale, _or_zeros(bias, len(scale)), epsilon)
-    root = source.producer(node.input[1]) if node.op_type == "Div" else None
-    if root is None or root.op_type != "Sqrt" or not (variance := source.producer(root.input[0])):
+    """The layer norm at a node: one operator from opset 17 on, and before that spelled out.
+
+    There it is known by its scale, since nothing else in BERT is multiplied by a vector.
+    """
+    is_scaled = any(each.size == each.shape[-1] > 1 for each in source.operands(node) if each.ndim)
+    if node.op_type not in ("LayerNormalization", "Mul") or not is_scaled:
         return None
-    epsilons = [value for value in map(source.constant, variance.input) if value is not None]
-    scaled = source.applied(node.output[0], "Mul")
-    if variance.op_type != "Add" or not epsilons or not scaled:
-        return None
-    added = source.applied(scaled[1], "Add")
-    bias = _or_zeros(added[0] if added else None, scaled[0].size)
-    return Norm(scaled[0].ravel(), bias, float(epsilons[0].item()))
+    epsilon = attribute(node, "epsilon", 1e-5)
+    if node.op_type == "Mul":
+        variance = source.nearest(source.nearest(node.output[0], "Sqrt").input[0], "Add")
+        epsilon = sum(float(each.flat[0]) for each in source.operands(variance))
+    scale, bias = source.weight_and_bias(node)
+    return Norm(scale.ravel(), bias, epsilon)
 
 
 def attribute(node: NodeProto, name: str, default: Any) -> Any:
     found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
     return next(found, default)
-
-
-def _or_zeros(bias: Floats | None, size: int) -> Floats:
-    """Return the bias, or zeros: an optimising exporter drops a bias that is all zeros."""
-    if bias is not None and bias.size != size:
-        raise UnknownArchitecture("its architecture is unknown: a bias has another layer's size")
-    return np.zeros(size, np.float32) if bias is None else bias.ravel()

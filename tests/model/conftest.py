@@ -12,7 +12,7 @@ def builds_here(monkeypatch):
         built.append(manifest)
         build.build(manifest, files, lambda stage: None)
 
-    monkeypatch.setattr(cache, "_build_in_child", build_here)
+    monkeypatch.setattr(cache, "build_in_child", build_here)
     return built
 
 

@@ -151,9 +151,10 @@ def test_a_workers_copy_serves_several_threads_and_works_on_theirs(saved):
 def test_a_damaged_cache_is_written_again(saved, tmp_path):
     model, (texts, by_prompt) = saved("bert"), expected_of("bert")
     OpenVino(model, 1).prepare(PACKED)
-    (file,) = (tmp_path / "cache/openvino").glob("*.bin")
+    (file,) = tmp_path.glob("cache/packed/*/weights.bin")
     file.write_bytes(bytes(2000) + file.read_bytes()[2000:])
-    assert_close(OpenVino(model, 1).encode(rows_of(model, texts), PACKED), by_prompt[None])
+    later = OpenVino(Model(model.manifest), 1)
+    assert_close(later.encode(rows_of(model, texts), PACKED), by_prompt[None])
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,9 @@ def test_a_stricter_manifest_gets_its_own_check_and_spoils_no_other(make, builds
     assert len(builds) == 2
 
 
-@pytest.mark.parametrize("pattern", ["graph.onnx", "step-0001.onnx", "weights.bin", "*.seal"])
+@pytest.mark.parametrize(
+    "pattern", ["graph.onnx", "step-0001.onnx", "weights.bin", "network.json", "*.seal"]
+)
 @pytest.mark.parametrize("damage", ["flip", "cut", "delete"])
 def test_a_damaged_cache_is_built_again(make, builds, pattern, damage):
     manifest = make()

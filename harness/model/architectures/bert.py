@@ -1,7 +1,6 @@
 """BERT and its close relatives: DistilBERT, RoBERTa, XLM-RoBERTa, CamemBERT and MPNet."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -9,7 +8,6 @@ from msgspec import Meta, field
 
 from harness.model.architectures.config import ACTIVATIONS, Config, Positive, Size, Weights
 from harness.model.architectures.network import Attention, FeedForward, Layer, Network
-from harness.model.pooling import Floats
 
 _BUCKET_STARTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
 """Distances in one direction: one by one up to 8, and then in steps of √2."""
@@ -17,6 +15,7 @@ _BUCKET_STARTS = (0, 1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 23, 32, 46, 64, 91)
 
 class Bert(Config, kw_only=True):
     PREFIX = "bert"
+    WORDS = "embeddings.word_embeddings.weight"
     SUPPORTED: ClassVar = {
         "hidden_act": tuple(ACTIVATIONS),
         "position_embedding_type": ("absolute",),
@@ -29,39 +28,22 @@ class Bert(Config, kw_only=True):
         *("attention.self.query", "attention.self.key", "attention.self.value"),
         *("attention.output.dense", "attention.output.LayerNorm"),
     )
-    FEED_FORWARD: ClassVar[tuple[str, ...]] = (
-        "intermediate.dense",
-        "output.dense",
-        "output.LayerNorm",
-    )
+    FEED_FORWARD: ClassVar = ("intermediate.dense", "output.dense", "output.LayerNorm")
 
     hidden_act: str = "gelu"
     layer_norm_eps: Positive = 1e-12
     type_vocab_size: Size = 2
 
-    def __post_init__(self) -> None:
-        self.check_heads_divide()
-
     def describe(self, weights: Weights) -> Network:
-        hidden = self.hidden_size
-        return Network(
-            words=weights.tensor("embeddings.word_embeddings.weight", self.vocab_size, hidden),
-            positions=self._positions(weights),
-            embedding_norm=weights.norm("embeddings.LayerNorm", hidden, self.layer_norm_eps),
-            max_length=self.max_position_embeddings,
-            depth=self.num_hidden_layers,
-            layer=partial(self._layer, weights),
-        )
+        hidden, name = self.hidden_size, "embeddings.position_embeddings.weight"
+        positions = weights.tensor(name, self.max_position_embeddings, hidden)
+        if self.HAS_TOKEN_TYPES:
+            name = "embeddings.token_type_embeddings.weight"
+            positions = positions + weights.tensor(name, self.type_vocab_size, hidden)[:1]
+        norm = weights.norm("embeddings.LayerNorm", hidden, self.layer_norm_eps)
+        return replace(super().describe(weights), positions=positions, embedding_norm=norm)
 
-    def _positions(self, weights: Weights) -> Floats:
-        name = "embeddings.position_embeddings.weight"
-        positions = weights.tensor(name, self.max_position_embeddings, self.hidden_size)
-        if not self.HAS_TOKEN_TYPES:
-            return positions
-        name = "embeddings.token_type_embeddings.weight"
-        return positions + weights.tensor(name, self.type_vocab_size, self.hidden_size)[:1]
-
-    def _layer(self, weights: Weights, number: int) -> Layer:
+    def layer(self, weights: Weights, number: int) -> Layer:
         hidden, inner, at = self.hidden_size, self.intermediate_size, f"{self.LAYERS}.{number}."
         *projections, attention_norm = (at + name for name in self.ATTENTION)
         up, down, final_norm = (at + name for name in self.FEED_FORWARD)

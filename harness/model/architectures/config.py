@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from harness.model.architectures.network import (
     Activation,
     Dense,
+    Layer,
     Network,
     Norm,
     UnknownArchitecture,
@@ -75,6 +76,8 @@ class Config(Struct, kw_only=True):
 
     PREFIX: ClassVar[str]
     """What a model with a head calls its base model."""
+    WORDS: ClassVar[str]
+    """The tensor that holds the tokens' embeddings."""
     SUPPORTED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     """Keys that change the computation, with the values that the description covers."""
 
@@ -85,12 +88,24 @@ class Config(Struct, kw_only=True):
     max_position_embeddings: Size
     intermediate_size: Size
 
-    def describe(self, weights: Weights) -> Network:
-        raise NotImplementedError
-
-    def check_heads_divide(self) -> None:
+    def __post_init__(self) -> None:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("the hidden size is no multiple of the number of heads")
+
+    def describe(self, weights: Weights) -> Network:
+        """Describe the words and the layers. An architecture adds whatever else it has."""
+
+        def layer(number: int) -> Layer:
+            found = self.layer(weights, number)
+            if number == self.num_hidden_layers - 1:
+                weights.refuse_unread_layers()
+            return found
+
+        words = weights.tensor(self.WORDS, self.vocab_size, self.hidden_size)
+        return Network(words, self.max_position_embeddings, self.num_hidden_layers, layer)
+
+    def layer(self, weights: Weights, number: int) -> Layer:
+        raise NotImplementedError
 
 
 def rotary_base(parameters: Mapping[str, Any] | None, default: float) -> float:

@@ -1,6 +1,6 @@
 """ModernBERT: rotary positions, a gated feed-forward, and a local window in most layers."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ _LayerType = Literal["full_attention", "sliding_attention"]
 
 class ModernBert(Config, kw_only=True):
     PREFIX = "model"
+    WORDS = "embeddings.tok_embeddings.weight"
     SUPPORTED: ClassVar = {
         "hidden_activation": tuple(ACTIVATIONS),
         "is_causal": (False,),
@@ -40,7 +41,7 @@ class ModernBert(Config, kw_only=True):
     rope_parameters: dict[_LayerType, dict[str, Any] | None] | None = None
 
     def __post_init__(self) -> None:
-        self.check_heads_divide()
+        super().__post_init__()
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have an entry for each layer")
         given = self.rope_parameters or {}
@@ -48,19 +49,11 @@ class ModernBert(Config, kw_only=True):
         self.local_rope_theta = rotary_base(given.get("sliding_attention"), self.local_rope_theta)
 
     def describe(self, weights: Weights) -> Network:
-        return Network(
-            words=weights.tensor(
-                "embeddings.tok_embeddings.weight", self.vocab_size, self.hidden_size
-            ),
-            embedding_norm=self._norm(weights, "embeddings.norm"),
-            max_length=self.max_position_embeddings,
-            depth=self.num_hidden_layers,
-            layer=partial(self._layer, weights),
-            norm_first=True,
-            final_norm=self._norm(weights, "final_norm"),
-        )
+        first, last = self._norm(weights, "embeddings.norm"), self._norm(weights, "final_norm")
+        network = super().describe(weights)
+        return replace(network, embedding_norm=first, norm_first=True, final_norm=last)
 
-    def _layer(self, weights: Weights, number: int) -> Layer:
+    def layer(self, weights: Weights, number: int) -> Layer:
         hidden, inner, at = self.hidden_size, self.intermediate_size, f"layers.{number}"
         is_local = bool(number % self.global_attn_every_n_layers)
         if self.layer_types:

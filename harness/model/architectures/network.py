@@ -1,7 +1,7 @@
 """The parts that an architecture is described with. Every graph is written from a `Network`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -66,6 +66,11 @@ class FeedForward:
     down: Dense
     gate: Dense | None = None
 
+    @property
+    def widening(self) -> list[Dense]:
+        """The layers that read x. The first one's result is activated."""
+        return [self.gate, self.up] if self.gate else [self.up]
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -75,7 +80,7 @@ class Layer:
     feed_forward_norm: Norm
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Network:
     words: Floats
     max_length: int
@@ -92,12 +97,6 @@ class Network:
     norm_first: bool = False
     """A layer's norms come before its two halves, where BERT's come after."""
     final_norm: Norm | None = None
-
-    def for_length(self, length: int) -> "Network":
-        """Return the network for texts of this length. Rotary positions allow any."""
-        if self.positions is None and self.distance_bias is None:
-            return replace(self, max_length=length)
-        return self
 
 
 def rotary_tables(base: float, head_size: int, length: int) -> tuple[Floats, Floats]:

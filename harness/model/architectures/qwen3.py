@@ -1,6 +1,6 @@
 """Qwen3: causal attention with rotary positions, shared keys, RMS norms and a gate."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from harness.model.architectures.config import (
@@ -16,6 +16,7 @@ from harness.model.architectures.network import Attention, FeedForward, Layer, N
 
 class Qwen3(Config, kw_only=True):
     PREFIX = "model"
+    WORDS = "embed_tokens.weight"
     SUPPORTED: ClassVar = {"hidden_act": tuple(ACTIVATIONS), "use_sliding_window": (False,)}
 
     num_key_value_heads: Size
@@ -34,16 +35,10 @@ class Qwen3(Config, kw_only=True):
         self.rope_theta = rotary_base(self.rope_parameters, self.rope_theta)
 
     def describe(self, weights: Weights) -> Network:
-        return Network(
-            words=weights.tensor("embed_tokens.weight", self.vocab_size, self.hidden_size),
-            max_length=self.max_position_embeddings,
-            depth=self.num_hidden_layers,
-            layer=partial(self._layer, weights),
-            norm_first=True,
-            final_norm=weights.rms_norm("norm", self.hidden_size, self.rms_norm_eps),
-        )
+        last = weights.rms_norm("norm", self.hidden_size, self.rms_norm_eps)
+        return replace(super().describe(weights), norm_first=True, final_norm=last)
 
-    def _layer(self, weights: Weights, number: int) -> Layer:
+    def layer(self, weights: Weights, number: int) -> Layer:
         hidden, inner, size = self.hidden_size, self.intermediate_size, self.head_dim
         wide, narrow = size * self.num_attention_heads, size * self.num_key_value_heads
         at, bias, epsilon = f"layers.{number}", self.attention_bias, self.rms_norm_eps

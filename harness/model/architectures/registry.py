@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import msgspec
 from harness.model.architectures.bert import Bert, DistilBert, MPNet, Roberta
 from harness.model.architectures.config import Config, Weights
 from harness.model.architectures.modernbert import ModernBert
-from harness.model.architectures.network import Layer, Network, UnknownArchitecture
+from harness.model.architectures.network import Network, UnknownArchitecture
 from harness.model.architectures.qwen3 import Qwen3
 from harness.model.tensors import Tensors
 from harness.system.errors import InputError
@@ -66,13 +65,4 @@ def read_config(path: Path) -> Config:
 
 def read_network(config_path: Path, weights_path: Path) -> Network:
     config = read_config(config_path)
-    weights = Weights(Tensors(weights_path), config.PREFIX)
-    network = config.describe(weights)
-
-    def layer(number: int) -> Layer:
-        found = network.layer(number)
-        if number == network.depth - 1:
-            weights.refuse_unread_layers()
-        return found
-
-    return replace(network, layer=layer)
+    return config.describe(Weights(Tensors(weights_path), config.PREFIX))

@@ -1,5 +1,6 @@
 """The process that writes a model's graphs, checks them, and seals them."""
 
+import dataclasses
 import fcntl
 import warnings
 from collections.abc import Callable
@@ -9,24 +10,22 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from harness.model.architectures.network import Network, UnknownArchitecture
+from harness.model.architectures.network import UnknownArchitecture
 from harness.model.architectures.registry import read_network
 from harness.model.batches import PackedBatch
 from harness.model.download import ModelFiles
 from harness.model.manifest import Manifest
 from harness.model.onnx_file import read_bert
 from harness.model.packed import cache
-from harness.model.packed.graph import calibrate, write_graphs
+from harness.model.packed.graph import write_graphs
 from harness.model.pooling import Pooler, Rows
 from harness.model.sessions import CannotLoad, PackedSession, PaddedSession, release_freed_memory
-from harness.system.errors import HarnessError, InputError, MachineError, describe_exception
+from harness.system.errors import InputError, MachineError, describe_exception
 from harness.system.outputs import write_atomically
 from harness.system.processes import serve_parent
 
 MIN_INT8_COSINE = 0.98
 """On random tokens, which quantise worse than text does. A wrong graph stays far below it."""
-
-
 Report = Callable[[str], object]
 
 
@@ -46,6 +45,8 @@ def build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
             f"cannot cache the model's graphs: {str(error).rstrip('.')}. "
             "BATCH_BUDGET_CACHE names another folder for the cache."
         ) from None
+    except Exception as error:
+        raise MachineError(f"the graphs' builder failed: {describe_exception(error)}.") from None
 
 
 def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
@@ -57,8 +58,6 @@ def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if cache.is_sealed(manifest):  # Another process got here first.
             return
-        for abandoned in folder.glob(".*.partial"):
-            abandoned.unlink()
         try:
             vocabulary = _derive(manifest, files, folder, report)
             release_freed_memory()
@@ -68,36 +67,26 @@ def _build(manifest: Manifest, files: ModelFiles, report: Report) -> None:
                 _check(manifest, files, _sample_rows(manifest, vocabulary))
             write_atomically(cache.seal_of(manifest), cache.digest_of(folder))
         finally:
-            if not any(folder.glob("*.seal")):
-                for file in [*folder.glob("*.onnx"), folder / cache.WEIGHTS_FILE]:
-                    file.unlink(missing_ok=True)
+            unsealed = [] if any(folder.glob("*.seal")) else cache.files_in(folder)
+            for file in [*unsealed, *folder.glob(".*.partial")]:
+                file.unlink()
 
 
 def _derive(manifest: Manifest, files: ModelFiles, folder: Path, report: Report) -> int:
     """Write the graphs, and return the size of their vocabulary."""
-    recipe = cache.Recipe.of(manifest)
-    network = read_weights(manifest, files).for_length(recipe.positions)
+    if files.config:
+        network = read_network(files.config, files.model)
+    else:
+        network = read_bert(files.model, manifest.output, manifest.position_offset)
+    if network.positions is None:  # Rotary positions allow any length.
+        network = dataclasses.replace(network, max_length=cache.positions_for(manifest))
     if manifest.max_length > network.max_length:
         raise InputError(
             f"max_length is {manifest.max_length}, and the model has {network.max_length} "
             "positions; lower max_length."
         )
-    calibration = None
-    if recipe.calibrated_with:
-        report("calibrating")
-        calibration = calibrate(network, manifest, folder)
-        release_freed_memory()
-    write_graphs(
-        network, recipe, calibration, folder, lambda done, of: report(f"layer {done} of {of}")
-    )
+    write_graphs(network, manifest, folder, report)
     return len(network.words)
-
-
-def read_weights(manifest: Manifest, files: ModelFiles) -> Network:
-    """Read a model's network, from its safetensors or else from its ONNX file."""
-    if files.config:
-        return read_network(files.config, files.model)
-    return read_bert(files.model, manifest.output, manifest.position_offset)
 
 
 def _sample_rows(manifest: Manifest, vocabulary: int) -> Rows:
@@ -138,12 +127,7 @@ def _check(manifest: Manifest, files: ModelFiles, rows: Rows) -> None:
 def _serve(parent: Connection) -> None:
     manifest, files = parent.recv()
     warnings.simplefilter("ignore")
-    try:
-        build(manifest, files, parent.send)
-    except HarnessError:
-        raise
-    except Exception as error:
-        raise MachineError(f"the graphs' builder failed: {describe_exception(error)}.") from None
+    build(manifest, files, parent.send)
     parent.send(None)
 
 

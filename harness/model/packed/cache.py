@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from harness.model.download import ModelFiles, sha256_of
 from harness.model.manifest import Manifest
@@ -19,11 +19,13 @@ from harness.system.errors import HarnessError, InputError, MachineError
 from harness.system.places import cache_folder
 from harness.system.processes import Child
 
-BUILDER_VERSION = 11
+BUILDER_VERSION = 12
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 PADDED_FILE = "padded.onnx"
 WEIGHTS_FILE = "weights.bin"
+NETWORK_FILE = "network.json"
+"""The network and its layers, with their arrays' places among the weights, for other engines."""
 _PROGRESS_PERIOD_S = 2
 
 
@@ -45,51 +47,38 @@ class NotPackable(InputError):
         return NotPackable, (self.manifest, self.cause)
 
 
-class Recipe(msgspec.Struct, frozen=True):
-    """Everything but the weights that shapes the graphs."""
-
-    quantize: str | None
-    first_token_only: bool
-    padded: bool
-    """Also write a padded graph, for a model that brings none."""
-    blocked: bool
-    calibrated_with: str | None
-    """The SHA-256 of the tokenizer that reads the calibration texts, if there are any."""
-    positions: int
-    """Those that a rotary model's graphs cover."""
-
-    @classmethod
-    def of(cls, manifest: Manifest) -> "Recipe":
-        return cls(
-            quantize=manifest.quantize,
-            first_token_only=manifest.pools_first_token,
-            padded=manifest.config is not None and not manifest.quantize,
-            # Elsewhere, ONNX Runtime may run a convolution with a slower, general kernel.
-            blocked=platform.machine() == "x86_64",
-            calibrated_with=(
-                manifest.tokenizer.sha256 if manifest.quantize == "int8-calibrated" else None
-            ),
-            positions=max(manifest.max_length, LONG_TOKENS),
-        )
+def is_blocked() -> bool:
+    """Whether ONNX Runtime has its blocked convolution here, and not only a slower, general one."""
+    return platform.machine() == "x86_64"
 
 
-def step_file(number: int) -> str:
-    return f"step-{number:04}.onnx"
+def positions_for(manifest: Manifest) -> int:
+    """The positions that a rotary model's graphs cover."""
+    return max(manifest.max_length, LONG_TOKENS)
 
 
 def steps_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.onnx"))
 
 
+def files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.suffix in (".onnx", ".bin", ".json"))
+
+
 def folder_of(manifest: Manifest) -> Path:
-    key = cache_key(
+    """Name a folder after everything that shapes the graphs."""
+    key = _key(
         BUILDER_VERSION,
         manifest.model.sha256,
         sorted(data.sha256 for data in manifest.model.external_data),
         manifest.config and manifest.config.sha256,
         manifest.output,
         manifest.position_offset,
-        msgspec.structs.astuple(Recipe.of(manifest)),
+        manifest.pools_first_token,
+        manifest.quantize,
+        manifest.quantize == "int8-calibrated" and manifest.tokenizer.sha256,
+        is_blocked(),
+        positions_for(manifest),
     )
     return cache_folder() / "packed" / key
 
@@ -97,7 +86,7 @@ def folder_of(manifest: Manifest) -> Path:
 def stock_graph(manifest: Manifest, files: ModelFiles) -> Path:
     if manifest.config is None:
         return files.model
-    return folder_of(msgspec.structs.replace(manifest, quantize=None)) / PADDED_FILE
+    return folder_of(replace(manifest, quantize=None)) / PADDED_FILE
 
 
 def refuse_unpackable(manifest: Manifest) -> None:
@@ -113,23 +102,16 @@ def refuse_unpackable(manifest: Manifest) -> None:
         )
 
 
-def prepare_folder(manifest: Manifest, files: ModelFiles) -> None:
-    """Build and check the graphs, unless the cache holds sound ones."""
-    if not is_sealed(manifest):
-        _build_in_child(manifest, files)
-
-
 def seal_of(manifest: Manifest) -> Path:
     """Name a manifest's seal. Those that share graphs but ask for other checks have one each."""
     import onnxruntime
 
     asked = (manifest.max_length, manifest.pooling, manifest.normalize, manifest.tolerance)
-    return folder_of(manifest) / f"{cache_key(onnxruntime.__version__, *asked)}.seal"
+    return folder_of(manifest) / f"{_key(onnxruntime.__version__, *asked)}.seal"
 
 
 def digest_of(folder: Path) -> bytes:
-    files = [*sorted(folder.glob("*.onnx")), folder / WEIGHTS_FILE]
-    return "".join(f"{sha256_of(file)}  {file.name}\n" for file in files).encode()
+    return "".join(f"{sha256_of(file)}  {file.name}\n" for file in files_in(folder)).encode()
 
 
 def is_sealed(manifest: Manifest) -> bool:
@@ -139,11 +121,11 @@ def is_sealed(manifest: Manifest) -> bool:
         return False
 
 
-def cache_key(*parts: object) -> str:
+def _key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def _build_in_child(manifest: Manifest, files: ModelFiles) -> None:
+def build_in_child(manifest: Manifest, files: ModelFiles) -> None:
     """Build the graphs in a child, since a process never gives back all that memory."""
     # Deriving from an ONNX file may be only a look at whether the model can be packed.
     shown, due_s = manifest.config is not None or sys.stderr.isatty(), 0.0

@@ -4,18 +4,19 @@ Each dense layer is one product over all tokens. Only attention knows where a te
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 from onnx import TensorProto, helper
 
 from harness.model.architectures.network import (
     SEEN,
     UNSEEN,
+    Activation,
     Attention,
     Dense,
     FeedForward,
@@ -26,10 +27,9 @@ from harness.model.architectures.network import (
 )
 from harness.model.batches import PackedBatch
 from harness.model.manifest import Manifest
-from harness.model.packed.cache import GRAPH_FILE, PADDED_FILE, WEIGHTS_FILE, Recipe, step_file
+from harness.model.packed import cache
 from harness.model.packed.int8 import (
     CalibratedLayers,
-    Calibration,
     Channels,
     Int8Layers,
     LayerInputs,
@@ -37,7 +37,7 @@ from harness.model.packed.int8 import (
     sample_rows,
 )
 from harness.model.packed.writer import GraphWriter, Operand
-from harness.model.sessions import open_session
+from harness.model.sessions import open_session, release_freed_memory
 from harness.scheduling.batch import BLOCK_TOKENS, LONG_TOKENS
 from harness.system.outputs import atomic_writer, write_atomically
 
@@ -53,79 +53,105 @@ _PADDED_INPUTS = (
 )
 
 
+class _Batch(NamedTuple):
+    """The values by which one graph knows its tokens. Only a padded one has a mask."""
+
+    ids: str
+    positions: str
+    mask: str = ""
+
+
+_PACKED = _Batch("ids", "positions")
+
+
 def write_graphs(
-    network: Network,
-    recipe: Recipe,
-    calibration: Calibration | None,
-    folder: Path,
-    on_layer: Callable[[int, int], object],
+    network: Network, manifest: Manifest, folder: Path, report: Callable[[str], object]
 ) -> None:
-    hidden, graphs, widths = network.words.shape[1], {}, dict[str, int]()
-    with atomic_writer(folder / WEIGHTS_FILE) as weights:
-        op = GraphWriter(weights, WEIGHTS_FILE)
-        writer = _NetworkWriter(op, network)
-        packed = writer.packed_batch()
-        padded = writer.padded_batch() if recipe.padded else None
-        states = writer.embed(packed)
+    """Write the graphs, their weights, and for float32 the network itself."""
+    calibration = []
+    if manifest.quantize == "int8-calibrated":
+        report("calibrating")
+        calibration = _calibrate(network, manifest, folder)
+        release_freed_memory()
+    hidden, files, widths = network.words.shape[1], {}, dict[str, int]()
+    with atomic_writer(folder / cache.WEIGHTS_FILE) as weights:
+        op = GraphWriter(weights, cache.WEIGHTS_FILE)
+        writer, described = _NetworkWriter(op, network), []
+        padded = writer.padded_batch() if manifest.config and not manifest.quantize else None
+        states, padded_states = writer.embed(_PACKED), writer.embed(padded) if padded else ""
         cuts = [[], [states]]
-        padded_states = writer.embed(padded) if padded else ""
+        dense: Callable[[str], DenseLayers] = partial(Int8Layers, op)
         for number in range(network.depth):
-            layer, is_last = network.layer(number), number == network.depth - 1
-            seen = None
+            layer = network.layer(number)
             if calibration:
                 layer, seen = fold(layer, calibration[number], network.norm_first)
-            dense = partial(_dense_layers, op, recipe, seen)
-            first_only = is_last and recipe.first_token_only
-            states, cut = writer.layer(states, layer, dense, packed, first_only)
+                dense = partial(CalibratedLayers, op, inputs=seen)
+            elif not manifest.quantize:
+                dense = partial(FloatLayers, op, blocked=cache.is_blocked())
+                described.append(_described(op, layer, "F"))
+            first_only = number == network.depth - 1 and manifest.pools_first_token
+            states, cut = writer.layer(states, layer, dense, _PACKED, first_only)
             cuts.append(cut)
             widths |= dict.fromkeys(cut[1:], layer.attention.heads * layer.attention.head_size)
             if padded:
                 padded_states, _ = writer.layer(padded_states, layer, dense, padded)
-            on_layer(number + 1, network.depth)
+            report(f"layer {number + 1} of {network.depth}")
         cuts.append([writer.norm(states, network.final_norm)])
         values = [
             [_value(name, TensorProto.FLOAT, [None, widths.get(name, hidden)]) for name in cut]
             for cut in cuts
         ]
         for number, (inputs, outputs) in enumerate(pairwise(values)):
-            graphs[step_file(number)] = op.serialize([*inputs, *_PACKED_INPUTS], *outputs)
-        graphs[GRAPH_FILE] = op.serialize(_PACKED_INPUTS, *values[-1])
+            files[f"step-{number:04}.onnx"] = op.serialize([*inputs, *_PACKED_INPUTS], *outputs)
+        files[cache.GRAPH_FILE] = op.serialize(_PACKED_INPUTS, *values[-1])
         if padded:
             shape = op("Concat", op("Shape", "input_ids"), [hidden], axis=0)
             rows = writer.norm(padded_states, network.final_norm)
             name = op("Reshape", rows, shape, name="last_hidden_state")
             output = _value(name, TensorProto.FLOAT, ["texts", "length", hidden])
-            graphs[PADDED_FILE] = op.serialize(_PADDED_INPUTS, output)
-    for name, graph in graphs.items():
-        write_atomically(folder / name, graph)
+            files[cache.PADDED_FILE] = op.serialize(_PADDED_INPUTS, output)
+        if described:
+            files[cache.NETWORK_FILE] = msgspec.json.encode(
+                [_described(op, network, "C"), described]
+            )
+    for name, content in files.items():
+        write_atomically(folder / name, content)
 
 
-def calibrate(network: Network, manifest: Manifest, folder: Path) -> Calibration:
+def _described(op: GraphWriter, part: Network | Layer, order: Literal["C", "F"]) -> Any:
+    """Describe a part as JSON can, with each array's offset, shape and order in the weights' file.
+
+    The graphs take tables by rows and layers by columns, so no large array is stored again.
+    """
+
+    def place(value: Any) -> Any:
+        if callable(value):
+            return None
+        return op.store(np.asarray(value, np.float32).ravel(order)), value.shape, order
+
+    return msgspec.to_builtins(part, enc_hook=place)
+
+
+def _calibrate(network: Network, manifest: Manifest, folder: Path) -> list[LayerInputs]:
     """Run the sample through the network in float32, with one layer in memory at a time."""
     feed, found = PackedBatch(sample_rows(manifest, network), manifest).inputs, []
-    # Named like any unfinished file, so that the next build removes what a killed one leaves.
+    # Named like any unfinished file, so that the build removes them.
     weights_path, graph_path = folder / ".weights.partial", folder / ".graph.partial"
-    try:
-        with weights_path.open("wb") as weights:
-            op = GraphWriter(weights, weights_path.name)
-            writer = _NetworkWriter(op, network)
-            packed = writer.packed_batch()
-            states, inputs = writer.embed(packed), _PACKED_INPUTS
-            dense = FloatLayers(op, blocked=False)
-            for number in range(network.depth):
-                dense.inputs.clear()
-                states, _ = writer.layer(states, network.layer(number), lambda _: dense, packed)
-                output = _value(states, TensorProto.FLOAT, [None, network.words.shape[1]])
-                read = [_value(op("Identity", x), TensorProto.FLOAT, None) for x in dense.inputs]
-                graph_path.write_bytes(op.serialize(inputs, output, *read))
-                session = open_session(graph_path, manifest, 1, derived=True)
-                given = {each.name: feed[each.name] for each in session.get_inputs()}
-                feed[states], *seen = session.run(None, given)
-                found.append(LayerInputs(*map(Channels.of, seen)))
-                inputs = (output, *_PACKED_INPUTS[1:])
-    finally:
-        weights_path.unlink(missing_ok=True)
-        graph_path.unlink(missing_ok=True)
+    with weights_path.open("wb") as weights:
+        op = GraphWriter(weights, weights_path.name)
+        writer, dense = _NetworkWriter(op, network), FloatLayers(op)
+        states, inputs = writer.embed(_PACKED), _PACKED_INPUTS
+        for number in range(network.depth):
+            dense.inputs.clear()
+            states, _ = writer.layer(states, network.layer(number), lambda _: dense, _PACKED)
+            output = _value(states, TensorProto.FLOAT, [None, network.words.shape[1]])
+            read = [_value(op("Identity", x), TensorProto.FLOAT, None) for x in dense.inputs]
+            graph_path.write_bytes(op.serialize(inputs, output, *read))
+            session = open_session(graph_path, manifest, 1, derived=True)
+            given = {each.name: feed[each.name] for each in session.get_inputs()}
+            feed[states], *seen = session.run(None, given)
+            found.append(LayerInputs(*map(Channels.of, seen)))
+            inputs = (output, *_PACKED_INPUTS[1:])
     return found
 
 
@@ -136,23 +162,25 @@ class FloatLayers:
     it streams the weights a fifth faster than MatMul does.
     """
 
-    def __init__(self, op: GraphWriter, blocked: bool) -> None:
+    def __init__(self, op: GraphWriter, _rows: str = "", blocked: bool = False) -> None:
         self._op, self._blocked = op, blocked
         self.inputs: list[str] = []
         """What each product so far has read, for calibration. Products may share an input."""
 
     def project(self, states: str, denses: list[Dense]) -> list[str]:
-        entered = self._enter(states, denses[0])
-        return [self._leave(self._dense(entered, dense), dense) for dense in denses]
+        return list(map(self._leave, self.widen(states, denses, None), denses))
 
     def mix(self, context: str, output: Dense) -> str:
         return self.project(context, [output])[0]
 
-    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
-        entered = self._enter(states, block.up)
-        inner = self._op.activate(self._dense(entered, block.gate or block.up), block.activation)
-        if block.gate:
-            inner = self._op("Mul", inner, self._dense(entered, block.up))
+    def widen(self, states: str, denses: list[Dense], norm_before: Norm | None) -> list[str]:
+        """Multiply by each layer. If `blocked`, the results stay pixels."""
+        if self._blocked:
+            pixels = self._op("Reshape", states, [1, 1, -1, denses[0].weight.shape[0]])
+            states = self._op("Transpose", pixels, perm=[0, 3, 1, 2])
+        return [self._dense(states, dense) for dense in denses]
+
+    def narrow(self, inner: str, block: FeedForward) -> str:
         return self._leave(self._dense(inner, block.down), block.down)
 
     def _dense(self, values: str, dense: Dense) -> str:
@@ -160,13 +188,7 @@ class FloatLayers:
             self.inputs.append(values)
         if self._blocked:
             return self._op("Conv", values, dense.weight.T[:, :, None, None], dense.bias)
-        return self._op("Gemm", values, dense.weight, dense.bias)
-
-    def _enter(self, rows: str, first: Dense) -> str:
-        if not self._blocked:
-            return rows
-        pixels = self._op("Reshape", rows, [1, 1, -1, first.weight.shape[0]])
-        return self._op("Transpose", pixels, perm=[0, 3, 1, 2])
+        return self._op("Gemm", values, dense.weight.T, dense.bias, transB=1)
 
     def _leave(self, values: str, last: Dense) -> str:
         if not self._blocked:
@@ -175,24 +197,7 @@ class FloatLayers:
         return self._op("Reshape", pixels, [-1, last.weight.shape[1]])
 
 
-DenseLayers = FloatLayers | Int8Layers | CalibratedLayers
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """How one graph lays out its tokens."""
-
-    ids: str
-    positions: str
-    attend: Callable[[list[str], Attention], str]
-
-
-def _dense_layers(
-    op: GraphWriter, recipe: Recipe, inputs: LayerInputs | None, rows: str
-) -> DenseLayers:
-    if inputs:
-        return CalibratedLayers(op, rows, inputs)
-    return Int8Layers(op, rows) if recipe.quantize else FloatLayers(op, recipe.blocked)
+DenseLayers = FloatLayers | Int8Layers
 
 
 class _NetworkWriter:
@@ -200,20 +205,14 @@ class _NetworkWriter:
         self._op, self._network = op, network
         self._attention = AttentionWriter(op, network)
         self._words = op.constant(network.words)
-
-    def packed_batch(self) -> _Batch:
-        attend = partial(self._attention.packed, groups="groups", positions="positions")
-        return _Batch("ids", "positions", attend)
+        self._rotations: dict[tuple[float, int], list[str]] = {}
 
     def padded_batch(self) -> _Batch:
         op = self._op
         shape = op("Shape", "input_ids")
         places = op("Cast", op("Range", 0, op("Gather", shape, 1), 1), to=TensorProto.INT32)
-        return _Batch(
-            op("Reshape", "input_ids", [-1]),
-            op("Reshape", op("Expand", places, shape), [-1]),
-            partial(self._attention.padded, mask="attention_mask"),
-        )
+        positions = op("Reshape", op("Expand", places, shape), [-1])
+        return _Batch(op("Reshape", "input_ids", [-1]), positions, "attention_mask")
 
     def embed(self, batch: _Batch) -> str:
         op, network = self._op, self._network
@@ -235,13 +234,12 @@ class _NetworkWriter:
         `dense_for` gives the dense layers for inputs with as many rows as a value has.
         """
         op, attention, norm_first = self._op, layer.attention, self._network.norm_first
-        dense = dense_for(states)
+        dense, block = dense_for(states), layer.feed_forward
         entered = self.norm(states, layer.attention_norm) if norm_first else states
         *turned, values = dense.project(entered, [attention.query, attention.key, attention.value])
         queries, keys = self._turn(turned, attention, batch)
-        shared = [self._attention.share(rows, attention) for rows in (keys, values)]
-        cut = [states, queries, *shared]
-        context = batch.attend(cut[1:], attention)
+        cut = [states, queries, self._share(keys, attention), self._share(values, attention)]
+        context = self._attention.attend(cut[1:], attention, batch.mask)
         if first_only:  # From here on no token affects another.
             is_first = op("Equal", batch.positions, np.int32(0))
             states, context = (op("Compress", x, is_first, axis=0) for x in (states, context))
@@ -249,7 +247,9 @@ class _NetworkWriter:
         states = op("Add", dense.mix(context, attention.output), states)
         norm = layer.feed_forward_norm if norm_first else layer.attention_norm
         entered = self.norm(states, norm)
-        change = dense.feed_forward(entered, layer.feed_forward, norm)
+        inner, *gated = dense.widen(entered, block.widening, norm)
+        inner = self._activate(inner, block.activation)
+        change = dense.narrow(op("Mul", inner, *gated) if gated else inner, block)
         if norm_first:
             return op("Add", change, states), cut
         return self.norm(op("Add", change, entered), layer.feed_forward_norm), cut
@@ -259,6 +259,13 @@ class _NetworkWriter:
             return rows
         kind = "RMSNormalization" if norm.rms else "LayerNormalization"
         return self._op(kind, rows, norm.scale, norm.bias, epsilon=norm.epsilon)
+
+    def _activate(self, values: str, activation: Activation) -> str:
+        if activation == "relu":
+            return self._op("Relu", values)
+        if activation == "silu":
+            return self._op("Mul", values, self._op("Sigmoid", values))
+        return self._op("Gelu", values, approximate="none" if activation == "gelu" else "tanh")
 
     def _places(self, batch: _Batch) -> str:
         """Each token's row in the table of positions."""
@@ -277,17 +284,33 @@ class _NetworkWriter:
     def _turn(self, parts: list[str], attention: Attention, batch: _Batch) -> list[str]:
         """Queries and keys, normed head by head and rotated, where the layer does either."""
         op, size, base = self._op, attention.head_size, attention.rotary_base
+        if base and (base, size) not in self._rotations:
+            tables = rotary_tables(base, size, self._network.max_length)
+            self._rotations[base, size] = list(map(op.constant, tables))
         norms, turned = attention.head_norms or (None, None), []
-        for rows, heads, norm in zip(
-            parts, (attention.heads, attention.key_heads), norms, strict=True
-        ):
+        counts = attention.heads, attention.key_heads
+        for rows, heads, norm in zip(parts, counts, norms, strict=True):
             if norm:
                 each_head = self.norm(op("Reshape", rows, [-1, size]), norm)
                 rows = op("Reshape", each_head, [-1, heads * size])
             if base:
-                rows = self._attention.rotate(rows, batch.positions, base, heads, size)
+                # The tables' rows are picked here: given positions, the operator takes no more
+                # tokens than the table has rows, and a packed batch may hold more.
+                places = op("Unsqueeze", batch.positions, [0])
+                waves = [op("Gather", table, places) for table in self._rotations[base, size]]
+                line = op("Reshape", rows, [1, -1, heads * size])
+                rows = op("Flatten", op("RotaryEmbedding", line, *waves, num_heads=heads), axis=2)
             turned.append(rows)
         return turned
+
+    def _share(self, rows: str, attention: Attention) -> str:
+        """Repeat keys or values for each query's head. ONNX Runtime 1.23 pairs them wrongly."""
+        op, heads, size = self._op, attention.heads, attention.head_size
+        if attention.key_heads == heads:
+            return rows
+        shared = np.arange(heads) // (heads // attention.key_heads)
+        each_head = op("Reshape", rows, [-1, attention.key_heads, size])
+        return op("Reshape", op("Gather", each_head, shared, axis=1), [-1, heads * size])
 
 
 class _Span(NamedTuple):
@@ -309,39 +332,21 @@ class AttentionWriter:
         self._max_length = network.max_length
         bias = network.distance_bias
         self._distance_bias = "" if bias is None else op.constant(bias[None])
-        self._rotations: dict[tuple[float, int], list[str]] = {}
 
-    def rotate(self, rows: str, positions: str, base: float, heads: int, size: int) -> str:
-        op = self._op
-        if (base, size) not in self._rotations:
-            tables = rotary_tables(base, size, self._max_length)
-            self._rotations[base, size] = [op.constant(table) for table in tables]
-        # The tables' rows are picked here: given positions, the operator takes no more tokens
-        # than the table has rows, and a packed batch may hold more.
-        places = op("Unsqueeze", positions, [0])
-        waves = [op("Gather", table, places) for table in self._rotations[base, size]]
-        line = op("Reshape", rows, [1, -1, heads * size])
-        return op("Flatten", op("RotaryEmbedding", line, *waves, num_heads=heads), axis=2)
+    def attend(self, whole: list[str], attention: Attention, mask: str) -> str:
+        """Attend within each text. If padded, `mask` is [texts, length], and true for real tokens.
 
-    def share(self, rows: str, attention: Attention) -> str:
-        """Repeat keys or values for each query's head. ONNX Runtime 1.23 pairs them wrongly."""
-        op, heads, size = self._op, attention.heads, attention.head_size
-        if attention.key_heads == heads:
-            return rows
-        shared = np.arange(heads) // (heads // attention.key_heads)
-        each_head = op("Reshape", rows, [-1, attention.key_heads, size])
-        return op("Reshape", op("Gather", each_head, shared, axis=1), [-1, heads * size])
-
-    def packed(self, whole: list[str], attention: Attention, groups: str, positions: str) -> str:
-        """Attend within each text. `groups` has a pair (texts, length) for each run.
-
-        Of a lone long text, the queries may be only those at `positions`.
+        If packed, the input `groups` has a pair (texts, length) for each run. Of a lone long text,
+        the queries may be only those at the input `positions`.
         """
-        op = self._op
+        op, groups = self._op, "groups"
+        if mask:
+            padding = op("Unsqueeze", op("Where", mask, SEEN, UNSEEN), [1, 2])
+            return self._rectangle(whole, attention, op("Shape", mask), padding)
 
         def one_group() -> str:
-            skipped = op("Cast", op("Gather", positions, [0]), to=TensorProto.INT64)
-            return self._attend(whole, attention, op("Reshape", groups, [2]), skipped=skipped)
+            skipped = op("Cast", op("Gather", "positions", [0]), to=TensorProto.INT64)
+            return self._rectangle(whole, attention, op("Reshape", groups, [2]), skipped=skipped)
 
         def each_group() -> str:
             sizes = op("ReduceProd", groups, [1])
@@ -351,19 +356,13 @@ class AttentionWriter:
             def group(index: str) -> str:
                 start, end, shape = (op("Gather", table, index) for table in tables)
                 parts = [op("Slice", part, start, end) for part in whole]
-                return self._attend(parts, attention, shape)
+                return self._rectangle(parts, attention, shape)
 
             return op.loop(op("Size", sizes), group, axis=0)
 
         return op.branch(op("Equal", op("Size", groups), 2), one_group, each_group)
 
-    def padded(self, whole: list[str], attention: Attention, mask: str) -> str:
-        """Attend over a padded batch. `mask` is [texts, length], and true for real tokens."""
-        op = self._op
-        padding = op("Unsqueeze", op("Where", mask, SEEN, UNSEEN), [1, 2])
-        return self._attend(whole, attention, op("Shape", mask), padding)
-
-    def _attend(
+    def _rectangle(
         self,
         parts: list[str],
         attention: Attention,
@@ -421,14 +420,8 @@ class AttentionWriter:
         op, heads = self._op, attention.heads
         # Attention's shape inference takes an unknown width for 0.
         declared = [op.declare(part, [None, None, heads * attention.head_size]) for part in parts]
-        return op(
-            "Attention",
-            *declared,
-            bias,
-            q_num_heads=heads,
-            kv_num_heads=heads,
-            is_causal=int(causal),
-        )
+        counts = {"q_num_heads": heads, "kv_num_heads": heads}
+        return op("Attention", *declared, bias, is_causal=int(causal), **counts)
 
     def _bias(
         self, attention: Attention, queries: _Span, keys: _Span, padding: str, causal: bool

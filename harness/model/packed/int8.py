@@ -4,17 +4,16 @@
 has a fixed scale for each channel of its input, found on a fixed sample of texts.
 """
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from harness.model.architectures.network import Dense, FeedForward, Layer, Network, Norm
-from harness.model.manifest import Manifest
+from harness.model.manifest import NO_MODEL, Manifest
 from harness.model.packed.writer import CONTRIB, GraphWriter
 from harness.model.pooling import Floats, Rows
 from harness.model.tokenizer import Tokenizer
@@ -50,17 +49,13 @@ class Int8Layers:
     def mix(self, context: str, output: Dense) -> str:
         return self._signed(context, output)
 
-    def feed_forward(self, states: str, block: FeedForward, norm_before: Norm | None) -> str:
-        op = self._op
+    def widen(self, states: str, denses: list[Dense], norm_before: Norm | None) -> list[str]:
         # Here the huge channels come from the scale of the norm before.
         sizes = np.abs(norm_before.scale) if norm_before else np.ones(1, np.float32)
         gains = np.reciprocal(np.maximum(sizes, np.median(sizes) + TINY))
-        inner = op.activate(self._evened(states, block.gate or block.up, gains), block.activation)
-        if block.gate:
-            inner = op("Mul", inner, self._evened(states, block.up, gains))
-        return self.down(inner, block)
+        return [self._evened(states, dense, gains) for dense in denses]
 
-    def down(self, inner: str, block: FeedForward) -> str:
+    def narrow(self, inner: str, block: FeedForward) -> str:
         op = self._op
         if block.gate or block.activation == "silu":
             return self._signed(inner, block.down)
@@ -72,8 +67,6 @@ class Int8Layers:
         """Multiply, with each channel scaled by its gain and the weights scaled to undo that.
 
         Otherwise a few channels of BERT's states would use up each token's whole range.
-
-        So each channel is multiplied by its gain, and the weights undo that.
         """
         gains = np.maximum(gains, TINY)
         return self._signed(self._op("Mul", states, gains), undoing(dense, gains))
@@ -135,25 +128,18 @@ class LayerInputs(NamedTuple):
     inner: Channels
 
 
-Calibration = Sequence[LayerInputs]
-
-
 def sample_rows(manifest: Manifest, network: Network) -> Rows:
     """Make the calibration sample: texts, and random tokens that stand for unlike text.
 
     Of the manifest only the tokenizer counts, so that manifests with other prompts share graphs.
     """
     longest, vocabulary = min(network.max_length, _LONGEST), len(network.words)
-    plain = replace(
-        manifest,
-        prefix="",
-        prompts={},
-        lowercase=False,
-        split_whitespace=False,
-        added_tokens=(),
+    plain = msgspec.structs.replace(
+        NO_MODEL,
+        name=manifest.name,
+        tokenizer=manifest.tokenizer,
         max_length=longest,
         overlong="truncate",
-        truncation_side="right",
     )
     texts = Tokenizer(plain).encode(TEXTS_FILE.read_text(encoding="utf-8").splitlines())
     # NumPy promises that this generator's numbers never change.
@@ -162,24 +148,22 @@ def sample_rows(manifest: Manifest, network: Network) -> Rows:
     return rows + [text.ids % np.int32(vocabulary) for text in texts if not text.refusal]
 
 
-class CalibratedLayers:
+class CalibratedLayers(Int8Layers):
     def __init__(self, op: GraphWriter, rows: str, inputs: LayerInputs) -> None:
         """Write a layer that `fold` returned, for inputs with as many rows as `rows` has."""
-        self._op, self._inputs, self._per_token = op, inputs, Int8Layers(op, rows)
+        super().__init__(op, rows)
+        self._inputs = inputs
 
     def project(self, states: str, denses: list[Dense]) -> list[str]:
-        return self._multiply(states, self._inputs.attention, denses)
+        return self._calibrated(states, self._inputs.attention, denses)
 
     def mix(self, context: str, output: Dense) -> str:
-        return self._multiply(context, self._inputs.context, [output])[0]
+        return self._calibrated(context, self._inputs.context, [output])[0]
 
-    def feed_forward(self, states: str, block: FeedForward, _norm_before: Norm | None) -> str:
-        op, denses = self._op, [block.gate, block.up] if block.gate else [block.up]
-        first, *gated = self._multiply(states, self._inputs.feed_forward, denses)
-        inner = op.activate(first, block.activation)
-        return self._per_token.down(op("Mul", inner, *gated) if gated else inner, block)
+    def widen(self, states: str, denses: list[Dense], norm_before: Norm | None) -> list[str]:
+        return self._calibrated(states, self._inputs.feed_forward, denses)
 
-    def _multiply(self, rows: str, channels: Channels, denses: list[Dense]) -> list[str]:
+    def _calibrated(self, rows: str, channels: Channels, denses: list[Dense]) -> list[str]:
         """Round the input once, and multiply it by each layer. Values out of range are clipped."""
         op, one, zero = self._op, np.float32(1), np.uint8(SIGNED_ZERO)
         if not channels.in_steps:
@@ -201,23 +185,19 @@ def fold(layer: Layer, inputs: LayerInputs, norm_first: bool) -> tuple[Layer, La
     if attention.key_heads == attention.heads:  # Each channel of the context has its own value.
         gains, value = _gains(inputs.context), attention.value
         value = Dense(value.weight * gains, None if value.bias is None else value.bias * gains)
-        attention = dataclasses.replace(
-            attention, value=value, output=undoing(attention.output, gains)
-        )
+        attention = replace(attention, value=value, output=undoing(attention.output, gains))
         inputs = inputs._replace(context=_in_steps(inputs.context))
     bias = _corrected_bias(block.down, inputs.inner)
-    block = dataclasses.replace(block, down=Dense(block.down.weight, bias))
+    block = replace(block, down=Dense(block.down.weight, bias))
     if not norm_first and not block.gate and norm and norm.bias is not None:
         # The norm's result is added to the block's, so it can carry the bias if `up` takes it off.
-        norm, up = dataclasses.replace(norm, bias=norm.bias + bias), block.up
+        norm, up = replace(norm, bias=norm.bias + bias), block.up
         extra = (bias[:, None] * up.weight).sum(axis=0)
         up = Dense(up.weight, -extra if up.bias is None else up.bias - extra)
-        block = dataclasses.replace(block, up=up, down=Dense(block.down.weight, None))
+        block = replace(block, up=up, down=Dense(block.down.weight, None))
         seen = inputs.feed_forward
         inputs = inputs._replace(feed_forward=Channels(seen.peak + np.abs(bias), seen.mean + bias))
-    return dataclasses.replace(
-        layer, attention=attention, attention_norm=norm, feed_forward=block
-    ), inputs
+    return replace(layer, attention=attention, attention_norm=norm, feed_forward=block), inputs
 
 
 def _gains(channels: Channels) -> Floats:

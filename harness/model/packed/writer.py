@@ -9,12 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
-from harness.model.architectures.network import Activation
-
 CONTRIB = "com.microsoft"
 _OPSET = 23
 _IR_VERSION = 11
-_ALIGNMENT = 1 << 16  # A multiple of every page size, so that ONNX Runtime can map the weights.
+_PAGE_BYTES = 1 << 16  # A multiple of every page size, so that ONNX Runtime can map the weights.
+_LINE_BYTES = 64
 _LOOP_INPUTS = (
     helper.make_tensor_type_proto(TensorProto.INT64, []),
     helper.make_tensor_type_proto(TensorProto.BOOL, []),
@@ -51,22 +50,26 @@ class GraphWriter:
         if given is None or isinstance(given, str):
             return given or ""
         value, name = np.asarray(given), next(self._names)
-        is_small = value.nbytes < _ALIGNMENT
+        is_small = value.nbytes < _PAGE_BYTES
         tensor = numpy_helper.from_array(value, name) if is_small else self._external(value, name)
         self._tensors.append(tensor)
         return name
+
+    def store(self, value: NDArray[Any]) -> int:
+        """Put an array in the weights' file, once however many use it, and return its offset."""
+        data = np.ascontiguousarray(value).data
+        digest = hashlib.sha256(data).digest()
+        if digest not in self._offsets:
+            alignment = _LINE_BYTES if value.nbytes < _PAGE_BYTES else _PAGE_BYTES
+            self._weights.write(bytes(-self._weights.tell() % alignment))
+            self._offsets[digest] = self._weights.tell()
+            self._weights.write(data)
+        return self._offsets[digest]
 
     def declare(self, name: str, shape: Sequence[int | None]) -> str:
         """State the sizes of a float32 value, where ONNX cannot infer them."""
         self._declared[name] = helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
         return name
-
-    def activate(self, values: str, activation: Activation) -> str:
-        if activation == "relu":
-            return self("Relu", values)
-        if activation == "silu":
-            return self("Mul", values, self("Sigmoid", values))
-        return self("Gelu", values, approximate="none" if activation == "gelu" else "tanh")
 
     def branch(self, condition: str, then: Callable[[], str], otherwise: Callable[[], str]) -> str:
         """The value of `then` or of `otherwise`. Only the chosen one's nodes run."""
@@ -121,13 +124,6 @@ class GraphWriter:
         return graph, needed
 
     def _external(self, value: NDArray[Any], name: str) -> TensorProto:
-        """Write a weight to the weights' file: once, however many graphs use it."""
-        data = np.ascontiguousarray(value).data
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
-            self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
-            self._offsets[digest] = self._weights.tell()
-            self._weights.write(data)
         tensor = TensorProto(
             name=name,
             dims=value.shape,
@@ -135,7 +131,7 @@ class GraphWriter:
             data_location=TensorProto.EXTERNAL,
         )
         tensor.external_data.add(key="location", value=self._weights_name)
-        tensor.external_data.add(key="offset", value=str(self._offsets[digest]))
+        tensor.external_data.add(key="offset", value=str(self.store(value)))
         tensor.external_data.add(key="length", value=str(value.nbytes))
         return tensor
 

@@ -2,15 +2,15 @@
 
 from functools import cached_property
 from importlib.util import find_spec
-from threading import Lock
-from typing import TYPE_CHECKING, Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from harness.model.batches import Pass, pad
+from harness.model.batches import OPENING_STAGES, Pass, pad
 from harness.model.engines.engine import Engine
-from harness.model.engines.openvino.store import StoredNetwork, prepare_store
 from harness.model.model import Model
+from harness.model.packed.cache import steps_in
 from harness.model.pooling import Floats, Row
 from harness.scheduling.batch import Layout
 from harness.system.errors import InputError, MachineError, missing_extra
@@ -35,8 +35,6 @@ class OpenVino(Engine[Row]):
         if not find_spec("openvino"):
             raise missing_extra(f"engine {self.name}", "openvino")
         super().__init__(model, threads)
-        self._loading, self._is_checked = Lock(), False
-        self._loaded: Layers | None = None
 
     def run(self, inputs: list[Row], layout: Layout) -> Floats:
         manifest, pooler, lengths = self.model.manifest, self.model.pooler, list(map(len, inputs))
@@ -44,7 +42,7 @@ class OpenVino(Engine[Row]):
         if width and width > min(lengths):
             ids, mask = pad(inputs, width, manifest)
             rows = list(ids.astype(np.int32))
-        running = Pass(rows, self._compiled().stages(mask), manifest, pooler)
+        running = Pass(rows, self._compiled.stages(mask), manifest, pooler)
         while running.done < running.layers:
             running.step()
         if mask is None or manifest.pools_first_token:
@@ -53,36 +51,20 @@ class OpenVino(Engine[Row]):
         return pooler.pool((own[:length] for own, length in each), inputs)
 
     def prepare(self, layout: Layout) -> None:
-        self._stored()
+        self._folder()
 
     def load(self, layout: Layout, in_layers: bool = False) -> None:
-        self._compiled()
+        _ = self._compiled
 
     @cached_property
     def layers(self) -> int:
-        return self._stored().network.depth
+        return len(steps_in(self._folder())) - OPENING_STAGES
 
     def begin(self, inputs: list[Row]) -> Pass:
-        return Pass(inputs, self._compiled().stages(), self.model.manifest, self.model.pooler)
+        return Pass(inputs, self._compiled.stages(), self.model.manifest, self.model.pooler)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it with its cache marked as checked, so no worker hashes the weights again."""
-        return *super().__reduce__(), {"_is_checked": self._is_checked}
-
-    def _stored(self) -> StoredNetwork:
-        self._refuse_unfit()
-        if not self._is_checked:
-            prepare_store(self.model)
-            self._is_checked = True
-        manifest, stored = self.model.manifest, StoredNetwork(self.model)
-        if manifest.max_length > stored.network.max_length:
-            raise InputError(
-                f"manifest {manifest.name}: max_length is {manifest.max_length}, and the model "
-                f"has {stored.network.max_length} positions; lower max_length."
-            )
-        return stored
-
-    def _refuse_unfit(self) -> None:
+    def _folder(self) -> Path:
+        """The folder of the model's graphs, which holds its network too. Refuse what cannot run."""
         manifest = self.model.manifest
         # An ONNX file that can be packed is one whose `Network` was seen to give its vectors.
         cause = "it asks for int8" if manifest.quantize else self.model.why_not_packed
@@ -92,15 +74,13 @@ class OpenVino(Engine[Row]):
                 "safetensors, or a plain float32 export of a BERT model, with no quantize. "
                 "Pin one of those, or use engine onnxruntime."
             )
+        return self.model.packed_graphs()
 
+    @cached_property
     def _compiled(self) -> "Layers":
-        with self._loading:
-            if not self._loaded:
-                from harness.model.engines.openvino.layers import Layers
+        from harness.model.engines.openvino.layers import Layers
 
-                manifest = self.model.manifest
-                self._loaded = Layers(self._stored(), manifest, self.precision, self.threads)
-            return self._loaded
+        return Layers(self._folder(), self.model.manifest, self.precision, self.threads)
 
 
 class OpenVinoBfloat16(OpenVino):
@@ -113,7 +93,7 @@ class OpenVinoBfloat16(OpenVino):
         typical = size**-0.5 if manifest.normalize else 1.0  # Unscaled states leave a norm.
         return max(manifest.tolerance, float(f"{_BFLOAT16_TOLERANCE * typical:.1g}"))
 
-    def _refuse_unfit(self) -> None:
+    def _folder(self) -> Path:
         from harness.model.engines.openvino.graphs import has_bfloat16
 
         if not has_bfloat16():
@@ -121,4 +101,4 @@ class OpenVinoBfloat16(OpenVino):
                 f"engine {self.name} needs a CPU with bfloat16 instructions (avx512_bf16 or "
                 "amx_bf16), and this one has none. Use engine openvino, which runs in float32."
             )
-        super()._refuse_unfit()
+        return super()._folder()

@@ -1,7 +1,11 @@
 """Running a compiled network. Padded, packed and paused batches all go through the same graphs."""
 
+import mmap
 from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -17,24 +21,68 @@ from harness.model.architectures.network import (
 from harness.model.batches import Piece, Stage
 from harness.model.engines.openvino import graphs
 from harness.model.engines.openvino.graphs import Graph, Precision
-from harness.model.engines.openvino.store import StoredNetwork
 from harness.model.manifest import Manifest
+from harness.model.packed.cache import NETWORK_FILE, WEIGHTS_FILE
 from harness.model.pooling import Floats
 from harness.system.errors import InputError
 
 _rotary_tables = lru_cache(maxsize=4)(rotary_tables)
+Mask = NDArray[np.bool_] | None
 _MOST_ROWS = 256
 """In one call. Each graph keeps buffers for its largest, and more rows are no faster."""
 
 
-class LayerAttention:
-    """One layer's attention. `graphs` has one without a bias, and one with."""
+class Layers:
+    """A network's compiled graphs, offered as the stages of a `Pass`."""
 
-    def __init__(self, network: Network, attention: Attention, graphs: list[Graph]) -> None:
-        self._attention, self._distance_bias = attention, network.distance_bias
-        self._plain, self._biased = graphs
+    def __init__(
+        self, folder: Path, manifest: Manifest, precision: Precision, threads: int
+    ) -> None:
+        with (folder / WEIGHTS_FILE).open("rb") as file:
+            # OpenVINO shares only arrays that can be written to. It writes to none.
+            weights = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
 
-    def run(self, piece: Piece, parts: list[Floats], mask: NDArray[np.bool_] | None) -> Floats:
+        def mapped(_kind: type, place: Any) -> Any:
+            if place is None:
+                return lambda number: layers[number]
+            offset, shape, order = place
+            return np.ndarray(shape, np.float32, weights, offset, order=order)
+
+        network, layers = msgspec.json.decode(
+            (folder / NETWORK_FILE).read_bytes(), type=tuple[Network, list[Layer]], dec_hook=mapped
+        )
+        self._network, self._manifest, norm = network, manifest, network.embedding_norm
+        build, first = partial(Graph, precision=precision, threads=threads), layers[0].attention
+        self._embedding_norm = norm and Graph(graphs.norm_alone(norm), "f32", threads)
+        self._plain, self._biased = (build(graphs.attend(first, bias)) for bias in (False, True))
+        self._layers: list[tuple[Attention, Graph, Graph]] = []
+        for number, layer in enumerate(layers, 1):
+            before = build(graphs.before_attention(network, layer))
+            after = build(graphs.after_attention(network, layer, number == network.depth))
+            self._layers.append((layer.attention, before, after))
+            weights.madvise(mmap.MADV_DONTNEED)  # OpenVINO has made its own copies.
+
+    def stages(self, mask: Mask = None) -> list[Stage]:
+        """List the stages of a pass. `mask` is for a batch that is padded to one length."""
+        layers = [partial(self._layer, number, mask) for number in range(len(self._layers))]
+        return [self._embed, self._open, *layers]
+
+    def _open(self, piece: Piece, carried: list[Floats]) -> list[Floats]:
+        return self._project(0, piece, _padded_rows(carried[0][piece.rows]))
+
+    def _layer(self, number: int, mask: Mask, piece: Piece, carried: list[Floats]) -> list[Floats]:
+        attention, _, after = self._layers[number]
+        states, *parts = piece.share_of(carried)
+        inputs = [states, self._attend(attention, piece, parts, mask)]
+        is_last = number == len(self._layers) - 1
+        if is_last and self._manifest.pools_first_token:  # From here on no token affects another.
+            inputs = [rows[piece.inputs["positions"] == 0] for rows in inputs]
+        (states,) = _by_rows(after, list(map(_padded_rows, inputs)), [states.shape[1:]])
+        return [states[: len(inputs[0])]] if is_last else self._project(number + 1, piece, states)
+
+    def _attend(
+        self, attention: Attention, piece: Piece, parts: list[Floats], mask: Mask
+    ) -> Floats:
         """Attend over a piece, whose queries, keys and values are `parts`.
 
         A padded batch is one rectangle, and its `mask` is true for each text's own tokens.
@@ -45,30 +93,25 @@ class LayerAttention:
             end, shape = start + texts * length, (texts, -1, *context.shape[1:])
             *inputs, out = (rows[start:end].reshape(shape) for rows in (*parts, context))
             queries = slice(skipped, skipped + out.shape[1])
-            keys, start = self._seen(queries, length), end
+            behind = length if attention.window is None else attention.window
+            ahead = 0 if attention.causal else behind
+            keys = slice(max(queries.start - behind, 0), min(queries.stop + ahead, length))
+            start = end
             inputs[1:] = [each[:, keys] for each in inputs[1:]]
             if keys.stop - keys.start == 1:
                 # If OpenVINO's first call has one key, it reuses that kernel for more, wrongly.
                 out[:] = inputs[2]
                 continue
             own = None if mask is None else mask.ravel()[piece.keys].reshape(texts, 1, 1, length)
-            bias = self._bias(queries, keys, None if own is None else np.where(own, SEEN, UNSEEN))
+            bias = self._bias(attention, queries, keys, own)
             (self._biased if bias else self._plain).run(inputs + bias, [out])
         return context.reshape(len(context), -1)
 
-    def _seen(self, queries: slice, length: int) -> slice:
-        """The keys that any of these queries can see."""
-        behind = length if self._attention.window is None else self._attention.window
-        ahead = 0 if self._attention.causal else behind
-        return slice(max(queries.start - behind, 0), min(queries.stop + ahead, length))
-
-    def _bias(self, queries: slice, keys: slice, padding: Floats | None) -> list[Floats]:
+    def _bias(self, attention: Attention, queries: slice, keys: slice, mask: Mask) -> list[Floats]:
         """What is added to the scores of these queries for these keys, if anything is."""
-        attention, terms = self._attention, []
-        if padding is not None:
-            terms.append(padding[..., keys])
-        if self._distance_bias is not None:
-            terms.append(self._distance_bias[None, :, queries, keys])
+        terms = [] if mask is None else [np.where(mask[..., keys], SEEN, UNSEEN)]
+        if self._network.distance_bias is not None:
+            terms.append(self._network.distance_bias[None, :, queries, keys])
         if attention.causal or attention.window is not None:
             ahead = np.arange(keys.start - queries.stop + 1, keys.stop - queries.start)
             unseen = attention.causal & (ahead > 0)
@@ -79,53 +122,10 @@ class LayerAttention:
                 terms.append(sliding_window_view(line, keys.stop - keys.start)[None, None, ::-1])
         return [np.array(sum(terms[1:], terms[0]), order="C")] if terms else []
 
-
-class Layers:
-    """A network's compiled graphs, offered as the stages of a `Pass`."""
-
-    def __init__(
-        self, stored: StoredNetwork, manifest: Manifest, precision: Precision, threads: int
-    ) -> None:
-        network = self._network = stored.network
-        self._manifest = manifest
-        build = partial(Graph, precision=precision, threads=threads)
-        norm = network.embedding_norm
-        self._embedding_norm = norm and Graph(graphs.norm_alone(norm), "f32", threads)
-        first = stored.layers[0].attention
-        shared = [build(graphs.attend(first, biased)) for biased in (False, True)]
-        self._layers: list[tuple[Layer, Graph, LayerAttention, Graph]] = []
-        for number, layer in enumerate(stored.layers, 1):
-            before = build(graphs.before_attention(network, layer))
-            after = build(graphs.after_attention(network, layer, number == network.depth))
-            self._layers.append(
-                (layer, before, LayerAttention(network, layer.attention, shared), after)
-            )
-            stored.release()
-
-    def stages(self, mask: NDArray[np.bool_] | None = None) -> list[Stage]:
-        """List the stages of a pass. `mask` is for a batch that is padded to one length."""
-        layers = [partial(self._layer, number, mask) for number in range(len(self._layers))]
-        return [self._embed, self._open, *layers]
-
-    def _open(self, piece: Piece, carried: list[Floats]) -> list[Floats]:
-        return self._project(0, piece, _padded_rows(carried[0][piece.rows]))
-
-    def _layer(
-        self, number: int, mask: NDArray[np.bool_] | None, piece: Piece, carried: list[Floats]
-    ) -> list[Floats]:
-        *_, attender, after = self._layers[number]
-        states, *parts = piece.share_of(carried)
-        inputs = [states, attender.run(piece, parts, mask)]
-        is_last = number == len(self._layers) - 1
-        if is_last and self._manifest.pools_first_token:  # From here on no token affects another.
-            inputs = [rows[piece.inputs["positions"] == 0] for rows in inputs]
-        (states,) = _by_rows(after, list(map(_padded_rows, inputs)), [states.shape[1:]])
-        return [states[: len(inputs[0])]] if is_last else self._project(number + 1, piece, states)
-
     def _project(self, number: int, piece: Piece, filled: Floats) -> list[Floats]:
         """The piece's states, with their queries, keys and values in that layer."""
-        layer, before, *_ = self._layers[number]
-        attention, positions, inputs = layer.attention, piece.inputs["positions"], [filled]
+        attention, before, _ = self._layers[number]
+        positions, inputs = piece.inputs["positions"], [filled]
         if attention.rotary_base:
             tables = _rotary_tables(
                 attention.rotary_base, attention.head_size, self._network.max_length
