@@ -59,7 +59,7 @@ def _sha256_of(path: Path, _state: tuple[int, ...]) -> str:
 
 def hub_file(repository: str, revision: str, file: str) -> Path:
     """Return a repository's file at a commit. Only a missing one costs the network."""
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
     def download(hub: Any) -> Any:
         # Asked first because it fails at once, where a download keeps retrying a dead network.
@@ -69,8 +69,10 @@ def hub_file(repository: str, revision: str, file: str) -> Path:
             print(f"Downloading {file} of {repository} ({size / 1e6:,.1f} MB).", file=sys.stderr)
         return hub.hf_hub_download(repository, file, revision=revision)
 
-    if isinstance(cached := try_to_load_from_cache(repository, file, revision=revision), str):
-        return Path(cached)
+    # The cache's layout is documented, and importing the client to look there takes 0.1 s.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    if (cached := folder / "snapshots" / revision / file).is_file():
+        return cached
     lack = f"{file} of {repository}, which is not in the cache ({constants.HF_HUB_CACHE})"
     remedy = " Or copy the cache from another machine."
     return Path(ask_hub(download, f"cannot download {lack}", remedy))

@@ -85,7 +85,7 @@ class Model:
         else:
             from harness.model.onnx_file import read_graph
 
-            size = read_graph(files.model).widths.get(manifest.output, 0)
+            *_, size = read_graph(files.model).shapes.get(manifest.output) or [0]
         return min(size, manifest.truncate_dim or size) or None
 
     @property

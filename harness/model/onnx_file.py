@@ -39,10 +39,8 @@ _QUANTISED = ("Quantize", "Dequantize", "Integer", "QLinear", "QAttention", "QGe
 
 @dataclass(frozen=True)
 class GraphFacts:
-    ranks: dict[str, int]
-    """The number of dimensions of each output; 0 where the graph does not say."""
-    widths: dict[str, int]
-    """The last dimension of each output; 0 where the graph does not say."""
+    shapes: dict[str, list[int]]
+    """Of the outputs. A size is 0, and a shape is empty, where the graph does not say."""
     dtype: Dtype
     external_data: tuple[str, ...]
 
@@ -68,10 +66,8 @@ def read_graph(path: Path) -> GraphFacts:
     # Quantisers leave some matrices in float32, so any narrower one decides.
     dtype: Dtype = "int8" if "int8" in kinds else "float16" if "float16" in kinds else "float32"
     locations = {e.value for t in tensors for e in t.external_data if e.key == "location"}
-    shapes = {output.name: output.type.tensor_type.shape.dim for output in graph.output}
-    ranks = {name: len(shape) for name, shape in shapes.items()}
-    widths = {name: shape[-1].dim_value if shape else 0 for name, shape in shapes.items()}
-    return GraphFacts(ranks, widths, dtype, tuple(sorted(locations)))
+    shapes = {o.name: [d.dim_value for d in o.type.tensor_type.shape.dim] for o in graph.output}
+    return GraphFacts(shapes, dtype, tuple(sorted(locations)))
 
 
 def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,8 @@ class Tensors:
                     f"tensor {name} in {file} is {dtype}. Give the model's weights before "
                     "quantisation: float32, float16 or bfloat16."
                 )
+            if dtype == "BF16":
+                import_module("ml_dtypes")  # It teaches NumPy bfloat16.
             stored = tensors.get_tensor(name)
         values: NDArray[np.float32] = stored.astype(np.float32, copy=False)
         if not np.isfinite([values.min(), values.max()]).all():

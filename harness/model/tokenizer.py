@@ -8,7 +8,7 @@ import json
 import os
 import random
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -159,18 +159,13 @@ class Tokenizer:
             size *= 4
         return text
 
-    def unknown_share(self, rows: Iterable[NDArray[np.int32]]) -> float:
-        """The unknown token's share of the rows' tokens, special ones and the prefix aside."""
+    def unknown_warning(self, rows: Iterable[NDArray[np.int32]]) -> str | None:
+        """A warning if many tokens are unknown, special ones and the prefix aside."""
         unknown = total = 0
-        for row in rows:
+        for row in () if self._manifest.counts_words else rows:
             unknown += int(np.count_nonzero(row == self._unknown_id))
             total += max(len(row) - self.min_length, 0)
-        return min(unknown / total, 1.0) if total else 0.0
-
-    def unknown_warning(self, rows: Iterable[NDArray[np.int32]]) -> str | None:
-        """A sentence for the user, if the model cannot read much of these rows."""
-        share = 0 if self._manifest.counts_words else self.unknown_share(rows)
-        if share < _NOTABLE_UNKNOWN_SHARE:
+        if not total or (share := min(unknown / total, 1)) < _NOTABLE_UNKNOWN_SHARE:
             return None
         return (
             f"{share:.0%} of the texts' tokens are unknown to manifest {self._manifest.name}, so "
@@ -272,8 +267,14 @@ class Tokenizer:
 
     @cached_property
     def _words(self) -> "Words":
-        vocabulary = self._inner.get_vocab(with_added_tokens=False)
-        return single_token_words(vocabulary, partial(self._ids, prompt=self._manifest.prefix))
+        """The words that take one token, both at the start of a text and after a space."""
+        pieces = map(_WORD.fullmatch, self._inner.get_vocab(with_added_tokens=False))
+        candidates = sorted({match[1] for match in pieces if match})
+        doubled = self._ids([f"{word} {word}" for word in candidates], self._manifest.prefix)
+        # Keyed by IDs, so that no two words look alike to the model.
+        word_of = dict(zip(map(tuple, doubled), candidates, strict=True))
+        fewest = min(map(len, word_of), default=0)
+        return Words(tuple(word for ids, word in word_of.items() if len(ids) == fewest), fewest - 2)
 
 
 @dataclass(frozen=True)
@@ -281,18 +282,6 @@ class Words:
     words: tuple[str, ...]
     overhead: int
     """The tokens of a text beyond one for each word."""
-
-
-def single_token_words(
-    vocabulary: Mapping[str, int], ids_of: Callable[[Sequence[str]], Iterable[list[int]]]
-) -> Words:
-    """The words that take one token, both at the start of a text and after a space."""
-    candidates = sorted({match[1] for piece in vocabulary if (match := _WORD.fullmatch(piece))})
-    doubled = ids_of([f"{word} {word}" for word in candidates])
-    # Keyed by IDs, so that no two words look alike to the model.
-    word_of = dict(zip(map(tuple, doubled), candidates, strict=True))
-    fewest = min(map(len, word_of), default=0)
-    return Words(tuple(word for ids, word in word_of.items() if len(ids) == fewest), fewest - 2)
 
 
 def compose(words: Words, tokens: int, salt: int) -> str:

@@ -3,7 +3,10 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
+import ml_dtypes
 import msgspec
 import numpy as np
 import pytest
@@ -173,6 +176,14 @@ def test_a_tensor_that_cannot_be_used_is_named(copy, builds, spoil, message):
         pin("model")
 
 
+def test_a_process_that_builds_no_graph_reads_bfloat16_too(tmp_path):
+    """As a worker does a Dense module. In the builder, importing onnx would hide the fault."""
+    save_file({"w": np.array([1.5, -2], ml_dtypes.bfloat16)}, tmp_path / "w")
+    code = "from harness.model.tensors import *; print(Tensors(Path(input())).read('w', 2).sum())"
+    given = {"input": str(tmp_path / "w"), "text": True}
+    assert subprocess.check_output([sys.executable, "-c", code], **given) == "-0.5\n"
+
+
 def test_a_truncated_or_missing_shard_is_named(copy, cli, builds):
     shard = copy("qwen3") / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-9])
@@ -253,7 +264,6 @@ def test_an_onnx_files_size_comes_from_its_graph():
 def test_a_workload_that_the_model_cannot_read_gets_a_warning():
     tokenizer = Tokenizer(load_manifest("minilm"))
     plain, foreign = ([t.ids for t in tokenizer.encode([s, ""])] for s in ("a pump", "a 泵阀罐"))
-    assert (tokenizer.unknown_share(plain), tokenizer.unknown_share(foreign)) == (0, 0.75)
     assert tokenizer.unknown_warning(plain) is tokenizer.unknown_warning([]) is None
     assert tokenizer.unknown_warning(foreign).startswith("75% of")
 

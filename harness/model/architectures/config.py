@@ -2,18 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, Struct
 
-from harness.model.architectures.network import (
-    Activation,
-    Dense,
-    Layer,
-    Network,
-    Norm,
-    UnknownArchitecture,
-)
+from harness.model.architectures.network import Activation, Dense, Layer, Network, Norm
 from harness.model.pooling import Floats
 from harness.model.tensors import Tensors
 from harness.system.errors import InputError
@@ -106,15 +99,3 @@ class Config(Struct, kw_only=True):
 
     def layer(self, weights: Weights, number: int) -> Layer:
         raise NotImplementedError
-
-
-def rotary_base(parameters: Mapping[str, Any] | None, default: float) -> float:
-    """Read the rotary base from `rope_parameters`, which newer files have for a bare number."""
-    rest = dict(parameters or {})
-    base = rest.pop("rope_theta", default)
-    for key, value in rest.items():
-        if (key, value) not in (("rope_type", "default"), ("partial_rotary_factor", 1)):
-            raise UnknownArchitecture(f"its rope_parameters have {key} = {value!r}")
-    if not isinstance(base, int | float) or not base > 0:
-        raise UnknownArchitecture(f"its rope_theta is {base!r}")
-    return float(base)

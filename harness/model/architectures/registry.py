@@ -9,9 +9,8 @@ import msgspec
 
 from harness.model.architectures.bert import Bert, DistilBert, MPNet, Roberta
 from harness.model.architectures.config import Config, Weights
-from harness.model.architectures.modernbert import ModernBert
 from harness.model.architectures.network import Network, UnknownArchitecture
-from harness.model.architectures.qwen3 import Qwen3
+from harness.model.architectures.rotary import ModernBert, Qwen3
 from harness.model.tensors import Tensors
 from harness.system.errors import InputError
 

@@ -50,6 +50,8 @@ class SentenceTransformers(Engine[tuple[str, str]]):
     name = "sentence-transformers"
     packages = ("sentence-transformers", "transformers", "torch")
     takes_texts = True
+    applies_manifest = True
+    foreign = True
 
     def __init__(self, model: Model, threads: int) -> None:
         if not find_spec("sentence_transformers"):
@@ -60,14 +62,6 @@ class SentenceTransformers(Engine[tuple[str, str]]):
                 f"in {manifest.dtype}. Pin the model's own repository."
             )
         super().__init__(model, threads)
-
-    @property
-    def applies_manifest(self) -> bool:
-        return True
-
-    @property
-    def foreign(self) -> bool:
-        return True
 
     def row(self, tokens: Tokens) -> bytes:
         # The library cuts between tokens, which no text can show. So it cuts wherever it can.

@@ -420,8 +420,8 @@ class AttentionWriter:
         op, heads = self._op, attention.heads
         # Attention's shape inference takes an unknown width for 0.
         declared = [op.declare(part, [None, None, heads * attention.head_size]) for part in parts]
-        counts = {"q_num_heads": heads, "kv_num_heads": heads}
-        return op("Attention", *declared, bias, is_causal=int(causal), **counts)
+        options: dict[str, Any] = {"q_num_heads": heads, "kv_num_heads": heads}
+        return op("Attention", *declared, bias, is_causal=int(causal), **options)
 
     def _bias(
         self, attention: Attention, queries: _Span, keys: _Span, padding: str, causal: bool

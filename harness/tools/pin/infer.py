@@ -79,11 +79,6 @@ def infer(
             f"cannot pin {own.name}: {error}. Give that setting by its flag, or correct the "
             "model's file."
         ) from error
-    if manifest.truncate_dim and manifest.normalize:
-        notes.append(
-            f"Vectors are cut to {manifest.truncate_dim} dimensions after they are normalised, as "
-            "in sentence-transformers, so their length is below 1."
-        )
     return Inferred(manifest, settings, notes + why_onnx + doubts, doubts)
 
 

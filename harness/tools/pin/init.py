@@ -134,7 +134,7 @@ def _try_vectors(manifest: Manifest, name: str) -> tuple[int, float]:
 def as_toml(inferred: Inferred, folder: Path) -> bytes:
     """Write a manifest as TOML. Local files are named from `folder`, where it will lie."""
     document = inferred.manifest.as_dict(partial(os.path.relpath, start=folder))
-    keys, tables = list(map(_comment, inferred.doubts)), []
+    keys, tables = list(map(_comment, inferred.doubts)), list[str]()
     for key in ("format", "name", *inferred.settings, *_SHOWN_DEFAULTS, *_FILES):
         if (setting := inferred.settings.get(key)) and setting.assumed:
             keys.append(_comment(f"Assumed {key}: {setting.origin}."))

@@ -99,7 +99,7 @@ class ModelSettings:
             settings["graph"] = Setting("packed", "needed by quantize")
             settings["quantize"] = flags["quantize"]
         if self._graph:
-            settings["output"] = flags.get("output") or self._output(self._graph.ranks)
+            settings["output"] = flags.get("output") or self._output(self._graph.shapes)
             settings["dtype"] = Setting(self._graph.dtype, "the graph")
             settings["position_offset"] = self._position_offset()
         return settings
@@ -219,7 +219,7 @@ class ModelSettings:
         stated, given = self._stated, self._flags.get("pooling")
         if given:
             return given, [] if given.value == "none" else stated.dense_modules()
-        graph_pools = self._graph and _POOLED_OUTPUT in self._graph.ranks
+        graph_pools = self._graph and _POOLED_OUTPUT in self._graph.shapes
         try:
             if not graph_pools or (stated.has("Pooling") and not stated.has("Dense")):
                 return self._pooling(), stated.dense_modules()
@@ -252,17 +252,18 @@ class ModelSettings:
             return Setting(True, "no file states it; give --normalize or --no-normalize", True)
         return Setting(self._stated.has("Normalize"), "modules.json")
 
-    def _output(self, ranks: Mapping[str, int]) -> Setting:
+    def _output(self, shapes: Mapping[str, list[int]]) -> Setting:
         usual, rank = ((_POOLED_OUTPUT,), 2) if self._graph_pools else (_TOKEN_OUTPUTS, 3)
-        if named := [name for name in usual if name in ranks]:
+        if named := [name for name in usual if name in shapes]:
             return Setting(named[0], "the graph")
-        fitting = [name for name, found in ranks.items() if found in (rank, 0)]
+        fitting = [name for name, shape in shapes.items() if len(shape) in (rank, 0)]
         if len(fitting) == 1:
             remedy = "the only output of the right shape; give --onnx-output"
             return Setting(fitting[0], remedy, True)
         raise InputError(
-            f"cannot tell which output holds a vector for each {'text' if rank == 2 else 'token'}. "
-            f"Give --onnx-output, and --pooling none if the graph pools. {suggest(usual[0], ranks)}"
+            f"cannot tell which output holds each {'text' if rank == 2 else 'token'}'s vector. "
+            "Give --onnx-output, and --pooling none if the graph pools. "
+            f"{suggest(usual[0], shapes)}"
         )
 
     def _unusual(self) -> Iterator[tuple[str, Setting]]:
@@ -294,15 +295,15 @@ class ModelSettings:
             more = config.get(key) or ()
             named += more.values() if isinstance(more, dict) else more
         vocabulary = cache(lambda: read_tokenizer(own.path(self._tokenizer.file)))
-        found: dict[str, AddedToken] = {}
+        found, listed = dict[str, AddedToken](), {"", *self._listed_ids}
         # New tokens get the next free IDs, so their order counts.
         in_order = [numbered[key] for key in sorted(numbered, key=lambda key: (len(key), key))]
         for entry in (*in_order, *named):
             given = entry if isinstance(entry, dict) else {"content": entry}
-            content = given.get("content")
-            is_new = isinstance(content, str) and content and content not in self._listed_ids
-            if is_new and (entry in in_order or vocabulary().token_to_id(content) is not None):
+            if not isinstance(content := given.get("content"), str) or content in listed:
+                continue
+            if entry in in_order or vocabulary().token_to_id(content) is not None:
                 keys = {key: given[key] for key in AddedToken.__struct_fields__ if key in given}
                 with document.reading(f"token {content}"):
-                    found.setdefault(given["content"], msgspec.convert(keys, AddedToken))
+                    found.setdefault(content, msgspec.convert(keys, AddedToken))
         return list(found.values())
