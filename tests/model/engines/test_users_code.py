@@ -10,7 +10,7 @@ import harness
 from harness.system.errors import InputError
 from harness.system.messages import unheard
 from harness.system.users_code import load_named
-from harness.tools.blackbox.process import ProcessTarget
+from harness.tools.blackbox.function import ProcessTarget
 from harness.tools.blackbox.record import Call
 
 
