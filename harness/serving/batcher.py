@@ -226,7 +226,7 @@ class Batcher:
                 manifest, size = own.model.manifest, live.dimensions or 0
                 cut = manifest.truncate_dim if own.engine.applies_manifest else None
                 self._size, self._pid = min(size, cut or size), os.getpid()
-                self._rules = calls.option_rules(manifest, self._size)
+                self._rules = calls.option_rules(self._size)
                 self._most_texts, self._live = own.largest_call, live
                 _LOG.info("%s", self.cost_model)
             return self._live

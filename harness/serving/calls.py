@@ -108,21 +108,16 @@ def check_values(given: Mapping[str, Any], rules: Mapping[str, Rule]) -> None:
             raise BadInput(f"{key} is {reprlib.repr(value)}. Give {rules[key][1]}.", key=key)
 
 
-def option_rules(manifest: Manifest, size: int) -> dict[str, Rule]:
+def option_rules(size: int) -> dict[str, Rule]:
     """Return a rule for each of `CallOptions`, under a model with vectors of this size."""
-
-    def up_to(most: int, cause: str) -> Rule:
-        remedy = f"a whole number from 1 to {most:,}: {manifest.name} {cause}"
-        return lambda number: type(number) is int and 0 < number <= most, remedy
-
     return {
         "class_name": CLASS,
         "prompt_name": STRING,
-        "dimensions": up_to(size, "has no more"),
+        "dimensions": (lambda n: type(n) is int and 0 < n <= size, f"a whole number, 1 to {size}"),
         "deadline_ms": DURATION,
         "truncate": SWITCH,
         "truncation_side": SIDE,
-        "max_length": up_to(manifest.max_length, f"takes at most {manifest.max_length:,} tokens"),
+        "max_length": (lambda n: type(n) is int and n > 0, "a whole number of tokens, above 0"),
         "normalize": SWITCH,
         "on_lengths": (callable, "a function"),
     }
@@ -169,9 +164,12 @@ class LiveCall:
         """Fill in the rows and their lengths. Raises BadInput for the first bad text."""
         manifest, tokenizer = self.manifest, self.engine.model.tokenizer
         limit, prompt_name = self.options.get("max_length"), self.options.get("prompt_name")
-        if limit and limit < (least := tokenizer.count("", prompt_name)):
-            cause = f"the special tokens and prompt alone take {least}"
-            raise BadInput(f"the length limit is {limit}, and {cause}. Raise it.")
+        most = self.engine.model.manifest.max_length
+        if limit and not (least := tokenizer.count("", prompt_name)) <= limit <= most:
+            raise BadInput(
+                f"the length limit is {reprlib.repr(limit)}. Give {least} to {most:,}: the special "
+                f"tokens and prompt alone take {least}, and {manifest.name} takes at most {most:,}."
+            )
         if manifest is not self.engine.model.manifest:
             tokenizer = tokenizer.under(manifest)
         parts = [tokenizer.enough_of(text) for text in self.texts]

@@ -81,6 +81,7 @@ def test_labels_are_bounded(server):
         {"prompt_name": []},
         {"dimensions": 0},
         {"dimensions": True},
+        {"truncate_prompt_tokens": 10**30},
     ],
     ids=ascii,
 )
