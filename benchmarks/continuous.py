@@ -36,14 +36,15 @@ from harness.system.messages import Observer
 from harness.system.percentiles import spread
 from harness.tools.predict.calibrate import find_cost_model
 from harness.traces.corpus import read_retrieval
-from harness.traces.making import Arrivals, make_trace
+from harness.traces.making import make_trace
+from harness.traces.options import Recipe
 
 QUERIES_A_SECOND = 5
 LONG_MODEL = "ibm-granite/granite-embedding-small-english-r2"
 
 
 def mix_at(rate, requests):
-    return make_trace(Arrivals("poisson", rate), MIX, requests=requests, name="XQuAD, 80/20")
+    return make_trace(Recipe("poisson", rate, requests=requests), MIX, name="XQuAD, 80/20")
 
 
 def ratio_row(summary, name, figure):

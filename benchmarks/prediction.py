@@ -16,12 +16,12 @@ from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.runner import Simulator
 from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
-from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace, read_trace
 from harness.tools.predict.calibrate import find_cost_model
 from harness.tools.predict.record import PREDICTIONS
 from harness.tools.predict.simulate import simulate_on
-from harness.traces.making import Arrivals, make_trace
+from harness.traces.making import make_trace
+from harness.traces.options import Recipe, Window
 
 POLICIES = ("single", "longest", "buckets", "adaptive", "continuous")
 SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}
@@ -30,7 +30,7 @@ ENGINE_CASES = (("single", 0.3), ("single", 0.7), ("token-budget", 0.5), ("conti
 
 def engine_cases(options, runner):
     mix = xquad_mix(options.xquad, runner.model.tokenizer)
-    trace = make_trace(Arrivals("poisson", 1), mix, requests=options.requests)
+    trace = make_trace(Recipe("poisson", 1, requests=options.requests), mix)
     inputs, own_per_s = runner.admit(trace), offered_per_s(trace.arrival_ns)
     for spec, share in ENGINE_CASES:
         (info,) = runner.describe([spec])
@@ -42,7 +42,7 @@ def cases(options, runner):
     """Each policy at shares of its own capacity; and, apart, `longest` overloaded."""
     mix = xquad_mix(options.xquad, runner.model.tokenizer)
     shapes = {
-        "XQuAD": make_trace(Arrivals("poisson", 1), mix, requests=options.requests),
+        "XQuAD": make_trace(Recipe("poisson", 1, requests=options.requests), mix),
         "Azure": import_trace(options.azure, window=Window(limit=options.requests), contents=mix),
         "article": read_trace("article"),
     }

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from harness.scheduling.request import NS_PER_MS, Arrival
 from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
-from harness.traces.making import Arrivals, make_trace, random_stream
+from harness.traces.making import make_trace, times_ns
+from harness.traces.options import Recipe
 from harness.traces.trace import Trace, write_trace
 
 # About 7 ms a request, one by one, with MiniLM on one thread.
@@ -26,12 +27,12 @@ def in_order(requests: list[Arrival]) -> tuple[Arrival, ...]:
 
 
 def article() -> Trace:
-    arrivals = Arrivals("burst", rate=20, burst_size=8, burst_spacing_ms=1)
+    arrivals = Recipe("burst", rate=20, burst_size=8, burst_spacing_ms=1)
     repeats = [1, 32, 2, 16] * 16
-    times_ns = arrivals.times_ns(random_stream(0, "arrivals"))
+    times = times_ns(arrivals, seed=0)
     requests = tuple(
-        Arrival(str(number), next(times_ns), " ".join(["Inspect the bearing temperature."] * times))
-        for number, times in enumerate(repeats, 1)
+        Arrival(str(number), next(times), " ".join(["Inspect the bearing temperature."] * count))
+        for number, count in enumerate(repeats, 1)
     )
     origin = {"arrivals": str(arrivals), "texts": "one sentence, 1, 32, 2 and 16 times in turn"}
     return Trace("article", requests, origin)
@@ -43,12 +44,12 @@ def sparse_long() -> Trace:
     A policy that always prefers short requests serves no long one in that time, however it
     batches. The stream then thins out, so the mean load is below capacity and backlogs drain.
     """
-    dense = Arrivals("constant", rate=240)
-    thin = Arrivals("constant", rate=60)
+    dense = Recipe("constant", rate=240, duration_s=3)
+    thin = Recipe("constant", rate=60, duration_s=1.4)
     lengths = parse_lengths("mixed:24-30=1")
-    first = make_trace(dense, lengths, duration_s=3, seed=4).requests
-    second = make_trace(thin, lengths, duration_s=1.4, seed=5).requests
-    long = make_trace(Arrivals("constant", rate=2.5), parse_lengths("mixed:160-200=1"), requests=11)
+    first = make_trace(dense, lengths, seed=4).requests
+    second = make_trace(thin, lengths, seed=5).requests
+    long = make_trace(Recipe("constant", rate=2.5, requests=11), parse_lengths("mixed:160-200=1"))
     parts = part(first, "short", 0) + part(second, "short", 3000) + part(long.requests, "long", 50)
     origin = {
         "arrivals": f"short {dense} for 3 s, then {thin} for 1.4 s; long {long.origin['arrivals']}",
@@ -60,13 +61,11 @@ def sparse_long() -> Trace:
 def ingestion() -> Trace:
     """Single queries go on arriving while one call of 150 passages is being worked off."""
     queries = make_trace(
-        Arrivals("poisson", rate=20), parse_lengths("mixed:8-30=1"), requests=120, seed=6
+        Recipe("poisson", rate=20, requests=120), parse_lengths("mixed:8-30=1"), seed=6
     )
     passages = make_trace(
-        Arrivals("constant", rate=1),
+        Recipe("constant", rate=1, requests=150, call_size="150"),
         parse_lengths("lognormal:median=142,sigma=0.28,min=60,max=256"),
-        requests=150,
-        call_sizes=parse_lengths("150"),
         seed=7,
     )
     parts = part(queries.requests, "query", 0) + part(passages.requests, "ingest", 200)
@@ -78,19 +77,13 @@ def ingestion() -> Trace:
 
 
 def traces() -> list[Trace]:
-    bursts = Arrivals("burst", rate=64, burst_size=32, burst_spacing_ms=0.5)
+    bursts = Recipe("burst", rate=64, requests=256, burst_size=32, burst_spacing_ms=0.5)
+    busy = Recipe("poisson", rate=130, requests=520, utilisation=0.9)
     return [
         article(),
-        make_trace(Arrivals("poisson", rate=25), MIX, requests=120, seed=1, name="low-load"),
-        make_trace(bursts, MIX, requests=256, seed=2, name="bursts"),
-        make_trace(
-            Arrivals("poisson", rate=130),
-            MIX,
-            requests=520,
-            seed=3,
-            utilisation=0.9,
-            name="near-capacity",
-        ),
+        make_trace(Recipe("poisson", rate=25, requests=120), MIX, seed=1, name="low-load"),
+        make_trace(bursts, MIX, seed=2, name="bursts"),
+        make_trace(busy, MIX, seed=3, name="near-capacity"),
         sparse_long(),
         ingestion(),
     ]

@@ -1,270 +1,34 @@
 """The `trace` commands: `make`, `import` and `show`."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import fields
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, fields
+from functools import cached_property, lru_cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 import typer
 
-from harness.cli.flags import flag, panel
+from harness.cli.flags import flag
 from harness.cli.output import Force, Json, output
 from harness.measuring.options import OPTIONS
 from harness.system.errors import InputError, warn
 from harness.system.inputs import COUNTED_CHARACTERS
+from harness.system.outputs import own
+from harness.traces.options import LogOptions, Recipe, Window
+from harness.traces.trace import Trace, write_trace
 
 if TYPE_CHECKING:
     from harness.traces.making import Texts
-    from harness.traces.trace import Trace
-_contents = panel("Lengths and texts")
 Out = Annotated[Path, flag("The trace to write, as JSON Lines; gzipped if it ends in .gz.")]
 ManifestName = Annotated[
     str, flag("The manifest that counts tokens and sets max_length.", "--manifest")
 ]
 Seed = Annotated[int, flag("The same seed gives the same trace.")]
-TextsPaths = Annotated[
-    list[Path] | None,
-    _contents(
-        "Draw real texts from plain text, JSON Lines, CSV, SQuAD's layout, a BEIR folder "
-        "or a folder of documents. Repeat it to join several.",
-        "--texts",
-    ),
-]
 Encoding = Annotated[str | None, flag(OPTIONS["encoding"].help, metavar="NAME")]
-TextsColumn = Annotated[str | None, _contents("The column of --texts that holds them.")]
-Mix = Annotated[
-    str | None, _contents("The share of each class of --texts, as in question=0.8,passage=0.2.")
-]
-SkipOverlong = Annotated[
-    bool, _contents("Draw no text that exceeds the manifest's max_length.", "--skip-overlong")
-]
-_times = panel("Arrivals")
-Unit = Literal["s", "ms", "us", "ns"]
-_reading, _pace = panel("Reading the log"), panel("Window and pace")
+_BY_NAME = inspect.Parameter.KEYWORD_ONLY
+_PATTERN_FLAGS = {"cv": "gamma", "burst_size": "burst", "burst_spacing_ms": "burst"}
 app = typer.Typer(help="Make a trace of requests, import one from a log, or describe one.")
-
-
-@app.command()
-def make(
-    out: Out,
-    arrivals: Annotated[
-        Literal["poisson", "gamma", "constant", "burst"],
-        _times("The pattern of the arrival times."),
-    ] = "poisson",
-    rate: Annotated[float, _times("Requests a second, on average.")] = 20,
-    requests: Annotated[
-        int | None, _times("End after this many; 500 if there is no --duration-s.")
-    ] = None,
-    duration_s: Annotated[float | None, _times("End after this many seconds.")] = None,
-    cv: Annotated[
-        float | None, _times("Gamma's burstiness: 2 unless given; Poisson's is 1.")
-    ] = None,
-    burst_size: Annotated[int | None, _times("Requests in a burst: 8 unless given.")] = None,
-    burst_spacing_ms: Annotated[
-        float | None, _times("The gap within a burst: 1 unless given.")
-    ] = None,
-    call_size: Annotated[
-        str | None,
-        _times(
-            "Texts in each call, which arrive together: 32, or a distribution written like "
-            "--lengths, such as mixed:1=0.9,64=0.1."
-        ),
-    ] = None,
-    utilisation: Annotated[
-        float | None,
-        _times("Have each run scale the times so that the baseline is this busy, as in 0.9."),
-    ] = None,
-    lengths: Annotated[
-        str | None,
-        _contents(
-            "fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
-            "mixed:8-24=0.8,80-220=0.2 (the default)."
-        ),
-    ] = None,
-    texts: TextsPaths = None,
-    texts_column: TextsColumn = None,
-    encoding: Encoding = None,
-    mix: Mix = None,
-    skip_overlong: SkipOverlong = False,
-    output_lengths: Annotated[
-        str | None,
-        _contents("Tokens to generate, for generation simulate; written like --lengths."),
-    ] = None,
-    deadline_ms: Annotated[float | None, flag("Give each request this deadline.")] = None,
-    seed: Seed = 0,
-    manifest: ManifestName = "minilm",
-    force: Force = False,
-    as_json: Json = False,
-) -> None:
-    """Generate a trace from an arrival pattern, and lengths or real texts."""
-    from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
-    from harness.traces.making import Arrivals, make_trace
-    from harness.traces.trace import Trace
-
-    if cv is not None and arrivals != "gamma":
-        raise InputError(f"--cv does not apply to {arrivals} arrivals. Add --arrivals gamma.")
-    if (burst_size, burst_spacing_ms) != (None, None) and arrivals != "burst":
-        raise InputError(f"{arrivals} arrivals have no bursts to size. Add --arrivals burst.")
-    if encoding and not texts:
-        raise InputError("--encoding is that of the files of --texts. Add --texts.")
-
-    def build(counter: LazyCounter) -> Trace:
-        corpus = _chosen_texts(texts, texts_column, encoding, mix, skip_overlong, lengths, counter)
-        return make_trace(
-            Arrivals(
-                arrivals,
-                rate,
-                Arrivals.cv if cv is None else cv,
-                Arrivals.burst_size if burst_size is None else burst_size,
-                Arrivals.burst_spacing_ms if burst_spacing_ms is None else burst_spacing_ms,
-            ),
-            corpus or parse_lengths(lengths or DEFAULT_LENGTHS),
-            requests=500 if requests is None and duration_s is None else requests,
-            duration_s=duration_s,
-            seed=seed,
-            call_sizes=parse_lengths(call_size, "--call-size", least=1) if call_size else None,
-            output_lengths=(
-                parse_lengths(output_lengths, "--output-lengths") if output_lengths else None
-            ),
-            deadline_ms=deadline_ms,
-            utilisation=utilisation,
-        )
-
-    _save(build, out, manifest, force, as_json)
-
-
-@app.command("import")
-def import_(
-    context: typer.Context,
-    file: Annotated[
-        str,
-        typer.Argument(
-            help="A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of serve, nginx, Apache, "
-            "Envoy, Traefik, an AWS load balancer, Ollama or TEI; OpenTelemetry spans; an OpenAI "
-            "batch file; or a built-in trace.",
-            show_default=False,
-        ),
-    ],
-    out: Out,
-    pattern: Annotated[
-        str | None,
-        _reading("Read any log of lines. The named groups are the columns.", metavar="REGEX"),
-    ] = None,
-    time_column: Annotated[str | None, _reading("The column of arrival times.")] = None,
-    time_unit: Annotated[Unit | None, _reading("The unit of times that are numbers.")] = None,
-    duration_column: Annotated[
-        str | None, _reading("How long each request took. The time column then marks its end.")
-    ] = None,
-    duration_unit: Annotated[Unit | None, _reading("The unit of those durations.")] = None,
-    spread: Annotated[
-        bool, _reading("Spread whole-second times at random within their second.", "--spread")
-    ] = False,
-    where: Annotated[
-        list[str] | None,
-        _reading(
-            "Keep only such rows; != leaves them out. Repeat it for more columns or values.",
-            metavar="COLUMN=VALUE",
-        ),
-    ] = None,
-    length_column: Annotated[
-        str | None, _reading("The column of lengths in tokens; usage.tokens reaches into JSON.")
-    ] = None,
-    text_column: Annotated[str | None, _reading("The column of texts.")] = None,
-    class_column: Annotated[str | None, _reading("The column of classes.")] = None,
-    id_column: Annotated[str | None, _reading("The column of request IDs.")] = None,
-    call_column: Annotated[str | None, _reading("The column that a call's rows share.")] = None,
-    output_column: Annotated[str | None, _reading("The column of generated tokens.")] = None,
-    renumber: Annotated[
-        bool, _reading("Drop the log's IDs for row numbers.", "--renumber")
-    ] = False,
-    decimal: Annotated[
-        Literal["point", "comma"] | None, _reading("The decimal mark, where 1,234 is ambiguous.")
-    ] = None,
-    date_order: Annotated[
-        Literal["day-first", "month-first"] | None, _reading("Where 01/02/2024 is ambiguous.")
-    ] = None,
-    start_s: Annotated[float | None, _pace("Skip this many seconds of the log.")] = None,
-    duration_s: Annotated[float | None, _pace("Keep this many seconds of the log.")] = None,
-    limit: Annotated[int | None, _pace("Keep at most this many requests, the earliest.")] = None,
-    rate: Annotated[float | None, _pace("Scale the times to this many requests a second.")] = None,
-    load: Annotated[float | None, _pace("Scale the times to run this many times as fast.")] = None,
-    lengths: Annotated[
-        str | None,
-        _contents(
-            "keep (the default), clip:256, scale:0.1,max=256, or a distribution of "
-            "trace make, such as histogram:FILE."
-        ),
-    ] = None,
-    texts: TextsPaths = None,
-    texts_column: TextsColumn = None,
-    texts_encoding: Annotated[
-        str | None,
-        _contents("The encoding of --texts, where it differs from --encoding.", metavar="NAME"),
-    ] = None,
-    mix: Mix = None,
-    skip_overlong: SkipOverlong = False,
-    strip_texts: Annotated[
-        bool,
-        _contents(
-            "Write each text's length instead of the text, so that the trace can be shared.",
-            "--strip-texts",
-        ),
-    ] = False,
-    encoding: Encoding = None,
-    seed: Seed = 0,
-    manifest: ManifestName = "minilm",
-    force: Force = False,
-    as_json: Json = False,
-) -> None:
-    """Convert a request log to a trace: cut it, change its pace, map its lengths."""
-    from harness.tools.logs.columns import LogOptions
-    from harness.tools.logs.filters import Window
-    from harness.tools.logs.reading import import_trace
-    from harness.traces.lengths import parse_rule
-    from harness.traces.trace import Trace
-
-    if texts_encoding and not texts:
-        raise InputError("--texts-encoding is that of the files of --texts. Add --texts.")
-    given = {each.name: context.params[each.name] for each in fields(LogOptions)}
-    given["decimal"] = {"point": ".", "comma": ",", None: None}[decimal]
-    given["where"] = tuple(where or ())
-
-    def build(counter: LazyCounter) -> Trace:
-        corpus = _chosen_texts(
-            texts, texts_column, texts_encoding or encoding, mix, skip_overlong, lengths, counter
-        )
-        return import_trace(
-            file,
-            LogOptions(**given),
-            Window(start_s, duration_s, limit),
-            contents=corpus or parse_rule(lengths or "keep"),
-            rate=rate,
-            load=load,
-            strip_with=counter if strip_texts else None,
-            seed=seed,
-        )
-
-    _save(build, out, manifest, force, as_json)
-
-
-@app.command()
-def show(
-    trace: Annotated[str, typer.Argument(help=OPTIONS["trace"].help, show_default=False)],
-    manifest: ManifestName = "minilm",
-    encoding: Encoding = None,
-    as_json: Json = False,
-) -> None:
-    """Describe a trace: its count, duration, rate, burstiness and lengths."""
-    from harness.tools.logs.columns import LogOptions
-    from harness.tools.logs.reading import read_trace
-    from harness.traces.summary import show_trace, summarise
-
-    with output(as_json) as out:
-        counter, found = LazyCounter(manifest), read_trace(trace, LogOptions(encoding=encoding))
-        summary = summarise(found, counter, counter.max_length)
-        show_trace(out.console, found.name, summary)
-        out.document(lambda: summary)
 
 
 class LazyCounter:
@@ -291,36 +55,162 @@ class LazyCounter:
         return lru_cache(100_000)(Tokenizer(self._manifest).count)
 
 
-def _chosen_texts(
-    paths: list[Path] | None,
-    column: str | None,
-    encoding: str | None,
-    mix: str | None,
-    skip_overlong: bool,
-    lengths: str | None,
-    counter: LazyCounter,
-) -> "Texts | None":
-    from harness.traces.making import load_texts
+@dataclass(frozen=True)
+class Contents:
+    lengths: Annotated[
+        str | None,
+        "fixed:32, lognormal:median=40,sigma=0.8,max=256, histogram:FILE, or "
+        "mixed:8-24=0.8,80-220=0.2 (the default of trace make). For a log's own lengths: keep (the "
+        "default of trace import), clip:256 or scale:0.1,max=256.",
+    ] = None
+    texts: Annotated[
+        list[Path] | None,
+        "Draw real texts from plain text, JSON Lines, CSV, SQuAD's layout, a BEIR folder "
+        "or a folder of documents. Repeat it to join several.",
+    ] = None
+    texts_column: Annotated[str | None, "The column of --texts that holds them."] = None
+    mix: Annotated[str | None, "The share of each class, as in question=0.8,passage=0.2."] = None
+    skip_overlong: Annotated[bool, "Draw no text that exceeds the manifest's max_length."] = False
 
-    if paths and lengths:
-        raise InputError("--texts and --lengths both say what the requests hold. Give one of them.")
-    if not paths and (column or mix or skip_overlong):
-        raise InputError("--mix, --texts-column and --skip-overlong need a corpus. Add --texts.")
-    fits = counter.fits if skip_overlong else None
-    return load_texts(paths, mix, fits, column, encoding) if paths else None
+    def corpus(self, counter: LazyCounter, encoding: str | None) -> "Texts | None":
+        from harness.traces.making import load_texts
+
+        if self.texts and self.lengths:
+            raise InputError("--texts and --lengths both say what the requests hold. Give one.")
+        if self.texts:
+            fits = counter.fits if self.skip_overlong else None
+            return load_texts(self.texts, self.mix, fits, self.texts_column, encoding)
+        if self.texts_column or self.mix or self.skip_overlong:
+            raise InputError("--mix, --texts-column and --skip-overlong need texts. Add --texts.")
+        return None
 
 
-def _save(
-    build: "Callable[[LazyCounter], Trace]", out: Path, manifest: str, force: bool, as_json: bool
+def _grouped(**titles: str) -> Callable[[Any], Any]:
+    """Turn these parameters, which are dataclasses, into a flag for each field, under a title."""
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        parameters = dict(inspect.signature(function).parameters)
+        groups = {name: parameters.pop(name).annotation for name in titles}
+        for name, group in groups.items():
+            for each in fields(group):
+                kind, help, metavar, *_ = *get_args(each.type), None
+                spelt = "--" + each.name.replace("_", "-")
+                shown = flag(help, spelt, metavar=metavar, rich_help_panel=titles[name])
+                parameters[each.name] = inspect.Parameter(
+                    each.name, _BY_NAME, default=each.default, annotation=Annotated[kind, shown]
+                )
+
+        @wraps(function)
+        def command(**values: Any) -> None:
+            for name, group in groups.items():
+                values[name] = group(**{each.name: values.pop(each.name) for each in fields(group)})
+            function(**values)
+
+        vars(command)["__signature__"] = inspect.Signature(list(parameters.values()))
+        return command
+
+    return decorate
+
+
+@app.command()
+@_grouped(recipe="Requests", contents="Lengths and texts")
+def make(
+    context: typer.Context,
+    recipe: Recipe,
+    contents: Contents,
+    out: Out,
+    encoding: Encoding = None,
+    seed: Seed = 0,
+    manifest: ManifestName = "minilm",
+    force: Force = False,
+    as_json: Json = False,
 ) -> None:
-    """Build a trace if `out` is free for it, write it there, and describe it."""
-    from harness.system.outputs import own
-    from harness.traces.summary import conclude, summarise
-    from harness.traces.trace import write_trace
+    """Generate a trace from an arrival pattern, and lengths or real texts."""
+    from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
+    from harness.traces.making import make_trace
 
-    with own(out, force), output(as_json) as shown:
+    for name, pattern in _PATTERN_FLAGS.items():
+        source = context.get_parameter_source(name)
+        if source and source.name == "COMMANDLINE" and recipe.arrivals != pattern:
+            raise InputError(
+                f"--{name.replace('_', '-')} does not apply to {recipe.arrivals} arrivals. "
+                f"Add --arrivals {pattern}."
+            )
+    if encoding and not contents.texts:
+        raise InputError("--encoding is that of the files of --texts. Add --texts.")
+    with own(out, force):
         counter = LazyCounter(manifest)
-        trace = build(counter)
+        texts = contents.corpus(counter, encoding)
+        drawn = texts or parse_lengths(contents.lengths or DEFAULT_LENGTHS)
+        _write(make_trace(recipe, drawn, seed), out, counter, as_json)
+
+
+@app.command("import")
+@_grouped(log="Reading the log", window="The window", contents="Lengths and texts")
+def import_(
+    file: Annotated[
+        str,
+        typer.Argument(
+            help="A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of serve, nginx, Apache, "
+            "Envoy, Traefik, an AWS load balancer, Ollama or TEI; OpenTelemetry spans; an OpenAI "
+            "batch file; or a built-in trace."
+        ),
+    ],
+    log: LogOptions,
+    window: Window,
+    contents: Contents,
+    out: Out,
+    rate: Annotated[float | None, flag("Scale the times to this many requests a second.")] = None,
+    load: Annotated[float | None, flag("Scale the times to run this many times as fast.")] = None,
+    strip_texts: Annotated[
+        bool, flag("Write lengths in place of texts, for a trace to share.", "--strip-texts")
+    ] = False,
+    texts_encoding: Annotated[
+        str | None, flag("The encoding of --texts, if it is not the log's.", metavar="NAME")
+    ] = None,
+    seed: Seed = 0,
+    manifest: ManifestName = "minilm",
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Convert a request log to a trace: cut it, change its pace, map its lengths."""
+    from harness.tools.logs.reading import import_trace
+    from harness.traces.lengths import parse_rule
+
+    if texts_encoding and not contents.texts:
+        raise InputError("--texts-encoding is that of the files of --texts. Add --texts.")
+    with own(out, force):
+        counter = LazyCounter(manifest)
+        texts = contents.corpus(counter, texts_encoding or log.encoding)
+        rule = texts or parse_rule(contents.lengths or "keep")
+        trace = import_trace(
+            file, log, window, rule, rate, load, counter if strip_texts else None, seed
+        )
+        _write(trace, out, counter, as_json)
+
+
+@app.command()
+def show(
+    trace: Annotated[str, typer.Argument(help=OPTIONS["trace"].help)],
+    manifest: ManifestName = "minilm",
+    encoding: Encoding = None,
+    as_json: Json = False,
+) -> None:
+    """Describe a trace: its count, duration, rate, burstiness and lengths."""
+    from harness.tools.logs.reading import read_trace
+    from harness.traces.summary import show_trace, summarise
+
+    with output(as_json) as out:
+        counter, found = LazyCounter(manifest), read_trace(trace, LogOptions(encoding=encoding))
+        summary = summarise(found, counter, counter.max_length)
+        show_trace(out.console, found.name, summary)
+        out.document(lambda: summary)
+
+
+def _write(trace: Trace, out: Path, counter: LazyCounter, as_json: bool) -> None:
+    from harness.traces.summary import conclude, summarise
+
+    with output(as_json) as shown:
         summary = summarise(trace, counter, counter.max_length)
         write_trace(trace, out)
         conclude(shown.console, f"Wrote {out}:", summary)

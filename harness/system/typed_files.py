@@ -51,16 +51,19 @@ class _Fault(Exception):
     """A wrong setting. Its arguments are the keys that lead to it, and a message."""
 
 
+def check_format(path: Path, version: object, newest: int) -> None:
+    if isinstance(version, int | float) and version > newest:
+        raise InputError(
+            f"{path} has format {version}, from a newer release; this one reads up to format "
+            f"{newest}. Upgrade batch-budget."
+        )
+
+
 def read_toml(path: Path, struct: type[T]) -> T:
     text = read_text(path, MAX_CHARACTERS)
     try:
         document = tomllib.loads(text)
-        version = document.get("format", FORMAT)
-        if isinstance(version, int | float) and version > FORMAT:
-            raise InputError(
-                f"{path} has format {version}, from a newer release; this one reads format "
-                f"{FORMAT}. Upgrade batch-budget."
-            )
+        check_format(path, document.get("format"), FORMAT)
         if "format" not in getattr(struct, "__struct_fields__", ()):
             document.pop("format", None)
         _check(document, inspect.type_info(struct), ())
@@ -149,11 +152,7 @@ def read_versioned(path: Path, what: str, kinds: Mapping[str, type[T]], newest: 
         raise InputError(
             f"{path} is truncated or damaged ({error}). Copy it again, or make the {what} again."
         ) from None
-    if envelope.format > newest:
-        raise InputError(
-            f"{path} has format {envelope.format}, from a newer release; this one reads up to "
-            f"format {newest}. Upgrade batch-budget."
-        )
+    check_format(path, envelope.format, newest)
     if envelope.kind not in kinds or envelope.format < 1:
         raise foreign
     try:

@@ -8,17 +8,15 @@ import msgspec
 from harness.system.errors import InputError, warn
 from harness.system.inputs import read_text
 from harness.system.messages import counted
-from harness.traces.tables.cells import (
+from harness.traces.tables.reading import read_table
+from harness.traces.tables.table import (
     NESTED_TEXTS,
     TEXT_KEYS,
+    Query,
+    Table,
     is_number,
     is_token_ids,
-    read_classes,
-    read_names,
-    read_strings,
 )
-from harness.traces.tables.reading import read_table
-from harness.traces.tables.table import Query, Table
 
 Corpus = dict[str | None, list[str]]
 """Texts by class. Those without one are under None."""
@@ -97,9 +95,8 @@ def _by_class(table: Table, column: str | None) -> Corpus:
     table = table.with_column(found[0], [cell for cells in lists for cell in cells])
     if not table.separator:  # In CSV a text can only be blank, and blank ones are skipped.
         table.require(found[0])
-    classes = read_classes(table, "class") if "class" in table.columns else [None] * len(table)
     corpus: Corpus = {}
-    for name, text in zip(classes, read_strings(table, found[0]), strict=True):
+    for name, text in zip(table.read_classes("class"), table.read_texts(found[0]), strict=True):
         corpus.setdefault(name, []).append(text or "")
     return corpus
 
@@ -110,7 +107,7 @@ def _is_tokenised(inputs: list[object]) -> bool:
 
 def _required(table: Table, key: str) -> list[str]:
     table.require(key)
-    return [text or "" for text in read_strings(table, key)]
+    return [text or "" for text in table.read_texts(key)]
 
 
 def _labelled(table: Table) -> RetrievalSet | None:
@@ -168,9 +165,8 @@ def _beir_texts(folder: Path, stem: str, encoding: str | None) -> dict[str | Non
     if not {"_id", "text"} <= set(table.columns):
         raise table.lacks("_id or no text", "Give a BEIR folder.")
     table.require("_id")
-    titles = read_strings(table, "title") if "title" in table.columns else [None] * len(table)
-    texts: dict[str | None, str] = {}
-    rows = zip(read_names(table, "_id"), titles, _required(table, "text"), strict=True)
+    ids, texts = table.read_names("_id"), dict[str | None, str]()
+    rows = zip(ids, table.read_texts("title"), _required(table, "text"), strict=True)
     for row, (name, title, text) in enumerate(rows):
         if name in texts:
             raise table.bad_cell(row, "_id", "like an earlier row's. Give each its own.")
@@ -191,7 +187,7 @@ def _beir(folder: Path, encoding: str | None) -> RetrievalSet:
     indexes = {name: index for index, name in enumerate(passages)}
     relevant: dict[str | None, set[int]] = {}
     dangling: dict[str, list[int]] = {"queries": [], "corpus": []}
-    rows = zip(read_names(table, "queryid"), read_names(table, "corpusid"), strict=True)
+    rows = zip(table.read_names("queryid"), table.read_names("corpusid"), strict=True)
     for row, (question, passage) in enumerate(rows):
         if not is_number(score := table.columns["score"][row]):
             raise table.bad_cell(row, "score", "not a number. Correct it, or remove the row.")

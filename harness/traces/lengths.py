@@ -8,23 +8,23 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from random import Random
+from typing import cast
 
 from harness.system.checks import check_range
 from harness.system.errors import InputError, suggest
-from harness.traces.tables.cells import is_number, read_counts, read_numbers
 from harness.traces.tables.reading import read_table
-from harness.traces.tables.table import Query, Table, shown
+from harness.traces.tables.table import Query, is_number, shown
 from harness.traces.trace import MAX_TOKENS
 
 DEFAULT_LENGTHS = "mixed:8-24=0.8,80-220=0.2"
 """Four queries to each passage."""
-EXAMPLES = {
+_DISTRIBUTIONS = {
     "fixed": "fixed:32",
     "lognormal": "lognormal:median=40,sigma=0.8,max=256",
     "mixed": "mixed:8-24=0.8,160=0.2",
     "histogram": "histogram:lengths.csv",
 }
-_RULE_EXAMPLES = {"keep": "keep", "clip": "clip:256", "scale": "scale:0.1,max=256"}
+_RULES = {"keep": "keep", "clip": "clip:256", "scale": "scale:0.1,max=256"} | _DISTRIBUTIONS
 # Room for two special tokens and a short prefix, so that common models can make such a text.
 _LEAST = 4
 _LENGTH_KEYS = ("tokens", "length", "mintokens", "min", "from", "bin")
@@ -71,9 +71,8 @@ class LengthHistogram:
 
     def draw(self, rng: Random) -> int:
         (chosen,) = rng.choices(self.bins, cum_weights=self._cumulative)
-        return (
-            chosen.least if chosen.least == chosen.most else rng.randint(chosen.least, chosen.most)
-        )
+        least, most = chosen.least, chosen.most
+        return least if least == most else rng.randint(least, most)
 
     def __str__(self) -> str:
         if len(self.bins) == 1 and self.bins[0].least == self.bins[0].most:
@@ -105,14 +104,30 @@ class Rescale:
 
 def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Lengths:
     """Parse a distribution. A number is a fixed length; `least` is a lognormal's default bound."""
+    return cast(Lengths, parse_rule(spec, flag, least, _DISTRIBUTIONS))
+
+
+def parse_rule(
+    spec: str, flag: str = "--lengths", least: int = _LEAST, kinds: dict[str, str] = _RULES
+) -> Lengths | Rescale | None:
+    """Parse a distribution, or a change to the given lengths; None keeps them."""
     kind, _, rest = spec.strip().partition(":")
     if kind.isdecimal() and not rest:
         kind, rest = "fixed", kind
-    if kind not in EXAMPLES:
-        raise InputError(f"{flag} {spec}: no such distribution. {suggest(kind, EXAMPLES)}")
+    if kind not in kinds:
+        raise InputError(f"{flag} {spec}: {kind} is unknown. {suggest(kind, kinds)}")
     if kind == "histogram" and rest:
         return read_histogram(Path(rest).expanduser())
     try:
+        if kind == "keep":
+            _settings(rest)
+            return None
+        if kind == "clip":
+            return Rescale(1, *_bounds(_settings(rest, max=None, min=least)))
+        if kind == "scale":
+            given = _settings(rest, factor=None, min=least, max=MAX_TOKENS)
+            check_range(f"{flag}: factor", given["factor"], 1e-6, 1e6)
+            return Rescale(given["factor"], *_bounds(given))
         if kind == "lognormal":
             given = _settings(rest, median=None, sigma=0.6, min=least, max=MAX_TOKENS)
             check_range(f"{flag}: median", given["median"], 1, MAX_TOKENS)
@@ -121,29 +136,7 @@ def parse_lengths(spec: str, flag: str = "--lengths", least: int = _LEAST) -> Le
         shares = parse_shares(rest) if kind == "mixed" else {rest: 1}
         return LengthHistogram(tuple(Bin(*_span(span), share) for span, share in shares.items()))
     except ValueError as error:
-        raise InputError(f"{flag} {spec}: {error}. Write it like {EXAMPLES[kind]}.") from None
-
-
-def parse_rule(spec: str) -> Lengths | Rescale | None:
-    """A distribution, or a change to the given lengths; None keeps them."""
-    kind, _, rest = spec.strip().partition(":")
-    if kind in EXAMPLES or kind.isdecimal():
-        return parse_lengths(spec)
-    if kind not in _RULE_EXAMPLES:
-        remedy = suggest(kind, _RULE_EXAMPLES | EXAMPLES)
-        raise InputError(f"--lengths {spec}: no such rule. {remedy}")
-    try:
-        if kind == "clip":
-            return Rescale(1, *_bounds(_settings(rest, max=None, min=_LEAST)))
-        if kind == "scale":
-            given = _settings(rest, factor=None, min=_LEAST, max=MAX_TOKENS)
-            check_range("--lengths: factor", given["factor"], 1e-6, 1e6)
-            return Rescale(given["factor"], *_bounds(given))
-        _settings(rest)
-    except ValueError as error:
-        example = _RULE_EXAMPLES[kind]
-        raise InputError(f"--lengths {spec}: {error}. Write it like {example}.") from None
-    return None
+        raise InputError(f"{flag} {spec}: {error}. Write it like {kinds[kind]}.") from None
 
 
 def parse_shares(text: str) -> dict[str, float]:
@@ -170,9 +163,13 @@ def read_histogram(path: Path) -> LengthHistogram:
     if not (length and weight):
         remedy = "Give it tokens and count, or min_tokens, max_tokens and count."
         raise table.lacks("histogram of lengths", remedy)
-    table.require(weight)
-    weights = read_numbers(table, weight, whole=weight in ("count", "requests"))
-    ends = [_lengths_as_text(table, key) for key in (length, upper) if key]
+    for key in filter(None, (weight, length, upper)):
+        table.require(key)
+    weights = table.read_numbers(weight, whole=weight in ("count", "requests"))
+    ends = [
+        map(str, table.read_tokens(key) if all(map(is_number, cells)) else cells)
+        for key, cells in ((key, table.columns[key]) for key in (length, upper) if key)
+    ]
     bins = []
     for row, span in enumerate(map("-".join, zip(*ends, strict=True))):
         try:
@@ -187,14 +184,6 @@ def read_histogram(path: Path) -> LengthHistogram:
     if not bins:
         raise InputError(f"{path} counts no requests. Give some length a count above zero.")
     return LengthHistogram(tuple(bins))
-
-
-def _lengths_as_text(table: Table, key: str) -> list[str]:
-    table.require(key)
-    cells = table.columns[key]
-    return list(
-        map(str, read_counts(table, key, MAX_TOKENS) if all(map(is_number, cells)) else cells)
-    )
 
 
 def _number(text: str) -> float:

@@ -7,60 +7,13 @@ from itertools import accumulate, count, islice, repeat, takewhile
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Literal
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival
-from harness.system.checks import check_range
 from harness.system.errors import InputError, suggest
 from harness.traces.corpus import Corpus, read_corpus
-from harness.traces.lengths import Lengths, parse_shares
+from harness.traces.lengths import Lengths, parse_lengths, parse_shares
+from harness.traces.options import Recipe
 from harness.traces.trace import MAX_REQUESTS, MAX_TIME_NS, Trace
-
-Pattern = Literal["poisson", "gamma", "constant", "burst"]
-
-
-@dataclass(frozen=True)
-class Arrivals:
-    pattern: Pattern
-    rate: float
-    """The mean number of requests a second."""
-    cv: float = 2.0
-    """For gamma: the gaps' standard deviation over their mean. Poisson's is 1."""
-    burst_size: int = 8
-    burst_spacing_ms: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_range("--rate", self.rate, 1e-6, 1e9)
-        check_range("--cv", self.cv, 0.01, 100)
-        check_range("--burst-size", self.burst_size, 1, 1e7)
-        check_range("--burst-spacing-ms", self.burst_spacing_ms, 0, 1e9)
-        if self.pattern == "burst" and self.burst_spacing_ms * self.rate > 1000:
-            raise InputError(
-                f"at --rate {self.rate:g}, bursts with --burst-spacing-ms "
-                f"{self.burst_spacing_ms:g} run into each other. Lower one of the two."
-            )
-
-    def times_ns(self, rng: Random) -> Iterator[int]:
-        """Yield arrival times from zero, without end."""
-        gap_ns = NS_PER_S / self.rate
-        if self.pattern == "constant":
-            return (round(index * gap_ns) for index in count())
-        if self.pattern == "burst":
-            return (
-                round(first * gap_ns + member * self.burst_spacing_ms * NS_PER_MS)
-                for first in count(step=self.burst_size)
-                for member in range(self.burst_size)
-            )
-        shape = 1.0 if self.pattern == "poisson" else self.cv**-2
-        gaps_ns = (round(rng.gammavariate(shape, gap_ns / shape)) for _ in count())
-        return accumulate(gaps_ns, initial=0)
-
-    def __str__(self) -> str:
-        details = {
-            "gamma": f",cv={self.cv:g}",
-            "burst": f",size={self.burst_size},spacing_ms={self.burst_spacing_ms:g}",
-        }
-        return f"{self.pattern}:rate={self.rate:g}{details.get(self.pattern, '')}"
 
 
 def random_stream(seed: int, purpose: str) -> Random:
@@ -154,60 +107,60 @@ def fill(trace: Trace, contents: Lengths | Texts, seed: int) -> Trace:
 
 
 def make_trace(
-    arrivals: Arrivals,
-    contents: Lengths | Texts,
-    *,
-    requests: int | None = None,
-    duration_s: float | None = None,
-    seed: int = 0,
-    call_sizes: Lengths | None = None,
-    output_lengths: Lengths | None = None,
-    deadline_ms: float | None = None,
-    utilisation: float | None = None,
-    name: str = "generated",
+    recipe: Recipe, contents: Lengths | Texts, seed: int = 0, name: str = "generated"
 ) -> Trace:
-    """Generate a trace, which ends after `requests` or at `duration_s`, whichever is first."""
-    check_range("--requests", requests, 1, MAX_REQUESTS)
-    check_range("--duration-s", duration_s, 1e-6, MAX_TIME_NS // NS_PER_S)
-    check_range("--deadline-ms", deadline_ms, 0, 1e9)
-    check_range("--utilisation", utilisation, 0.001, 100)
-    if requests is None and (duration_s is None or duration_s * arrivals.rate > MAX_REQUESTS):
-        raise InputError(
-            f"a trace holds at most {MAX_REQUESTS:,} requests. Give --requests, or lower "
-            "--duration-s or --rate."
-        )
-    end_ns = duration_s * NS_PER_S if duration_s else MAX_TIME_NS
-    timed = takewhile(lambda pair: pair[0] < end_ns, _times_and_calls(arrivals, call_sizes, seed))
-    deadline_ns = None if deadline_ms is None else round(deadline_ms * NS_PER_MS)
-    outputs = random_stream(seed, "outputs")
+    """Generate a trace, which ends with its `requests` or its `duration_s`, whichever is first."""
+    origin, sizes, outputs = {"arrivals": str(recipe)}, None, None
+    if recipe.call_size:
+        sizes = parse_lengths(recipe.call_size, "--call-size", least=1)
+        origin["call_size"] = str(sizes)
+    if recipe.output_lengths:
+        outputs = parse_lengths(recipe.output_lengths, "--output-lengths")
+        origin["output_lengths"] = str(outputs)
+    most = recipe.requests or (MAX_REQUESTS if recipe.duration_s else 500)
+    end_ns = recipe.duration_s * NS_PER_S if recipe.duration_s else MAX_TIME_NS
+    timed = takewhile(lambda pair: pair[0] < end_ns, _times_and_calls(recipe, sizes, seed))
+    deadline_ns = None if recipe.deadline_ms is None else round(recipe.deadline_ms * NS_PER_MS)
+    rng = random_stream(seed, "outputs")
     bare = tuple(
         Arrival(
             str(number),
             time_ns,
             deadline_ns=deadline_ns,
-            output_tokens=output_lengths.draw(outputs) if output_lengths else None,
+            output_tokens=outputs.draw(rng) if outputs else None,
             call=call,
         )
-        for number, (time_ns, call) in enumerate(islice(timed, requests or MAX_REQUESTS), 1)
+        for number, (time_ns, call) in enumerate(islice(timed, most), 1)
     )
-    if duration_s is None and len(bare) != requests:
+    if not recipe.duration_s and len(bare) < most:
         raise InputError("the trace would last over ten years. Raise --rate, or lower --requests.")
-    origin = {"arrivals": str(arrivals)}
-    if call_sizes:
-        origin["call_size"] = str(call_sizes)
-    if output_lengths:
-        origin["output_lengths"] = str(output_lengths)
-    return fill(Trace(name, bare, origin, utilisation), contents, seed)
+    return fill(Trace(name, bare, origin, recipe.utilisation), contents, seed)
 
 
 def _times_and_calls(
-    arrivals: Arrivals, sizes: Lengths | None, seed: int
+    recipe: Recipe, sizes: Lengths | None, seed: int
 ) -> Iterator[tuple[int, str | None]]:
     """Each request's time and call. Calls follow the pattern, and the rate counts requests."""
     if sizes is None:
-        yield from zip(arrivals.times_ns(random_stream(seed, "arrivals")), repeat(None))
+        yield from zip(times_ns(recipe, seed), repeat(None))
         return
     sample, rng = random_stream(0, "mean size"), random_stream(seed, "calls")
-    calls = replace(arrivals, rate=arrivals.rate / fmean(sizes.draw(sample) for _ in range(50_000)))
-    for number, time_ns in enumerate(calls.times_ns(random_stream(seed, "arrivals")), 1):
+    calls = replace(recipe, rate=recipe.rate / fmean(sizes.draw(sample) for _ in range(50_000)))
+    for number, time_ns in enumerate(times_ns(calls, seed), 1):
         yield from repeat((time_ns, f"c{number}"), sizes.draw(rng))
+
+
+def times_ns(recipe: Recipe, seed: int) -> Iterator[int]:
+    """Yield arrival times from zero, without end."""
+    gap_ns, rng = NS_PER_S / recipe.rate, random_stream(seed, "arrivals")
+    if recipe.arrivals == "constant":
+        return (round(index * gap_ns) for index in count())
+    if recipe.arrivals == "burst":
+        return (
+            round(first * gap_ns + member * recipe.burst_spacing_ms * NS_PER_MS)
+            for first in count(step=recipe.burst_size)
+            for member in range(recipe.burst_size)
+        )
+    shape = 1.0 if recipe.arrivals == "poisson" else recipe.cv**-2
+    gaps_ns = (round(rng.gammavariate(shape, gap_ns / shape)) for _ in count())
+    return accumulate(gaps_ns, initial=0)

@@ -184,8 +184,8 @@ def open_trace(name_or_path: str | Path, encoding: str | None = None) -> Trace:
     with suppress(OSError, ValueError, RecursionError), without_collector():
         if not encoding and (trace := _as_written(path)):
             return trace
-    columns = tool_module("logs.columns").LogOptions(encoding=encoding)
-    return cast(Trace, tool_module("logs.reading").read_trace(path, columns))
+    logs = tool_module("logs.reading")
+    return cast(Trace, logs.read_trace(path, logs.LogOptions(encoding=encoding)))
 
 
 def trace_name(path: Path) -> str:

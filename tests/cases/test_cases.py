@@ -10,11 +10,11 @@ import harness
 from harness.serving.embedding.source import Source
 from harness.system.errors import InputError, InputWarning
 from harness.system.inputs import iter_lines
-from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import import_trace
 from harness.tools.retrieval.scoring import rank
 from harness.traces.corpus import read_retrieval
 from harness.traces.lengths import parse_lengths
+from harness.traces.options import LogOptions
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
 CASES = Path(__file__).parent

@@ -20,8 +20,8 @@ from harness.model.tokenizer import Tokenizer
 from harness.serving.server.errors import ApiError
 from harness.serving.server.fields import decode_body, read_call
 from harness.serving.server.recorder import AccessLog, LogEntry
-from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import import_trace
+from harness.traces.options import LogOptions
 from tests.conftest import ROOT
 from tests.serving.test_batcher import until
 from tests.serving.test_serve import HELD, KEY, answer, refusal, serving

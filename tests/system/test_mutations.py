@@ -12,11 +12,10 @@ from harness.scheduling.limits import Limits
 from harness.serving.embedding.source import Source
 from harness.system.errors import HarnessError
 from harness.system.typed_files import read_toml
-from harness.tools.logs.columns import LogOptions
-from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace
 from harness.traces.corpus import read_corpus
 from harness.traces.lengths import parse_lengths
+from harness.traces.options import LogOptions, Window
 from harness.traces.trace import write_trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::harness.system.errors.InputWarning")

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from harness.system.errors import InputError, InputWarning
-from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
+from harness.traces.options import LogOptions
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
 EPOCH_S = 1_772_532_000

@@ -9,8 +9,8 @@ import pytest
 
 from harness.serving.server.recorder import LogEntry, Recorder
 from harness.system.errors import InputError, InputWarning
-from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
+from harness.traces.options import LogOptions
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
 TESTS = Path(__file__).parent.parent
@@ -142,6 +142,7 @@ def test_ollamas_durations_have_gos_units(read):
     "lines",
     [
         ["2026-03-03 10:00:00,123 INFO call, id, tokens=7"] * 2,
+        ["time,tokens,at 10:00:00"] * 2,
         ["2026-03-03T10:00:00.123Z POST /embed 200"] * 2,
         ["Listening on port 80", 'INFO: 10.0.0.1:5 - "POST /embed HTTP/1.1" 200 OK'],
         ["Starting, on port 80", "Ready"],

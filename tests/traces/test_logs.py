@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from harness.system.errors import InputError, InputWarning
 from harness.tools.logs import reading
-from harness.tools.logs.columns import LogOptions
-from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import cut, import_trace, read_trace
-from harness.traces.tables import delimited, json_rows
+from harness.traces.options import LogOptions, Window
+from harness.traces.tables import delimited
+from harness.traces.tables import reading as tables
 from harness.traces.tables.reading import read_steps
 from harness.traces.tables.table import Query
 
@@ -294,7 +294,7 @@ def windowed(path, columns, window):
     """Read in small steps, so that the sieve has work to do."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setattr(delimited, "ROWS_PER_STEP", 4)
-        patch.setattr(json_rows, "ROWS_PER_STEP", 4)
+        patch.setattr(tables, "ROWS_PER_STEP", 4)
         patch.setattr(reading, "ROWS_PER_SIFT", 8)
         whole = cut(read_trace(path, columns), window)
         return import_trace(path, columns, window).requests, whole.requests

@@ -9,10 +9,10 @@ import pytest
 from harness.scheduling.cost import PositionCost
 from harness.system.errors import InputError
 from harness.system.places import builtins
-from harness.tools.logs.filters import Window
 from harness.tools.logs.reading import import_trace, read_trace
 from harness.traces.lengths import parse_lengths, parse_rule
-from harness.traces.making import Arrivals, load_texts, make_trace
+from harness.traces.making import load_texts, make_trace
+from harness.traces.options import Recipe, Window
 from harness.traces.summary import summarise
 
 MS = 1_000_000
@@ -39,14 +39,14 @@ def log(tmp_path):
     ("pattern", "burstiness"), [("constant", 0), ("poisson", 1), ("gamma", 2), ("burst", 2.51)]
 )
 def test_each_pattern_has_its_rate_and_burstiness(pattern, burstiness):
-    summary = summarise(make_trace(Arrivals(pattern, 50), FIXED, requests=10_000), None, 256)
+    summary = summarise(make_trace(Recipe(pattern, 50, requests=10_000), FIXED), None, 256)
     assert summary["rate"] == pytest.approx(50, rel=0.06)
     assert summary["burstiness"] == pytest.approx(burstiness, rel=0.06)
 
 
 def test_a_seed_fixes_the_trace_and_lengths_leave_the_times_alone():
     def make(seed, spec):
-        return make_trace(Arrivals("poisson", 9), parse_lengths(spec), requests=20, seed=seed)
+        return make_trace(Recipe("poisson", 9, requests=20), parse_lengths(spec), seed=seed)
 
     assert make(1, "lognormal:40") == make(1, "lognormal:40")
     assert make(1, "32").duration_ns == make(1, "lognormal:40").duration_ns
@@ -54,18 +54,18 @@ def test_a_seed_fixes_the_trace_and_lengths_leave_the_times_alone():
 
 
 def test_a_duration_ends_the_trace():
-    assert len(make_trace(Arrivals("constant", 10), FIXED, duration_s=2).requests) == 20
+    assert len(make_trace(Recipe("constant", 10, duration_s=2), FIXED).requests) == 20
 
 
 def test_a_calls_texts_arrive_together_and_the_rate_counts_requests():
-    trace = make_trace(Arrivals("constant", 10), FIXED, requests=7, call_sizes=parse_lengths("3"))
+    trace = make_trace(Recipe("constant", 10, requests=7, call_size="3"), FIXED)
     assert [(each.call, each.arrival_ns // MS) for each in trace.requests] == [
         *[("c1", 0)] * 3,
         *[("c2", 300)] * 3,
         ("c3", 600),
     ]
-    sizes = parse_lengths("mixed:1=0.8,16=0.2")
-    mixed = make_trace(Arrivals("poisson", 50), FIXED, requests=10_000, call_sizes=sizes)
+    sizes = "mixed:1=0.8,16=0.2"
+    mixed = make_trace(Recipe("poisson", 50, requests=10_000, call_size=sizes), FIXED)
     assert mixed.rate == pytest.approx(50, rel=0.08)
 
 
@@ -147,7 +147,7 @@ def test_a_mix_draws_each_class_without_repeats_or_overlong_texts(shared):
         return len(text) < 900
 
     texts = load_texts(shared("data/xquad.en.json"), "question=0.8,passage=0.2", fits)
-    trace = make_trace(Arrivals("poisson", 20), texts, requests=600)
+    trace = make_trace(Recipe("poisson", 20, requests=600), texts)
     passages = [each.text for each in trace.requests if each.class_name == "passage"]
     assert len(set(passages)) == len(passages) == pytest.approx(120, rel=0.2)
     assert all(map(fits, passages))

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from harness.scheduling.request import Arrival
 from harness.system.errors import InputError
-from harness.tools.logs.columns import LogOptions
 from harness.tools.logs.reading import read_trace
+from harness.traces.options import LogOptions
 from harness.traces.tables import table
 from harness.traces.trace import Trace, write_trace
 
@@ -180,7 +180,7 @@ def test_named_columns_reach_into_nested_json(read):
 @pytest.mark.parametrize(
     ("content", "flags", "gap_ms"),
     [
-        ("arrival_ms;tokens\n0;7\n1,250;7\n", {"decimal": "."}, 1250),
+        ("arrival_ms;tokens\n0;7\n1,250;7\n", {"decimal": "point"}, 1250),
         ("time,tokens\n01/02/2024 1:00,7\n02/02/2024 1:00,7", {"date_order": "day-first"}, 864e5),
         ("time,tokens\n0,7\n3,7\n", {"time_unit": "s"}, 3000),
         ("timestamps,tokens\n0,7\n3,7\n", {"time_unit": "ms"}, 3),

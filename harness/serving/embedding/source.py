@@ -8,7 +8,6 @@ from typing import Literal
 from harness.serving.embedding.texts import Entry
 from harness.system.errors import InputError
 from harness.system.inputs import iter_lines
-from harness.traces.tables.cells import read_strings
 from harness.traces.tables.delimited import NO_HEADER
 from harness.traces.tables.reading import JSON_SUFFIXES, TABLE_SUFFIXES, read_steps, suffix_of
 from harness.traces.tables.table import Query, Table, Unsettled
@@ -61,7 +60,7 @@ class Source:
         """Give each row an entry, even an empty one, so that the vectors line up with the table."""
         for step in self._steps():
             keys = [step.find(column, "--text-column") for column in self._columns]
-            rows = zip(*(read_strings(step, key) for key in keys), strict=True)
+            rows = zip(*(step.read_texts(key) for key in keys), strict=True)
             for row, (cells, name) in enumerate(zip(rows, self._ids(step), strict=True)):
                 if None in cells and not self.missing_as_empty:
                     raise step.fault(

@@ -1,24 +1,17 @@
 """Which column of a log means what. A guess is made only where one answer is possible."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
-from harness.scheduling.request import NS_PER_MS, NS_PER_S
 from harness.system.errors import InputError
-from harness.traces.tables.cells import NESTED_TEXTS, TEXT_KEYS, is_input_list
-from harness.traces.tables.table import Table, column_key
+from harness.traces.options import LogOptions
+from harness.traces.tables.table import NESTED_TEXTS, TEXT_KEYS, Table, column_key
 
-DateOrder = Literal["day-first", "month-first"]
-UNIT_NS = {"s": NS_PER_S, "ms": NS_PER_MS, "us": 1_000, "ns": 1}
-_UNIT_WORDS = {
-    "s": "s sec secs seconds",
-    "ms": "ms msec millis milliseconds",
-    "us": "us usec micros microseconds",
-    "ns": "ns nanos nanoseconds",
+UNIT_WORDS = {
+    **dict.fromkeys(("s", "sec", "secs", "seconds"), "s"),
+    **dict.fromkeys(("ms", "msec", "millis", "milliseconds"), "ms"),
+    **dict.fromkeys(("us", "usec", "micros", "microseconds"), "us"),
+    **dict.fromkeys(("ns", "nanos", "nanoseconds"), "ns"),
 }
-_UNIT_OF_WORD = {word: unit for unit, words in _UNIT_WORDS.items() for word in words.split()}
-NATIVE_TIME = "arrivalms"
 _LENGTH_KEYS = (
     *("tokens", "contexttokens", "inputlength", "requesttokens", "prompttokens", "inputtokens"),
     *("numtokens", "ntokens", "tokencount", "numprefilltokens"),
@@ -30,23 +23,11 @@ _NESTED_LENGTHS = (
 _OUTPUT_KEYS = ("generatedtokens", "outputlength", "responsetokens", "completiontokens")
 
 
-def _timed(*stems: str) -> list[str]:
+def with_units(*stems: str) -> list[str]:
     """List these column names with and without each unit."""
-    return [stem + word for stem in stems for word in ("", *_UNIT_OF_WORD)]
+    return [stem + word for stem in stems for word in ("", *UNIT_WORDS)]
 
 
-START_KEYS = _timed(
-    *("arrival", "arrivaltime", "arrivedat", "receivedat", "starttime", "startedat"),
-    *("requestcreationtime", "requeststarttime", "starttimestamp"),
-)
-STAMP_KEYS = _timed("timestamp", "time", "ts", "datetime", "createdat")
-"""These may mark either end of a request."""
-END_KEYS = _timed("endtime", "endedat", "finishedat", "completedat")
-DURATION_ENDINGS = _timed(
-    *("duration", "latency", "elapsed", "took", "timetaken", "totaltime", "requesttime"),
-    *("responsetime", "processingtime"),
-)
-_STEMS = {*START_KEYS, *STAMP_KEYS, *END_KEYS, *DURATION_ENDINGS, "deadline", "cancel"}
 # For each role, its names in ranks. The first rank that has a column decides.
 _RANKS: dict[str, Sequence[Sequence[str]]] = {
     "id": [["id"]],
@@ -59,50 +40,13 @@ _RANKS: dict[str, Sequence[Sequence[str]]] = {
         ["gen_ai.usage.output_tokens"],
         ["gen_ai.usage.completion_tokens"],
     ],
-    "deadline": [["deadlinems"], _timed("deadline")[1:]],
-    "cancel": [["cancelms"], _timed("cancel")[1:]],
+    "deadline": [["deadlinems"], with_units("deadline")[1:]],
+    "cancel": [["cancelms"], with_units("cancel")[1:]],
 }
 CONTENT_NAMES = (
     *(name for ranks in _RANKS.values() for rank in ranks for name in rank),
     *(*TEXT_KEYS, *NESTED_TEXTS, *_NESTED_LENGTHS),
 )
-
-
-@dataclass(frozen=True)
-class LogOptions:
-    """What the user says about a log. Each field is a flag of `trace import`."""
-
-    time_column: str | None = None
-    time_unit: str | None = None
-    length_column: str | None = None
-    text_column: str | None = None
-    id_column: str | None = None
-    class_column: str | None = None
-    output_column: str | None = None
-    decimal: str | None = None
-    """The decimal mark itself."""
-    date_order: DateOrder | None = None
-    renumber: bool = False
-    call_column: str | None = None
-    duration_column: str | None = None
-    """With it, the time column marks each request's end."""
-    duration_unit: str | None = None
-    where: tuple[str, ...] = ()
-    """Each is COLUMN=VALUE or COLUMN!=VALUE."""
-    spread: bool = False
-    encoding: str | None = None
-    pattern: str | None = None
-
-
-def unit_in_name(name: str) -> str | None:
-    """The unit that a column's name ends with, as in `sent_ms` or `Sent (ms)`."""
-    key, tail = column_key(name), name.lower().rstrip(")] ")
-    for word, unit in _UNIT_OF_WORD.items():
-        # A bare s makes a plural as often as a unit: `timestamps` says nothing.
-        joined = word != "s" and key.endswith(word) and key.removesuffix(word) in _STEMS
-        if joined or tail.endswith(tuple(mark + word for mark in "_ ([-/.")):
-            return unit
-    return None
 
 
 def find_column(table: Table, given: LogOptions, role: str, *ranks: Sequence[str]) -> str | None:
@@ -138,3 +82,8 @@ def content_columns(table: Table, given: LogOptions) -> tuple[str | None, str | 
     if not (length or text):
         length = find_column(table, given, "length", *([name] for name in _NESTED_LENGTHS))
     return text, length
+
+
+def is_input_list(cell: object) -> bool:
+    """Whether a cell lists texts, lengths or token IDs, and not the messages of a chat."""
+    return isinstance(cell, list) and not (cell and isinstance(cell[0], dict))

@@ -1,27 +1,24 @@
 """Choosing the rows of a log that are requests: by `--where`, by content, and by time."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from harness.scheduling.request import NS_PER_S
-from harness.system.checks import check_range
 from harness.system.errors import InputError, warn
 from harness.system.messages import counted
-from harness.tools.logs.columns import NATIVE_TIME, LogOptions, content_columns
+from harness.tools.logs.columns import content_columns
 from harness.tools.logs.formats import OPERATION, PARENT, SPAN
-from harness.tools.logs.times import find_clock
-from harness.traces.tables.table import ROWS_PER_STEP, Table, column_key
-from harness.traces.trace import MAX_REQUESTS, MAX_TIME_NS
+from harness.tools.logs.times import NATIVE_TIME, find_clock
+from harness.traces.options import LogOptions, Window
+from harness.traces.tables.table import Table, column_key
 
-ROUTE_ENDINGS = ("path", "route", "url", "uri", "endpoint", "httptarget", "request")
 METRIC_KEYS = ("metricname", "metric")
+_KIND_ENDINGS = ("path", "route", "url", "uri", "endpoint", "httptarget", "request", *METRIC_KEYS)
 _HOUSEKEEPING = re.compile(r"/(?:health|ready|live|metrics|ping|status|info|models)\w*/?(?:$|[ ?])")
+_OPERATION, _SPAN, _PARENT = map(column_key, (OPERATION, SPAN, PARENT))
 _MOST_VALUES = 1000
 _DRAW = "To keep every arrival, draw the contents: trace import --lengths or --texts."
-ROWS_PER_SIFT = 2 * ROWS_PER_STEP
 
 
 @dataclass
@@ -50,7 +47,9 @@ class RowFilter:
         self._unmatched = self._empty = 0
         self._first_empty = ("", "")
         self._parents: dict[str, str | None] = {}
-        for text in given.where:
+        self.names = [*_KIND_ENDINGS, OPERATION, SPAN, PARENT]
+        """The columns that it looks at."""
+        for text in given.where or ():
             found = re.fullmatch(r"([^=]*?[^=<>~^$*\s])\s*(!?)==?(.*)", text, re.DOTALL)
             if not (found and (key := column_key(found[1]))):
                 raise InputError(
@@ -59,17 +58,16 @@ class RowFilter:
                 )
             condition = self.conditions.setdefault(key, _Condition(found[1].strip()))
             (condition.exceptions if found[2] else condition.values).add(found[3].strip())
+            self.names.append(condition.name)
 
     def matching(self, step: Table) -> Table:
-        operation = column_key(OPERATION)
-        if step.layout == "opentelemetry" and not {operation, "name"} & set(self.conditions):
-            self.conditions[operation] = _Condition(OPERATION, {"embeddings"})
-            self._only_embeddings = True
-        spans, parents = (step.columns.get(column_key(name), ()) for name in (SPAN, PARENT))
         if step.layout == "opentelemetry":
-            self._parents.update(zip(spans, parents, strict=False))
+            if not {_OPERATION, "name"} & set(self.conditions):
+                self.conditions[_OPERATION] = _Condition(OPERATION, {"embeddings"})
+                self._only_embeddings = True
+            self._parents.update(zip(step.cells(_SPAN), step.cells(_PARENT), strict=True))
         for key, condition in self.conditions.items():
-            cells = step.columns.get(key) or [None] * len(step)
+            cells = step.cells(key)
             step = step.select([row for row, cell in enumerate(cells) if condition.admits(cell)])
             self._unmatched += len(cells) - len(step)
         return step
@@ -96,14 +94,15 @@ class RowFilter:
             empty = [
                 row
                 for row in empty
-                if (cell := cells[row]) is None
-                or (cell.strip() in blank if type(cell) is str else not cell and cell == [])
+                if type(cell := cells[row]) is not int
+                and (cell.strip() in blank if type(cell) is str else cell in (None, []))
             ]
         if not empty:
             return table
         names = " or ".join(table.names[key] for key in (text, length) if key)
-        if time == NATIVE_TIME:
-            raise table.fault(empty[0], f"{names} is missing. Fill it in, or remove the row.")
+        if time == NATIVE_TIME or (column := self._given.text_column):
+            remedy = "remove the row" if time == NATIVE_TIME else f"say --where '{column}!='"
+            raise table.fault(empty[0], f"{names} is missing. Fill it in, or {remedy}.")
         self._first_empty = self._first_empty if self._empty else (names, table.place(empty[0]))
         self._empty += len(empty)
         return table.select(sorted(set(range(len(table))).difference(empty)))
@@ -112,7 +111,7 @@ class RowFilter:
         """Leave out each span that lies within another of the table: it is the same request."""
         if not self._parents:
             return table
-        spans = table.columns[column_key(SPAN)]
+        spans = table.cells(_SPAN)
         requests = set(spans)
 
         def is_nested(span: str) -> bool:
@@ -134,12 +133,6 @@ class RowFilter:
         if self._empty and not table:
             names, place = self._first_empty
             raise InputError(f"{table.path}, {place}: {names} is missing, as in every row. {_DRAW}")
-        if self._empty and (column := self._given.text_column):
-            names, place = self._first_empty
-            raise InputError(
-                f"{table.path}, {place}: {names} is missing. Fill it in, or leave such rows out: "
-                f"trace import --where '{column}!='."
-            )
         if self._unmatched and not table:
             seen = [f"{c.name} is {_commonest(c.seen)}" for c in self.conditions.values() if c.seen]
             raise InputError(
@@ -162,7 +155,7 @@ class RowFilter:
             rules["where"] = f"{names}; left out {counted(self._unmatched, 'row')}"
         else:
             _check_routes(table, self._given)
-        seen = self.conditions[column_key(OPERATION)].seen if self._only_embeddings else Counter()
+        seen = self.conditions[_OPERATION].seen if self._only_embeddings else Counter()
         if others := seen.total() - seen["embeddings"]:
             warn(
                 f"{table.path}: left out {counted(others, 'span')} of other work than "
@@ -192,9 +185,7 @@ def _check_routes(table: Table, given: LogOptions) -> None:
 
     A server logs its health checks too, and a load tool writes a row for each metric.
     """
-    for key in (
-        key for end in (*ROUTE_ENDINGS, *METRIC_KEYS) for key in table.columns if key.endswith(end)
-    ):
+    for key in (key for end in _KIND_ENDINGS for key in table.columns if key.endswith(end)):
         seen = Counter(cell.strip() for cell in table.columns[key] if isinstance(cell, str))
         if (table.layout and key in ("path", "route")) or key in METRIC_KEYS:
             mixed = len(seen) > 1 and not all("embed" in value for value in seen)
@@ -214,27 +205,6 @@ def _check_routes(table: Table, given: LogOptions) -> None:
             return
 
 
-@dataclass(frozen=True)
-class Window:
-    start_s: float | None = None
-    """Counted from the first arrival."""
-    duration_s: float | None = None
-    limit: int | None = None
-
-    def __post_init__(self) -> None:
-        check_range("--start-s", self.start_s, 0, MAX_TIME_NS // NS_PER_S)
-        check_range("--duration-s", self.duration_s, 1e-6, MAX_TIME_NS // NS_PER_S)
-        check_range("--limit", self.limit, 1, MAX_REQUESTS)
-
-    @property
-    def start_ns(self) -> int:
-        return round((self.start_s or 0) * NS_PER_S)
-
-    @property
-    def end_ns(self) -> float:
-        return self.start_ns + round(self.duration_s * NS_PER_S) if self.duration_s else math.inf
-
-
 @dataclass
 class WindowFilter:
     """Lets go of the rows outside a window while a log is read, to bound the memory."""
@@ -245,13 +215,13 @@ class WindowFilter:
     can_read_again: bool
     lead_ns: int = 0
     """By how much the earliest arrival that is known precedes that of the first row."""
-    assumed_lead_ns: float = math.inf
+    assumed_lead_ns: int | None = None
     """The same when rows before the window were first let go."""
 
     def lost_rows(self, times_ns: list[int]) -> bool:
         """Whether an earlier arrival has moved the window, so that the log must be read again."""
         self.lead_ns = max(self.lead_ns, times_ns[0] - min(times_ns))
-        return self.lead_ns > self.assumed_lead_ns
+        return self.assumed_lead_ns not in (None, self.lead_ns)
 
     def sift(self, times_ns: list[int]) -> list[int]:
         """Choose the rows to keep."""
@@ -262,8 +232,8 @@ class WindowFilter:
         if self.window.limit and len(within) >= self.window.limit:
             end = min(end, within[self.window.limit - 1])
         start = start if self.can_read_again else 0
-        if any(margin < time < start - margin for time in times):
-            self.assumed_lead_ns = min(self.assumed_lead_ns, self.lead_ns)
+        if self.assumed_lead_ns is None and any(margin < time < start - margin for time in times):
+            self.assumed_lead_ns = self.lead_ns
         # The first row and the first and last arrivals stay, since times count from them.
         ends = (0, times.index(max(times)))
         return [

@@ -12,17 +12,10 @@ import msgspec
 
 from harness.system.errors import InputError
 from harness.system.inputs import whole_lines
-from harness.traces.tables.delimited import delimited_steps, find_header
-from harness.traces.tables.json_rows import Records, line_records, object_steps
-from harness.traces.tables.reading import (
-    OBJECT,
-    filled,
-    json_document,
-    opening,
-    opens_json,
-    suffix_of,
-)
-from harness.traces.tables.table import ROWS_PER_STEP, Step, Table, shown
+from harness.traces.tables import reading
+from harness.traces.tables.delimited import find_header
+from harness.traces.tables.reading import Records
+from harness.traces.tables.table import ROWS_PER_STEP, Table, shown
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _SECOND, _ZONE = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d", r"(?:Z|[-+]\d\d:\d\d)"
@@ -66,39 +59,35 @@ OPERATION = "gen_ai.operation.name"
 SPAN, PARENT = "otel.span", "otel.parent"
 
 
-def log_steps(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Step]:
-    """Read a log, of which `top` is the first lines, in whichever format it has."""
-    if records := _records(table, top, pieces):
-        return object_steps(table, flatten_records(table, records))
-    if not (header := find_header(top, table.query)):
-        raise unknown_log(table, *next(pair for pair in enumerate(top, 1) if pair[1].strip()))
-    lines = islice(whole_lines(pieces, table.path), header.end, None)
-    return delimited_steps(table, lines, header, suffix_of(table.path))
-
-
-def _records(table: Table, top: list[str], pieces: Iterator[str]) -> Iterator[Records] | None:
-    """Read a log's records. None if the log is a table with a header."""
-    query, lines, inner = table.query, whole_lines(pieces, table.path), list(unwrap(top))
-    if query.pattern:
-        chosen = users_format(query.pattern)
+def log_records(
+    pattern: str | None, table: Table, top: list[str], pieces: Iterator[str]
+) -> Iterator[Records] | None:
+    """Read a log, of which `top` is the first lines. None if it is a table with a header."""
+    lines, inner = whole_lines(pieces, table.path), list(_unwrap(top))
+    if pattern:
+        chosen = _users_format(pattern)
         # The pattern may be after an envelope's time.
-        wrapped = matches(chosen, top) and not matches(chosen, inner)
-        return pattern_records(table, chosen, lines if wrapped else unwrap(lines))
-    is_json = opens_json(inner, suffix_of(table.path))
-    if is_json and inner == top and (whole := json_document(table, top, pieces)):
-        return whole
-    if not is_json and (header := find_header(top, query)) and header.known > 1:
+        wrapped = chosen.matches(top) and not chosen.matches(inner)
+        return _pattern_records(table, chosen, lines if wrapped else _unwrap(lines))
+    is_json = reading.opens_json(table, inner)
+    if is_json and inner == top and (whole := reading.json_document(table, top, pieces)):
+        return _flattened(table, whole)
+    if not is_json and (header := find_header(top, table.query)).known > 1 and not header.doubtful:
         return None
-    objects = sum(bool(OBJECT.match(line)) for line in filled(inner))
-    if not (is_json and objects > len(filled(inner)) / 2):
-        chosen = max(FORMATS, key=lambda each: matches(each, inner))
-        if matches(chosen, inner) > objects:
-            return pattern_records(table, chosen, unwrap(lines))
-    if not objects:
-        return None
-    # A log has other lines between its records, and a trace has none.
-    is_trace = "arrival_ms" in opening(inner)
-    return line_records(table, lines if inner == top else unwrap(lines), not is_trace)
+    filled = reading.filled(inner)
+    objects = sum(bool(reading.OBJECT.match(line)) for line in filled)
+    if not (is_json and objects > len(filled) / 2):
+        chosen = max(_FORMATS, key=lambda each: each.matches(inner))
+        if chosen.matches(inner) > objects:
+            return _pattern_records(table, chosen, _unwrap(lines))
+    if objects:
+        # A log has other lines between its records, and a trace has none.
+        is_log = "arrival_ms" not in reading.opening(inner)
+        lines = lines if inner == top else _unwrap(lines)
+        return _flattened(table, reading.line_records(table, lines, is_log))
+    if find_header(top, table.query).doubtful:
+        raise _unknown_log(table, *next(pair for pair in enumerate(top, 1) if pair[1].strip()))
+    return None
 
 
 class _DockerLine(msgspec.Struct):
@@ -112,7 +101,7 @@ class _JournalLine(msgspec.Struct):
     """A list of bytes if it has control codes, such as colours."""
 
 
-def unwrap(lines: Iterable[str]) -> Iterator[str]:
+def _unwrap(lines: Iterable[str]) -> Iterator[str]:
     """Strip the envelopes of Docker, Kubernetes and journald, and keep the lines' numbers.
 
     Runtimes cut a long line into parts. It comes whole at the last one, and the others are blank.
@@ -130,6 +119,7 @@ def unwrap(lines: Iterable[str]) -> Iterator[str]:
 
 
 def _opened(line: str) -> tuple[str, str, bool]:
+    """Open one line's envelope: its text, its stream, and whether the text goes on."""
     if '"__REALTIME_TIMESTAMP"' in line:
         with suppress(ValueError, RecursionError):
             said = msgspec.json.decode(line.lstrip("\x1e"), type=_JournalLine).message
@@ -181,8 +171,13 @@ class LineFormat:
     mark: str | None = None
     """What shows the format, even where no request is among the first lines."""
 
+    def matches(self, top: Sequence[str]) -> int:
+        """Count the lines that have this format."""
+        patterns = [self.pattern, *filter(None, [self.mark])]
+        return sum(any(re.search(each, line[:5000].rstrip()) for each in patterns) for line in top)
 
-FORMATS = (
+
+_FORMATS = (
     LineFormat("aws-elb", _APPLICATION),
     # A Classic Load Balancer stamps the start, and so does Traefik.
     LineFormat(
@@ -210,7 +205,7 @@ FORMATS = (
 )
 
 
-def users_format(pattern: str) -> LineFormat:
+def _users_format(pattern: str) -> LineFormat:
     try:
         cause = None if re.compile(pattern).groupindex else "it has no named group"
     except (re.error, OverflowError, RecursionError) as error:
@@ -220,13 +215,7 @@ def users_format(pattern: str) -> LineFormat:
     return LineFormat("pattern", pattern)
 
 
-def matches(line_format: LineFormat, top: Sequence[str]) -> int:
-    """How many of a log's first lines have the format."""
-    patterns = [line_format.pattern, *filter(None, [line_format.mark])]
-    return sum(any(re.search(each, line[:5000].rstrip()) for each in patterns) for line in top)
-
-
-def unknown_log(table: Table, number: int, line: str) -> InputError:
+def _unknown_log(table: Table, number: int, line: str) -> InputError:
     return InputError(
         f"{table.path}, line {number}: {shown(line.strip())} is neither a table's header nor in a "
         r"known log format. Describe the lines, as in trace import --pattern '^(?P<time>\S+) "
@@ -234,7 +223,7 @@ def unknown_log(table: Table, number: int, line: str) -> InputError:
     )
 
 
-def pattern_records(table: Table, chosen: LineFormat, lines: Iterator[str]) -> Iterator[Records]:
+def _pattern_records(table: Table, chosen: LineFormat, lines: Iterator[str]) -> Iterator[Records]:
     table.layout, numbered = chosen.name, enumerate(lines, 1)
     search, may_be_lost = re.compile(chosen.pattern).search, re.compile(chosen.may_be_lost).search
     while step := list(islice(numbered, ROWS_PER_STEP)):
@@ -244,7 +233,7 @@ def pattern_records(table: Table, chosen: LineFormat, lines: Iterator[str]) -> I
                 row = found.groupdict()
                 rows[number] = _fields(row["fields"]) | row if row.get("fields") else row
             elif chosen.name == "access-log" and _FOREIGN.search(line):
-                raise unknown_log(table, number, line)
+                raise _unknown_log(table, number, line)
             elif may_be_lost(line):
                 table.unread.append(number)
         yield list(rows), list(rows.values())
@@ -261,21 +250,19 @@ def _fields(text: str) -> dict[str, str | None]:
     return row
 
 
-def flatten_records(table: Table, steps: Iterable[Records]) -> Iterator[Records]:
+def _flattened(table: Table, steps: Iterable[Records]) -> Iterator[Records]:
     """The rows that a known log's records hold. The first records decide; other JSON passes."""
-    flatten, decided = None, False
+    flatten = None
     for places, records in steps:
-        if records and not decided:
-            found = next(filter(None, map(_format, records[:100])), None)
-            table.layout, flatten = found or (table.layout, None)
-            decided = True
+        if not (flatten or table.rows_read):
+            table.layout, flatten = next(filter(None, map(_format, records[:100])), (None, None))
         if flatten:
-            numbered = list(zip(places, records, strict=True))
+            placed = list(zip(places, records, strict=True))
             if table.layout == "tei":
-                table.unread.extend(at for at, each in numbered if each.get("level") == "ERROR")
-            pairs = [(place, row) for place, record in numbered for row in flatten(record)]
-            places, records = [place for place, _ in pairs], [row for _, row in pairs]
-        yield places, records
+                table.unread.extend(at for at, each in placed if each.get("level") == "ERROR")
+            yield reading.as_records([(at, row) for at, each in placed for row in flatten(each)])
+        else:
+            yield places, records
 
 
 def _format(record: Record) -> tuple[str, Callable[[Record], Iterable[Record]]] | None:
@@ -304,15 +291,12 @@ def _attributes(owner: Record) -> Record:
     }
 
 
-def _span_row(attributes: Record, own: Record) -> Record:
+def _span(attributes: Record, own: Record, trace: object, span: object, parent: object) -> Record:
     """Make a span's row, of the attributes with a namespace: a bare `id` is not the request's."""
     row = {name: value for name, value in attributes.items() if "." in name}
+    # An ID is unique only within its trace.
+    own |= {key: f"{trace}/{each}" for key, each in ((SPAN, span), (PARENT, parent)) if each}
     return row | own | {OPERATION: row.get(OPERATION) or _operation(row, own["name"])}
-
-
-def _lineage(trace: object, span: object, parent: object) -> Record:
-    """Name a span and its parent. An ID is unique only within its trace."""
-    return {key: f"{trace}/{own}" for key, own in ((SPAN, span), (PARENT, parent)) if own}
 
 
 def _operation(row: Record, span_name: object) -> str | None:
@@ -335,8 +319,8 @@ def _otlp_spans(record: Record) -> Iterator[Record]:
         for scope in _objects(resource.get("scopeSpans")):
             for span in _objects(scope.get("spans")):
                 own = {"name": span.get("name"), "start_time_ns": span.get("startTimeUnixNano")}
-                own |= _lineage(span.get("traceId"), span.get("spanId"), span.get("parentSpanId"))
-                yield _span_row(shared | _attributes(span), own)
+                lineage = map(span.get, ("traceId", "spanId", "parentSpanId"))
+                yield _span(shared | _attributes(span), own, *lineage)
 
 
 def _console_span(record: Record) -> Iterator[Record]:
@@ -344,8 +328,8 @@ def _console_span(record: Record) -> Iterator[Record]:
     shared = _object(_object(record.get("resource")).get("attributes"))
     own = {"name": record.get("name"), "start_time": record.get("start_time")}
     context = _object(record.get("context"))
-    own |= _lineage(context.get("trace_id"), context.get("span_id"), record.get("parent_id"))
-    yield _span_row(shared | _object(record.get("attributes")), own)
+    lineage = context.get("trace_id"), context.get("span_id"), record.get("parent_id")
+    yield _span(shared | _object(record.get("attributes")), own, *lineage)
 
 
 def _batch_row(record: Record) -> Iterator[Record]:

@@ -4,8 +4,9 @@ Each change records its rule in the trace's origin, which results then carry.
 """
 
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -18,52 +19,26 @@ from harness.system.checks import check_range
 from harness.system.errors import InputError
 from harness.system.inputs import can_read_twice
 from harness.system.places import locate
-from harness.tools.logs.columns import (
-    CONTENT_NAMES,
-    NATIVE_TIME,
-    UNIT_NS,
-    LogOptions,
-    content_columns,
-    find_column,
-    unit_in_name,
-)
-from harness.tools.logs.filters import (
-    METRIC_KEYS,
-    ROUTE_ENDINGS,
-    ROWS_PER_SIFT,
-    RowFilter,
-    Window,
-    WindowFilter,
-)
-from harness.tools.logs.formats import OPERATION, PARENT, SPAN
-from harness.tools.logs.times import (
-    EXTRA_KEYS,
-    KNOWN_DURATIONS,
-    TICK_NS,
-    TIME_NAMES,
-    check_span,
-    find_clock,
-    read_arrivals,
-    rough_arrivals_ns,
-)
+from harness.system.typed_files import check_format
+from harness.tools.logs import times
+from harness.tools.logs.columns import CONTENT_NAMES, content_columns, find_column, is_input_list
+from harness.tools.logs.filters import RowFilter, WindowFilter
+from harness.tools.logs.formats import log_records
 from harness.traces.lengths import Lengths, Rescale
 from harness.traces.making import Texts, fill
-from harness.traces.tables.cells import (
-    exact_product,
-    read_classes,
-    read_counts,
-    read_names,
-    read_numbers,
-    read_strings,
-    unpack_calls,
-    with_lists,
-)
+from harness.traces.options import LogOptions, Window
 from harness.traces.tables.reading import read_steps
-from harness.traces.tables.table import MAX_ROWS, Query, Table, Unsettled
+from harness.traces.tables.table import (
+    MAX_ROWS,
+    ROWS_PER_STEP,
+    Query,
+    Table,
+    Unsettled,
+    is_token_ids,
+)
 from harness.traces.trace import (
     FORMAT,
     MAX_TIME_NS,
-    MAX_TOKENS,
     TokenCounter,
     Trace,
     TraceMeta,
@@ -71,16 +46,13 @@ from harness.traces.trace import (
     trace_name,
 )
 
-_SIDE_NAMES = (
-    *(*KNOWN_DURATIONS.values(), *ROUTE_ENDINGS, *METRIC_KEYS, *EXTRA_KEYS),
-    *(OPERATION, SPAN, PARENT),
-)
-"""Columns that bear on how the others are read."""
+ROWS_PER_SIFT = 2 * ROWS_PER_STEP
 
 
+@without_collector()
 def read_trace(
     name_or_path: str | Path,
-    columns: LogOptions | None = None,
+    given: LogOptions | None = None,
     *,
     times_alone: bool = False,
     around: Window | None = None,
@@ -90,15 +62,14 @@ def read_trace(
 
     With `around`, requests that this window does not need may be missing. `seed` is for spreading.
     """
-    path, given = locate("trace", name_or_path), columns or LogOptions()
-    margin_ns = 2 * max(TICK_NS.values()) if given.spread else 0
-    with without_collector():
-        in_window = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
-        table, meta, rules = _read_rows(path, given, in_window, times_alone)
-        calls = _calls(table, given)
-        arrivals_ns, time_rules = read_arrivals(table, given, calls, seed)
-        requests = _requests(table, given, arrivals_ns, calls, times_alone)
-        return Trace(trace_name(path), requests, meta.origin | time_rules | rules, meta.utilisation)
+    path, given = locate("trace", name_or_path), given or LogOptions()
+    margin_ns = 2 * max(times.TICK_NS.values()) if given.spread else 0
+    in_window = WindowFilter(around or Window(), margin_ns, can_read_twice(path))
+    table, meta, rules = _read_rows(path, given, in_window, times_alone)
+    calls = _calls(table, given)
+    arrivals_ns, time_rules = times.read_arrivals(table, given, calls, seed)
+    requests = _requests(table, given, arrivals_ns, calls, times_alone)
+    return Trace(trace_name(path), requests, meta.origin | time_rules | rules, meta.utilisation)
 
 
 def _read_rows(
@@ -108,16 +79,16 @@ def _read_rows(
     rows = RowFilter(given, times_alone)
     named = [value for flag, value in vars(given).items() if flag.endswith("_column") and value]
     query = Query(
-        [*named, *TIME_NAMES, *CONTENT_NAMES, "meta"],
+        [*named, *times.TIME_NAMES, *CONTENT_NAMES, "meta"],
         "log",
         given.encoding,
         unnamed=[given.time_column or "time"],
-        also=[*_SIDE_NAMES, *(each.name for each in rows.conditions.values())],
-        pattern=given.pattern,
+        also=[*times.KNOWN_DURATIONS.values(), *times.EXTRA_KEYS, *rows.names],
+        decimal={"point": ".", "comma": ",", None: None}[given.decimal],
     )
     table, due = Table(path, query), ROWS_PER_SIFT
     metas: list[TraceMeta] = []
-    with closing(read_steps(path, query)) as steps:
+    with closing(read_steps(path, query, partial(log_records, given.pattern))) as steps:
         for step in steps:
             # Only the end of the file shows which spans are nested, and so count for nothing.
             sifts = in_window.window != Window() and step.layout != "opentelemetry"
@@ -125,13 +96,13 @@ def _read_rows(
                 try:
                     table = rows.requests(table)
                     if table:
-                        table = table.select(in_window.sift(rough_arrivals_ns(table, given)))
+                        table = table.select(in_window.sift(times.rough_arrivals_ns(table, given)))
                 except Unsettled:
                     if len(table) > MAX_ROWS // 4:
                         raise
                 due = 2 * len(table) + ROWS_PER_SIFT
             metas = [*metas, *_metas(step)][:2]
-            table = table.extended(with_lists(rows.matching(step)))
+            table = table.extended(_with_lists(rows.matching(step)))
     if table.layout == "tei" and not table.rows_read:
         raise InputError(
             f"{path} is a log of TEI in which no call has a total_time. Log at the level info and "
@@ -142,9 +113,8 @@ def _read_rows(
     if table or (table.names and not table.columns):
         table = rows.outermost(rows.requests(table))
     rows.check(table)
-    if in_window.window.start_s and in_window.lost_rows(rough_arrivals_ns(table, given)):
-        again = WindowFilter(in_window.window, in_window.margin_ns, True, in_window.lead_ns)
-        return _read_rows(path, given, again, times_alone)
+    if in_window.window.start_s and in_window.lost_rows(times.rough_arrivals_ns(table, given)):
+        return _read_rows(path, given, replace(in_window, assumed_lead_ns=None), times_alone)
     rules = rows.conclude(table)
     # Where traces were joined, no one's rules describe the whole.
     return table, metas[0] if len(metas) == 1 else TraceMeta(), rules
@@ -154,11 +124,7 @@ def _metas(step: Table) -> Iterable[TraceMeta]:
     """Find what a trace says of itself. It may be on any row, since other tools sort traces."""
     for row, cell in enumerate(step.columns.get("meta", ())):
         if isinstance(cell, dict) and isinstance(cell.get("format"), int):
-            if cell["format"] > FORMAT:
-                raise InputError(
-                    f"{step.path} has format {cell['format']}, from a newer release; this one "
-                    f"reads format {FORMAT}. Upgrade batch-budget."
-                )
+            check_format(step.path, cell["format"], FORMAT)
             try:
                 # By way of JSON, since it must be fit to be written again.
                 yield msgspec.json.decode(msgspec.json.encode(cell), type=TraceMeta)
@@ -166,33 +132,40 @@ def _metas(step: Table) -> Iterable[TraceMeta]:
                 raise step.fault(row, f"meta is damaged ({error}). Correct or remove it.") from None
 
 
+def _with_lists(table: Table) -> Table:
+    """Parse the lists of inputs that an export from a database spells as JSON in CSV's cells."""
+    for key in {"input", "inputs"}.intersection(table.columns if table.separator else ()):
+        for row, cell in enumerate(cells := table.columns[key]):
+            if cell and cell.startswith('["'):
+                with suppress(msgspec.DecodeError):
+                    cells[row] = msgspec.json.decode(cell, type=list[str])
+    return table
+
+
 def _calls(table: Table, given: LogOptions) -> list[str | None]:
-    key = find_column(table, given, "call")
-    calls: list[str | None] = read_names(table, key) if key else [None] * len(table)
+    key, numbers = find_column(table, given, "call"), dict[str, str]()
+    calls = table.read_names(key) if key else table.cells(None)
     if not given.renumber:
         return calls
-    numbers: dict[str, str] = {}
     return [call and numbers.setdefault(call, f"c{len(numbers) + 1}") for call in calls]
 
 
 def _requests(
-    table: Table,
-    given: LogOptions,
-    arrivals_ns: list[int],
-    calls: list[str | None],
-    times_alone: bool,
+    table: Table, given: LogOptions, times_ns: list[int], calls: list[str | None], times_alone: bool
 ) -> tuple[Arrival, ...]:
+    def column(key: str | None, read: Callable[[Table, str], list[Any]]) -> Iterable[Any]:
+        return read(table, key) if key else repeat(None)
+
     id_key = None if given.renumber else find_column(table, given, "id")
-    names = read_names(table, id_key) if id_key else repeat(None)
+    names = column(id_key, Table.read_names)
     ids = [name or str(number) for name, number in zip(names, table.numbers, strict=False)]
     text, length = content_columns(table, given)
-    if unpacked := unpack_calls(table, text, length):
-        rows, _, texts, lengths = map(list, zip(*unpacked, strict=True))
-        ids = [f"{ids[row]}.{member}" if member else ids[row] for row, member, *_ in unpacked]
-        calls = [
-            calls[row] or (n and f"row{table.numbers[row]}") or None for row, n, *_ in unpacked
-        ]
-        arrivals_ns = [arrivals_ns[row] for row in rows]
+    if any(any(map(is_input_list, table.columns[key])) for key in (text, length) if key):
+        rows, members, texts, lengths = map(list, zip(*_unpacked(table, text, length), strict=True))
+        placed = list(zip(rows, members, strict=True))
+        ids = [f"{ids[row]}.{member}" if member else ids[row] for row, member in placed]
+        calls = [calls[row] or (n and f"row{table.numbers[row]}") or None for row, n in placed]
+        times_ns = [times_ns[row] for row in rows]
         # Token IDs give lengths, so a column for them is needed even where the file has none.
         text, length = text or "text", length or "tokens"
         table = table.select(rows).with_column(length, lengths).with_column(text, texts)
@@ -207,46 +180,51 @@ def _requests(
             f"the id {ids[row][:60]!r} is also that of {table.place(first_rows[ids[row]])}. Give "
             "each request its own, or number them afresh: trace import --renumber.",
         )
-
-    def optional(key: str | None, read: Callable[[Table, str], list[Any]]) -> Iterable[Any]:
-        return read(table, key) if key else repeat(None)
-
-    def counts(table: Table, key: str) -> list[int | None]:
-        return read_counts(table, key, MAX_TOKENS, given.decimal)
-
     return arrivals(
         len(ids),
         ids,
-        arrivals_ns,
-        optional(None if times_alone else text, read_strings),
-        optional(None if times_alone else length, counts),
-        optional(find_column(table, given, "class"), read_classes),
-        _delays_ns(table, given, "deadline"),
-        _delays_ns(table, given, "cancel"),
-        optional(find_column(table, given, "output"), counts),
+        times_ns,
+        column(None if times_alone else text, Table.read_texts),
+        column(None if times_alone else length, Table.read_tokens),
+        column(find_column(table, given, "class"), Table.read_classes),
+        times.delays_ns(table, given, "deadline"),
+        times.delays_ns(table, given, "cancel"),
+        column(find_column(table, given, "output"), Table.read_tokens),
         calls,
     )
 
 
-def _delays_ns(table: Table, given: LogOptions, role: str) -> Iterable[int | None]:
-    bare = role if find_clock(table, given).key == NATIVE_TIME else ""
-    for name in filter(None, map(table.names.get, (bare, f"{role}s"))):
-        if not unit_in_name(name):
-            raise InputError(f"{table.path}: the column {name} has no unit. Call it {role}_ms.")
-    if not (key := find_column(table, given, role)):
-        return repeat(None)
-    unit_ns = UNIT_NS[unit_in_name(table.names[key]) or "ms"]
-    numbers = read_numbers(table, key, given.decimal)
-    delays = [None if number is None else exact_product(number, unit_ns) for number in numbers]
-    check_span(table, key, delays, "It counts from the request's arrival.")
-    return delays
+def _unpacked(table: Table, *keys: str | None) -> list[tuple[int, int | None, Any, Any]]:
+    """Split rows that list texts or lengths into requests.
+
+    Each has its row, its number in the call if it has company, and its text and length as spelled.
+    """
+    requests: list[tuple[int, int | None, Any, Any]] = []
+    for row, (text, length) in enumerate(zip(*map(table.cells, keys), strict=True)):
+        if text is None and isinstance(length, list) and length:  # As in serve's log.
+            members = range(1, len(length) + 1) if len(length) > 1 else [None]
+            requests += zip(repeat(row), members, repeat(None), length)
+            continue
+        inputs: list[Any]
+        inputs = (text or [None]) if is_input_list(text) and not is_token_ids(text) else [text]
+        if not (isinstance(length, list) and length):
+            # Beside several inputs, the one length is that of the whole call.
+            length = [None if len(inputs) > 1 or length == [] else length] * len(inputs)
+        if len(inputs) != len(length):
+            raise table.fault(row, "the texts and the lengths differ in number. Give one for each.")
+        for member, (each, size) in enumerate(zip(inputs, length, strict=True), 1):
+            each, size = (None, len(each)) if is_token_ids(each) else (each, size)
+            requests.append((row, member if len(inputs) > 1 else None, each, size))
+    if len(requests) > MAX_ROWS:
+        row = requests[MAX_ROWS][0]
+        raise table.fault(row, f"the calls hold over {MAX_ROWS:,} requests. Use a part of them.")
+    return requests
 
 
 def import_trace(
     source: str | Path,
-    columns: LogOptions | None = None,
+    given: LogOptions | None = None,
     window: Window | None = None,
-    *,
     contents: Lengths | Texts | Rescale | None = None,
     rate: float | None = None,
     load: float | None = None,
@@ -259,14 +237,12 @@ def import_trace(
     if rate and load:
         raise InputError("--rate and --load both set the pace. Give one of them.")
     drawn = isinstance(contents, Lengths | Texts)
-    if columns and drawn and (columns.text_column or columns.length_column):
+    if given and drawn and (given.text_column or given.length_column):
         raise InputError(
             "--text-column and --length-column read the log's own contents, which --texts or "
             "--lengths would replace. Give one or the other; for --texts, say --texts-column."
         )
-    if columns and columns.renumber and columns.id_column:
-        raise InputError("--renumber drops the IDs that --id-column reads. Give one of them.")
-    trace = read_trace(source, columns, times_alone=drawn, around=window, seed=seed)
+    trace = read_trace(source, given, times_alone=drawn, around=window, seed=seed)
     if window:
         trace = cut(trace, window)
     if rate:

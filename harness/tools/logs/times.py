@@ -6,35 +6,39 @@ first, and then values.
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, time
 from decimal import Decimal
 from functools import lru_cache
 from itertools import pairwise, repeat
 from operator import sub
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.scheduling.request import NS_PER_MS, NS_PER_S
 from harness.system.errors import InputError, warn
 from harness.system.messages import counted
-from harness.tools.logs.columns import (
-    DURATION_ENDINGS,
-    END_KEYS,
-    NATIVE_TIME,
-    STAMP_KEYS,
-    START_KEYS,
-    UNIT_NS,
-    DateOrder,
-    LogOptions,
-    find_column,
-    unit_in_name,
-)
+from harness.tools.logs.columns import UNIT_WORDS, find_column, with_units
 from harness.traces.making import random_stream
-from harness.traces.tables.cells import exact_product, is_number, read_numbers
-from harness.traces.tables.table import Table, Unsettled
+from harness.traces.options import LogOptions
+from harness.traces.tables.table import Number, Table, Unsettled, column_key, is_number
 from harness.traces.trace import MAX_TIME_NS
 
+NATIVE_TIME = "arrivalms"
+START_KEYS = with_units(
+    *("arrival", "arrivaltime", "arrivedat", "receivedat", "starttime", "startedat"),
+    *("requestcreationtime", "requeststarttime", "starttimestamp"),
+)
+STAMP_KEYS = with_units("timestamp", "time", "ts", "datetime", "createdat")
+"""These may mark either end of a request."""
+END_KEYS = with_units("endtime", "endedat", "finishedat", "completedat")
+DURATION_ENDINGS = with_units(
+    *("duration", "latency", "elapsed", "took", "timetaken", "totaltime", "requesttime"),
+    *("responsetime", "processingtime"),
+)
+_STEMS = {*START_KEYS, *STAMP_KEYS, *END_KEYS, *DURATION_ENDINGS, "deadline", "cancel"}
+UNIT_NS = {"s": NS_PER_S, "ms": NS_PER_MS, "us": 1_000, "ns": 1}
 TICK_NS = {"minute": 60 * NS_PER_S, "second": NS_PER_S}
 EXTRA_KEYS = tuple(f"extra{number}" for number in range(1, 7))
 _EVIDENTLY_EPOCH_NS = 100_000_000 * NS_PER_S
@@ -44,7 +48,6 @@ _PART_NS = UNIT_NS | {"µs": 1000, "μs": 1000, "m": 60 * NS_PER_S, "h": 3600 * 
 _NO_DURATION = (None, "", "-", "-1", -1)
 # nginx and AWS give these in seconds.
 _IN_SECONDS = ("requesttime", "upstreamresponsetime", "targetprocessingtime")
-_ERASES = "Ends taken for arrivals hide the bursts."
 # These are starts only if they hold dates or epoch times. The first two are Traefik's.
 _MAYBE_STARTS = ("startutc", "startlocal", "start", "started", "begin", "requeststart")
 _NGINX_TIMES = ("msec", "timeiso8601", "timelocal")
@@ -77,14 +80,18 @@ def read_arrivals(
     table: Table, given: LogOptions, calls: list[str | None], seed: int
 ) -> tuple[list[int], dict[str, str]]:
     """The times, and the rules by which they were read if the file is not a plain trace."""
-    clock, layout = find_clock(table, given), table.layout or public_layout(table)
-    key, rules = clock.key, {"layout": layout} if layout else {}
+    key, duration, is_start = find_clock(table, given)
+    rules = {"layout": layout} if (layout := table.layout or _public_layout(table)) else {}
     if key is None:
         if given.spread:
             raise InputError(f"--spread: {table.path} has no times to spread. Drop the flag.")
         return [0] * len(table), rules | {"arrivals": "all at once"}
-    times_ns, unit = stamps_ns(table, key, given)
-    native, tick = key == NATIVE_TIME and unit == "ms", _coarse_unit(times_ns)
+    times_ns, unit = _stamps_ns(table, key, given)
+    name, native, tick = (
+        table.names[key],
+        (key, unit) == (NATIVE_TIME, "ms"),
+        _coarse_unit(times_ns),
+    )
     if unit and not native:
         rules["time_unit"] = unit
     if given.spread:
@@ -96,44 +103,49 @@ def read_arrivals(
         rules["spread"] = f"within each {tick}, seed {seed}"
     elif tick and not native and any(len(each) > 1 for each in _by_time(times_ns, calls).values()):
         warn(
-            f"{table.path}: the times in {table.names[key]} are whole {tick}s, so each {tick}'s "
-            f"requests seem to come in one burst. Spread them within their {tick}: "
-            "trace import --spread."
+            f"{table.path}: the times in {name} are whole {tick}s, so each {tick}'s requests seem "
+            f"to come in one burst. Spread them within their {tick}: trace import --spread."
         )
-    if clock.duration:
-        if unknown := [n for n, c in enumerate(table.columns[clock.duration]) if c in _NO_DURATION]:
+    if duration:
+        if unknown := [n for n, cell in enumerate(table.columns[duration]) if cell in _NO_DURATION]:
             warn(
-                f"{table.path}: {table.names[clock.duration]} is missing in "
+                f"{table.path}: {table.names[duration]} is missing in "
                 f"{counted(len(unknown), 'row')}, first {table.place(unknown[0])}. "
                 "There, the end is taken for the arrival."
             )
-        times_ns = list(map(sub, times_ns, _durations_ns(table, clock.duration, given)))
-        rules["arrivals"] = f"{table.names[key]} less {table.names[clock.duration]}"
-    elif not clock.is_start:
-        _warn_if_ends(table, key, times_ns)
-    elif not native:
-        rules["arrivals"] = table.names[key]
+        times_ns = list(map(sub, times_ns, _durations_ns(table, duration, given)))
+        rules["arrivals"] = f"{name} less {table.names[duration]}"
+    elif is_start and not native:
+        rules["arrivals"] = name
+    elif not is_start and (doubt := _sign_of_ends(table, key, times_ns)):
+        warn(f"{table.path}: {doubt} Ends taken for arrivals hide the bursts.")
     start_ns = min(times_ns)
     earliest = table.place(times_ns.index(start_ns))
-    if not native or clock.duration or start_ns >= _EVIDENTLY_EPOCH_NS:
+    if not native or duration or start_ns >= _EVIDENTLY_EPOCH_NS:
         times_ns = [time_ns - start_ns for time_ns in times_ns]
-    check_span(table, key, times_ns, f"Compare it with the earliest, at {earliest}.")
+    _check_span(table, key, times_ns, f"Compare it with the earliest, at {earliest}.")
     return times_ns, rules
 
 
 def rough_arrivals_ns(table: Table, given: LogOptions) -> list[int]:
     """Read the arrivals from an arbitrary start, before any spreading, and with no warnings."""
-    clock = find_clock(table, given)
-    times_ns = stamps_ns(table, clock.key, given)[0] if clock.key else [0] * len(table)
-    if clock.duration:
-        return list(map(sub, times_ns, _durations_ns(table, clock.duration, given)))
-    return times_ns
+    key, duration, _ = find_clock(table, given)
+    times_ns = _stamps_ns(table, key, given)[0] if key else [0] * len(table)
+    return list(map(sub, times_ns, _durations_ns(table, duration, given))) if duration else times_ns
 
 
-def check_span(table: Table, key: str, times_ns: list[Any], remedy: str) -> None:
-    if (latest_ns := max(filter(None, times_ns), default=0)) > MAX_TIME_NS:
-        cause = f"which makes a span of over ten years. {remedy} Check the unit too."
-        raise table.bad_cell(times_ns.index(latest_ns), key, cause)
+def delays_ns(table: Table, given: LogOptions, role: str) -> Iterable[int | None]:
+    """Read the deadlines or the cancellations, which count from each request's arrival."""
+    bare = role if find_clock(table, given).key == NATIVE_TIME else ""
+    for name in filter(None, map(table.names.get, (bare, f"{role}s"))):
+        if not _unit_in_name(name):
+            raise InputError(f"{table.path}: the column {name} has no unit. Call it {role}_ms.")
+    if not (key := find_column(table, given, role)):
+        return repeat(None)
+    unit_ns = UNIT_NS[_unit_in_name(table.names[key]) or "ms"]
+    delays = [None if n is None else _in_ns(n, unit_ns) for n in table.read_numbers(key)]
+    _check_span(table, key, delays, "It counts from the request's arrival.")
+    return delays
 
 
 def _durations_ns(table: Table, key: str, given: LogOptions) -> list[int]:
@@ -141,21 +153,71 @@ def _durations_ns(table: Table, key: str, given: LogOptions) -> list[int]:
     cells = [None if cell in _NO_DURATION else cell for cell in table.columns[key]]
     spelled = [isinstance(cell, str) and _WITH_UNITS.fullmatch(cell) for cell in cells]
     plain = [None if found else cell for cell, found in zip(cells, spelled, strict=True)]
-    numbers = read_numbers(table.with_column(key, plain), key, given.decimal)
-    unit = given.duration_unit or unit_in_name(table.names[key])
+    numbers = table.with_column(key, plain).read_numbers(key)
+    unit = given.duration_unit or _unit_in_name(table.names[key])
     if not unit and key not in _IN_SECONDS and any(numbers):
-        raise InputError(
-            f"{table.path}: the column {table.names[key]} does not show its unit. "
-            "Say which: trace import --duration-unit s|ms|us|ns."
-        )
+        raise _no_unit(table, key, "--duration-unit")
     durations_ns = [
-        sum(exact_product(Decimal(part), _PART_NS[own]) for part, own in _PART.findall(found[0]))
+        sum(_in_ns(Decimal(part), _PART_NS[own]) for part, own in _PART.findall(found[0]))
         if found
-        else exact_product(number or 0, UNIT_NS[unit or "s"])
+        else _in_ns(number or 0, UNIT_NS[unit or "s"])
         for found, number in zip(spelled, numbers, strict=True)
     ]
-    check_span(table, key, durations_ns, "It is the time that one request took.")
+    _check_span(table, key, durations_ns, "It is the time that one request took.")
     return durations_ns
+
+
+def _stamps_ns(table: Table, key: str, given: LogOptions) -> tuple[list[int], str | None]:
+    """A column of times, and its unit if it holds numbers."""
+    table.require(key)
+    cells = table.columns[key]
+    if isinstance(cells[0], str) and ":" in cells[0] and not is_number(cells[0]):
+        if "date" in table.columns and key != "date" and ":" in cells[0][:3]:
+            table.require("date")
+            pairs = zip(table.columns["date"], cells, strict=True)
+            table = table.with_column(key, [f"{day} {time}" for day, time in pairs])
+        return _dates_ns(table, key, given.date_order), None
+    numbers = table.read_numbers(key)
+    table.with_column(key, numbers).require(key)
+    if not (unit := given.time_unit or _unit_in_name(table.names[key])):
+        span, public = (min(numbers), max(numbers)), _public_layout(table)
+        fits = (u for u, ns in UNIT_NS.items() if all(_in_ns(n, ns) in _EPOCH_NS for n in span))
+        unit = next(fits, _PUBLIC[public][1] if public and key == "timestamp" else None)
+    if not unit:
+        raise _no_unit(table, key, "--time-unit")
+    return list(map(_in_ns, numbers, repeat(UNIT_NS[unit]))), unit
+
+
+def _in_ns(number: Number, unit_ns: int) -> int:
+    """Convert to the nearest nanosecond, exactly even for an epoch time."""
+    product = number * unit_ns
+    if isinstance(number, float) and product > 1e14:
+        product = Decimal(repr(number)) * unit_ns
+    return round(product)
+
+
+def _unit_in_name(name: str) -> str | None:
+    """The unit that a column's name ends with, as in `sent_ms` or `Sent (ms)`."""
+    key, tail = column_key(name), name.lower().rstrip(")] ")
+    for word, unit in UNIT_WORDS.items():
+        # A bare s makes a plural as often as a unit: `timestamps` says nothing.
+        joined = word != "s" and key.endswith(word) and key.removesuffix(word) in _STEMS
+        if joined or tail.endswith(tuple(mark + word for mark in "_ ([-/.")):
+            return unit
+    return None
+
+
+def _no_unit(table: Table, key: str, flag: str) -> InputError:
+    return InputError(
+        f"{table.path}: the column {table.names[key]} does not show its unit. End its name with "
+        f"the unit, as in arrival_ms, or say which: trace import {flag} s|ms|us|ns."
+    )
+
+
+def _check_span(table: Table, key: str, times_ns: list[Any], remedy: str) -> None:
+    if (latest_ns := max(filter(None, times_ns), default=0)) > MAX_TIME_NS:
+        cause = f"which makes a span of over ten years. {remedy} Check the unit too."
+        raise table.bad_cell(times_ns.index(latest_ns), key, cause)
 
 
 def _coarse_unit(times_ns: list[int]) -> str | None:
@@ -187,39 +249,30 @@ def _spread(times_ns: list[int], calls: list[str | None], tick_ns: int, seed: in
     return spread
 
 
-def _warn_if_ends(table: Table, key: str, times_ns: list[int]) -> None:
-    """Warn if the times may mark the requests' ends, since no duration was subtracted."""
+def _sign_of_ends(table: Table, key: str, times_ns: list[int]) -> str | None:
+    """Say why the times may mark the requests' ends, and what to do then."""
     # Lines are written as requests end, so times that often go back a little are starts.
     steps_back = sum(0 < one - then < 60 * NS_PER_S for one, then in pairwise(times_ns[:1000]))
     shuffled = steps_back >= 3 and 0.1 < steps_back / len(times_ns[:1000]) < 0.5
     if key not in END_KEYS and (shuffled or "httprequestlatency" in table.names):
-        return  # So is the timestamp beside Google Cloud's httpRequest.latency.
-    durations = [other for other in table.names if other.endswith(tuple(DURATION_ENDINGS))]
-    # An access log's added fields have no names, but nginx writes durations with three decimals.
-    extras = {other: str(table.columns[other][0]) for other in EXTRA_KEYS if other in table.columns}
-    durations += [other for other, cell in extras.items() if re.fullmatch(r"\d+\.\d{3}", cell)]
-    time = table.names[key]
-    if duration := next((other for other in durations if other != key), None):
-        name, unit = table.names[duration], " --duration-unit s" if duration in EXTRA_KEYS else ""
-        warn(
-            f"{table.path}: {name} looks like a duration, and most logs stamp the end of a "
-            f"request. {_ERASES} If {time} marks the end, say: trace import "
-            f"--duration-column {name}{unit}."
-        )
-    elif table.layout == "access-log":
-        warn(
-            f"{table.path}: Apache stamps the start of a request, but nginx its end. {_ERASES} "
-            "For nginx, add rt=$request_time to its log_format."
-        )
-    elif key in END_KEYS:
-        warn(
-            f"{table.path}: {time} marks the end of a request. {_ERASES} Name a column of starts "
-            "with trace import --time-column, or one of durations with --duration-column."
-        )
+        return None  # So is the timestamp beside Google Cloud's httpRequest.latency.
+    for other, name in table.names.items():
+        # An access log's added fields have no names, but nginx writes three decimals.
+        bare = other in EXTRA_KEYS and re.fullmatch(r"\d+\.\d{3}", str(table.cells(other)[0]))
+        if other != key and (bare or other.endswith(tuple(DURATION_ENDINGS))):
+            return (
+                f"{name} looks like a duration, and most logs stamp the end of a request. If "
+                f"{table.names[key]} marks the end, say: trace import --duration-column {name}"
+                f"{' --duration-unit s' if bare else ''}."
+            )
+    if table.layout == "access-log":
+        remedy = "For nginx, add rt=$request_time to its log_format."
+        return f"Apache stamps the start of a request, but nginx its end. {remedy}"
+    remedy = "Name the starts with trace import --time-column, or durations with --duration-column."
+    return f"{table.names[key]} marks the end of a request. {remedy}" if key in END_KEYS else None
 
 
-@dataclass(frozen=True)
-class Clock:
+class Clock(NamedTuple):
     key: str | None
     """A batch file has none: it is handed in at once."""
     duration: str | None
@@ -254,41 +307,18 @@ def find_clock(table: Table, given: LogOptions) -> Clock:
     return clock
 
 
-def public_layout(table: Table) -> str | None:
+def _public_layout(table: Table) -> str | None:
     return next((name for name, (keys, _) in _PUBLIC.items() if keys <= set(table.columns)), None)
-
-
-def stamps_ns(table: Table, key: str, given: LogOptions) -> tuple[list[int], str | None]:
-    """A column of times, and its unit if it holds numbers."""
-    table.require(key)
-    cells = table.columns[key]
-    if isinstance(cells[0], str) and ":" in cells[0] and not is_number(cells[0]):
-        if "date" in table.columns and key != "date" and ":" in cells[0][:3]:
-            table.require("date")
-            pairs = zip(table.columns["date"], cells, strict=True)
-            table = table.with_column(key, [f"{day} {time}" for day, time in pairs])
-        return read_dates(table, key, given.date_order), None
-    numbers = read_numbers(table, key, given.decimal)
-    table.with_column(key, numbers).require(key)
-    unit = given.time_unit or unit_in_name(table.names[key])
-    if not unit:
-        span, public = (min(numbers), max(numbers)), public_layout(table)
-        fits = (
-            u
-            for u, ns in UNIT_NS.items()
-            if all(exact_product(end, ns) in _EPOCH_NS for end in span)
-        )
-        unit = next(fits, _PUBLIC[public][1] if public and key == "timestamp" else None)
-    if not unit:
-        raise InputError(
-            f"{table.path}: the column {table.names[key]} does not show its unit. Call it "
-            "arrival_ms if it is in milliseconds, or say: trace import --time-unit s|ms|us|ns."
-        )
-    return list(map(exact_product, numbers, repeat(UNIT_NS[unit]))), unit
 
 
 def _time_column(table: Table, given: LogOptions, samples: dict[str, _Sample]) -> str | None:
     """Choose the column of starts if there is one, or of ends if the user gives a duration."""
+
+    def beats(one: _Sample, other: _Sample) -> bool:
+        early, late = (other, one) if given.duration_column else (one, other)
+        finer = _gaps(one, other) and _tick_ns(one) <= _tick_ns(other)
+        return _precedes(early, late) or bool(finer and not _precedes(late, early))
+
     starts = [([NATIVE_TIME], ()), (START_KEYS, _MAYBE_STARTS)]
     stamps = [(STAMP_KEYS, _NGINX_TIMES), *(([key], ()) for key in (*_NGINX_TIMES, "date"))]
     ends = [(END_KEYS, ())]
@@ -296,7 +326,7 @@ def _time_column(table: Table, given: LogOptions, samples: dict[str, _Sample]) -
         rivals = {key: samples[key] for key in (*sure, *possible) if key in samples}
         if not given.time_column and all(key in rivals for key in sure if key in table.columns):
             for key, sample in rivals.items():
-                if all(_beats(sample, other, given) for other in rivals.values()):
+                if all(beats(sample, other) for other in rivals.values()):
                     return key
         if found := find_column(table, given, "time", sure):
             return found
@@ -305,29 +335,18 @@ def _time_column(table: Table, given: LogOptions, samples: dict[str, _Sample]) -
 
 def _sample(table: Table, key: str, given: LogOptions) -> _Sample:
     """Read a column's first times. Empty unless they are dates or epochs, which can be compared."""
-    rows = [row for row, cell in enumerate(table.columns[key][:1000]) if cell is not None]
-    with suppress(InputError):
-        found = (
-            stamps_ns(table.select(rows), key, replace(given, time_unit=None))[0] if rows else []
-        )
-        if all(time_ns in _EPOCH_NS for time_ns in found):
-            return dict(zip(rows, found, strict=True))
+    if rows := [row for row, cell in enumerate(table.columns[key][:1000]) if cell is not None]:
+        with suppress(InputError):
+            found, _ = _stamps_ns(table.select(rows), key, replace(given, time_unit=None))
+            if all(time_ns in _EPOCH_NS for time_ns in found):
+                return dict(zip(rows, found, strict=True))
     return {}
-
-
-def _beats(one: _Sample, other: _Sample, given: LogOptions) -> bool:
-    early, late = (other, one) if given.duration_column else (one, other)
-    finer = _tick_ns(one) <= _tick_ns(other)
-    return _precedes(early, late) or (
-        finer and bool(_gaps(one, other)) and not _precedes(late, early)
-    )
 
 
 def _precedes(one: _Sample, other: _Sample) -> bool:
     """Whether one column's times are earlier, by more than the rounding of either explains."""
-    if not (gaps := _gaps(one, other)):
-        return False
-    return min(gaps) > -_tick_ns(other) and max(gaps) >= _tick_ns(one)
+    gaps = _gaps(one, other)
+    return bool(gaps) and min(gaps) > -_tick_ns(other) and max(gaps) >= _tick_ns(one)
 
 
 def _gaps(one: _Sample, other: _Sample) -> list[int]:
@@ -338,12 +357,10 @@ def _gaps(one: _Sample, other: _Sample) -> list[int]:
 
 def _tick_ns(sample: _Sample) -> int:
     """The coarsest unit that the times are all whole numbers of."""
-    return next(
-        tick for tick in (NS_PER_S, NS_PER_MS, 1) if not any(t % tick for t in sample.values())
-    )
+    return next(tick for tick in UNIT_NS.values() if not any(t % tick for t in sample.values()))
 
 
-def read_dates(table: Table, key: str, order: DateOrder | None = None) -> list[int]:
+def _dates_ns(table: Table, key: str, order: str | None) -> list[int]:
     """Read dates as nanoseconds since 1970 or since midnight, whatever the machine's zone.
 
     General date parsers keep microseconds only, and guess day against month afresh for each cell.
@@ -398,7 +415,7 @@ def _offset_s(zone: str) -> int | None:
 
 
 def _midnights_ns(
-    table: Table, key: str, day_rows: dict[str, int], given: DateOrder | None
+    table: Table, key: str, day_rows: dict[str, int], given: str | None
 ) -> dict[int, int]:
     """Date each day's first row, under the one order of day and month that suits them all."""
     readings = {

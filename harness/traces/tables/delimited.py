@@ -32,10 +32,12 @@ class Header(NamedTuple):
     known: int = 0
     """How many of the names are wanted."""
     quoted: bool = False
+    doubtful: bool = False
+    """No name is known, and it looks like a line of a log."""
 
 
-def find_header(top: Sequence[str], query: Query) -> Header | None:
-    """Find the header among the first lines. None for a log whose lines all have a time."""
+def find_header(top: Sequence[str], query: Query) -> Header:
+    """Find the header among the first lines: the one with the most names that are wanted."""
     splits = [
         Header(number, separator, cells, _known(cells, query), line.startswith('"'))
         for number, line in enumerate(top[: MAX_LINES_ABOVE_HEADER + 1], 1)
@@ -56,7 +58,7 @@ def find_header(top: Sequence[str], query: Query) -> Header | None:
     widest = max(splits[: 5 * len(_SEPARATORS)], key=lambda each: len(each.names))
     last = next(each for each in reversed(splits) if each.separator == widest.separator)
     is_prose = len(last.names) != len(widest.names) or any(n.count(" ") > 2 for n in widest.names)
-    return None if query.kind == "log" and (is_prose or widest not in named) else widest
+    return widest._replace(doubtful=is_prose or widest not in named)
 
 
 def check_header(table: Table, header: Header, top: Sequence[str]) -> None:
@@ -131,9 +133,7 @@ class _Misquoted(InputError):
     pass
 
 
-def delimited_steps(
-    table: Table, lines: Iterator[str], header: Header, suffix: str
-) -> Iterator[Step]:
+def steps(table: Table, lines: Iterator[str], header: Header, suffix: str) -> Iterator[Step]:
     """Read the rows in steps. `lines` are those after the header, with their endings."""
     csv.field_size_limit(MAX_LINE_CHARACTERS)
     exact, width = table.query.kind == "corpus", len(header.names)

@@ -8,7 +8,7 @@ import pytest
 
 from harness.serving.embedding.source import Source
 from harness.system.errors import InputError, InputWarning
-from harness.traces.tables import json_rows
+from harness.traces.tables import reading
 
 pytestmark = pytest.mark.filterwarnings("error::harness.system.errors.InputWarning")
 PIECES = [
@@ -144,7 +144,7 @@ def test_pandas_numbers_are_names(read):
 
 @pytest.mark.parametrize("row", ['{"n": 1}\n', "{}\n"])
 def test_a_key_may_first_appear_late(read, monkeypatch, row):
-    monkeypatch.setattr(json_rows, "ROWS_PER_STEP", 2)
+    monkeypatch.setattr(reading, "ROWS_PER_STEP", 2)
     rows = row * 5 + '{"text": "a"}'
     assert read(rows, "t.jsonl", missing_as_empty=True) == [""] * 5 + ["a"]
     with pytest.raises(InputError, match="line 1: text is missing"):
