@@ -101,42 +101,41 @@ def _wrap(text: str, width: int, indent: str = "") -> str:
 class _Table:
     """A table that breaks no word or figure. Columns that do not fit go on below."""
 
-    headers: list[str]
-    rows: list[list[str]]
+    columns: list[tuple[str, ...]]
+    """Each with its header first."""
     left: int
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        columns = list(zip(self.headers, *self.rows, strict=True))
-        least = [
-            min(max(map(cell_len, self._unbreakable(number, column))), options.max_width // 2)
-            for number, column in enumerate(columns)
-        ]
+        columns, room = self.columns, options.max_width
+        least = [min(self._unbreakable(n), room // 2) for n in range(len(columns))]
         keys = list(range(self.left))
         parts = [keys.copy()]
         for number in range(self.left, len(columns)):
             needed = sum(least[n] + _GAP for n in (*parts[-1], number)) - _GAP
-            if needed > options.max_width and parts[-1] != keys:
+            if needed > room and parts[-1] != keys:
                 parts.append(keys.copy())
             parts[-1].append(number)
         for part in parts:
             if part is not parts[0]:
                 yield Text()
-            widths = _fit([columns[n] for n in part], [least[n] for n in part], options.max_width)
+            own = [columns[n] for n in part]
+            widths = _fit(own, [least[n] for n in part], room)
+            headers, *rows = zip(*own, strict=True)
             grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-            for number, width in zip(part, widths, strict=True):
+            for number, header, width in zip(part, headers, widths, strict=True):
                 side: JustifyMethod = "left" if number < self.left else "right"
-                grid.add_column(
-                    Text(self.headers[number]), justify=side, overflow="fold", max_width=width
-                )
-            for row in self.rows:
-                grid.add_row(*(Text(_wrap(row[n], w)) for n, w in zip(part, widths, strict=True)))
+                grid.add_column(Text(header), justify=side, overflow="fold", max_width=width)
+            for row in rows:
+                grid.add_row(*map(Text, map(_wrap, row, widths)))
             yield grid
 
-    def _unbreakable(self, number: int, column: Sequence[str]) -> list[str]:
+    def _unbreakable(self, number: int) -> int:
+        """Measure a column's widest figure, short cell, word, or piece of a spec."""
+        column = self.columns[number]
         whole = [cell for cell in column[1:] if number >= self.left or len(cell) <= _SHORT_CELL]
         words = [word for cell in column for word in cell.split()]
         pieces = [[word] if len(word) <= _SHORT_CELL else joints(word) for word in words]
-        return [" ", *whole, *(piece for each in pieces for piece in each)]
+        return max(map(cell_len, [" ", *whole, *(piece for each in pieces for piece in each)]))
 
 
 def _fit(columns: list[tuple[str, ...]], least: list[int], room: int) -> list[int]:
@@ -155,8 +154,7 @@ def table(
     headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1
 ) -> RenderableType:
     """Make a table whose first `left` columns hold words, and the rest figures."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    return _Table([printable(header) for header in headers], cells, left)
+    return _Table(list(zip(*(map(printable, row) for row in (headers, *rows)), strict=True)), left)
 
 
 def number(value: float | None, digits: int = 1) -> str:

@@ -19,8 +19,16 @@ from harness.measuring.verdict.warnings import caveats
 
 FORMAT = 1
 _QUEUE_POINTS = 50
-_ORIGINS = ("trace", "trace_digest", "inputs_digest", "origin")
-_SCENARIO = ("name", "role", *_ORIGINS, "load", "rate_per_s")
+_SCENARIO = (
+    "name",
+    "role",
+    "trace",
+    "trace_digest",
+    "inputs_digest",
+    "origin",
+    "load",
+    "rate_per_s",
+)
 
 
 def document(summary: Summary) -> dict[str, Any]:

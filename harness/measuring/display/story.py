@@ -114,8 +114,9 @@ def slowest_table(summary: Summary, scenario: int, title: str = "Slowest request
                 cause = "the server" if delays is None else largest_part(delays, [index])[0]
             times = map(number, _times_ms(run, index))
             rows.append([each.label, name, class_name, _company(run, index), cause, *times])
-            told = f"Request {name} ({describe_size(run, [index])}): "
-            told += f"{', '.join(describe_outcome(run, index))}."
+            ended, *parts = describe_outcome(run, index)
+            told = f"Request {name} ({describe_size(run, [index])}): {ended}."
+            told += f" It spent {joined(parts)}." if parts else ""
             if run.trial.batch_of(index):
                 told += f" It ran in batch {_company(run, index, _NAMED_IN_DETAILS)}."
             links.append(RequestLink(each.number, index, told))

@@ -190,7 +190,7 @@ def outcome_table(policies: Sequence[Assessment]) -> Grid:
     eventful = any(r.metrics.truncated or r.metrics.reasons for e in policies for r in e.runs)
     # What has no settings is somebody else's function or server.
     kind = "policy" if any(each.info.max_batch for each in policies) else "target"
-    columns = {kind: attrgetter("label"), "requests": _tally}
+    columns: GridColumns[Assessment] = {kind: attrgetter("label"), "requests": _tally}
     return grid("Outcomes, over all runs", policies if eventful else [], columns, left=2)
 
 

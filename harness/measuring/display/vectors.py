@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from harness.measuring.display.tables import STATUS_WORDS, outcome_table
-from harness.measuring.metrics.equality import ROUNDING, excuse, excuses, mismatch
+from harness.measuring.metrics.equality import ROUNDING, excuses, mismatch
 from harness.measuring.metrics.runs import Run, equalities
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.advice import next_steps
@@ -72,7 +72,7 @@ def mismatches(summary: Summary) -> Iterator[Block]:
             if (more := failed.failed - failed.rounded - len(told)) > 0:
                 told.append(f"and {more:,} more")
             heading = f"{'Wrong' if wrong else 'Beyond the tolerance'} under {contender.info.label}"
-            clauses = "; ".join([*told, *map(excuse, excuses(failed))])
+            clauses = "; ".join([*told, *excuses(failed).values()])
             yield Sentence(f"{heading}: {clauses}.", "failure")
 
 

@@ -104,20 +104,15 @@ def queue_series(scenario: Scenario, trial: Trial, points: int) -> QueueSeries:
     edges = np.linspace(0, max(*trial.end_ns, 1), points + 1)[1:]
     # Depth peaks at an arrival, and age just before a departure.
     times = np.concatenate([edges.astype(np.int64), arrival, np.maximum(left - 1, 0)])
-    depth = np.searchsorted(arrival, times, "right") - np.searchsorted(
-        np.sort(left), times, "right"
-    )
+    came, gone = (np.searchsorted(edge, times, "right") for edge in (arrival, np.sort(left)))
     oldest = np.searchsorted(np.maximum.accumulate(left), times, "right").clip(max=len(left) - 1)
-    age = np.where(depth > 0, times - arrival[oldest], 0)
+    age = np.where(came > gone, times - arrival[oldest], 0)
     slot = np.searchsorted(edges, times).clip(max=points - 1)
-    peaks = np.zeros((2, points), np.int64)
-    np.maximum.at(peaks[0], slot, depth)
-    np.maximum.at(peaks[1], slot, age)
-    return QueueSeries(
-        (edges / NS_PER_MS).round(3).tolist(),
-        peaks[0].tolist(),
-        (peaks[1] / NS_PER_MS).round(3).tolist(),
-    )
+    depths, ages = np.zeros((2, points), np.int64)
+    np.maximum.at(depths, slot, came - gone)
+    np.maximum.at(ages, slot, age)
+    times_ms, ages_ms = ((ns / NS_PER_MS).round(3).tolist() for ns in (edges, ages))
+    return QueueSeries(times_ms, depths.tolist(), ages_ms)
 
 
 @dataclass(frozen=True)
@@ -134,16 +129,12 @@ class Starvation:
         return self.passed_over_ms > self.allowed_ms
 
 
-def in_bulk(scenario: Scenario) -> NDArray[np.bool_]:
-    """For each request: whether it belongs to a bulk call."""
-    return np.isin(np.arange(len(scenario.id)), scenario.bulk)
-
-
 def worst_starvation(scenario: Scenario, trial: Trial) -> Starvation | None:
     """None with no batches to judge by."""
     if not trial.batches:
         return None
-    arrival, end, bulk = np.array(scenario.arrival_ns), np.array(trial.end_ns), in_bulk(scenario)
+    arrival, end = np.array(scenario.arrival_ns), np.array(trial.end_ns)
+    bulk = np.isin(np.arange(len(arrival)), scenario.bulk)
     rows, served = array("q"), defaultdict[str, "array[int]"](lambda: array("q"))
     for batch in trial.batches:
         front = min(batch.members)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -23,14 +22,11 @@ TRUNCATED = "silently_truncated"
 OVERLONG_ACCEPTED = "overlong_yet_answered"
 SCALE = "scale"
 ROUNDING = "rounding"
-
-
-class TolerableMismatch(Struct, frozen=True):
-    """A problem that a server may have on purpose. For rounding: how many, and what would pass."""
-
-    problem: str
-    vectors: int = 0
-    tolerance: float | None = None
+_EXCUSES = {
+    TRUNCATED: "if it may cut overlong texts short, add --allow-truncation",
+    OVERLONG_ACCEPTED: "if it has another length limit, give a --manifest with that limit",
+    SCALE: "one side normalises and the other does not, so set `normalize` alike in both",
+}
 
 
 @dataclass(frozen=True)
@@ -77,15 +73,15 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
     )
 
 
-def excuses(equality: Equality) -> list[TolerableMismatch]:
+def excuses(equality: Equality) -> dict[str, str]:
+    """For each problem that a server may have on purpose, say how to accept it."""
     problems = {mismatch.problem for mismatch in equality.mismatches}
-    found = [
-        TolerableMismatch(problem)
-        for problem in (TRUNCATED, OVERLONG_ACCEPTED, SCALE)
-        if problem in problems
-    ]
+    found = {problem: how for problem, how in _EXCUSES.items() if problem in problems}
     if equality.rounded:
-        found.append(TolerableMismatch(ROUNDING, equality.rounded, equality.rounding_tolerance))
+        found[ROUNDING] = (
+            f"{counted(equality.rounded, 'vector')} differed by no more than rounding, "
+            f"which --tolerance {equality.rounding_tolerance:g} would pass"
+        )
     return found
 
 
@@ -145,17 +141,3 @@ def mismatch(wrong: Mismatch) -> str:
     if wrong.problem == "different":
         return f"{wrong.id} differs by {wrong.max_abs_diff:.2g}"
     return f"{wrong.id}: {wrong.problem.replace('_', ' ')}"
-
-
-def excuse(finding: TolerableMismatch) -> str:
-    """How to accept what a server may be doing on purpose."""
-    if finding.problem == TRUNCATED:
-        return "if it may cut overlong texts short, add --allow-truncation"
-    if finding.problem == OVERLONG_ACCEPTED:
-        return "if it has another length limit, give a --manifest with that limit"
-    if finding.problem == SCALE:
-        return "one side normalises and the other does not, so set `normalize` alike in both"
-    return (
-        f"{counted(finding.vectors, 'vector')} differed by no more than rounding, "
-        f"which --tolerance {finding.tolerance:g} would pass"
-    )

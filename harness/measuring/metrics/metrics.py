@@ -100,9 +100,8 @@ class Metrics:
 
     def largest_classes(self) -> list[str]:
         """As many as a table has room for, the largest first."""
-        return sorted(self.classes, key=lambda name: -self.classes[name].latency_ms.n)[
-            :_MOST_CLASSES
-        ]
+        names = sorted(self.classes, key=lambda name: -self.classes[name].latency_ms.n)
+        return names[:_MOST_CLASSES]
 
 
 def is_counted(outcome: Outcome, reason: str | None) -> bool:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from harness.measuring.metrics.delays import largest_part
-from harness.measuring.metrics.equality import excuse, excuses
+from harness.measuring.metrics.equality import excuses
 from harness.measuring.metrics.metrics import counted_requests, latencies_ms
 from harness.measuring.metrics.objective import LOST, Objective, latency_limits
 from harness.measuring.metrics.runs import Run, by_load, ending, equalities, typical_run
@@ -69,8 +69,10 @@ def _remedy(summary: Summary, each: Assessment, check: Check) -> _Step:
         )
         return _for_requests(summary, each.info, check.run, figure.class_name, late_ms)
     if check.name == TOLERANCE and not any(other.name == MAPPING for other in each.failures):
-        if ways := [way for equality in equalities(each.runs) for way in excuses(equality)]:
-            return "it may be doing this on purpose", excuse(ways[0])
+        if ways := [
+            way for found in equalities(each.runs) for way in excuses(found).values()
+        ]:
+            return "it may be doing this on purpose", ways[0]
         if summary.result.engine_of(each.number) is None:
             return "its answers are not the reference's", "check that both have the same model"
         change = "run one text at a time, or use a manifest that batching cannot affect"

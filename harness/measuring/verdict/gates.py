@@ -13,7 +13,6 @@ from harness.measuring.metrics.equality import (
     ROUNDING,
     SCALE,
     TRUNCATED,
-    excuse,
     excuses,
     mismatch,
 )
@@ -128,7 +127,7 @@ def _vectors(runs: Sequence[Run]) -> list[Check]:
     if not told or largest > tolerance:
         told.append(f"largest difference {largest:.2g}, tolerance {tolerance:g}")
     worst = max(checked, key=lambda each: (each.rounding_tolerance or 0, each.failed))
-    told += map(excuse, excuses(worst))
+    told += excuses(worst).values()
     return [
         Check(
             3, MAPPING, not astray, astray[0] if astray else f"{compared:,} vectors, none astray"

@@ -38,11 +38,12 @@ def paired_interval(log_ratios: Sequence[float], challengers: int, *, anytime: b
     With `anytime`, the interval holds at every look, so a run may stop when it pleases.
     """
     alpha = (_SEQUENCE_ALPHA if anytime else ALPHA) / challengers
-    if len(log_ratios) < 2:
-        radius = math.inf
-    else:
-        radius = _sequence_radius(log_ratios, alpha) if anytime else _t_radius(log_ratios, alpha)
-    return around(fmean(log_ratios), radius, len(log_ratios))
+    count, radius = len(log_ratios), math.inf
+    if count > 1 and anytime:
+        radius = _sequence_radius(log_ratios, alpha)
+    elif count > 1:
+        radius = t_quantile(count - 1, alpha) * stdev(log_ratios) / math.sqrt(count)
+    return around(fmean(log_ratios), radius, count)
 
 
 def unpaired_interval(after: Sequence[float], before: Sequence[float]) -> Interval:
@@ -76,10 +77,6 @@ def standing_above(interval: Interval, min_rise: float) -> Standing:
 def around(centre: float, radius: float, pairs: int) -> Interval:
     high = math.exp(centre + radius) if radius < 100 else math.inf
     return Interval(math.exp(centre), math.exp(centre - radius), high, pairs)
-
-
-def _t_radius(values: Sequence[float], alpha: float) -> float:
-    return t_quantile(len(values) - 1, alpha) * stdev(values) / math.sqrt(len(values))
 
 
 def t_quantile(freedom: float, alpha: float) -> float:

@@ -9,7 +9,7 @@ import msgspec
 
 from harness.measuring.display import vectors
 from harness.measuring.display.document import with_specs
-from harness.measuring.metrics.equality import excuse, excuses
+from harness.measuring.metrics.equality import excuses
 from harness.measuring.metrics.runs import equalities
 from harness.measuring.records.result import Result
 from harness.measuring.records.store import REPRODUCER
@@ -188,7 +188,7 @@ def _script_path(summary: Summary, found: Verification) -> str | None:
 def _remedies(summary: Summary, found: Verification) -> dict[str, str]:
     """Return how to accept each problem that may be on purpose."""
     runs = summary.contenders[found.policy].runs
-    ways = {way.problem: excuse(way) for own in equalities(runs) for way in excuses(own)}
+    ways = {problem: how for own in equalities(runs) for problem, how in excuses(own).items()}
     if problems.ROUNDING in ways:
         ways[problems.DEPENDS_ON_BATCH] = ways[problems.ROUNDING]
     for fault in found.defects:

@@ -13,7 +13,7 @@ from harness.tools.compare.changes import Change, Changes
 
 _STANDINGS = {"worse": "worse", "better": Good("better"), "same": "no worse", "open": "cannot tell"}
 _MOST_DIFFERENCES = 40
-_LONGEST_VALUE = 48
+_LONGEST_VALUE = 32
 
 
 def provenance(found: Changes) -> Iterator[Block]:
@@ -21,10 +21,7 @@ def provenance(found: Changes) -> Iterator[Block]:
     # A cost model's date stands for all its numbers.
     listed = [d for d in found.differences if d.topic != "cost model" or d.name == "created"]
     if listed := listed or list(found.differences):
-        rows = [
-            [f"{d.topic}: {d.name}", *(shorten(v or NOTHING, _LONGEST_VALUE) for v in (d.a, d.b))]
-            for d in listed[:_MOST_DIFFERENCES]
-        ]
+        rows = [[f"{d.topic}: {d.name}", *_cut(d.a, d.b)] for d in listed[:_MOST_DIFFERENCES]]
         yield Grid("What differs in their provenance", ("what", "A", "B"), rows, left=3)
         if more := len(listed) - len(rows):
             yield Sentence(f"And {more:,} more; --json has them all.")
@@ -33,6 +30,12 @@ def provenance(found: Changes) -> Iterator[Block]:
     if found.drift is not None:
         told = f"A fixed speed test took {found.drift:.2f} times as long in B."
         yield Sentence(f"{told} Times are corrected to the machine's speed in A.")
+
+
+def _cut(a: str | None, b: str | None) -> list[str]:
+    """Shorten two values, such as digests, unless that would hide how they differ."""
+    cut = [shorten(value or NOTHING, _LONGEST_VALUE) for value in (a, b)]
+    return [a or NOTHING, b or NOTHING] if cut[0] == cut[1] else cut
 
 
 def _table(title: str, changes: list[Change]) -> Grid:

@@ -180,7 +180,7 @@ TOOL = Tool(
         Section(every_point, Place.FIRST_SCREEN | Place.FULL, lambda s: not _is_long(s)),
         Section(best_points, Place.FIRST_SCREEN, _is_long),
         Section(every_point, Place.DETAIL, _is_long),
-        Section(winners, Place.SUMMARY | Place.FULL),
+        Section(winners, Place.DETAIL),
         Section(crossings, Place.FIRST_SCREEN),
         Section(partial(crossings, most=None), Place.DETAIL),
     ],

@@ -101,6 +101,13 @@ def test_what_differs_in_provenance_is_listed_and_nothing_else(compare):
     assert "Only B has buckets" in ran.err and "The CPU differs" in ran.err
 
 
+def test_long_values_are_not_cut_to_look_alike(compare):
+    a, b = single(), single()
+    for result, middle in ((a, "OLD"), (b, "NEW")):
+        result.provenance = replace(result.provenance, system=f"{'x ' * 20}{middle}{' x' * 20}")
+    assert {"OLD", "NEW"} <= set(compare(a, b).out.split())
+
+
 def test_two_lone_policies_are_compared_whatever_their_names(compare):
     ran = compare(single(), made.make_result(("fixed",)))
     assert ran.status == 1 and "single → fixed" in ran.out
