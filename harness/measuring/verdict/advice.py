@@ -69,9 +69,7 @@ def _remedy(summary: Summary, each: Assessment, check: Check) -> _Step:
         )
         return _for_requests(summary, each.info, check.run, figure.class_name, late_ms)
     if check.name == TOLERANCE and not any(other.name == MAPPING for other in each.failures):
-        if ways := [
-            way for found in equalities(each.runs) for way in excuses(found).values()
-        ]:
+        if ways := [way for found in equalities(each.runs) for way in excuses(found).values()]:
             return "it may be doing this on purpose", ways[0]
         if summary.result.engine_of(each.number) is None:
             return "its answers are not the reference's", "check that both have the same model"
