@@ -83,7 +83,9 @@ def read_retrieval(path: Path, encoding: str | None = None) -> RetrievalSet:
 def _by_class(table: Table, column: str | None) -> Corpus:
     keys = [table.find(column, "--texts-column")] if column else _TEXT_KEYS
     # A batch file's body is an object, with the texts within it.
-    found = [key for key in keys if set(map(type, table.columns.get(key, ()))) - {dict}]
+    found = [
+        key for key in keys if key in table.columns and set(map(type, table.columns[key])) != {dict}
+    ]
     if not found or (len(found) > 1 and "text" not in found):
         raise table.lacks("clear column of texts", "Call it text, or name it with --texts-column.")
     # A cell may hold a list of texts, as the input of a call does.

@@ -91,10 +91,11 @@ def test_no_text_is_lost_to_a_fence_a_total_or_a_quotation_mark(tmp_path):
         read_texts(tmp_path / "t.tsv")
 
 
-def test_an_empty_corpus_is_refused(tmp_path):
-    (tmp_path / "t.txt").write_text("\n \n")
+@pytest.mark.parametrize(("name", "content"), [("t.txt", "\n \n"), ("t.csv", "class,text\n")])
+def test_an_empty_corpus_is_refused(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match="holds no texts"):
-        read_texts(tmp_path / "t.txt")
+        read_texts(tmp_path / name)
 
 
 def test_squad_labels_each_question_with_its_passage(tmp_path):
