@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import cycle
+from itertools import cycle, product
 from typing import Any
 
 from msgspec import structs
@@ -200,17 +200,10 @@ class CaseGenerator:
     def cases(self, topics: Sequence[Topic], cuts: Sequence[int]) -> Iterator[Case]:
         """Yield cases for ever, each of the topic that is furthest behind its share of time."""
         streams = {topic: self._stream(topic, cuts) for topic in topics}
-        spent = self.spent_s
-        while ready := [
-            topic
-            for topic in topics
-            if _SHARES[topic] and (topic != "refused_texts" or self._profile.refused)
-        ]:
-            if (
-                "silence" in topics
-                and not spent["silence"]
-                and sum(spent.values()) > (self._budget_s / 2)
-            ):
+        spent, sharing = self.spent_s, [topic for topic in topics if _SHARES[topic]]
+        while ready := [t for t in sharing if t != "refused_texts" or self._profile.refused]:
+            halfway = sum(spent.values()) > self._budget_s / 2
+            if halfway and "silence" in topics and not spent["silence"]:
                 yield next(streams["silence"])
             yield next(streams[min(ready, key=lambda topic: spent[topic] / _SHARES[topic])])
 
@@ -227,7 +220,7 @@ class CaseGenerator:
     def _stream(self, topic: Topic, cuts: Sequence[int]) -> Iterator[Case]:
         lengths = iter(cuts if topic == "text_lengths" else ())
         for number, corner in enumerate(self._corners(topic)):
-            yield self._case(topic, Shape(**corner))
+            yield self._case(topic, corner)
             if words := next(lengths, 0):
                 yield self._both_ends(words)
             if number > 8 and number % 4 == 0:
@@ -235,77 +228,59 @@ class CaseGenerator:
         while True:
             yield self._case(topic, self._shape(topic))
 
-    def _corners(self, topic: Topic) -> Iterator[dict[str, Any]]:
+    def _corners(self, topic: Topic) -> Iterator[Shape]:
         """Yield a topic's corners: first a few across its range, for a target that is slow.
 
         Those rise in size. A fault can break a target for good, and its case is then not shrunk.
         """
         match topic:
             case "lone_calls":
-                yield {"steps": 2, "words": 40}
+                yield Shape(steps=2, words=40)
             case "concurrent_calls":
-                yield from ({"callers": n, "size": size} for size in (1, 3) for n in (2, 3))
-                for spread, crowd in zip(
-                    (3, 4, 1, 2, 5, 6), (9, 33, 130, 17, 65, 300), strict=True
-                ):
-                    yield from ({"callers": 2, "spread": spread / 5}, {"callers": crowd})
-                yield {"callers": 4, "ragged": False, "alphabet": "even"}
+                yield from (Shape(callers, size) for size in (1, 3) for callers in (2, 3))
+                for spread, crowd in {0.6: 9, 0.8: 33, 0.2: 130, 0.4: 17, 1: 65, 1.2: 300}.items():
+                    yield from (Shape(callers=2, spread=spread), Shape(callers=crowd))
+                yield Shape(callers=4, ragged=False, alphabet="even")
             case "call_sizes":
-                for size in (3, 17, 65, 257, 32, 0, 520, 8, 33, 129, 1030, 16, 64, 100, 128, 2056):
-                    if size or not self._traits.is_url:
-                        yield {"size": size, "words": 9}
-                yield from ({"size": size, "callers": 3} for size in (9, 40, 256))
+                sizes = 3, 17, 65, 257, 32, 0, 520, 8, 33, 129, 1030, 16, 64, 100, 128, 2056
+                yield from (Shape(size=n, words=9) for n in sizes if n or not self._traits.is_url)
+                yield from (Shape(callers=3, size=size) for size in (9, 40, 256))
             case "similar_texts":
                 places = ("later", "within", "beside", "during")
                 for turn, size in enumerate((140, 600, 1100, 40)):
                     place, other = places[turn], places[turn ^ 1]
-                    yield {"derived": "twin", "place": place, "size": len(_TWINS)}
-                    yield {
-                        "derived": "twin",
-                        "place": other,
-                        "size": 6,
-                        "words": 250,
-                        "ragged": False,
-                    }
-                    for derived in ("reorder", "recut", "mix", "repeat", "same"):
-                        yield {
-                            "derived": derived,
-                            "place": other if derived == "repeat" else place,
-                            "size": 3,
-                        }
+                    yield Shape(derived="twin", place=place, size=len(_TWINS))
+                    yield Shape(derived="twin", place=other, size=6, words=250, ragged=False)
+                    for how in ("reorder", "recut", "mix", "repeat", "same"):
+                        yield Shape(derived=how, place=other if how == "repeat" else place, size=3)
                     if self._traits.functions > 1:
-                        yield {"derived": "function", "place": place}
-                    yield {"derived": "extend", "words": 9, "size": size}
+                        yield Shape(derived="function", place=place)
+                    yield Shape(derived="extend", words=9, size=size)
             case "reused_buffers":
-                yield {"steps": 2, "size": 2}
-                for place in ("later", "beside"):
-                    yield from ({"derived": "overwrite", "place": place, "size": n} for n in (1, 3))
+                yield Shape(steps=2, size=2)
+                for place, size in product(("later", "beside"), (1, 3)):
+                    yield Shape(derived="overwrite", place=place, size=size)
             case "cancellation":
                 for moments in ((0.7, 0.1, 0.9), (0, 0.5), (0.3, 1)):
-                    for callers, leaving in ((2, 0.5), (1, 1), (5, 0.5), (70, 1)):
-                        for leaves in moments:
-                            again = "same" if callers == 1 else None
-                            place = "beside" if leaves == moments[0] else "later"
-                            shape = {"callers": callers, "leaving": leaving, "leaves": leaves}
-                            yield shape | {"derived": again, "place": place}
+                    for (n, share), at in product(((2, 0.5), (1, 1), (5, 0.5), (70, 1)), moments):
+                        again = "same" if n == 1 else None
+                        place = "beside" if at == moments[0] else "later"
+                        yield Shape(callers=n, leaving=share, leaves=at, derived=again, place=place)
             case "text_lengths":
                 for words in (300, 126, 600, 30, 254, 510):
-                    yield {"words": words, "size": 3, "callers": 2}
-                    yield {"words": words, "size": 17, "ragged": False}
-                    yield {"words": words, "callers": 17, "ragged": False}
+                    yield Shape(words=words, size=3, callers=2)
+                    yield Shape(words=words, size=17, ragged=False)
+                    yield Shape(words=words, callers=17, ragged=False)
             case "unusual_texts":
-                long = [self.text(words) for words in (600, 9000)]
-                for company in ({"callers": 3, "size": 2}, {}, {"size": 3}):
-                    yield from (
-                        {"odd": t} | company for t in (*self._odd[:2], *long, *self._odd[2:])
-                    )
+                texts = *self._odd[:2], self.text(600), self.text(9000), *self._odd[2:]
+                for (callers, size), odd in product(((3, 2), (1, 1), (1, 3)), texts):
+                    yield Shape(callers, size, odd=odd)
             case "refused_texts":
                 for callers, share in ((2, 0), (12, 0.3), (70, 1)):
                     for odd in [*self._profile.refused][:3]:
-                        yield {"odd": odd, "callers": callers, "odd_share": share}
+                        yield Shape(callers, odd=odd, odd_share=share)
             case "silence":
-                pause_ms = min(self._budget_s * 180, 65_000)
-                yield {"callers": 2, "derived": "extend", "pause_ms": pause_ms}
+                yield Shape(callers=2, derived="extend", pause_ms=min(self._budget_s * 180, 65_000))
 
     def _shape(self, topic: Topic) -> Shape:
         draw, pick = self._draw, self._draw.choice
@@ -435,9 +410,7 @@ class CaseGenerator:
                     "later": (last + 1, shape.pause_ms),
                     "during": (call.step, call.after_ms + self._ms(self._draw.random())),
                 }.get(shape.place, (call.step, call.after_ms))
-                if (
-                    shape.derived == "extend"
-                ):  # Another caller pushes what it asks for out of a cache.
+                if shape.derived == "extend":  # Another caller pushes its texts out of a cache.
                     new = (f"{TAG} {self.text(4)}" for _ in range(min(len(second), 8)))
                     seconds.append(Call(tuple(new), step, after_ms, None, function))
                 seconds.append(Call(tuple(second), step, after_ms, None, function, overwrites))

@@ -18,16 +18,9 @@ import numpy as np
 
 from harness.measuring.metrics.equality import Vector, cosine
 from harness.scheduling.request import NS_PER_S
+from harness.tools.blackbox import cases
 from harness.tools.blackbox import record as problems
-from harness.tools.blackbox.cases import (
-    TAG,
-    Case,
-    Profile,
-    closed,
-    differ_in_words,
-    is_ordinary,
-    is_plain,
-)
+from harness.tools.blackbox.cases import TAG, Case, Profile, closed, is_ordinary, is_plain
 from harness.tools.blackbox.judge import TOLERANCE, Breach, Judge, defect
 from harness.tools.blackbox.record import Call, lone_call, rank
 from harness.tools.blackbox.target import FIRST_TEXT, NULL, OVERWRITTEN, Reply, Row, Target
@@ -85,7 +78,6 @@ class CaseRunner:
         self._first_seen: dict[str, tuple[Vector, Case]] = {}
         self._holders: dict[int, str] = {}
         """The first text to get each vector, by the vector's hash."""
-        self._too_large: list[tuple[int, int]] = []
         self._served = self._limits_its_rate = False
 
     @property
@@ -259,13 +251,8 @@ class CaseRunner:
 
     def _is_too_large(self, case: Case, call: Call) -> bool:
         """Say whether a call that got a status of refusal gets one when it comes alone."""
-        size = len(call.texts), sum(map(len, call.texts))
-        if any(size[0] >= texts and size[1] >= length for texts, length in self._too_large):
-            return True
         lone = Call(call.texts, function=call.function)
-        if too_large := size[0] > 1 and self._play_anew(case, [lone])[0].is_error:
-            self._too_large.append(size)
-        return too_large
+        return len(call.texts) > 1 and self._play_anew(case, [lone])[0].is_error
 
     def _follows_the_refused_text(self, played: PlayedCase) -> bool:
         """Say whether good calls are turned away with it each time, and never under more load."""
@@ -374,7 +361,7 @@ class CaseRunner:
         """Judge a vector that another text got first. A model may rightly give two texts one."""
         if wrong is None:
             told = self.trusts_its_cache and row.size >= _FEW and row.any() and not case.read_words
-            stray = told and differ_in_words(key, holder)
+            stray = told and cases.differ_in_words(key, holder)
             return Breach(problems.MISPLACED, owner=holder) if stray else None
         if wrong.problem not in (problems.DEPENDS_ON_BATCH, problems.DIFFERENT):
             return wrong
