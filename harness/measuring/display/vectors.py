@@ -46,7 +46,7 @@ def equality(summary: Summary) -> Iterator[Block]:
             told += "All texts differ, so no swap can hide."
         refused = runs[0].metrics.not_counted["refused"]
         if refused and summary.result.provenance.manifest:
-            told += f" It rightly refused {counted(refused, 'request')}, overlong or not text."
+            told += f" The manifest refuses {counted(refused, 'request')}, as overlong or not text."
         yield Sentence(told.strip(), "warning" if first.hidden_swaps else "note")
     every = [run for contender in summary.contenders for run in contender.runs]
     if any(run.trial.batches is None or run.metrics.errors for run in every):
@@ -106,7 +106,9 @@ def explain_vectors(summary: Summary) -> Fields:
         step = next((f"For {s.policy}, {s.change}." for s in next_steps(summary)), step)
     sure = f"{counted(compared, 'vector')} of {joined(summary.labels)} were compared by request ID."
     cost = "`verify` measures no speed, and so no cost."
-    return Fields(what_to_run(summary), why, sure, cost, step)
+    unverified = f"Not {joined(summary.labels)}, until `verify` passes"
+    run = what_to_run(summary) if summary.answer.chosen else unverified
+    return Fields(run, why, sure, cost, step)
 
 
 def _coverage(summary: Summary) -> Iterable[Block]:

@@ -4,6 +4,7 @@ import asyncio
 import html
 import json
 import queue
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -322,6 +323,11 @@ def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_p
     assert html.unescape(page.partition("<pre>")[2].partition("</pre>")[0]) == case["script"]
     assert "r/reproducer.py" in page
     assert 'class="chart failing-case"' in page
+
+
+def test_the_verdict_opens_with_what_not_to_run(command):  # noqa: F811
+    ran = command("verify", "--function", f"{zoo.__file__}:DoesNotSortBack")
+    assert re.search(r"\nRun +Not\s.*DoesNotSortBack,\s+until", ran.out, re.DOTALL)
 
 
 def test_a_fault_of_our_own_exits_with_3(command, monkeypatch):  # noqa: F811
