@@ -1,7 +1,8 @@
 """Loading a model: its manifest, its checked files, its tokenizer and its pooling."""
 
 import os
-from functools import cached_property
+import sys
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +14,15 @@ from harness.model.packed import cache
 from harness.model.pooling import Pooler
 from harness.scheduling.batch import Layout
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec, needs_our_graphs
-from harness.system.places import locate
+from harness.system.errors import InputError
+from harness.system.places import cache_folder, locate
 from harness.tool_table import tool_module
 
 if TYPE_CHECKING:
     from harness.model.tokenizer import Tokenizer
 _RUNTIME_BYTES = 200 * 2**20
+_HARMLESS = ("Assumed prefix:", "Assumed max_length:")
+"""A prompt has a rule of its own, and a text that is over the limit is refused."""
 
 
 class Model:
@@ -118,21 +122,44 @@ def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE)
     """Load a built-in manifest or a file, or pin a repository if `engine` can run it."""
     if name_or_path == NO_MODEL.name:
         return NO_MODEL
-    if _names_repository(name_or_path):
-        name_or_path = tool_module("pin.init").manifest_of(
-            str(name_or_path), any_architecture=not needs_our_graphs(engine)
-        )
-    return read_manifest(locate("manifest", name_or_path))
+    if not (path := _kept_manifest(name_or_path)):
+        return read_manifest(locate("manifest", name_or_path))
+    if not path.is_file():
+        any_architecture = not needs_our_graphs(engine)
+        tool_module("pin.init").pin_at_first_use(str(name_or_path), path, any_architecture)
+    _repeat_assumptions(str(name_or_path), path)
+    return read_manifest(path)
 
 
 def refuse_guesses(given: str | Path | Manifest) -> None:
     """Refuse to make vectors that a user keeps from settings that nobody stated or wrote down."""
-    if not isinstance(given, Manifest) and _names_repository(given):
-        tool_module("pin.init").refuse_assumptions(str(given))
+    path = None if isinstance(given, Manifest) else _kept_manifest(given)
+    if path and (found := [line for line in _assumptions(path) if not line.startswith(_HARMLESS)]):
+        raise InputError(
+            f"the files of {given} do not settle its vectors. {' '.join(found)} Write a "
+            f"manifest with `batch-budget manifest init {given}`, check it against the "
+            "model's card, and give that file as the manifest."
+        )
 
 
-def _names_repository(given: str | Path) -> bool:
-    """Whether it is OWNER/NAME and no path: a mistyped path should not be sent to the hub."""
+def _kept_manifest(given: str | Path) -> Path | None:
+    """Where OWNER/NAME is kept. None for a path: a mistyped one should not be sent to the hub."""
     owner, slash, name = str(given).partition("/")
     is_path = owner == "manifests" or name.lower().endswith(".toml") or os.path.lexists(owner)
-    return bool(slash) and is_repository_name(str(given)) and not is_path
+    if is_path or not slash or not is_repository_name(str(given)):
+        return None
+    return cache_folder() / "manifests" / f"{owner}--{name}.toml"
+
+
+def _assumptions(path: Path) -> list[str]:
+    """The comments in which pinning noted what it assumed."""
+    lines = path.read_text("utf-8", "replace").split("\n")
+    return [line.removeprefix("# ") for line in lines if line.startswith("# Assumed")]
+
+
+@lru_cache
+def _repeat_assumptions(repository: str, path: Path) -> None:
+    """Print a cached manifest's assumptions, once a process: nobody reads comments in a cache."""
+    for line in _assumptions(path):
+        if not (line.startswith("Assumed prefix:") and read_manifest(path).needs_prompt_name):
+            print(f"{repository}: {line}", file=sys.stderr)

@@ -251,8 +251,10 @@ def _norm(source: StockGraph, node: NodeProto) -> Norm | None:
 
     There it is known by its scale, since nothing else in BERT is multiplied by a vector.
     """
-    is_scaled = any(each.size == each.shape[-1] > 1 for each in source.operands(node) if each.ndim)
-    if node.op_type not in ("LayerNormalization", "Mul") or not is_scaled:
+    if node.op_type not in ("LayerNormalization", "Mul"):
+        return None
+    floats = [each for each in source.operands(node) if each.ndim and each.dtype.kind == "f"]
+    if not any(each.size == each.shape[-1] > 1 for each in floats):
         return None
     epsilon = attribute(node, "epsilon", 1e-5)
     if node.op_type == "Mul":

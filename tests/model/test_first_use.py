@@ -10,9 +10,8 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from harness import Batcher
-from harness.model.model import load_manifest
+from harness.model.model import _repeat_assumptions, load_manifest
 from harness.system.errors import InputError
-from harness.tools.pin import init as first_use
 from tests.model.hub import REVISION, serving
 from tests.model.tiny import SAVED, expected_of
 
@@ -76,7 +75,7 @@ def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds
     assert (ran.status, (tmp_path / "v.npy").exists()) == (2, False)
     with pytest.raises(InputError, match=r"Assumed pooling.*manifest init example/tiny"):
         Batcher("single", "example/tiny")
-    first_use._repeat_assumptions.cache_clear()  # As in a new process.
+    _repeat_assumptions.cache_clear()  # As in a new process.
     load_manifest("example/tiny")  # For a measurement, it is only said again.
     assert "example/tiny: Assumed pooling" in capsys.readouterr().err
     assert cli("manifest", "init", "example/tiny", "--pooling", "cls").status == 0

@@ -19,7 +19,7 @@ from harness.system.errors import HarnessError, InputError, MachineError
 from harness.system.places import cache_folder
 from harness.system.processes import Child
 
-BUILDER_VERSION = 12
+BUILDER_VERSION = 13
 """Raised whenever the same source would give another graph."""
 GRAPH_FILE = "graph.onnx"
 PADDED_FILE = "padded.onnx"

@@ -76,12 +76,14 @@ def write_graphs(
     hidden, files, widths = network.words.shape[1], {}, dict[str, int]()
     with atomic_writer(folder / cache.WEIGHTS_FILE) as weights:
         op = GraphWriter(weights, cache.WEIGHTS_FILE)
-        writer, described = _NetworkWriter(op, network), []
+        writer = _NetworkWriter(op, network)
+        described = [] if manifest.quantize else [_described(op, network, "C")]
         padded = writer.padded_batch() if manifest.config and not manifest.quantize else None
         states, padded_states = writer.embed(_PACKED), writer.embed(padded) if padded else ""
         cuts = [[], [states]]
         dense: Callable[[str], DenseLayers] = partial(Int8Layers, op)
         for number in range(network.depth):
+            op.stored.clear()
             layer = network.layer(number)
             if calibration:
                 layer, seen = fold(layer, calibration[number], network.norm_first)
@@ -111,9 +113,7 @@ def write_graphs(
             output = _value(name, TensorProto.FLOAT, ["texts", "length", hidden])
             files[cache.PADDED_FILE] = op.serialize(_PADDED_INPUTS, output)
         if described:
-            files[cache.NETWORK_FILE] = msgspec.json.encode(
-                [_described(op, network, "C"), described]
-            )
+            files[cache.NETWORK_FILE] = msgspec.json.encode([described[0], described[1:]])
     for name, content in files.items():
         write_atomically(folder / name, content)
 
@@ -127,7 +127,8 @@ def _described(op: GraphWriter, part: Network | Layer, order: Literal["C", "F"])
     def place(value: Any) -> Any:
         if callable(value):
             return None
-        return op.store(np.asarray(value, np.float32).ravel(order)), value.shape, order
+        stored = np.asarray(value.T if order == "F" else value, np.float32)
+        return op.store(stored), value.shape, order
 
     return msgspec.to_builtins(part, enc_hook=place)
 
@@ -142,6 +143,7 @@ def _calibrate(network: Network, manifest: Manifest, folder: Path) -> list[Layer
         writer, dense = _NetworkWriter(op, network), FloatLayers(op)
         states, inputs = writer.embed(_PACKED), _PACKED_INPUTS
         for number in range(network.depth):
+            op.stored.clear()
             dense.inputs.clear()
             states, _ = writer.layer(states, network.layer(number), lambda _: dense, _PACKED)
             output = _value(states, TensorProto.FLOAT, [None, network.words.shape[1]])

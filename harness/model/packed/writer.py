@@ -1,6 +1,5 @@
 """ONNX graphs written as nested calls, with their large weights in one file beside them."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any, BinaryIO
@@ -33,7 +32,8 @@ class GraphWriter:
         self._nodes: list[NodeProto] = []
         self._declared: dict[str, ValueInfoProto] = {}
         self._tensors: list[TensorProto] = []
-        self._offsets: dict[bytes, int] = {}
+        self.stored: dict[object, tuple[int, NDArray[Any]]] = {}
+        """Each array's offset, by its place in memory. It keeps them alive until it is cleared."""
         self._names = (f"v{number}" for number in count())
 
     def __call__(self, op_type: str, *operands: Operand, name: str = "", **attributes: Any) -> str:
@@ -56,15 +56,15 @@ class GraphWriter:
         return name
 
     def store(self, value: NDArray[Any]) -> int:
-        """Put an array in the weights' file, once however many use it, and return its offset."""
-        data = np.ascontiguousarray(value).data
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
+        """Put an array in the weights' file, once for all who use it, and return its offset."""
+        value = value.squeeze()
+        place = value.ctypes.data, value.dtype, value.shape, value.strides
+        if place not in self.stored:
             alignment = _LINE_BYTES if value.nbytes < _PAGE_BYTES else _PAGE_BYTES
             self._weights.write(bytes(-self._weights.tell() % alignment))
-            self._offsets[digest] = self._weights.tell()
-            self._weights.write(data)
-        return self._offsets[digest]
+            self.stored[place] = self._weights.tell(), value
+            self._weights.write(np.ascontiguousarray(value).data)
+        return self.stored[place][0]
 
     def declare(self, name: str, shape: Sequence[int | None]) -> str:
         """State the sizes of a float32 value, where ONNX cannot infer them."""

@@ -6,7 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,13 @@ import tomli_w
 from rich.console import Console
 
 from harness.model.engines.registry import open_engine
-from harness.model.manifest import Manifest, read_manifest
+from harness.model.manifest import Manifest
 from harness.model.model import Model
 from harness.report.text import say, table
 from harness.scheduling.batch import Layout
 from harness.system.engine_names import DEFAULT_ENGINE, needs_our_graphs
 from harness.system.errors import InputError
 from harness.system.outputs import own, write_atomically
-from harness.system.places import cache_folder
 from harness.tools.pin.infer import Inferred, infer
 from harness.tools.pin.source import open_source
 
@@ -49,8 +48,6 @@ RECALL_AT_10: dict[str, tuple[float, float]] = {
 }
 """By the weights' SHA-256: percent in float32 and in int8, from benchmarks/models.py."""
 _LONGEST_TRIAL = 512  # Attention over a limit of 32,768 tokens would take minutes.
-_HARMLESS = ("Assumed prefix:", "Assumed max_length:")
-"""A prompt has a rule of its own, and a text that is over the limit is refused."""
 
 
 @dataclass(frozen=True)
@@ -159,36 +156,8 @@ def int8_note(manifest: Manifest) -> str:
     return f"Int8 costs this model less than a point of recall: {figures}."
 
 
-def manifest_of(repository: str, any_architecture: bool = False) -> Path:
-    """Return a repository's manifest, pinned at its first use, which alone needs the network."""
-    path = _path_of(repository)
-    if not path.is_file():
-        _pin(repository, path, any_architecture)
-    _repeat_assumptions(repository, path)
-    return path
-
-
-def refuse_assumptions(repository: str) -> None:
-    """Refuse a pinned repository whose files leave open which vector a text gets."""
-    found = [line for line in _assumptions(_path_of(repository)) if not line.startswith(_HARMLESS)]
-    if found:
-        raise InputError(
-            f"the files of {repository} do not settle its vectors. {' '.join(found)} Write a "
-            f"manifest with `batch-budget manifest init {repository}`, check it against the "
-            "model's card, and give that file as the manifest."
-        )
-
-
-def _path_of(repository: str) -> Path:
-    return cache_folder() / "manifests" / f"{repository.replace('/', '--')}.toml"
-
-
-def _assumptions(path: Path) -> list[str]:
-    lines = path.read_text("utf-8", "replace").split("\n")
-    return [line.removeprefix("# ") for line in lines if line.startswith("# Assumed")]
-
-
-def _pin(repository: str, path: Path, any_architecture: bool) -> None:
+def pin_at_first_use(repository: str, path: Path, any_architecture: bool) -> None:
+    """Pin a repository that is used by its name, and print its settings."""
     source = open_source(repository)
     inferred = infer(source, any_architecture=any_architecture)
     _ = Model(inferred.manifest).tokenizer  # A manifest that cannot tokenise is not worth keeping.
@@ -200,14 +169,6 @@ def _pin(repository: str, path: Path, any_architecture: bool) -> None:
     lines += inferred.notes
     lines.append(f"Kept as {path}. For other settings: batch-budget manifest init {repository}")
     print("\n".join(lines), file=sys.stderr)
-
-
-@cache
-def _repeat_assumptions(repository: str, path: Path) -> None:
-    """Print a cached manifest's assumptions, once a process: nobody reads comments in a cache."""
-    for line in _assumptions(path):
-        if not (line.startswith("Assumed prefix:") and read_manifest(path).needs_prompt_name):
-            print(f"{repository}: {line}", file=sys.stderr)
 
 
 def show_pinned(console: Console, pinned: Mapping[str, Any]) -> None:
