@@ -9,7 +9,6 @@ from typing import Any
 
 import jinja2
 import msgspec
-from markdown_it import MarkdownIt
 from markupsafe import Markup
 
 from harness.report.chart import DARK, SHAPES, Key, Panel
@@ -65,6 +64,8 @@ def _template() -> jinja2.Template:
 
 def first_screen(shown: Page[Any]) -> str:
     """Render the verdict and its table for a notebook, with no script or style."""
+    from markdown_it import MarkdownIt  # No command needs it, so none waits for it.
+
     return str(MarkdownIt("js-default").render("\n\n".join(opening(shown))))
 
 

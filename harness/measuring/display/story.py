@@ -64,11 +64,9 @@ def _company(run: Run, index: int, most: int = _NAMED) -> str:
     return f"#{run.trial.batch[index]}, {company}"
 
 
-def describe_outcome(run: Run, index: int) -> list[str]:
-    """Make a clause on how a request ended, and one for each part of its latency."""
+def describe_outcome(run: Run, index: int) -> str:
     ended = ending(run.trial.outcome[index], run.trial.reason[index])
-    parts = [f"{number(ms)} ms {part}" for part, ms in run.parts_ms(index).items() if ms]
-    return [f"{ended} after {number(run.took_ms(index))} ms", *parts]
+    return f"{ended} after {number(run.took_ms(index))} ms"
 
 
 def describe_pause(run: Run, place: int, pause: Pause) -> str:
@@ -114,7 +112,8 @@ def slowest_table(summary: Summary, scenario: int, title: str = "Slowest request
                 cause = "the server" if delays is None else largest_part(delays, [index])[0]
             times = map(number, _times_ms(run, index))
             rows.append([each.label, name, class_name, _company(run, index), cause, *times])
-            ended, *parts = describe_outcome(run, index)
+            ended = describe_outcome(run, index)
+            parts = [f"{number(ms)} ms {part}" for part, ms in run.parts_ms(index).items() if ms]
             told = f"Request {name} ({describe_size(run, [index])}): {ended}."
             told += f" It spent {joined(parts)}." if parts else ""
             if run.trial.batch_of(index):
@@ -222,7 +221,7 @@ def _tell(policy: PolicyInfo, run: Run, index: int) -> dict[str, Any]:
         "members": batch and [scenario.id[member] for member in batch.members],
         "pauses": batch and len(batch.real_pauses),
         "note": batch and batch.note,
-        "sentences": [*told, f"Outcome: {describe_outcome(run, index)[0]}."],
+        "sentences": [*told, f"Outcome: {describe_outcome(run, index)}."],
     }
 
 

@@ -245,7 +245,8 @@ def _request_traces(
             arrival, length = scenario.arrival_ns[index] / NS_PER_MS, scenario.length[index]
             size = describe_size(run, [index])
             size += f" padded to {batch.width}" if batch and length < (batch.width or 0) else ""
-            told = _hover(scenario.id[index], [size, *describe_outcome(run, index)], batch)
+            waited = f"waited {start - arrival:,.1f} ms, " if batch else ""
+            told = _hover(scenario.id[index], [size, waited + describe_outcome(run, index)], batch)
             ended = trial.end_ns[index] / NS_PER_MS
             targets.add(arrival, max(end, ended), row, 1, told)
             if trial.outcome[index] is not Outcome.COMPLETED:
