@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from harness.model.download import sha256_of
 from harness.model.manifest import Manifest, read_manifest
 from harness.model.model import load_manifest
-from harness.model.pooling import check_dimensions, shorten
+from harness.model.pooling import shorten
 from harness.model.tokenizer import Tokenizer
 from harness.scheduling.batch import Layout
 from harness.system.errors import InputError
@@ -247,12 +247,6 @@ def test_shorter_vectors_are_the_first_components_at_unit_length():
     np.testing.assert_allclose(shorten(vectors[0], 2, minilm), [0.6, 0.8], atol=1e-6)
     assert np.array_equal(shorten(vectors, 2, replace(minilm, normalize=False)), vectors[:, :2])
     assert shorten(vectors, 3, minilm) is vectors is shorten(vectors, None, minilm)
-
-
-@pytest.mark.parametrize("dimensions", [0, 385, -1, True, 64.0, "64"])
-def test_dimensions_are_checked_before_any_inference(dimensions):
-    with pytest.raises(InputError, match="from 1 to 384"):
-        check_dimensions(dimensions, 384, load_manifest("minilm"))
 
 
 def test_an_onnx_files_size_comes_from_its_graph():

@@ -189,6 +189,14 @@ def test_no_texts_give_no_rows_and_one_string_is_refused(adaptive):
         adaptive.embed_blocking("a text")
 
 
+@pytest.mark.parametrize("dimensions", [0, 385, -1, True, 64.0, "64"])
+def test_dimensions_are_checked_before_any_inference(adaptive, dimensions):
+    batches = adaptive.stats().batches
+    with pytest.raises(BadInput, match="1 to 384"):
+        adaptive.embed_blocking(["a"], dimensions=dimensions)
+    assert adaptive.stats().batches == batches
+
+
 def test_an_unknown_keyword_is_refused(adaptive):
     with pytest.raises(TypeError, match="Did you mean normalize"):
         adaptive.embed_blocking(["a"], normalise=False)
