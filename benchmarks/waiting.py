@@ -13,6 +13,7 @@ made beforehand. CPU time covers the children that it waited for; memory is the 
 """
 
 import argparse
+import compileall
 import json
 import os
 import shlex
@@ -96,6 +97,7 @@ EVERYTHING = {
 
 class Checkout:
     def __init__(self, path, folder, name):
+        compileall.compile_dir(path / "harness", quiet=1)  # As an install does.
         self.folder, self.cache = folder, folder / f"cache-{name}"
         self._env = os.environ | {"PYTHONPATH": str(path), "BATCH_BUDGET_CACHE": str(self.cache)}
 

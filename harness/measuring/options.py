@@ -493,7 +493,7 @@ class Options:
         POSITIVE,
         "calibrate",
         "About how long to time shapes.",
-        shown="until the fit has settled, or 15",
+        shown="until the fit has settled, or 6",
     )
     prompt_name: str | None = option(
         None,

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from harness.measuring.trials.vector_store import frame
 from harness.measuring.trials.watching import TrialSetup
+from harness.measuring.workers.messages import FRAME
 from harness.measuring.workers.pool import ProcessWorkers
 from harness.measuring.workers.turns import TurnWorkers
 from harness.scheduling.loading import load_policy, source_digest
 from harness.scheduling.pulse import beating
 from harness.scheduling.replay import Deliver, play
+from harness.scheduling.request import NS_PER_MS
 from harness.scheduling.specs import BUILT_IN, split_spec
 from harness.scheduling.trial import Injection
 from harness.scheduling.watchdog import watched_call
@@ -25,7 +26,7 @@ from harness.system.cpus import pin
 from harness.system.errors import InputError, MachineError
 from harness.system.processes import serve_parent
 
-_NEVER_MS = 1e11
+_NEVER_MS = 10**11
 
 
 def run(parent: Connection) -> None:
@@ -38,7 +39,7 @@ def run(parent: Connection) -> None:
     from_file = not setup.instance and split_spec(spec)[0] not in BUILT_IN
     if from_file and source_digest(policy) != setup.policy.source_sha256:
         raise InputError(f"policy {spec}: its file changed during the run. Start the run again.")
-    in_turns, timeout_ms = setup.workers.cpu_clock, conditions.batch_timeout_ms
+    cpu_clock, timeout_ms = setup.workers.cpu_clock, conditions.batch_timeout_ms
     lateness_ns: list[int] = []
     cpus: list[int] = []
 
@@ -55,22 +56,24 @@ def run(parent: Connection) -> None:
         ProcessWorkers(
             setup.workers,
             conditions.workers,
-            _NEVER_MS if in_turns else timeout_ms,
+            _NEVER_MS if cpu_clock else timeout_ms,
             lambda request: setup.rows[request.index],
             on_spawn,
         ) as pool,
     ):
 
         def keep(index: int, vector: bytes) -> None:
-            vectors.write(frame(index, vector))
+            vectors.write(FRAME.pack(index, len(vector)) + vector)
 
         deliver = sabotage(conditions.inject, keep, setup.rows)
         resting_bytes = pool.resting_bytes * conditions.workers
         gc.freeze()  # A full collection of a long trace would stall the driver.
-        cpus += wait_to_go(0) or []
+        turns_on: list[int] | None = wait_to_go(0)
+        cpus += turns_on or []
         for pid in pool.pids().values():
             pin(pid, cpus)
-        workers = TurnWorkers(pool, timeout_ms, wait_to_go) if in_turns else pool
+        take_turn = wait_to_go if turns_on is not None else lambda _ns: _NEVER_MS * NS_PER_MS
+        workers = TurnWorkers(pool, timeout_ms, take_turn) if cpu_clock else pool
         trial = play(
             timetable,
             policy,
@@ -84,6 +87,8 @@ def run(parent: Connection) -> None:
         )
         for pid in pool.pids().values():
             os.kill(pid, signal.SIGSTOP)  # The drain may have left one busy, and others still run.
+        if cpu_clock:
+            trial.method, trial.clock = "interleaved", "cpu"
         vectors.flush()
         parent.send(("done", trial, lateness_ns, resting_bytes))
         parent.recv()  # The parent reads the workers' CPU time, and then stops us.

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from harness.measuring.metrics.equality import Vector, Vectors, check_equality
+from harness.measuring.metrics.equality import Vectors, check_equality
 from harness.measuring.metrics.runs import cpus
 from harness.measuring.records.result import Basis, Plan, PolicyInfo
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
-from harness.measuring.trials.reference import Reference, from_float32
+from harness.measuring.trials.reference import Reference, Wanted, from_float32
 from harness.measuring.trials.runner import Entrant, LocalRunner, Simulator, note_lengths
 from harness.measuring.trials.vector_store import VectorStore
 from harness.measuring.trials.watching import TrialSetup, interleave, replay, side_by_side
@@ -37,7 +37,6 @@ from harness.system.messages import Tick
 START_UP_S = 0.8
 _UNTIMED_A_CPU = 3
 """Trials that are only for their vectors share the CPUs, since each also waits for arrivals."""
-_EARLY_REFERENCES = 64
 _REHEARSED_REQUESTS = 5000
 _COMPILED_SHAPES = 128
 _KEPT_CHARACTERS = 64
@@ -62,7 +61,7 @@ class ModelRunner(LocalRunner):
 
     def reference(self, engine: Engine[Any]) -> Reference:
         if engine not in self._references:
-            self._references[engine] = Reference(engine, self.direct(engine).encode)
+            self._references[engine] = Reference(engine, self.direct(engine))
         return self._references[engine]
 
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
@@ -118,8 +117,8 @@ class ModelRunner(LocalRunner):
             for entry, store in zip(entries, stores, strict=True)
         ]
         if not (in_turns and self._needs_wall(policies)):
-            meanwhile = partial(self._start_references, policies, setups)
-            played = interleave(setups, tick) if in_turns else side_by_side(setups, tick, meanwhile)
+            compared = in_turns and entries[0][0].scenario.role == "load"
+            played = interleave(setups, tick) if compared else side_by_side(setups, tick)
             each = zip(entries, setups, played, stores, strict=True)
             trials = [
                 self._checked(*entry, setup.rows, trial, store, tick)
@@ -129,14 +128,6 @@ class ModelRunner(LocalRunner):
             if not (in_turns and self._needs_wall(policies)):
                 return trials
         return [self.in_real_time(*entry, tick) for entry in entries]
-
-    def _start_references(self, policies: Sequence[PolicyInfo], setups: list[TrialSetup]) -> None:
-        """Make the first one-by-one vectors, so that the check does not wait for them later."""
-        for policy, setup in zip(policies, setups, strict=True):
-            engine = self.lineup.contender(policy.spec).engine
-            for _, layout in () if engine.foreign else setup.workers.warmups:
-                for row in filter(None, setup.rows[:_EARLY_REFERENCES]):
-                    self.reference(engine).vector(row, layout.kind == "packed")
 
     def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
         """Turns would not do either: what an engine waits for goes on during the others'."""
@@ -227,15 +218,16 @@ class ModelRunner(LocalRunner):
         spaced = self._ignores_a_last_space(own.engine)
         store.scan()
 
-        def expected(index: int) -> Vector:
-            if index % 64 == 0:
-                tick("checking the vectors", 1)
+        def wanted(index: int) -> Wanted:
             row = rows[index]
             row += b" " if spaced and ends_in_a_word(row.decode()) else b""
-            return reference.vector(row, batches[trial.batch[index] or 0].graph == "packed")
+            return row, batches[trial.batch[index] or 0].graph == "packed"
 
         completed = [i for i, outcome in enumerate(trial.outcome) if outcome is Outcome.COMPLETED]
-        vectors = Vectors(completed, met.scenario.id, rows, store.get, expected)
+        reference.make_ahead(map(wanted, completed), lambda: tick("checking the vectors", 1))
+        vectors = Vectors(
+            completed, met.scenario.id, rows, store.get, lambda at: reference.vector(*wanted(at))
+        )
         trial.equality = check_equality(vectors, own.engine.tolerance)
         engine = own.engine
         trial.engine_waits, trial.engine_threads = self.direct(engine).conduct
@@ -253,7 +245,8 @@ class ModelRunner(LocalRunner):
         rows_of = partial(self._rows, engine, met.tokenised)
         shapes_of = partial(warmups, met.tokenised.lengths, rows_of, dry.batches or [])
         # A warm-up only serves the timing, unless the engine is one whose first call may hang.
-        is_cold = self._keeps_texts and not self.interleave and not engine.foreign
+        is_timed = workload.scenario.role == "load" and (self.interleave or not self._keeps_texts)
+        is_cold = not is_timed and not engine.foreign
         shapes = shapes_of(0) if is_cold else shapes_of(own.model.manifest.warmups, engine.compiles)
         direct = self.direct(engine, conditions.batch_timeout_ms)
         if engine.foreign and policy.label not in self._rehearsed:

@@ -1,6 +1,7 @@
 """What a trial's vectors are compared with: one-by-one vectors, and another engine's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -12,32 +13,52 @@ from harness.measuring.trials.workload import text_of
 from harness.measuring.workers.direct import Direct
 from harness.model.engines.engine import Engine
 from harness.model.engines.registry import open_engine
-from harness.model.pooling import Floats
 from harness.scheduling.batch import Layout
 from harness.scheduling.trial import Distance
+from harness.system.cpus import available_cpus
 from harness.system.errors import HarnessError
 from harness.traces.trace import Trace
 
 _SAMPLE = 100
+_CHUNK = 64
+Wanted = tuple[bytes, bool]
+"""A row, and whether it runs on the packed graph."""
 
 
 class Reference:
-    def __init__(
-        self, engine: Engine[Any], encode: Callable[[list[bytes], Layout], Floats] | None = None
-    ) -> None:
-        """`encode` runs rows, if the engine is not to run in this process."""
-        self.engine, self._encode = engine, encode or self._here
+    """The vector of each text alone. Each is made once."""
+
+    def __init__(self, engine: Engine[Any], direct: Direct | None = None) -> None:
+        self.engine, self._direct = engine, direct or Direct(engine)
         self._known = VectorStore()
 
     def vector(self, row: bytes, packed: bool = False) -> Vector:
-        vector = self._known.get((packed, row))
-        if vector is None:
-            vector = self._encode([row], Layout.packed() if packed else Layout.own())[0]
-            self._known.put((packed, row), vector.tobytes())
+        if (vector := self._known.get((row, packed))) is None:
+            vector = self._make((row, packed))
+            self._known.put((row, packed), vector.tobytes())
         return vector
 
-    def _here(self, rows: list[bytes], layout: Layout) -> Floats:
-        return self.engine.encode([*map(self.engine.input, rows)], layout)
+    def make_ahead(self, wanted: Iterable[Wanted], tick: Callable[[], object]) -> None:
+        """Make these vectors on every CPU, if the engine can run in several threads."""
+        new = [each for each in dict.fromkeys(wanted) if each not in self._known]
+        threads = 1 if self.engine.foreign else int(available_cpus()) // self.engine.threads
+        for packed in {packed for _, packed in new}:
+            self._direct.load(self.engine.model.layout(_layout(packed)))
+        with ThreadPoolExecutor(max(threads, 1)) as pool:
+            make = pool.map if threads > 1 else map
+            for chunk in (new[start : start + _CHUNK] for start in range(0, len(new), _CHUNK)):
+                tick()
+                for each, vector in zip(chunk, make(self._make, chunk), strict=True):
+                    self._known.put(each, vector.tobytes())
+
+    def _make(self, wanted: Wanted) -> Vector:
+        row, packed = wanted
+        vector: Vector = self._direct.encode([row], _layout(packed))[0]
+        return vector
+
+
+def _layout(packed: bool) -> Layout:
+    return Layout.packed() if packed else Layout.own()
 
 
 def paired_cosines(one: Direct, other: Direct, trace: Trace) -> Matrix:

@@ -1,28 +1,13 @@
 """Keeping a trial's vectors on disk, so that memory does not grow with the trace."""
 
 import os
-import struct
 import tempfile
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 import numpy as np
 
 from harness.measuring.metrics.equality import Vector
-
-_HEADER = struct.Struct("<qq")
-
-
-def frame(index: int, vector: bytes) -> bytes:
-    return _HEADER.pack(index, len(vector)) + vector
-
-
-def places(descriptor: int) -> Iterator[tuple[int, tuple[int, int]]]:
-    """Each frame's index, with the offset and the size of its vector."""
-    offset = 0
-    while header := os.pread(descriptor, _HEADER.size, offset):
-        index, size = _HEADER.unpack(header)
-        yield index, (offset + _HEADER.size, size)
-        offset += _HEADER.size + size
+from harness.measuring.workers.messages import FRAME
 
 
 class VectorStore:
@@ -32,6 +17,9 @@ class VectorStore:
 
     def __del__(self) -> None:
         self._file.close()
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._places
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -47,5 +35,9 @@ class VectorStore:
         return np.frombuffer(os.pread(self.fileno(), size, offset), np.float32)
 
     def scan(self) -> None:
-        """Finds the frames that another process has written."""
-        self._places.update(places(self.fileno()))
+        """Find the vectors that another process has written, each after its `FRAME`."""
+        offset = 0
+        while header := os.pread(self.fileno(), FRAME.size, offset):
+            index, size = FRAME.unpack(header)
+            self._places[index] = (offset + FRAME.size, size)
+            offset += FRAME.size + size

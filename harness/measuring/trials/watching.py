@@ -6,7 +6,7 @@ all meet the same requests on the same CPUs at nearly the same moment.
 
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -68,13 +68,10 @@ def replay(setup: TrialSetup, tick: Tick) -> Trial:
         return process.trial
 
 
-def side_by_side(
-    setups: Sequence[TrialSetup], tick: Tick, while_loading: Callable[[], None]
-) -> list[Trial]:
-    """In real time and all at once, for trials whose timing does not matter."""
+def side_by_side(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
+    """All at once, on any CPU, for trials whose times are not compared."""
     with ExitStack() as stack:
         processes = [_TrialProcess(setup, stack, tick) for setup in setups]
-        while_loading()
         for process in processes:
             process.watch()
             process.meter = HealthMeter(None, process.memory.workers)
@@ -103,7 +100,6 @@ def interleave(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
                 due_s = time.monotonic() + _YARDSTICK_EVERY_S * max(len(cpus), 1)
             if process.trial:
                 process.trial.yardstick_ns, process.trial.pinned_cpus = fmean(times_ns), cpus
-                process.trial.method, process.trial.clock = "interleaved", "cpu"
         return [process.trial for process in processes if process.trial]
 
 

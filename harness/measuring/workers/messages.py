@@ -7,6 +7,7 @@ The encoder leaves the caches cold, so each line of Python between two batches i
 import marshal
 import os
 import pickle
+import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from harness.model.engines.engine import Engine
 
 _HEADER = 4
+FRAME = struct.Struct("<qq")
+"""Comes before each vector in a trial's file: its request's index, and its size."""
 
 
 def send(descriptor: int, message: tuple[Any, ...] | None) -> None:

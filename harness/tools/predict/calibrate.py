@@ -48,7 +48,7 @@ Widths = tuple[int, ...]
 """A shape: the positions that each member occupies."""
 _HELD_OUT = 4
 """Every fourth shape, in order of size, judges the fit and has no say in it."""
-_MOST_SECONDS = 10
+_MOST_SECONDS = 6
 _LEAST_PASSES = 2
 _SETTLED = 0.015
 """The fit's standard error at which more passes are not worth the wait."""
@@ -58,6 +58,7 @@ _MOST_OFF = 1.1
 """A cached model is renewed if the encoder is this much faster or slower than it says."""
 _SIZES = (1, 2, 4, 8, 16, 32)
 _MOST_POSITIONS = 2048
+_LARGE_POSITIONS = 256
 _MOST_WORDS = 512
 _IDLE_MS = (0.5, 3, 15, 100)
 _STEPPED_SHAPES = 8
@@ -220,7 +221,14 @@ def _grids(engine: Engine[Any]) -> list[list[BatchShape]]:
     grids = [] if model.always_packed else [_padded_grid(low, high)]
     if model.always_packed or not engine.why_not_packed:
         grids.append(_packed_grid(low, high))
-    return grids
+    return list(map(_thinned, grids))
+
+
+def _thinned(grid: list[BatchShape]) -> list[BatchShape]:
+    """Leave out every other large batch, since those take most of the time and vary least."""
+    large = [shape for shape in grid if shape.widths[1:] and sum(shape.widths) > _LARGE_POSITIONS]
+    left_out = sorted(large, key=lambda shape: -sum(shape.widths))[1::2]
+    return [shape for shape in grid if shape not in left_out]
 
 
 class _Timer:
@@ -377,7 +385,7 @@ def _shuffled_calls(
     """Each shape with the idle time before it. The first only fills the caches, and has None."""
     small = [shape for shape in grid if len(shape.widths) == 1 and not shape.layers][:6]
     calls = [(shape, 0.0) for shape in grid]
-    calls += [(shape, ms) for ms in _IDLE_MS for shape in draw.sample(small, min(3, len(small)))]
+    calls += [(shape, ms) for ms in _IDLE_MS for shape in draw.sample(small, min(2, len(small)))]
     draw.shuffle(calls)
     return [(grid[0], None), *calls]
 

@@ -19,7 +19,7 @@ from harness.measuring.workers.pool import USABLE_MEMORY, ProcessWorkers
 from harness.model.cost import CostModel, ReplicaCost
 from harness.scheduling.batch import Job, Layout
 from harness.scheduling.loop import Done
-from harness.scheduling.request import NS_PER_MS, NS_PER_S, SMALL_CALL, Arrival, Outcome, Request
+from harness.scheduling.request import NS_PER_MS, SMALL_CALL, Arrival, Outcome, Request
 from harness.scheduling.specs import Overrides
 from harness.scheduling.trial import Conditions
 from harness.serving.batcher import Replica
@@ -40,9 +40,9 @@ from harness.traces.trace import Trace
 _SHORT, _LONG = 14, 160
 _SHAPES = ((1, _SHORT), (SMALL_CALL, _SHORT), (1, _LONG))
 """The texts of a call, and the tokens of each."""
-_SHAPE_NS = NS_PER_S
+_SHAPE_NS = 600 * NS_PER_MS
 _LEAST_CALLS = 5
-_PLACEMENT_S = 0.7
+_PLACEMENT_S = 0.4
 
 
 def has_http() -> bool:

@@ -31,13 +31,14 @@ def find_edge(edge_seen_at: Callable[[float], float], predicted: float) -> float
     return median(edges or [rate])
 
 
-def promise(holds: Holds, edge: float, correction: float = 1) -> float | None:
+def promise(holds: Holds, edge: float, correction: float = 1, held: float = 0) -> float | None:
     """A margin below the edge, and after a miss lower, until it holds twice. None if none does.
 
-    `correction` is how much higher the edge lies for real than it did in these runs.
+    `correction` is how much higher the edge lies for real than it did in these runs. `held` is a
+    rate that has held already, with every lower one: well below it, another run would add nothing.
     """
     first = edge * min(MARGIN * correction, _CLOSEST)
-    if holds(first):
+    if first * _SETTLED <= held or holds(first):
         return first
     rates = (first * share for share in _LOWERINGS)
     return next((rate for rate in rates if holds(rate) and holds(rate)), None)

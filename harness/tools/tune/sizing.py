@@ -15,6 +15,7 @@ from harness.measuring.metrics.runs import Run, assess, disturbances
 from harness.measuring.records.result import Plan, finite, offered_per_s
 from harness.measuring.trials.health import HealthMeter
 from harness.measuring.trials.loads import LoadSearch, capacity_per_s
+from harness.measuring.trials.loads import edge as edge_of
 from harness.measuring.trials.runner import Runner
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
@@ -45,6 +46,7 @@ _STRIDE = 1.25
 _UNLIKE = 1.25
 """A latency that is this far from the simulator's may have met a slow spell."""
 _FAR_SHARE = 0.5
+"""Of a limit. A latency below it is not worth a second look."""
 _BACKLOG_SHARE = 0.1
 """A replica that is still at work for this much longer than the traffic lasted has not kept up."""
 
@@ -218,10 +220,11 @@ class Sizer:
         rate = None
         if any(each.held or each.rate_per_s <= edge * _AGREEMENT for each in offers):
             correction = lasting / edge / (1 - min(clients_share(), 0.5))
-            rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction)
+            held = edge_of({each.rate_per_s: each.held for each in offers})[0] or 0
+            rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction, held)
         # One slow spell must not set a figure that is anywhere near its limit.
         usual = self._strain(runner.run(plan, self.own, self.policy, plan.seed, scale or 1))
-        most = max(usual * _UNLIKE, _FAR_SHARE)
+        most = max(usual * _UNLIKE, _FAR_SHARE if latency_limits(plan.limits) else 0)
         if not (self._holds(own_runs[0]) and self._strain(own_runs[0]) <= most):
             own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +35,11 @@ def test_a_worker_that_is_stuck_while_loading_is_replaced(quick_looks):
 
     with start(stop_the_first) as workers:
         assert len(pids) == 2 and workers.pids() == {0: pids[1]}
+
+
+def test_a_driver_starts_without_numpy():
+    code = "import sys, harness.measuring.trials.driver; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_workers_that_always_stall_are_given_up(quick_looks):

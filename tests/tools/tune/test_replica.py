@@ -132,6 +132,12 @@ def test_a_promise_holds_and_is_not_timid_on_a_machine_that_drifts(wrong_by):
     assert good >= 70
 
 
+def test_a_rate_is_not_run_again_if_a_clearly_higher_one_has_held():
+    tried = []
+    assert promise(tried.append, 100, held=95) == 84 and not tried
+    assert promise(tried.append, 100, held=90) is None and tried[0] == 84
+
+
 def test_the_promise_is_lowered_until_it_holds_or_else_withheld():
     assert 40 < promise(lambda rate: rate < 60, 100) < 60
     assert promise(lambda rate: False, find_edge(lambda rate: rate / 2, 100)) is None
@@ -160,7 +166,8 @@ def test_the_served_rate_follows_the_server_and_not_the_prediction(replica, slo,
         170, lambda workload: server.trial(workload, plan.policies[0], 0, unheard), lambda: 0
     )
     assert truth / 1.3 < rate < 0.92 * truth
-    assert (served.offers[-1].rate_per_s, served.offers[-1].held) == (rate, True)
+    held = [offer.rate_per_s for offer in served.offers if offer.held]
+    assert rate in held or max(held) >= 1.1 * rate
     if slo:
         assert served.latency_ms == [server.run(plan, own, 0, 0).metrics.latency_ms.p95]
 
