@@ -11,7 +11,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from harness.measuring.metrics.equality import Vectors, check_equality
-from harness.measuring.metrics.runs import cpus
 from harness.measuring.records.result import Basis, Plan, PolicyInfo
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
@@ -28,14 +27,14 @@ from harness.model.engines.engine import Engine
 from harness.scheduling.batch import Layout
 from harness.scheduling.loading import portable
 from harness.scheduling.request import NS_PER_S, Outcome
-from harness.scheduling.trial import BatchRecord, Distance, Trial
+from harness.scheduling.trial import BatchRecord, Conditions, Distance, Trial
 from harness.system.cpus import available_cpus, free_memory_bytes
 from harness.system.engine_names import DEFAULT_ENGINE
 from harness.system.errors import InputError
 from harness.system.messages import Tick
 
 START_UP_S = 0.8
-_UNTIMED_A_CPU = 3
+_UNTIMED_A_CPU = 1.5
 """Trials that are only for their vectors share the CPUs, since each also waits for arrivals."""
 _REHEARSED_REQUESTS = 5000
 _COMPILED_SHAPES = 128
@@ -84,20 +83,20 @@ class ModelRunner(LocalRunner):
         return start_s + (work_ns + idle_ns) * size / len(dry.end_ns) / NS_PER_S
 
     def room(self, plan: Plan) -> int:
-        """As many as fit if the largest come together. Turns need a pair at least."""
-        engines = [self.lineup.contender(policy.spec).engine for policy in plan.policies]
-        if not self.interleave and (not self._keeps_texts or any(e.foreign for e in engines)):
-            return 1
+        if self.interleave:
+            return max(self._fit(plan.policies, plan.conditions), 2)  # Turns need a pair.
+        foreign = any(self.lineup.contender(each.spec).engine.foreign for each in plan.policies)
+        return len(plan.policies) if self._keeps_texts and not foreign else 1
+
+    def _fit(self, policies: Sequence[PolicyInfo], conditions: Conditions) -> int:
+        """How many trials the memory holds, if the largest come together."""
         needs = [
-            policy.conditions(plan.conditions).workers * self.direct(engine).worker_bytes
-            for policy, engine in zip(plan.policies, engines, strict=True)
+            policy.conditions(conditions).workers
+            * self.direct(self.lineup.contender(policy.spec).engine).worker_bytes
+            for policy in policies
         ]
         free = USABLE_MEMORY * free_memory_bytes()
-        fit = sum(total <= free for total in accumulate(sorted(needs, reverse=True)))
-        if self.interleave:
-            return max(fit, 2)
-        widest = max(cpus(plan, policy) for policy in range(len(engines)))
-        return max(min(fit, int(_UNTIMED_A_CPU * available_cpus() / widest)), 1)
+        return sum(total <= free for total in accumulate(sorted(needs, reverse=True)))
 
     def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
         if self.interleave or self._keeps_texts:
@@ -117,8 +116,14 @@ class ModelRunner(LocalRunner):
             for entry, store in zip(entries, stores, strict=True)
         ]
         if not (in_turns and self._needs_wall(policies)):
-            compared = in_turns and entries[0][0].scenario.role == "load"
-            played = interleave(setups, tick) if compared else side_by_side(setups, tick)
+            shared = entries[0][0]
+            if in_turns and shared.scenario.role == "load":
+                played = interleave(setups, tick)
+            else:
+                widest = max(each.conditions.workers * each.conditions.threads for each in setups)
+                busy = int(_UNTIMED_A_CPU * available_cpus() / widest)
+                at_once = max(min(busy, self._fit(policies, shared.conditions)), 1)
+                played = side_by_side(setups, at_once, tick)
             each = zip(entries, setups, played, stores, strict=True)
             trials = [
                 self._checked(*entry, setup.rows, trial, store, tick)

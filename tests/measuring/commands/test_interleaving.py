@@ -31,7 +31,7 @@ def test_only_the_contender_whose_turn_it_is_runs_and_all_share_the_same_cpus(mo
 
     def watched(self, message):
         if isinstance(message, int):
-            for worker in (w for p in processes if p is not self for w in p.memory.workers):
+            for worker in (w for p in processes if p is not self for w in p._memory.workers):
                 while worker.status() != psutil.STATUS_STOPPED:  # A signal takes a moment.
                     assert time.monotonic() < limit
                 seen.append((self, tuple(worker.cpu_affinity())))
