@@ -180,6 +180,11 @@ class Result(Struct, kw_only=True):
     verdict: Verdict | None = None
     """As it was given. Reports work it out afresh, and say so if a later release's rules differ."""
 
+    @property
+    def timed_trials(self) -> list[Trial]:
+        """Those of the loads. A check is only for its outcomes and its vectors."""
+        return [each for each in self.trials if self.scenarios[each.scenario].role == "load"]
+
     def engine_of(self, policy: int) -> str | None:
         """None for somebody else's batcher, which has no settings and whose engine is not seen."""
         info = self.plan.policies[policy]

@@ -85,7 +85,7 @@ def _about_timings(summary: Summary, runs: Sequence[Run]) -> Iterator[Caveat]:
 
 
 def _about_method(result: Result) -> Iterator[Caveat]:
-    plan, trials = result.plan, [trial for trial in result.trials if trial.clock == "cpu"]
+    plan, trials = result.plan, [trial for trial in result.timed_trials if trial.clock == "cpu"]
     models = [result.provenance_of(n).cost_model or {} for n in range(len(plan.policies))]
     rests_on_costs = result.basis == "predicted" or "tuning" in result.parts
     if rests_on_costs and any(model.get("disturbed") for model in models):

@@ -131,7 +131,8 @@ def _runs(result: Result, policy: int) -> list[Run]:
 
 def _loads(plan: Plan, runs: list[Run], speeds: list[float]) -> list[list[Run]]:
     """Group runs by load, at the machine's speed in A where that is known."""
-    return by_load([at_speed(plan, run, speeds[0]) for run in runs] if speeds else runs)
+    loads = by_load(runs)
+    return [[at_speed(plan, run, speeds[0]) for run in own] for own in loads] if speeds else loads
 
 
 def _from_to(a: str, b: str) -> str:
@@ -188,7 +189,7 @@ def _warnings(a: Result, b: Result, pairs: list[tuple[int, int]], corrected: boo
 
 def _yardsticks_ns(a: Result, b: Result) -> list[float]:
     """Return each result's median yardstick time, or nothing if they cannot be compared."""
-    times = [[trial.yardstick_ns or 0 for trial in result.trials] for result in (a, b)]
+    times = [[trial.yardstick_ns or 0 for trial in result.timed_trials] for result in (a, b)]
     alike = {(method_of(result), result.provenance.versions.get("numpy")) for result in (a, b)}
     usable = len(alike) == 1 and all(side and all(side) for side in times)
     return [median(side) for side in times] if usable else []

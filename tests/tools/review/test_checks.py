@@ -5,12 +5,14 @@ from msgspec.structs import replace
 
 from harness.measuring.verdict.gates import PROBES
 from harness.measuring.verdict.summary import summarise
+from harness.measuring.verdict.warnings import caveats
 from harness.scheduling.limits import read_limits
 from harness.scheduling.request import QUEUE_FULL, WORKER_DIED, Outcome
 from harness.scheduling.trial import Equality, Mismatch
+from harness.tools.compare.changes import compare_results
 from harness.tools.retrieval.report import SCORES, Retrieval, RetrievalScore
 from harness.tools.review.report import DISRUPTED, DRAINED, KILLED
-from tests.measuring.verdict.test_verdict import STREAM
+from tests.measuring.verdict.test_verdict import CALM, STREAM
 from tests.support import ARTICLE, SHORT_FIRST, play, result, scenario, script
 
 SERVED = Outcome.COMPLETED, None
@@ -147,3 +149,14 @@ def test_a_disruption_shows_nothing_unless_some_were_struck_and_some_served(
 ):
     found = checks(review(**changed))[name]
     assert found.passed is None and evidence in found.evidence
+
+
+def test_checks_that_ran_side_by_side_say_nothing_of_the_machines_speed():
+    stored = review()
+    for trial in stored.trials:
+        trial.method, trial.clock = "interleaved", "cpu"
+        trial.health = replace(CALM, waited_share=0.6)
+    for trial in stored.timed_trials:
+        trial.health, trial.pinned_cpus, trial.yardstick_ns = CALM, [0], 1e6
+    assert "CPU" not in str(caveats(summarise(stored)))
+    assert compare_results(stored, stored, 0.05, ()).drift == 1
