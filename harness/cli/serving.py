@@ -29,8 +29,8 @@ def serve(typed: dict[str, Any]) -> None:
 
     If BATCH_BUDGET_API_KEY is set, callers must send that key.
     """
+    from harness.scheduling.request import BANDS
     from harness.scheduling.specs import handed
-    from harness.serving.batcher import BANDS
 
     options = complete("serve", checked("serve", typed, as_flags=True))
     try:

@@ -53,9 +53,12 @@ class Outcome(StrEnum):
     UNFINISHED = "unfinished"
 
 
+BANDS = ("short", "medium", "long")
+
+
 def length_band(length: int) -> str:
     """The class of a request that names none."""
-    return "short" if length <= 32 else "medium" if length <= 128 else "long"
+    return BANDS[0 if length <= 32 else 1 if length <= 128 else 2]
 
 
 def bulk_places(requests: Sequence[Request]) -> list[int]:

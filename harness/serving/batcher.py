@@ -38,8 +38,6 @@ INLINE_CHARACTERS = 4096
 """Up to here, tokenising holds the event loop for less than a hand-over to a thread would cost."""
 BACKLOG_CHARACTERS = 16_000_000
 """With `max_queue`, the most that may wait for the tokenizer, which comes before the queue."""
-BANDS = ("short", "medium", "long")
-"""The classes of texts whose call names none."""
 _LOG = logging.getLogger("harness")
 
 
@@ -89,7 +87,6 @@ class Batcher:
         given |= {"workers": own.workers or given.get("workers", 1), "threads": own.engine.threads}
         self.conditions = Conditions(**given if max_queue else {**self._USUAL_LIMITS, **given})
         self._result: Path | None = None
-        self._known_classes = set(BANDS)
         self._starting, self._closed = threading.Lock(), False
         self._live: Live | None = None
         self._tokenising = ThreadPoolExecutor(1, "batcher-tokenizer")
@@ -120,7 +117,6 @@ class Batcher:
         batcher = cls(**found.keywords, prompt_name=prompt_name, drain_ms=drain_ms)
         batcher.contender = replace(batcher.contender, spec=found.spec)
         batcher._result, batcher.limits = Path(result), found.result.plan.limits
-        batcher._known_classes.update(*(each.class_name for each in found.result.scenarios))
         for doubt in found.doubts:
             warn(f"{result} {doubt}")
         return batcher
@@ -247,7 +243,6 @@ class Batcher:
             cause = f"the call has {len(listed):,} texts, and the policy takes at most {most:,}"
             raise BadInput(f"{cause}. Send fewer at a time.", TOO_MANY_INPUTS)
         calls.check_values(options, self._rules)
-        self._check_class(options.get("class_name"))
         if options.get("prompt_name") is None:
             options["prompt_name"] = self._prompt_name
         try:
@@ -259,14 +254,6 @@ class Batcher:
             allowed_ms = self.conditions.deadline_ms
         deadline_ns = None if allowed_ms is None else live.now_ns() + round(allowed_ms * NS_PER_MS)
         return LiveCall(listed, options, self.contender.engine, deadline_ns)
-
-    def _check_class(self, name: str | None) -> None:
-        """Refuse a likely misspelling of a class that has a limit: it would be served last."""
-        limited = self.limits.classes if self.limits else {}
-        is_new = name and limited and name not in limited and name not in self._known_classes
-        if is_new and (meant := calls.nearest(name, tuple(limited), 0.75)):
-            remedy = f"Did you mean {meant}? If not, give it a limit of its own in --slo."
-            raise BadInput(f"class {name!r} has no limit. {remedy}")
 
     async def _tokenise_aside(self, live: Live, call: LiveCall, characters: int) -> None:
         if self.conditions.max_queue and sum(self._backlog.copy().values()) > BACKLOG_CHARACTERS:

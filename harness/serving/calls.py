@@ -3,8 +3,6 @@
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -121,14 +119,6 @@ def option_rules(size: int) -> dict[str, Rule]:
         "normalize": SWITCH,
         "on_lengths": (callable, "a function"),
     }
-
-
-@lru_cache(256)
-def nearest(word: str, known: tuple[str, ...], likeness: float) -> str | None:
-    """Find the known word that this one is, or nearly spells, in any case."""
-    folded = {each.casefold(): each for each in known}
-    found = get_close_matches(word.casefold(), folded, n=1, cutoff=likeness)
-    return folded[found[0]] if found else None
 
 
 Ending = list[bytes] | NotServed

@@ -51,14 +51,11 @@ def test_a_class_and_a_deadline_come_with_the_call_and_are_recorded(server):
     assert server.metric("class_calls_total", **{"class": "query", "code": "ok"}) == 1
 
 
-def test_a_misspelt_class_does_not_lose_its_limit_in_silence(tmp_path, miniature):
+def test_a_server_names_the_limits_that_need_a_class_and_serves_any_other_class(
+    tmp_path, miniature
+):
     with serving(tmp_path, "--slo", "query:p95=500,shrot:p95=500", model=miniature) as server:
-        for name in ("qeury", "Query", "querry"):
-            answered = server.ask({"input": "a", "class": name})
-            assert refusal(answered) == (400, "invalid_request")
-            assert "Did you mean query?" in answered[1]["error"]["message"]
-        assert server.ask({"input": "a"}, **{"X-Request-Class": "qeury"})[0] == 400
-        for name in ("query", "ingest", "short", None):
+        for name in ("query", "query2", "short", None):
             assert server.ask({"input": "a", "class": name})[0] == 200
     assert "limits on query, shrot hold only for calls that name" in (tmp_path / "log").read_text()
 

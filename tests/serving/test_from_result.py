@@ -114,14 +114,3 @@ def test_limits_make_deadline_the_default_policy():
         assert batcher.embed_blocking(["a text"]).shape == (1, 384)
     assert batcher.contender.spec == "deadline"
     assert batcher.contender.policy.limits == batcher.limits == read_limits("short:p95=500")
-
-
-def test_a_class_that_was_measured_without_a_limit_is_no_misspelling(folder):
-    rows = [{"arrival_ms": 50 * n, "tokens": 9, "class": f"tier{n % 2}"} for n in range(200)]
-    write_rows(folder / "t.jsonl", rows)
-    given = {"trace": "t.jsonl", "manifest": "m.toml", "cost_model": "cost.json"}
-    harness.simulate(policies=["single"], slo="tier0:p95=900", repeats=1, out="tiers", **given)
-    with Batcher.from_result("tiers") as batcher:
-        assert len(batcher.embed_blocking(["a"], class_name="tier1")) == 1
-        with pytest.raises(harness.BadInput, match="Did you mean tier0"):
-            batcher.embed_blocking(["a"], class_name="teir0")

@@ -8,11 +8,13 @@ import json
 import reprlib
 import zlib
 from collections.abc import Sequence
+from difflib import get_close_matches
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from harness.model.manifest import InputType, Manifest
 from harness.scheduling.request import NOT_TEXT, OVERLONG, TOO_MANY_INPUTS
-from harness.serving.calls import INVALID, SIDE, STRING, SWITCH, Rule, check_values, nearest
+from harness.serving.calls import INVALID, SIDE, STRING, SWITCH, Rule, check_values
 from harness.serving.server.errors import ApiError, invalid, too_large
 from harness.system.errors import InputError
 
@@ -70,7 +72,8 @@ _FOREIGN: dict[str, tuple[Any, ...]] = {
     "modality": (_LEAVE_OUT, "text"),
     "padding": (_LEAVE_OUT, "do_not_pad"),
 }
-_KNOWN_KEYS = (*_HONOURED, *_FOREIGN)
+_KNOWN_KEYS = {key.casefold(): key for key in (*_HONOURED, *_FOREIGN)}
+_nearest = lru_cache(256)(partial(get_close_matches, possibilities=_KNOWN_KEYS))
 _LONGEST_KEY = 32
 _MOST_KEYS = 64
 _MOST_GZIP_MEMBERS = 1024
@@ -228,4 +231,5 @@ def _refuse_unsupported(fields: dict[str, Any], has_prompts: bool) -> None:
 
 def known_key(key: str) -> str | None:
     """Find the key, ours or another server's, that this one is or nearly spells."""
-    return nearest(key, _KNOWN_KEYS, 0.85) if len(key) <= _LONGEST_KEY else None
+    near = _nearest(key.casefold(), n=1, cutoff=0.85) if len(key) <= _LONGEST_KEY else []
+    return _KNOWN_KEYS[near[0]] if near else None
