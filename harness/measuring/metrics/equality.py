@@ -5,7 +5,7 @@ truncated text can reach 0.99 with the whole one.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +48,8 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
     kept: dict[int, Mismatch] = {}
     for index in vectors.indexes:
         got, want = vectors.received(index), vectors.expected(index)
-        problem, difference = _defect(got, want), None
+        problem = "missing" if got is None else defect(got, want.size) or defect(want, want.size)
+        difference = None
         if got is not None and problem is None:
             difference = float(np.abs(got - want).max())
             differences.append(difference)
@@ -60,7 +61,6 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
                 kept[index] = Mismatch(vectors.ids[index], problem, difference)
     for index, owner in _owners(vectors, kept, tolerance).items():
         kept[index] = replace(kept[index], problem="misplaced", belongs_to=vectors.ids[owner])
-    copies = Counter(vectors.inputs[index] for index in vectors.indexes)
     return Equality(
         passed=not failed,
         compared=len(vectors.indexes),
@@ -69,7 +69,7 @@ def check_equality(vectors: Vectors, tolerance: float) -> Equality:
         tolerance=tolerance,
         failed=failed,
         mismatches=list(kept.values()),
-        hidden_swaps=sum(count * (count - 1) // 2 for count in copies.values()),
+        hidden_swaps=equal_pairs(vectors.inputs[index] for index in vectors.indexes),
     )
 
 
@@ -90,15 +90,18 @@ def cosine(a: Vector, b: Vector) -> float:
     return min(float(x @ y / np.sqrt((x @ x) * (y @ y))), 1.0)
 
 
-def _defect(got: Vector | None, want: Vector) -> str | None:
+def equal_pairs(inputs: Iterable[Hashable]) -> int:
+    """Count the pairs of equal inputs, between which a swap would not show."""
+    return sum(count * (count - 1) // 2 for count in Counter(inputs).values())
+
+
+def defect(vector: Vector, size: int) -> str | None:
     """What a comparison of differences would miss: `NaN > tolerance` is false."""
-    if got is None:
-        return "missing"
-    if got.shape != want.shape:
+    if vector.size != size:
         return "wrong_size"
-    if not (np.isfinite(got).all() and np.isfinite(want).all()):
+    if not np.isfinite(vector).all():
         return "not_finite"
-    return None if got.any() and want.any() else "zero"
+    return None if vector.any() else "zero"
 
 
 def _owners(vectors: Vectors, mismatches: dict[int, Mismatch], tolerance: float) -> dict[int, int]:

@@ -16,12 +16,12 @@ from statistics import median
 
 import numpy as np
 
-from harness.measuring.metrics.equality import Vector, cosine
+from harness.measuring.metrics.equality import Vector, cosine, defect
 from harness.scheduling.request import NS_PER_S
 from harness.tools.blackbox import cases
 from harness.tools.blackbox import record as problems
 from harness.tools.blackbox.cases import TAG, Case, Profile, closed, is_ordinary, is_plain
-from harness.tools.blackbox.judge import TOLERANCE, Breach, Judge, defect
+from harness.tools.blackbox.judge import TOLERANCE, Breach, Judge
 from harness.tools.blackbox.record import Call, lone_call, rank
 from harness.tools.blackbox.target import FIRST_TEXT, NULL, OVERWRITTEN, Reply, Row, Target
 

@@ -13,9 +13,9 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -245,6 +245,46 @@ def _address_of(function: Function) -> str | None:
         return None
     names = (name for name, value in list(vars(module).items()) if value is holder)
     return next((f"{module.__file__}:{name}{method}" for name in names), None)
+
+
+@contextmanager
+def callers_loop() -> Iterator[asyncio.AbstractEventLoop | None]:
+    """The loop that is running in this thread, if any, kept turning by another thread meanwhile.
+
+    In a notebook, a batcher's worker is a task of the very loop that `verify` is holding up.
+    asyncio has no public way to lend a loop, so this uses what its own `run_forever` does.
+    """
+    loop = asyncio._get_running_loop()
+    if not isinstance(loop, asyncio.BaseEventLoop):
+        yield None
+        return
+    inner, task, returned = vars(loop), asyncio.current_task(), threading.Event()
+    owner, due = inner["_thread_id"], len(inner["_ready"])
+
+    def turn() -> None:
+        asyncio._set_running_loop(loop)
+        inner["_thread_id"] = threading.get_ident()
+        while not returned.is_set():
+            loop._run_once()  # type: ignore[attr-defined]
+
+    if task is not None:
+        asyncio._leave_task(loop, task)
+    thread = threading.Thread(target=turn, name="verify caller's loop", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        loop.call_soon_threadsafe(returned.set)
+        thread.join(target.STUCK_S)
+        returned.set()
+        inner["_thread_id"] = owner
+        if (stuck := asyncio.current_task(loop)) is not None:
+            asyncio._leave_task(loop, stuck)
+            asyncio._unregister_task(stuck)  # Or `asyncio.run` would wait for it at its end.
+        if task is not None:
+            asyncio._enter_task(loop, task)
+        for _ in range(due):  # The turn that was held up still expects so many callbacks.
+            loop.call_soon(int)
 
 
 class ProcessTarget(_Functions):

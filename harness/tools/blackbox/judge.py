@@ -13,7 +13,7 @@ from functools import cache, cached_property, lru_cache
 import numpy as np
 from msgspec import structs
 
-from harness.measuring.metrics.equality import MISMATCHES_KEPT, ROUNDING, TRUNCATED, Vector, cosine
+from harness.measuring.metrics.equality import MISMATCHES_KEPT, Vector, cosine, defect, equal_pairs
 from harness.measuring.trials.fresh_texts import ends_in_a_word
 from harness.measuring.trials.reference import Reference
 from harness.measuring.trials.vector_store import VectorStore
@@ -169,8 +169,8 @@ class Judge:
             _difference(got, want) <= self.tolerance or _share(got, want) <= self.rounding
         )
 
-    def equality(self, mismatches: Sequence[Mismatch], hidden_swaps: int = 0) -> Equality:
-        """All that it has judged, with the worst mismatches first."""
+    def equality(self, mismatches: Sequence[Mismatch], rows: Iterable[bytes]) -> Equality:
+        """All that it has judged, the worst first. `rows` are the inputs, empty if refused."""
         ranked = sorted(mismatches, key=lambda mismatch: problems.rank(mismatch.problem))
         firsts = {mismatch.problem: mismatch for mismatch in reversed(ranked)}.values()
         # However many there are of one problem, each other one is kept too.
@@ -183,7 +183,7 @@ class Judge:
             tolerance=max(self.tolerance, _passing(self.accepted_rounding) or 0),
             failed=len(mismatches),
             mismatches=sorted(kept, key=lambda mismatch: problems.rank(mismatch.problem)),
-            hidden_swaps=hidden_swaps,
+            hidden_swaps=equal_pairs(filter(None, rows)),
             reference=f"{self.reference.name}, one by one",
             rounded=self._rounded,
             rounding_tolerance=_passing(self._largest_rounding),
@@ -219,7 +219,8 @@ class Judge:
             self.accepted_rounding = max(self.accepted_rounding, difference)
             return None
         problem = self._cause(text, got, want)
-        if share <= _MOST_ROUNDING and (problem == ROUNDING or self.reference is self.alone):
+        slight = self.reference is self.alone and share <= _MOST_ROUNDING
+        if slight or problem == problems.ROUNDING:
             self._rounded += 1
             self._largest_rounding = max(self._largest_rounding, difference)
         norms = (_norm(got), _norm(want)) if problem == problems.SCALE else None
@@ -253,7 +254,7 @@ class Judge:
             # A lost token stands out above rounding, so only the worst are asked about one.
             worst = difference > self._largest_rounding
             cut = worst and self._was_cut(text, got, difference / 2)
-            return TRUNCATED if cut else ROUNDING
+            return problems.TRUNCATED if cut else problems.ROUNDING
         scaled = rest <= min(share / 4, _MOST_ROUNDING)
         self._diagnosed += 1
         if self._diagnosed <= MISMATCHES_KEPT:
@@ -262,7 +263,7 @@ class Judge:
             if alone is not None and alone.shape == got.shape and _difference(got, alone) > slack:
                 return problems.DEPENDS_ON_BATCH
             if not scaled and self._was_cut(text, got, slack):
-                return TRUNCATED
+                return problems.TRUNCATED
         return problems.SCALE if scaled else problems.DIFFERENT
 
     def _overlong(self, text: str, got: Vector) -> Breach:
@@ -270,22 +271,13 @@ class Judge:
         slack = max(self.tolerance, _passing(self._largest_rounding) or 0)
         if self._diagnosed <= MISMATCHES_KEPT:  # The rest are taken to be like these.
             self._cuts = self._was_cut(text, got, slack)
-        return Breach(TRUNCATED if self._cuts else problems.OVERLONG_ACCEPTED)
+        return Breach(problems.TRUNCATED if self._cuts else problems.OVERLONG_ACCEPTED)
 
     def _was_cut(self, text: str, got: Vector, slack: float) -> bool:
         if not isinstance(self.reference, Contract) or defect(got, self.size or got.size):
             return False
         cuts = (cut for cut in self.reference.truncations(text) if cut.shape == got.shape)
         return any(_difference(_scaled(got, cut), cut) <= slack for cut in cuts)
-
-
-def defect(vector: Vector, size: int) -> str | None:
-    """What a comparison of differences would miss: `NaN > tolerance` is false."""
-    if vector.size != size:
-        return "wrong_size"
-    if not np.isfinite(vector).all():
-        return "not_finite"
-    return None if vector.any() else "zero"
 
 
 def _difference(a: Vector, b: Vector) -> float:

@@ -22,14 +22,7 @@ from harness.report.plot import axis, frame
 from harness.report.text import joined
 from harness.system.messages import counted
 from harness.tools.blackbox import record as problems
-from harness.tools.blackbox.record import (
-    VERIFICATIONS,
-    Call,
-    Defect,
-    Reproducer,
-    Verification,
-    rank,
-)
+from harness.tools.blackbox.record import Call, Defect, Reproducer, Verification, rank
 
 _CACHE = " A cache is the likely cause: check what its key is made of."
 _MOST_DRAWN = 40
@@ -169,7 +162,7 @@ def _worst(result: Result) -> Verification | None:
 
 
 def _found(result: Result) -> list[Verification]:
-    return VERIFICATIONS.of(result) or []
+    return problems.VERIFICATIONS.of(result) or []
 
 
 def _coverage(result: Result) -> Coverage:
@@ -337,7 +330,7 @@ def _script(result: Result) -> str | None:
 
 
 TOOL = Tool(
-    parts=[VERIFICATIONS],
+    parts=[problems.VERIFICATIONS],
     compares=False,
     decide=_decide,
     explain=_explain,

@@ -138,7 +138,7 @@ class _Exchange:
         found = [Mismatch(name, str(reason)) for name, reason in reasons if reason in WRONG_RESULTS]
         for start in range(0, len(completed), _NEIGHBOURS):
             found += mismatches(start)
-        return judge.equality(found, subjects.hidden_swaps(inputs, completed))
+        return judge.equality(found, (inputs.rows[index] for index in completed))
 
 
 def recording(

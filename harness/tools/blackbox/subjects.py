@@ -2,14 +2,14 @@
 
 import dataclasses
 import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from harness.measuring.metrics.equality import Vector, cosine
+from harness.measuring.metrics.equality import Vector, cosine, defect
 from harness.measuring.options import Options
 from harness.measuring.records.provenance import provenance
 from harness.measuring.records.result import PolicyInfo, Provenance
@@ -21,19 +21,10 @@ from harness.model.model import load_manifest
 from harness.scheduling.request import NOT_TEXT, Outcome
 from harness.scheduling.trial import Trial
 from harness.system.errors import InputError
-from harness.tools.blackbox import protocols
-from harness.tools.blackbox.function import Function, FunctionTarget, ProcessTarget, name_of
-from harness.tools.blackbox.judge import TOLERANCE, Contract, Judge, SoloReference, defect
+from harness.tools.blackbox import function, protocols
+from harness.tools.blackbox.judge import TOLERANCE, Contract, Judge, SoloReference
 from harness.tools.blackbox.record import Call
-from harness.tools.blackbox.target import (
-    FIRST_TEXT,
-    LOADING_S,
-    MALFORMED,
-    Reply,
-    Target,
-    Timeouts,
-    callers_loop,
-)
+from harness.tools.blackbox.target import FIRST_TEXT, LOADING_S, MALFORMED, Reply, Target, Timeouts
 from harness.traces.trace import Trace
 
 NO_MANIFEST = "none"
@@ -109,12 +100,6 @@ def callers_trial(outcome: list[Outcome], reason: list[str | None], end_ns: list
     )
 
 
-def hidden_swaps(inputs: TokenisedTrace, compared: Iterable[int]) -> int:
-    """The pairs of these requests that have equal inputs."""
-    copies = Counter(inputs.rows[index] for index in compared if index not in inputs.refusals)
-    return sum(count * (count - 1) // 2 for count in copies.values())
-
-
 def servers(
     options: Options, note: Callable[[str], None], *, verifying: bool
 ) -> tuple[list[Subject], Contract | None]:
@@ -173,19 +158,19 @@ def verified(
     options: Options, note: Callable[[str], None], tick: Callable[[], None], stack: ExitStack
 ) -> Subjects:
     """For `verify`. What is started for them ends with `stack`."""
-    given = [*options.function, *filter(None, [options.reference])]
-    loop = stack.enter_context(callers_loop()) if any(map(callable, given)) else None
+    every = [*options.function, *filter(None, [options.reference])]
+    loop = stack.enter_context(function.callers_loop()) if any(map(callable, every)) else None
     given_s = options.timeout_ms and options.timeout_ms / 1000
 
-    def opened(functions: Sequence[Function | str], flag: str) -> tuple[str, Target, Reply]:
-        names = [each if isinstance(each, str) else name_of(each) for each in functions]
-        objects = [each for each in functions if not isinstance(each, str)]
-        if 0 < len(objects) < len(functions):
+    def opened(given: Sequence[function.Function | str], flag: str) -> tuple[str, Target, Reply]:
+        names = [each if isinstance(each, str) else function.name_of(each) for each in given]
+        objects = [each for each in given if not isinstance(each, str)]
+        if 0 < len(objects) < len(given):
             raise InputError(f"{flag} mixes functions and FILE.py:NAME. Give all in one way.")
         target = (
-            FunctionTarget(objects, options.refusal, loop, tick)
+            function.FunctionTarget(objects, options.refusal, loop, tick)
             if objects
-            else ProcessTarget(names, options.refusal, flag, tick)
+            else function.ProcessTarget(names, options.refusal, flag, tick)
         )
         stack.callback(target.close)
         replies = [
@@ -252,14 +237,14 @@ def _fits(vector: Vector | None, contract: Contract, *, guessing: bool) -> bool:
     return broken != "wrong_size" and (bool(broken) or cosine(vector, want) >= _SAME_MODEL_COSINE)
 
 
-def _first_reply(who: str, target: Target, function: int, patience_s: float) -> Reply:
+def _first_reply(who: str, target: Target, number: int, patience_s: float) -> Reply:
     """Send one sentence. A function of another kind is bad input, and any other fault a finding."""
 
     def is_of_another_kind(reply: Reply) -> bool:
         return reply.outcome()[1] == MALFORMED or reply.ending in ("refused", "failed")
 
-    reply = target.first_reply(patience_s, function)
-    pair = Call((FIRST_TEXT, "It is."), function=function)
+    reply = target.first_reply(patience_s, number)
+    pair = Call((FIRST_TEXT, "It is."), function=number)
     if is_of_another_kind(reply) and is_of_another_kind(*target.play_within([pair], patience_s)):
         cause = "what it returned for one text is no list of vectors"
         if reply.is_error:

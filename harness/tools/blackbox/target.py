@@ -9,8 +9,8 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Literal
@@ -40,8 +40,8 @@ FIRST_TEXT = "Is the pump in the second hall still running?"
 OVERWRITTEN = -99
 """What a caller who changes its vectors writes into the first component of each."""
 LOADING_S = 180
-SLICE_S = 0.1
-_LEAST_S, _LONGEST_S, _AGAIN_S, _STUCK_S = 10, 30, 0.6, 2
+SLICE_S, STUCK_S = 0.1, 2
+_LEAST_S, _LONGEST_S, _AGAIN_S = 10, 30, 0.6
 _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _choosing = threading.Lock()
 
@@ -243,7 +243,7 @@ def background_loop(name: str) -> asyncio.AbstractEventLoop:
         answered = threading.Event()
         if name in _loops:
             _loops[name].call_soon_threadsafe(answered.set)
-        if name not in _loops or not answered.wait(_STUCK_S):
+        if name not in _loops or not answered.wait(STUCK_S):
             run_in_background(name, asyncio.new_event_loop())
         return _loops[name]
 
@@ -253,43 +253,3 @@ def run_in_background(name: str, loop: asyncio.AbstractEventLoop) -> None:
     loop.set_exception_handler(lambda _loop, _context: None)
     _loops[name] = loop
     threading.Thread(target=loop.run_forever, name=f"verify {name}", daemon=True).start()
-
-
-@contextmanager
-def callers_loop() -> Iterator[asyncio.AbstractEventLoop | None]:
-    """The loop that is running in this thread, if any, kept turning by another thread meanwhile.
-
-    In a notebook, a batcher's worker is a task of the very loop that `verify` is holding up.
-    asyncio has no public way to lend a loop, so this uses what its own `run_forever` does.
-    """
-    loop = asyncio._get_running_loop()
-    if not isinstance(loop, asyncio.BaseEventLoop):
-        yield None
-        return
-    inner, task, returned = vars(loop), asyncio.current_task(), threading.Event()
-    owner, due = inner["_thread_id"], len(inner["_ready"])
-
-    def turn() -> None:
-        asyncio._set_running_loop(loop)
-        inner["_thread_id"] = threading.get_ident()
-        while not returned.is_set():
-            loop._run_once()  # type: ignore[attr-defined]
-
-    if task is not None:
-        asyncio._leave_task(loop, task)
-    thread = threading.Thread(target=turn, name="verify caller's loop", daemon=True)
-    thread.start()
-    try:
-        yield loop
-    finally:
-        loop.call_soon_threadsafe(returned.set)
-        thread.join(_STUCK_S)
-        returned.set()
-        inner["_thread_id"] = owner
-        if (stuck := asyncio.current_task(loop)) is not None:
-            asyncio._leave_task(loop, stuck)
-            asyncio._unregister_task(stuck)  # Or `asyncio.run` would wait for it at its end.
-        if task is not None:
-            asyncio._enter_task(loop, task)
-        for _ in range(due):  # The turn that was held up still expects so many callbacks.
-            loop.call_soon(int)

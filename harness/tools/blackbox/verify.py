@@ -22,28 +22,13 @@ from harness.measuring.verdict.summary import Summary
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, Outcome, length_band
 from harness.scheduling.trial import Mismatch, Trial
 from harness.system.errors import InputError
+from harness.tools.blackbox import record
 from harness.tools.blackbox.cases import CUTS, TOPICS, Case, CaseGenerator, closed
 from harness.tools.blackbox.checking import GRAVE, CaseRunner, PlayedCase
 from harness.tools.blackbox.judge import Breach, Judge, SoloReference
-from harness.tools.blackbox.record import (
-    MISPLACED,
-    VERIFICATIONS,
-    Call,
-    Defect,
-    Reach,
-    Reproducer,
-    Verification,
-    rank,
-)
+from harness.tools.blackbox.record import Call, Defect, Reach, Reproducer, Verification, rank
 from harness.tools.blackbox.shrink import Shrinker
-from harness.tools.blackbox.subjects import (
-    Subject,
-    Subjects,
-    callers_trial,
-    calls_of,
-    hidden_swaps,
-    verified,
-)
+from harness.tools.blackbox.subjects import Subject, Subjects, callers_trial, calls_of, verified
 from harness.tools.blackbox.target import FIRST_TEXT
 from harness.traces.trace import Trace
 
@@ -261,7 +246,7 @@ class Search:
         if runner.judge.reference is runner.alone:
             untested.append(Untested("right_model", "own_reference"))
         untested += [Untested(topic, "outside") for topic in _OUTSIDE]
-        result.parts.setdefault(VERIFICATIONS.key, []).append(
+        result.parts.setdefault(record.VERIFICATIONS.key, []).append(
             Verification(
                 policy=policy,
                 seed=self._seed,
@@ -352,8 +337,7 @@ class _Ledger:
         scenario = replace(base, id=ids, class_name=names, length=lengths, arrival_ns=arrival_ns)
         trial = callers_trial(outcomes, reasons, [end_ns - starts[0] for end_ns in ends])
         trial.wall_s = (max(ends) - starts[0]) / NS_PER_S
-        swaps = hidden_swaps(own.tokenised, range(len(own.tokenised.rows))) if own else 0
-        trial.equality = self.judge.equality(self._mismatches, swaps)
+        trial.equality = self.judge.equality(self._mismatches, own.tokenised.rows if own else ())
         return scenario, trial
 
     def add(self, played: PlayedCase) -> list[tuple[Breach, Mismatch]]:
@@ -379,7 +363,7 @@ class _Ledger:
         blamed = []
         for breach in played.breaches:
             own, owner = names[breach.call] or ["empty-call"], None
-            if breach.problem == MISPLACED:
+            if breach.problem == record.MISPLACED:
                 owner = self._ids.get(breach.owner or "", "an earlier call")
             for name in [own[breach.text]] if played.replies[breach.call].rows else own:
                 blamed.append((breach, Mismatch(name, breach.problem, breach.difference, owner)))
