@@ -69,8 +69,10 @@ def rank(problem: str) -> int:
     return _PROBLEMS.get(problem, _ANY_OTHER)[0]
 
 
-def meaning(problem: str) -> str:
-    return "a call failed" if problem.startswith("http_") else _PROBLEMS.get(problem, _ANY_OTHER)[1]
+def meaning(problem: str, *, failed: bool = False) -> str:
+    """Say what a problem is. `failed` is for one that a call got as its error."""
+    unlisted = (failed or problem.startswith("http_")) and problem not in _PROBLEMS
+    return "a call failed" if unlisted else _PROBLEMS.get(problem, _ANY_OTHER)[1]
 
 
 class Call(Struct, frozen=True):

@@ -32,7 +32,7 @@ _TEXTS_SHOWN, _CALLS_SHOWN, _CHARACTERS_SHOWN = 3, 8, 40
 
 def _meaning(found: Defect) -> str:
     """What went wrong, with its name in `--json` after it."""
-    told = problems.meaning(found.problem)
+    told = problems.meaning(found.problem, failed=found.error is not None)
     if found.waited_s is not None and found.problem == problems.TIMEOUT:
         told += f" in {found.waited_s:.1f} s"
     if found.norms is not None:

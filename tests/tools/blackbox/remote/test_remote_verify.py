@@ -164,6 +164,15 @@ def test_a_vector_that_the_server_will_not_give_again_alone_has_not_passed(verif
     assert (ran.status, problems(ran)) == (1, {"no_answer_alone"})
 
 
+def test_a_connection_that_is_dropped_with_no_crowd_is_a_failed_call(verify):
+    async def hangs_up(_mock, request, texts):
+        if len(texts) > 1:
+            request.transport.close()
+
+    ran = verify(Mock(respond=hangs_up), "--manifest", "none", topics="call_sizes")
+    assert "a call failed (connection lost)" in ran.json["verdict"]["sentence"]
+
+
 def test_a_500_for_a_lone_surrogate_is_a_refusal(verify):
     async def chokes(_mock, _request, texts):
         return web.Response(status=500) if "\ud800" in "".join(texts) else None
