@@ -51,9 +51,7 @@ def test_a_class_and_a_deadline_come_with_the_call_and_are_recorded(server):
     assert server.metric("class_calls_total", **{"class": "query", "code": "ok"}) == 1
 
 
-def test_a_server_names_the_limits_that_need_a_class_and_serves_any_other_class(
-    tmp_path, miniature
-):
+def test_a_server_names_the_limits_that_need_a_class_and_serves_any_other(tmp_path, miniature):
     with serving(tmp_path, "--slo", "query:p95=500,shrot:p95=500", model=miniature) as server:
         for name in ("query", "query2", "short", None):
             assert server.ask({"input": "a", "class": name})[0] == 200

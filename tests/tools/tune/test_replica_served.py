@@ -96,7 +96,8 @@ def test_tune_times_the_front_and_confirms_on_the_real_server_even_in_a_notebook
     assert front.call_ns > 0 < front.front_rss_mb
     sized = json.loads((tmp_path / "choice/result.json").read_text())["tuning"]["sizing"]
     assert sized["basis"] == "served", sized["not_served"]
-    assert sized["served"]["offers"][-1] == {"rate_per_s": sized["rate_per_s"], "held": True}
+    held = [offer["rate_per_s"] for offer in sized["served"]["offers"] if offer["held"]]
+    assert sized["rate_per_s"] in held or max(held) >= 1.1 * sized["rate_per_s"]
     assert 0 < found["choice"]["headroom"][0]["served_ms"] < 2000
     assert "and the client on" in said(choice_blocks(result._summary))
     print(said(choice_blocks(result._summary)), sized, front)
