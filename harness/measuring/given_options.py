@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from harness.measuring.options import OPTIONS, Options
+from harness.measuring.options import OPTIONS, Options, options_under
 from harness.measuring.records.result import Plan, Result
 from harness.measuring.records.store import stored_options
 from harness.scheduling.trial import Conditions
@@ -36,14 +36,12 @@ _NOT_BESIDE = {
 
 @cache
 def taken_by(taker: str) -> dict[str, Option]:
-    return {n: each.under(taker) for n, each in OPTIONS.items() if taker in each.takers.split()}
+    return {n: each for n, each in options_under(taker).items() if taker in each.takers.split()}
 
 
 def complete(taker: str, given: Mapping[str, Any]) -> Options:
     """What `checked` returned, and the defaults for the rest."""
-    return Options(
-        **{name: each.under(taker).default for name, each in OPTIONS.items()} | {**given}
-    )
+    return Options(**{n: given.get(n, each.default) for n, each in options_under(taker).items()})
 
 
 def checked(taker: str, keywords: Mapping[str, Any], *, as_flags: bool = False) -> dict[str, Any]:

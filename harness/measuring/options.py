@@ -1,12 +1,14 @@
 """Every option, declared once: a flag on the command line, and a keyword in Python.
 
 To add one, add a field here, and use it. One that is named as a field of `Conditions` or `Plan`
-is stored there too.
+is stored there too. Where a command has its own help or default for it, add to `_DIFFERENCES`.
 """
+
+# ruff: noqa: RUF009 (each call makes a field)
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,7 +26,6 @@ from harness.system.checks import (
     Option,
     ValueCheck,
     instance_of,
-    option,
     whole,
 )
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec
@@ -35,13 +36,7 @@ _COMPARE = "run review simulate tune"
 _SERVE = f"{_COMPARE} capacity serve Batcher"
 _TRACED = f"{_COMPARE} capacity verify"
 _STORED = f"{_TRACED} reproduce"
-_REMOTE = "run verify"
-_SERVING, _VERDICT, _URL, _LIMITS = (
-    "Serving conditions",
-    "The verdict",
-    "For a batcher of your own",
-    "Limits",
-)
+_URL = "For a batcher of your own"
 _SPEC = "NAME, FILE.py:CLASS or MODULE:CLASS, with optional :key=value,..."
 _MANIFEST = (
     "A manifest file; a Hugging Face repository, as OWNER/NAME; "
@@ -85,6 +80,26 @@ def _fault(value: Any) -> Fault:
 MODEL_NAME, FAULT = ValueCheck(_model_name), ValueCheck(_fault)
 
 
+def option(default: Any, check: ValueCheck, takers: str, help: str, **more: Any) -> Any:
+    """Declare a field of `Options`."""
+    return field(default=default, metadata={"option": Option(default, check, takers, help, **more)})
+
+
+def _group(takers: str, **shared: Any) -> Callable[..., Any]:
+    """Return an `option` that has these fields, where a declaration does not give its own."""
+    return lambda default, check, help, takers=takers, **own: option(
+        default, check, takers, help, **shared | own
+    )
+
+
+_model = _group(f"{_SERVE} verify embed calibrate")
+_condition = _group(_SERVE, panel="Serving conditions")
+_verdict = _group(_COMPARE, panel="The verdict")
+_target = _group("run verify", panel=_URL, needs="urls function")
+_serve, _limit = _group("serve"), _group("serve", panel="Limits")
+_tune, _verify = _group("tune"), _group("verify")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     trace: str | Path = option(
@@ -93,7 +108,6 @@ class Options:
         _TRACED,
         "A trace file, or a built-in: article, low-load, bursts, near-capacity, sparse-long, "
         "ingestion.",
-        own={f"{_COMPARE} capacity": {"required": True}},
     )
     encoding: str | None = option(
         None,
@@ -102,10 +116,9 @@ class Options:
         "The encoding of input that is not UTF-8, such as cp1250 or shift_jis.",
         metavar="NAME",
     )
-    result: Path | None = option(
+    result: Path | None = _serve(
         None,
         PATH,
-        "serve",
         "Serve what this result's verdict names, as it was measured.",
         spelt="from",
         metavar="RESULT",
@@ -119,52 +132,16 @@ class Options:
         spelt="policy",
         metavar="SPEC",
         local_only="To compare a policy with a server, start it with `serve` and give both URLs.",
-        own={
-            "tune": {
-                "help": "The baseline. Repeat it to name the families to search; by default all "
-                "built-ins, or a server's preset alone if that is the baseline.",
-                "shown": "single",
-            },
-            "serve Batcher": {
-                "help": _SPEC,
-                "shown": "continuous, or with --slo deadline",
-                "once": True,
-            },
-            "embed": {
-                "help": "Let this policy form the batches.",
-                "shown": "the fastest method",
-                "once": True,
-            },
-        },
     )
-    manifest: Sequence[str | Path] = option(
-        (),
-        NAME,
-        f"{_SERVE} verify embed calibrate",
-        _MANIFEST,
-        shown="minilm",
-        once=True,
-        own={
-            "verify": {
-                "help": f"{_MANIFEST} With --retrieval, repeat it to compare.",
-                "once": False,
-            },
-            "tune": {
-                "help": f"{_MANIFEST} Repeat it to compare others against the first.",
-                "once": False,
-            },
-        },
-    )
-    engine: Sequence[EngineSpec] = option(
+    manifest: Sequence[str | Path] = _model((), NAME, _MANIFEST, shown="minilm", once=True)
+    engine: Sequence[EngineSpec] = _model(
         (),
         checks.ENGINE,
-        f"{_SERVE} verify embed calibrate",
         _ENGINE,
         metavar="ENGINE",
         shown=DEFAULT_ENGINE,
         once=True,
         local_only=_THERE,
-        own={"tune": {"help": f"{_ENGINE} Repeat it to compare several.", "once": False}},
     )
     load: float = option(
         1.0, POSITIVE, "run simulate tune", "Play the trace this many times as fast."
@@ -184,7 +161,6 @@ class Options:
         _SERVE,
         "Latency limits in ms, as in p95=400 or query:p95=50,ingest:call_p95=5000; or a TOML file.",
         metavar="LIMITS",
-        own={"review capacity": {"required": True}},
     )
     retrieval: Path | None = option(
         None,
@@ -194,12 +170,7 @@ class Options:
         local_only=_HERE,
     )
     cost_model: Path | None = option(
-        None,
-        PATH,
-        "simulate capacity tune",
-        "A file from `calibrate`.",
-        shown="this machine's",
-        own={"tune": {"help": "A file from `calibrate`. With it, only the policy is searched."}},
+        None, PATH, "simulate capacity tune", "A file from `calibrate`.", shown="this machine's"
     )
     workers: int | None = option(
         None,
@@ -208,283 +179,174 @@ class Options:
         "Worker processes, each with a model.",
         shown="1",
         local_only=_THERE,
-        own={"tune": {"help": "Fix the worker processes.", "shown": "searched"}},
     )
-    threads: int | None = option(
-        None,
-        checks.THREADS,
-        f"{_SERVE} verify embed calibrate",
-        "Threads for each worker.",
-        shown="the manifest's",
-        local_only=_THERE,
-        own={
-            "tune": {"help": "Fix each worker's threads.", "shown": "searched"},
-            "embed": {"help": "Threads to use.", "shown": "the available CPUs"},
-        },
+    threads: int | None = _model(
+        None, checks.THREADS, "Threads for each worker.", shown="the manifest's", local_only=_THERE
     )
 
-    max_queue: int | None = option(
-        None,
-        whole(),
-        _SERVE,
-        "Reject a call while this many texts wait.",
-        panel=_SERVING,
-        local_only=_THERE,
-        own={
-            "serve": {
-                "help": "Answer 429 while this many texts wait ahead of a call.",
-                "shown": str(QUEUE),
-            }
-        },
+    max_queue: int | None = _condition(
+        None, whole(), "Reject a call while this many texts wait.", local_only=_THERE
     )
-    max_bulk_queue: int | None = option(
+    max_bulk_queue: int | None = _condition(
         None,
         whole(),
-        _SERVE,
         "The same for a call of more than 16 texts, which never counts against a small call.",
         shown="--max-queue",
-        panel=_SERVING,
         local_only=_THERE,
-        own={"serve": {"shown": f"--max-queue if given, or {BULK_QUEUE}"}},
     )
-    deadline_ms: float | None = option(
-        None,
-        POSITIVE,
-        _SERVE,
-        "For requests that have no deadline of their own.",
-        panel=_SERVING,
-        own={"serve": {"help": "Answer 504 to a call that takes longer."}},
+    deadline_ms: float | None = _condition(
+        None, POSITIVE, "For requests that have no deadline of their own."
     )
-    drain_ms: float = option(
-        _USUAL.drain_ms,
-        NOT_NEGATIVE,
-        _SERVE,
-        "How long to go on after the last arrival.",
-        panel=_SERVING,
-        own={
-            "verify": {"default": 600_000},
-            "serve": {"help": "How long open calls may take after SIGTERM."},
-        },
+    drain_ms: float = _condition(
+        _USUAL.drain_ms, NOT_NEGATIVE, "How long to go on after the last arrival."
     )
-    batch_timeout_ms: float = option(
+    batch_timeout_ms: float = _condition(
         _USUAL.batch_timeout_ms,
         POSITIVE,
-        _SERVE,
         "Replace a worker that holds one batch for longer, unless it is at work on a large one.",
-        panel=_SERVING,
         local_only=_THERE,
     )
-    faults: tuple[Fault, ...] = option(
+    faults: tuple[Fault, ...] = _condition(
         (),
         FAULT,
-        f"{_COMPARE} capacity",
         "Break a worker on schedule: raise@MS, die@MS, stall@MS or stall@MS+MS. Repeat it.",
+        takers=f"{_COMPARE} capacity",
         spelt="fault",
-        panel=_SERVING,
         local_only=_HERE,
     )
 
-    repeats: int | str | None = option(
+    repeats: int | str | None = _verdict(
         None,
         whole(1, 1000, also="auto"),
-        f"{_COMPARE} capacity reproduce",
         "Replays of each policy; auto goes on until the verdict is clear.",
+        takers=f"{_COMPARE} capacity reproduce",
         metavar="N|auto",
         shown="until it is clear, within --budget-s but at least three",
-        panel=_VERDICT,
-        own={
-            "verify": {"default": 1},
-            "simulate": {"default": 5, "shown": "5, or fewer for over 100,000 requests"},
-            "capacity": {
-                "default": 3,
-                "check": whole(1, 1000),
-                "help": "Runs at each load.",
-                "metavar": None,
-                "shown": None,
-            },
-        },
     )
-    budget_s: float | None = option(
+    budget_s: float | None = _verdict(
         None,
         POSITIVE,
-        f"{_COMPARE} verify",
         "Time limit, unless --repeats is a number.",
+        takers=f"{_COMPARE} verify",
         shown="120, or 600 with --repeats auto",
-        panel=_VERDICT,
-        own={
-            "verify": {
-                "help": "How long to search a function or a URL. More time tries more cases.",
-                "shown": "30",
-                "panel": _URL,
-                "needs": "urls function",
-            }
-        },
     )
-    interleave: bool = option(
+    interleave: bool = _verdict(
         True,
         SWITCH,
-        f"{_COMPARE} capacity reproduce",
         "Alternate the policies every 30 ms, or run each one whole in real time.",
-        panel=_VERDICT,
-        own={"verify": {"default": False}},
+        takers=f"{_COMPARE} capacity reproduce",
     )
-    objective: str = option(
+    objective: str = _verdict(
         _PLAN.objective,
         TEXT,
-        _COMPARE,
         "p95, p50, p99, max, call_p95 and so on, CLASS:p95, encoder-time, peak-rss, padding, "
         "occupied-positions or outcomes.",
-        panel=_VERDICT,
     )
-    min_gain: float = option(
-        _PLAN.min_gain,
-        checks.GAIN,
-        _COMPARE,
-        "The least gain that wins: 0.05, or 5%.",
-        metavar="SHARE",
-        panel=_VERDICT,
+    min_gain: float = _verdict(
+        _PLAN.min_gain, checks.GAIN, "The least gain that wins: 0.05, or 5%.", metavar="SHARE"
     )
-    seed: int = option(
-        _PLAN.seed,
-        whole(0, 2**32),
-        f"{_COMPARE} verify",
-        "For the order of trials.",
-        panel=_VERDICT,
-        own={"verify": {"help": "For the texts, their order and their timing.", "panel": None}},
+    seed: int = _verdict(
+        _PLAN.seed, whole(0, 2**32), "For the order of trials.", takers=f"{_COMPARE} verify"
     )
 
     urls: Sequence[str] = option(
         (),
         TEXT,
-        _REMOTE,
+        "run verify",
         "A server's full embeddings route, in place of --policy. Repeat it to compare. "
         "For a model that has no manifest, add --manifest none.",
         spelt="url",
     )
-    function: Sequence[str | Callable[[list[str]], Any]] = option(
+    function: Sequence[str | Callable[[list[str]], Any]] = _verify(
         (),
         checks.FUNCTION,
-        "verify",
         "Your own batcher, in place of --policy: a function, plain or async, from a list of texts "
         "to their vectors. Repeat it for entry points that share the batcher.",
         metavar="FILE.py:NAME",
     )
-    refusal: Sequence[str] = option(
+    refusal: Sequence[str] = _target(
         (),
         ValueCheck(_exception_name),
-        "verify",
         "An exception class by which the function refuses good texts on purpose. Repeat it.",
+        takers="verify",
         metavar="NAME",
-        panel=_URL,
         needs="function",
     )
-    reference: str | Callable[[list[str]], Any] | None = option(
+    reference: str | Callable[[list[str]], Any] | None = _target(
         None,
         checks.FUNCTION,
-        "verify",
         "Another function, which gives the right vectors.",
+        takers="verify",
         metavar="FILE.py:NAME",
         shown="--manifest, or its own answer to each text alone",
-        panel=_URL,
-        needs="urls function",
     )
-    request: str | None = option(
+    request: str | None = _target(
         None,
         checks.JSON,
-        _REMOTE,
         """The body of a call to an API of your own, as in '{"texts": "$texts"}'. """
         """"$texts" stands for the list of texts, and "$text" for one.""",
         metavar="JSON",
-        panel=_URL,
         needs="urls",
     )
-    response: str | None = option(
+    response: str | None = _target(
         None,
         TEXT,
-        _REMOTE,
         "Where its reply has the vectors, as in vectors or 'data.*.embedding'.",
         metavar="PATH",
         shown="the whole reply",
-        panel=_URL,
         needs="request",
     )
-    models: Sequence[str] = option(
+    models: Sequence[str] = _target(
         (),
         TEXT,
-        _REMOTE,
         "The model's name on the server. Give it once, or once for each --url.",
         spelt="model",
         metavar="NAME",
         shown="the manifest's name",
-        panel=_URL,
         needs="urls",
     )
-    timeout_ms: float | None = option(
-        None,
-        POSITIVE,
-        _REMOTE,
-        "Fail a call that has no reply by then.",
-        shown="30000",
-        own={"verify": {"shown": "30000; for a function, 10000 or more, and 180000 at first"}},
-        panel=_URL,
-        needs="urls function",
+    timeout_ms: float | None = _target(
+        None, POSITIVE, "Fail a call that has no reply by then.", shown="30000"
     )
-    tolerance: float | None = option(
+    tolerance: float | None = _target(
         None,
         NOT_NEGATIVE,
-        _REMOTE,
         "The largest difference allowed in a component.",
         shown="the manifest's, or what rounding explains",
-        panel=_URL,
-        needs="urls function",
     )
-    allow_truncation: bool = option(
-        False,
-        SWITCH,
-        _REMOTE,
-        "It may cut an overlong text short.",
-        panel=_URL,
-        needs="urls function",
-    )
+    allow_truncation: bool = _target(False, SWITCH, "It may cut an overlong text short.")
 
     match_load: bool = option(
         False, SWITCH, "reproduce", "Scale the burst gap to recreate the article's load here."
     )
-    inject: Injection | None = option(
+    inject: Injection | None = _verify(
         None,
         checks.one_of(get_args(Injection)),
-        "verify",
         "Break the pipeline in this way, and watch the check fail.",
         metavar="|".join(get_args(Injection)),
         local_only=_HERE,
     )
-    truncate_at: Sequence[int] = option(
+    truncate_at: Sequence[int] = _verify(
         (),
         whole(),
-        "verify",
         "With --retrieval, also score truncation at this length. Repeat it.",
         local_only=_HERE,
     )
     validate: bool = option(False, SWITCH, "simulate", "Also replay for real, and show the error.")
     target_rate: float | None = option(
-        None,
-        POSITIVE,
-        "capacity tune",
-        "Say how many workers this many requests a second need.",
-        own={"tune": {"help": "Count the replicas for this many requests a second."}},
+        None, POSITIVE, "capacity tune", "Say how many workers this many requests a second need."
     )
     measure: bool = option(False, SWITCH, "capacity", "Check the prediction with real replays.")
     replay_s: float = option(
         20, POSITIVE, "capacity tune", "The longest that one real replay may last."
     )
-    quick: bool = option(
-        False, SWITCH, "tune", "Only predict a replica's rate, and do not start the real server."
+    quick: bool = _tune(
+        False, SWITCH, "Only predict a replica's rate, and do not start the real server."
     )
-    candidates: int = option(200, whole(1, 10_000), "tune", "Settings to simulate.")
-    finalists: int | None = option(
+    candidates: int = _tune(200, whole(1, 10_000), "Settings to simulate.")
+    finalists: int | None = _tune(
         None,
         whole(1, 10),
-        "tune",
         "Settings to replay for real.",
         shown="2 to 4: the best for each number of workers and threads",
     )
@@ -501,57 +363,36 @@ class Options:
         "embed serve Batcher",
         "One of the manifest's named prompts, or none, in place of its prefix.",
         metavar="NAME",
-        own={"serve": {"help": "The prompt for calls that do not choose. none is no prompt."}},
     )
 
-    aliases: Sequence[str] = option(
+    aliases: Sequence[str] = _serve(
         (),
         MODEL_NAME,
-        "serve",
         "Another name that calls may give the model. Repeatable.",
         spelt="alias",
         metavar="NAME",
     )
-    host: str = option("127.0.0.1", TEXT, "serve", "The address to listen on.")
-    port: int = option(8000, whole(0, 65535), "serve", "0 picks a free one.")
-    record: Path | None = option(
-        None, PATH, "serve", "Write arrivals and lengths, without text, to this trace."
+    host: str = _serve("127.0.0.1", TEXT, "The address to listen on.")
+    port: int = _serve(8000, whole(0, 65535), "0 picks a free one.")
+    record: Path | None = _serve(
+        None, PATH, "Write arrivals and lengths, without text, to this trace."
     )
-    access_log: Path | None = option(
-        None, PATH, "serve", "Append a JSON line for each call, without text. - is standard output."
+    access_log: Path | None = _serve(
+        None, PATH, "Append a JSON line for each call, without text. - is standard output."
     )
-    max_inputs: int = option(2048, whole(), "serve", "The most texts in one call.", panel=_LIMITS)
-    max_body_bytes: int = option(2_000_000, whole(), "serve", "The largest body.", panel=_LIMITS)
-    client_timeout_ms: float = option(
-        30_000,
-        POSITIVE,
-        "serve",
-        "How long to wait for a client's headers, or its body.",
-        panel=_LIMITS,
+    max_inputs: int = _limit(2048, whole(), "The most texts in one call.")
+    max_body_bytes: int = _limit(2_000_000, whole(), "The largest body.")
+    client_timeout_ms: float = _limit(
+        30_000, POSITIVE, "How long to wait for a client's headers, or its body."
     )
-    keep_alive_ms: float = option(
-        75_000,
-        POSITIVE,
-        "serve",
-        "Close a connection that is idle this long after a call.",
-        panel=_LIMITS,
+    keep_alive_ms: float = _limit(
+        75_000, POSITIVE, "Close a connection that is idle this long after a call."
     )
 
     out: Path | None = option(
-        None,
-        PATH,
-        f"{_STORED} calibrate",
-        "The result's folder.",
-        shown="a new one in runs/",
-        own={"calibrate": {"help": "Also write the cost model to this file.", "shown": None}},
+        None, PATH, f"{_STORED} calibrate", "The result's folder.", shown="a new one in runs/"
     )
-    force: bool = option(
-        False,
-        SWITCH,
-        f"{_STORED} calibrate serve",
-        "Replace what --out names.",
-        own={"serve": {"help": "Replace what --record names."}},
-    )
+    force: bool = option(False, SWITCH, f"{_STORED} calibrate serve", "Replace what --out names.")
     resume: bool = option(False, SWITCH, "run review", "Finish the interrupted result in --out.")
 
     @property
@@ -566,3 +407,80 @@ class Options:
 OPTIONS: dict[str, Option] = {
     f.name: replace(f.metadata["option"], name=f.name) for f in fields(Options)
 }
+_DIFFERENCES: dict[str, dict[str, dict[str, Any]]] = {
+    f"{_COMPARE} capacity": {"trace": {"required": True}},
+    "tune": {
+        "policies": {
+            "help": "The baseline. Repeat it to name the families to search; by default all "
+            "built-ins, or a server's preset alone if that is the baseline.",
+            "shown": "single",
+        },
+        "manifest": {
+            "help": f"{_MANIFEST} Repeat it to compare others against the first.",
+            "once": False,
+        },
+        "engine": {"help": f"{_ENGINE} Repeat it to compare several.", "once": False},
+        "cost_model": {"help": "A file from `calibrate`. With it, only the policy is searched."},
+        "workers": {"help": "Fix the worker processes.", "shown": "searched"},
+        "threads": {"help": "Fix each worker's threads.", "shown": "searched"},
+        "target_rate": {"help": "Count the replicas for this many requests a second."},
+    },
+    "serve Batcher": {
+        "policies": {"help": _SPEC, "shown": "continuous, or with --slo deadline", "once": True}
+    },
+    "embed": {
+        "policies": {
+            "help": "Let this policy form the batches.",
+            "shown": "the fastest method",
+            "once": True,
+        },
+        "threads": {"help": "Threads to use.", "shown": "the available CPUs"},
+    },
+    "verify": {
+        "manifest": {"help": f"{_MANIFEST} With --retrieval, repeat it to compare.", "once": False},
+        "drain_ms": {"default": 600_000},
+        "repeats": {"default": 1},
+        "budget_s": {
+            "help": "How long to search a function or a URL. More time tries more cases.",
+            "shown": "30",
+            "panel": _URL,
+            "needs": "urls function",
+        },
+        "interleave": {"default": False},
+        "seed": {"help": "For the texts, their order and their timing.", "panel": None},
+        "timeout_ms": {"shown": "30000; for a function, 10000 or more, and 180000 at first"},
+    },
+    "review capacity": {"slo": {"required": True}},
+    "serve": {
+        "max_queue": {
+            "help": "Answer 429 while this many texts wait ahead of a call.",
+            "shown": str(QUEUE),
+        },
+        "max_bulk_queue": {"shown": f"--max-queue if given, or {BULK_QUEUE}"},
+        "deadline_ms": {"help": "Answer 504 to a call that takes longer."},
+        "drain_ms": {"help": "How long open calls may take after SIGTERM."},
+        "prompt_name": {"help": "The prompt for calls that do not choose. none is no prompt."},
+        "force": {"help": "Replace what --record names."},
+    },
+    "simulate": {"repeats": {"default": 5, "shown": "5, or fewer for over 100,000 requests"}},
+    "capacity": {
+        "repeats": {
+            "default": 3,
+            "check": whole(1, 1000),
+            "help": "Runs at each load.",
+            "metavar": None,
+            "shown": None,
+        }
+    },
+    "calibrate": {"out": {"help": "Also write the cost model to this file.", "shown": None}},
+}
+"""For some commands, the fields of their options that differ."""
+
+
+def options_under(taker: str) -> dict[str, Option]:
+    """Return every option as this command or Python object has it."""
+    found = dict(OPTIONS)
+    for takers, differences in _DIFFERENCES.items():
+        if taker in takers.split():
+            found |= {name: replace(found[name], **own) for name, own in differences.items()}
+    return found

@@ -4,8 +4,8 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -147,8 +147,6 @@ class Option:
     """Options of which one must be given too."""
     local_only: str | None = None
     """What to do instead, if it is given with a server or a function."""
-    own: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    """For some takers, the fields that differ."""
 
     @property
     def flag(self) -> str:
@@ -158,23 +156,12 @@ class Option:
     def is_list(self) -> bool:
         return isinstance(self.default, tuple)
 
-    def under(self, taker: str) -> "Option":
-        found = self
-        for takers, changes in self.own.items():
-            found = replace(found, **changes) if taker in takers.split() else found
-        return found
-
     def accept(self, value: Any, named: str | None = None) -> Any:
         """Check a value, and return it as `Options` holds it. Errors name `named`, or the flag."""
         several = self.is_list and isinstance(value, list | tuple)
         named = named or self.flag
         values = tuple(accepted(named, self.check, v) for v in (value if several else [value]))
         return values if self.is_list else values[0]
-
-
-def option(default: Any, check: ValueCheck, takers: str, help: str, **more: Any) -> Any:
-    """Declare a field of `Options`."""
-    return field(default=default, metadata={"option": Option(default, check, takers, help, **more)})
 
 
 def accepted(named: str, check: ValueCheck, value: Any) -> Any:
