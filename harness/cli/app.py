@@ -4,13 +4,13 @@ import io
 import sys
 import traceback
 from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
-import typer
+import click
 
 from harness.cli import generation, models, results, serving, trace
-from harness.cli.flags import Function, Group, Subcommand, with_options
-from harness.cli.output import Full, Json, output, progress, remark
+from harness.cli.flags import Function, Group, Typed
+from harness.cli.output import Full, Shown, progress, remark
 from harness.report.text import printable
 from harness.system.errors import (
     HarnessError,
@@ -37,76 +37,47 @@ EXPERIMENTS = {
     "tune": "Find the best policy, workers and threads for your traffic.\n\n"
     "It simulates many settings on half of the trace, and measures the best on the other half.",
 }
-COMMANDS: dict[str, Function | typer.Typer] = {
-    "trace": trace.app,
-    "manifest": models.app,
-    "policies": models.policies,
-    "embed": serving.embed,
-    "report": results.report,
-    "compare": results.compare,
-    "serve": serving.serve,
-    "calibrate": models.calibrate,
-    "generation": generation.app,
-}
-PANELS = {
-    "Start here": ["reproduce", "run", "verify"],
-    "Predict and search": ["simulate", "calibrate", "capacity", "tune"],
-    "Check a release": ["review", "compare", "report"],
-    "Build an index and serve": ["embed", "serve"],
-    "Your traffic, model and policy": ["trace", "manifest", "policies"],
-    "Token generation": ["generation"],
-}
 
 
-def experiment_command(kind: str) -> Function:
-    def command(typed: dict[str, Any], full: Full = False, as_json: Json = False) -> None:
+def _experiment(kind: str) -> Function:
+    def command(typed: Typed, shown: Shown, full: Full = False) -> int:
         from harness.measuring.commands.result import show_result
 
         job = getattr(import_module(experiments()[kind]), kind)
-        with output(as_json) as out:
-            with progress("Running") as advance:
-                result = job.carry_out(typed, Observer(remark, advance), sys.argv[1:])
-            show_result(out.console, result, full=full, logged=as_json)
-            out.document(result.to_dict)
-        raise typer.Exit(int(result.failed))
+        with progress("Running") as advance:
+            result = job.carry_out(typed, Observer(remark, advance), sys.argv[1:])
+        show_result(shown.console, result, full=full, logged=shown.json)
+        shown.document(result.to_dict)
+        return int(result.failed)
 
     command.__doc__ = EXPERIMENTS[kind]
-    return with_options(kind)(command)
+    return command
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+def build_app() -> Group:
+    def named(*commands: Function | str) -> dict[str, Function]:
+        return dict(
+            (each, _experiment(each)) if isinstance(each, str) else (each.__name__, each)
+            for each in commands
+        )
 
-        print(f"batch-budget {version('batch-budget')}")
-        raise typer.Exit
-
-
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
-    """Which batching policy should you run for embeddings on a CPU, and is every vector right?"""
-
-
-def build_app() -> typer.Typer:
-    app = typer.Typer(
-        cls=Group, callback=_root, add_completion=False, pretty_exceptions_enable=False
+    app = Group(
+        "Which batching policy should you run for embeddings on a CPU, and is every vector right?",
+        {
+            "Start here": named("reproduce", "run", "verify"),
+            "Predict and search": named("simulate", models.calibrate, "capacity", "tune"),
+            "Check a release": named("review", results.compare, results.report),
+            "Build an index and serve": named(serving.embed, serving.serve),
+            "Your traffic, model and policy": {
+                "trace": trace.GROUP,
+                "manifest": models.GROUP,
+                "policies": models.policies,
+            },
+            "Token generation": {"generation": generation.GROUP},
+        },
     )
-    for panel, names in PANELS.items():
-        for name in names:
-            command = COMMANDS.get(name) or experiment_command(name)
-            if isinstance(command, typer.Typer):
-                for member in command.registered_commands:
-                    member.cls = Subcommand
-                app.add_typer(
-                    command, name=name, cls=Group, rich_help_panel=panel, no_args_is_help=True
-                )
-            else:
-                app.command(name, cls=Subcommand, rich_help_panel=panel)(command)
-    return app
+    app.sections["Output"] += [("--version", "Show the version.")]
+    return click.version_option(package_name="batch-budget", message="%(prog)s %(version)s")(app)
 
 
 def main() -> None:
@@ -118,7 +89,7 @@ def main() -> None:
         )
     except HarnessError as error:
         fail(error)
-    except typer.TyperException as error:
+    except click.ClickException as error:
         fail(InputError(_usage_message(error)))
     except OSError as error:
         fail(MachineError(f"{error}. Check the path, its permissions and the free disk space."))

@@ -1,163 +1,158 @@
-"""Turning declared options into flags, and showing them in `--help`.
+"""Making a command of a function: its parameters become flags, and its docstring the help.
 
-Typer's own boxes cut long flags short, and show Python's types.
+A parameter is `Annotated` with its help, and then with its placeholder or its spellings if those do
+not follow from its name. One before `/` is an argument. One that is a dataclass or a Struct stands
+for its fields, and is annotated with their title. One called `typed` gets those of the command's
+flags in `measuring/options.py` that the user typed.
 """
 
 import inspect
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-import typer
-from typer.core import TyperCommand, TyperGroup
+import click
 
-from harness.cli.output import remark
+from harness.cli.output import showing_warnings
 from harness.measuring.given_options import taken_by
-from harness.system.checks import SWITCH, Option
-from harness.system.errors import InputError, InputWarning
+from harness.system.errors import InputError
 
-_ONLY = inspect.Parameter.KEYWORD_ONLY
-Function = Callable[..., None]
-_UNITS = {"ms": "MS", "s": "SECONDS", "column": "NAME"}
-_TYPES = {"int": "N", "float": "X", "path": "PATH"}
-
-
-def flag(help: str, *names: str, **more: Any) -> Any:
-    """Declare one of a command's own flags. Without `names`, it is called after its parameter."""
-    return typer.Option(*names, help=help, **more)
+Function = Callable[..., Any]
+Typed = Annotated[dict[str, Any], "Options"]
+_PLACEHOLDERS = {"ms": "MS", "s": "SECONDS", "column": "NAME", int: "N", float: "X", Path: "PATH"}
+_REQUIRED = inspect.Parameter.empty
 
 
-def panel(title: str) -> Callable[..., Any]:
-    """Return a `flag` whose flags `--help` lists under this title."""
-    return partial(flag, rich_help_panel=title)
+class _Sectioned(click.Command):
+    def __init__(self, help: str | None) -> None:
+        super().__init__(None, help=help)
+        self.sections = defaultdict[str, list[tuple[str, str]]](list)
+        self.sections["Output"].append(("--help", "Show this message and exit."))
 
-
-def with_options(taker: str) -> Callable[[Function], Function]:
-    """Give a command the flags declared for `taker`. Its first parameter gets the typed ones."""
-
-    def decorate(function: Function) -> Function:
-        declared = taken_by(taker)
-
-        def command(context: typer.Context, **values: Any) -> None:
-            sources = {name: context.get_parameter_source(name) for name in declared}
-            typed = [
-                name for name, source in sources.items() if source and source.name == "COMMANDLINE"
-            ]
-            own = {name: value for name, value in values.items() if name not in declared}
-            function({name: values[name] for name in typed}, **own)
-
-        own = list(inspect.signature(function).parameters.values())[1:]
-        parameters = [
-            inspect.Parameter("context", _ONLY, annotation=typer.Context),
-            *map(_parameter, declared.values()),
-            *(parameter.replace(kind=_ONLY) for parameter in own),
-        ]
-        vars(command)["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        command.__doc__ = function.__doc__
-        return command
-
-    return decorate
-
-
-def _parameter(option: Option) -> inspect.Parameter:
-    kind, name = option.check.typed, option.flag
-    if option.is_list and not option.once:
-        kind = list[kind]  # type: ignore[valid-type]
-    if option.check is SWITCH and option.default:
-        name += f"/--no-{name[2:]}"
-    shown = flag(
-        option.help,
-        name,
-        metavar=option.metavar,
-        show_default=option.shown or True,
-        rich_help_panel=option.panel,
-    )
-    default = None if option.default in ((), "") else option.default
-    return inspect.Parameter(option.name, _ONLY, default=default, annotation=Annotated[kind, shown])
-
-
-class _PlainHelp:
-    def format_help(self: Any, ctx: Any, formatter: Any) -> None:
-        sections = defaultdict[str, list[tuple[str, str]]](list)
-        for name, command in getattr(self, "commands", {}).items():
-            summary = (command.help or "").strip().split("\n\n")[0]
-            sections[_panel(command, "Commands")].append((name, summary))
-        arguments = [p for p in self.params if p.param_type_name == "argument"]
-        words = ["COMMAND"] if sections else [_placeholder(argument) for argument in arguments]
-        formatter.write_usage(ctx.command_path, " ".join([*words, "[OPTIONS]"]))
+    def format_help(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        self.format_usage(ctx, formatter)
         self.format_help_text(ctx, formatter)
-        for parameter in self.get_params(ctx):
-            title = "Arguments" if parameter in arguments else _panel(parameter, "Options")
-            sections[title].append((_name(parameter), _description(parameter)))
-        for title, rows in sections.items():
+        for title, rows in sorted(self.sections.items(), key=lambda each: each[0] == "Output"):
             with formatter.section(title):
                 formatter.write_dl(rows, col_max=24)
 
 
-class Group(_PlainHelp, TyperGroup):
-    """A command of commands."""
+class Group(_Sectioned, click.Group):
+    """A command of commands, which `--help` lists in these panels."""
+
+    def __init__(self, help: str, panels: Mapping[str, Mapping[str, Function]]) -> None:
+        super().__init__(help)
+        for title, members in panels.items():
+            for name, member in members.items():
+                command = member if isinstance(member, Group) else Command(name, member)
+                self.add_command(command, name)
+                self.sections[title].append((name, str(command.help).split("\n\n")[0]))
 
 
-class Subcommand(_PlainHelp, TyperCommand):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+class Command(_Sectioned):
+    """Calls a function with the values that were typed. It may return an exit status."""
+
+    def __init__(self, name: str, function: Function) -> None:
+        super().__init__(inspect.getdoc(function))
+        self._function, self._declared = function, taken_by(name)
+        self._add_parameters(function, "Options")
+
+    def _add_parameters(self, function: Function, title: str) -> None:
+        for name, each in inspect.signature(function).parameters.items():
+            kind, help, *more = get_args(each.annotation)
+            if name == "typed":
+                self._add_declared(help)
+            elif _is_group(kind):
+                self._add_parameters(kind, help)
+            elif each.kind is each.POSITIONAL_ONLY:
+                self.params.append(click.Argument([name], type=kind))
+                self.sections["Arguments"].append((name.upper(), help))
+            else:
+                spellings = [word for word in more if word.startswith("--")]
+                placeholder = next((word for word in more if word not in spellings), None)
+                spellings = spellings or ["--" + name.replace("_", "-")]
+                self._add_flag(name, spellings, placeholder, kind, each.default, help, title)
+
+    def _add_declared(self, title: str) -> None:
+        for name, each in self._declared.items():
+            kind: Any = each.check.typed
+            kind = list[kind] if each.is_list and not each.once else kind
+            default, panel = each.shown or each.default, each.panel or title
+            self._add_flag(name, [each.flag], each.metavar, kind, default, each.help, panel)
+
+    def _add_flag(
+        self,
+        name: str,
+        spellings: list[str],
+        placeholder: str | None,
+        kind: Any,
+        default: Any,
+        help: str,
+        title: str,
+    ) -> None:
+        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind
+        is_list, required = get_origin(kind) is list, default is _REQUIRED
+        kind = get_args(kind)[0] if is_list else kind
+        if kind is bool:
+            spellings[0] += "" if default is False else f"/--no-{spellings[0][2:]}"
+            self.params.append(click.Option([*spellings, name], is_flag=True))
+            self.sections[title].append((", ".join(spellings), help))
+            return
+        last = spellings[0].rpartition("-")[2]
+        usual = _PLACEHOLDERS.get(last) or _PLACEHOLDERS.get(kind, last.upper())
+        if get_origin(kind) is Literal:
+            usual, kind = "|".join(get_args(kind)), click.Choice(get_args(kind))
+        if required:
+            help += " Required."
+        elif default not in (None, (), ""):
+            help += f" Default: {default:{'g' if isinstance(default, float) else ''}}."
+        flag = click.Option([*spellings, name], type=kind, multiple=is_list, required=required)
+        self.params.append(flag)
+        self.sections[title].append((f"{', '.join(spellings)} {placeholder or usual}", help))
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Refuse a second value for a flag that takes one: the parser would drop the first."""
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
-        parameter: Any
-        for parameter, times in Counter(given).items():
-            if times > 1 and not (parameter.multiple or parameter.is_flag or parameter.count):
+        flag: Any
+        for flag, times in Counter(given).items():
+            if times > 1 and not (flag.multiple or flag.is_flag):
                 raise InputError(
-                    f"{parameter.opts[0]} takes one value, and was given {times} times. "
-                    "Give it once."
+                    f"{flag.opts[0]} takes one value, and was given {times} times. Give it once."
                 )
         return super().parse_args(ctx, args)
 
-    def invoke(self, ctx: Any) -> Any:
-        show_other, remark_once = warnings.showwarning, cache(remark)
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with showing_warnings():
+                return self._call(self._function, typed_values())
+        except KeyboardInterrupt:
+            return 130
 
-        def show(message: Warning | str, *details: Any, **more: Any) -> None:
-            if isinstance(message, InputWarning):
-                remark_once(f"Warning: {message}", "yellow")
-            else:
-                show_other(message, *details, **more)
-
-        with warnings.catch_warnings(action="always", category=InputWarning):
-            warnings.showwarning = show
-            return super().invoke(ctx)
-
-
-def _panel(owner: Any, default: str) -> str:
-    panel = getattr(owner, "rich_help_panel", None)
-    return panel if isinstance(panel, str) else default
-
-
-def _name(parameter: Any) -> str:
-    if parameter.param_type_name == "argument":
-        return _placeholder(parameter)
-    flags = ", ".join([*parameter.opts, *parameter.secondary_opts])
-    return flags if parameter.is_flag else f"{flags} {_placeholder(parameter)}"
+    def _call(self, function: Function, values: dict[str, Any]) -> Any:
+        bound = (signature := inspect.signature(function)).bind_partial()
+        for name, each in signature.parameters.items():
+            if name == "typed":
+                bound.arguments[name] = {
+                    key: values[key] for key in self._declared if key in values
+                }
+            elif _is_group(kind := get_args(each.annotation)[0]):
+                bound.arguments[name] = self._call(kind, values)
+            elif name in values:
+                bound.arguments[name] = values[name]
+        return function(*bound.args, **bound.kwargs)
 
 
-def _placeholder(parameter: Any) -> str:
-    if parameter.metavar:
-        return str(parameter.metavar)
-    last = parameter.opts[0].rpartition("-")[2]
-    kind = str(parameter.display_type(None))
-    if "|" in kind:
-        return kind.strip("<>")
-    kind = kind.lower()
-    return _UNITS.get(last) or next((v for k, v in _TYPES.items() if k in kind), last.upper())
+def typed_values() -> dict[str, Any]:
+    """The values that the user typed for the running command, by their parameters' names."""
+    context = click.get_current_context()
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in context.params.items()
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+    }
 
 
-def _description(parameter: Any) -> str:
-    shown, default = parameter.show_default, parameter.default
-    if isinstance(shown, str):
-        default = shown
-    elif isinstance(default, float):
-        default = f"{default:g}"
-    notes = ["Required."] if parameter.required and parameter.param_type_name == "option" else []
-    if default is not None and not isinstance(default, bool) and not parameter.required:
-        notes.append(f"Default: {default}.")
-    return " ".join([parameter.help or "", *notes])
+def _is_group(kind: Any) -> bool:
+    return is_dataclass(kind) or hasattr(kind, "__struct_fields__")

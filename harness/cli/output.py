@@ -4,25 +4,25 @@ import json
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, TextIO
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-from rich.console import Console
+import click
+import msgspec
 
 from harness.report.text import make_console, printable, say
+from harness.system.errors import InputWarning
 from harness.system.messages import Advance
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 _bars: list["Progress"] = []
-Json = Annotated[
-    bool, typer.Option("--json", help="Print one JSON document, and all else to standard error.")
-]
-Full = Annotated[bool, typer.Option("--full", help="Print every table, and not the answer alone.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace what --out names.")]
+Full = Annotated[bool, "Print every table, and not the answer alone."]
+Force = Annotated[bool, "Replace what --out names."]
 
 
 @contextmanager
@@ -75,28 +75,43 @@ def describe(done: float, total: float | None, left_s: float | None, awaited: st
     return f"{state} ({printable(awaited)})" if awaited else state
 
 
-@dataclass(frozen=True)
+@dataclass
 class Output:
-    console: Console
-    """For people. With --json it writes to standard error."""
-    _json_stream: TextIO | None
+    """A command's output. With --json, its console and even a policy's `print` go to stderr."""
+
+    json: Annotated[bool, "Print one JSON document, and all else to standard error."] = False
+
+    def __post_init__(self) -> None:
+        self._stdout = sys.stdout
+        if self.json:
+            click.get_current_context().with_resource(redirect_stdout(sys.stderr))
+        self.console = make_console()
 
     def document(self, make: Callable[[], object]) -> None:
         """Print the JSON document, if one was asked for."""
-        if self._json_stream is not None:
-            import msgspec
-
+        if self.json:
             # msgspec turns infinity and NaN into null, which is what JSON can hold.
             plain = json.loads(msgspec.json.encode(make()))
-            print(json.dumps(plain, indent=1), file=self._json_stream)
+            print(json.dumps(plain, indent=1), file=self._stdout)
+
+
+Shown = Annotated[Output, "Output"]
 
 
 @contextmanager
-def output(as_json: bool) -> Iterator[Output]:
-    """Open a command's output. With --json, even a policy's `print` goes to standard error."""
-    stdout = sys.stdout
-    with redirect_stdout(sys.stderr if as_json else stdout):
-        yield Output(make_console(), stdout if as_json else None)
+def showing_warnings() -> Iterator[None]:
+    """Print each `InputWarning` once, as a remark."""
+    show_other, remark_once = warnings.showwarning, cache(remark)
+
+    def show(message: Warning | str, *details: Any, **more: Any) -> None:
+        if isinstance(message, InputWarning):
+            remark_once(f"Warning: {message}", "yellow")
+        else:
+            show_other(message, *details, **more)
+
+    with warnings.catch_warnings(action="always", category=InputWarning):
+        warnings.showwarning = show
+        yield
 
 
 def remark(sentence: str, style: str = "dim") -> None:

@@ -6,14 +6,14 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
-
-from harness.cli.flags import flag, with_options
-from harness.cli.output import Force, Json, output, progress, remark
+from harness.cli.flags import Typed
+from harness.cli.output import Force, Shown, progress, remark
 from harness.cli.trace import Encoding
 from harness.measuring.given_options import checked, complete, taken_by
 from harness.measuring.options import OPTIONS, Options
 from harness.report.text import printable, say
+from harness.scheduling.request import BANDS
+from harness.scheduling.specs import handed, split_contender
 from harness.system.errors import InputError, missing_extra
 from harness.system.outputs import own
 
@@ -23,15 +23,11 @@ if TYPE_CHECKING:
 _SET_BY_RESULT = ("policies", "slo", "workers", "threads", "batch_timeout_ms")
 
 
-@with_options("serve")
-def serve(typed: dict[str, Any]) -> None:
+def serve(typed: Typed) -> int:
     """Serve a policy to OpenAI's clients at /v1/embeddings, and to TEI's at /embed.
 
     If BATCH_BUDGET_API_KEY is set, callers must send that key.
     """
-    from harness.scheduling.request import BANDS
-    from harness.scheduling.specs import handed
-
     options = complete("serve", checked("serve", typed, as_flags=True))
     try:
         from harness.serving.server import lifecycle
@@ -62,12 +58,10 @@ def serve(typed: dict[str, Any]) -> None:
 
     with own(record, options.force, flag="--record") if record else nullcontext():
         batcher = _batcher(options, typed)
-        if lifecycle.serve(batcher, options, announce, remark) == signal.SIGINT:
-            raise typer.Exit(130)
+        return 130 if lifecycle.serve(batcher, options, announce, remark) == signal.SIGINT else 0
 
 
 def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
-    from harness.scheduling.specs import split_contender
     from harness.serving.batcher import Replica
 
     keywords = {name: value for name, value in typed.items() if name in taken_by("Batcher")}
@@ -87,47 +81,28 @@ def _batcher(options: Options, typed: dict[str, Any]) -> "Replica":
     return Replica(policy, **keywords)
 
 
-@with_options("embed")
 def embed(
-    typed: dict[str, Any],
-    file: Annotated[
-        Path,
-        typer.Argument(
-            metavar="FILE",
-            help="One text a line, or a table with --text-column; - is standard input.",
-            readable=False,
-        ),
-    ],
-    out: Annotated[Path, flag("The .npy file to write.", readable=False)],
+    file: Annotated[Path, "One text a line, or a table with --text-column; - is standard input."],
+    /,
+    typed: Typed,
+    shown: Shown,
+    out: Annotated[Path, "The .npy file to write."],
     text_column: Annotated[
         list[str] | None,
-        flag(
-            "Read this column of CSV, TSV, JSON Lines, JSON or Parquet. Repeat it to join "
-            "several with a space."
-        ),
+        "Read this column of CSV, TSV, JSON Lines, JSON or Parquet. Repeat it to join several with "
+        "a space.",
     ] = None,
-    missing_as_empty: Annotated[
-        bool, flag("Take a missing text for the empty text.", "--missing-as-empty")
-    ] = False,
-    id_column: Annotated[
-        str | None, flag("Write this column beside the vectors, as OUT.ids.txt.")
-    ] = None,
-    no_header: Annotated[
-        bool, flag("The first row is data. Give the columns' positions, from 1.", "--no-header")
-    ] = False,
+    missing_as_empty: Annotated[bool, "Take a missing text for the empty text."] = False,
+    id_column: Annotated[str | None, "Write this one beside the vectors, as OUT.ids.txt."] = None,
+    no_header: Annotated[bool, "The first row is data. Give columns by position, from 1."] = False,
     quoting: Annotated[
         Literal["csv", "none"] | None,
-        flag(
-            "Whether quotation marks enclose cells, as in CSV, or are part of the texts.",
-            show_default="what the file shows",
-        ),
+        "Whether quotation marks enclose cells, as in CSV, or are part of the texts. Default: what "
+        "the file shows.",
     ] = None,
     encoding: Encoding = None,
-    resume: Annotated[
-        bool, flag("Go on from the rows that an unfinished run has kept.", "--resume")
-    ] = False,
+    resume: Annotated[bool, "Go on from the rows that an unfinished run has kept."] = False,
     force: Force = False,
-    as_json: Json = False,
 ) -> None:
     """Embed a file: a float32 row for each line or cell, in order. A blank is the empty text."""
     from harness.serving.embedding.file import embed_file
@@ -142,20 +117,19 @@ def embed(
     source = Source(
         path, columns or None, id_column, encoding, no_header, quoting, missing_as_empty
     )
-    with output(as_json) as printed:
-        with progress("Embedding") as on_progress:
-            document, sentences = embed_file(
-                source,
-                out,
-                options.first_manifest,
-                policy=typed.get("policies"),
-                engine=str(options.first_engine),
-                prompt_name=options.prompt_name,
-                threads=options.threads,
-                resume=resume,
-                force=force,
-                on_progress=on_progress,
-            )
-        printed.document(lambda: {"format": 1, **document})
-        for sentence in sentences:
-            say(printed.console, sentence)
+    with progress("Embedding") as on_progress:
+        document, sentences = embed_file(
+            source,
+            out,
+            options.first_manifest,
+            policy=typed.get("policies"),
+            engine=str(options.first_engine),
+            prompt_name=options.prompt_name,
+            threads=options.threads,
+            resume=resume,
+            force=force,
+            on_progress=on_progress,
+        )
+    shown.document(lambda: {"format": 1, **document})
+    for sentence in sentences:
+        say(shown.console, sentence)

@@ -1,16 +1,13 @@
 """The `trace` commands: `make`, `import` and `show`."""
 
-import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from functools import cached_property, lru_cache, wraps
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, get_args
+from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from harness.cli.flags import flag
-from harness.cli.output import Force, Json, output
+from harness.cli.flags import Group, typed_values
+from harness.cli.output import Force, Output, Shown
 from harness.measuring.options import OPTIONS
 from harness.system.errors import InputError, warn
 from harness.system.inputs import COUNTED_CHARACTERS
@@ -20,15 +17,11 @@ from harness.traces.trace import Trace, write_trace
 
 if TYPE_CHECKING:
     from harness.traces.making import Texts
-Out = Annotated[Path, flag("The trace to write, as JSON Lines; gzipped if it ends in .gz.")]
-ManifestName = Annotated[
-    str, flag("The manifest that counts tokens and sets max_length.", "--manifest")
-]
-Seed = Annotated[int, flag("The same seed gives the same trace.")]
-Encoding = Annotated[str | None, flag(OPTIONS["encoding"].help, metavar="NAME")]
-_BY_NAME = inspect.Parameter.KEYWORD_ONLY
+Out = Annotated[Path, "The trace to write, as JSON Lines; gzipped if it ends in .gz."]
+ManifestName = Annotated[str, "The manifest that counts tokens and sets max_length."]
+Seed = Annotated[int, "The same seed gives the same trace."]
+Encoding = Annotated[str | None, OPTIONS["encoding"].help, "NAME"]
 _PATTERN_FLAGS = {"cv": "gamma", "burst_size": "burst", "burst_spacing_ms": "burst"}
-app = typer.Typer(help="Make a trace of requests, import one from a log, or describe one.")
 
 
 class LazyCounter:
@@ -85,53 +78,22 @@ class Contents:
         return None
 
 
-def _grouped(**titles: str) -> Callable[[Any], Any]:
-    """Turn these parameters, which are dataclasses, into a flag for each field, under a title."""
-
-    def decorate(function: Callable[..., None]) -> Callable[..., None]:
-        parameters = dict(inspect.signature(function).parameters)
-        groups = {name: parameters.pop(name).annotation for name in titles}
-        for name, group in groups.items():
-            for each in fields(group):
-                kind, help, metavar, *_ = *get_args(each.type), None
-                spelt = "--" + each.name.replace("_", "-")
-                shown = flag(help, spelt, metavar=metavar, rich_help_panel=titles[name])
-                parameters[each.name] = inspect.Parameter(
-                    each.name, _BY_NAME, default=each.default, annotation=Annotated[kind, shown]
-                )
-
-        @wraps(function)
-        def command(**values: Any) -> None:
-            for name, group in groups.items():
-                values[name] = group(**{each.name: values.pop(each.name) for each in fields(group)})
-            function(**values)
-
-        vars(command)["__signature__"] = inspect.Signature(list(parameters.values()))
-        return command
-
-    return decorate
-
-
-@app.command()
-@_grouped(recipe="Requests", contents="Lengths and texts")
 def make(
-    context: typer.Context,
-    recipe: Recipe,
-    contents: Contents,
+    recipe: Annotated[Recipe, "Requests"],
+    contents: Annotated[Contents, "Lengths and texts"],
+    shown: Shown,
     out: Out,
     encoding: Encoding = None,
     seed: Seed = 0,
     manifest: ManifestName = "minilm",
     force: Force = False,
-    as_json: Json = False,
 ) -> None:
     """Generate a trace from an arrival pattern, and lengths or real texts."""
     from harness.traces.lengths import DEFAULT_LENGTHS, parse_lengths
     from harness.traces.making import make_trace
 
     for name, pattern in _PATTERN_FLAGS.items():
-        source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE" and recipe.arrivals != pattern:
+        if name in typed_values() and recipe.arrivals != pattern:
             raise InputError(
                 f"--{name.replace('_', '-')} does not apply to {recipe.arrivals} arrivals. "
                 f"Add --arrivals {pattern}."
@@ -142,36 +104,29 @@ def make(
         counter = LazyCounter(manifest)
         texts = contents.corpus(counter, encoding)
         drawn = texts or parse_lengths(contents.lengths or DEFAULT_LENGTHS)
-        _write(make_trace(recipe, drawn, seed), out, counter, as_json)
+        _write(make_trace(recipe, drawn, seed), out, counter, shown)
 
 
-@app.command("import")
-@_grouped(log="Reading the log", window="The window", contents="Lengths and texts")
 def import_(
     file: Annotated[
         str,
-        typer.Argument(
-            help="A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of serve, nginx, Apache, "
-            "Envoy, Traefik, an AWS load balancer, Ollama or TEI; OpenTelemetry spans; an OpenAI "
-            "batch file; or a built-in trace."
-        ),
+        "A table in JSON Lines, JSON, CSV, TSV or Parquet; a log of serve, nginx, Apache, Envoy, "
+        "Traefik, an AWS load balancer, Ollama or TEI; OpenTelemetry spans; an OpenAI batch file; "
+        "or a built-in trace.",
     ],
-    log: LogOptions,
-    window: Window,
-    contents: Contents,
+    /,
+    log: Annotated[LogOptions, "Reading the log"],
+    window: Annotated[Window, "The window"],
+    contents: Annotated[Contents, "Lengths and texts"],
+    shown: Shown,
     out: Out,
-    rate: Annotated[float | None, flag("Scale the times to this many requests a second.")] = None,
-    load: Annotated[float | None, flag("Scale the times to run this many times as fast.")] = None,
-    strip_texts: Annotated[
-        bool, flag("Write lengths in place of texts, for a trace to share.", "--strip-texts")
-    ] = False,
-    texts_encoding: Annotated[
-        str | None, flag("The encoding of --texts, if it is not the log's.", metavar="NAME")
-    ] = None,
+    rate: Annotated[float | None, "Scale the times to this many requests a second."] = None,
+    load: Annotated[float | None, "Scale the times to run this many times as fast."] = None,
+    strip_texts: Annotated[bool, "Write lengths in place of texts, for a trace to share."] = False,
+    texts_encoding: Annotated[str | None, "That of --texts, if it is not the log's."] = None,
     seed: Seed = 0,
     manifest: ManifestName = "minilm",
     force: Force = False,
-    as_json: Json = False,
 ) -> None:
     """Convert a request log to a trace: cut it, change its pace, map its lengths."""
     from harness.tools.logs.reading import import_trace
@@ -186,32 +141,36 @@ def import_(
         trace = import_trace(
             file, log, window, rule, rate, load, counter if strip_texts else None, seed
         )
-        _write(trace, out, counter, as_json)
+        _write(trace, out, counter, shown)
 
 
-@app.command()
 def show(
-    trace: Annotated[str, typer.Argument(help=OPTIONS["trace"].help)],
+    trace: Annotated[str, OPTIONS["trace"].help],
+    /,
+    shown: Shown,
     manifest: ManifestName = "minilm",
     encoding: Encoding = None,
-    as_json: Json = False,
 ) -> None:
     """Describe a trace: its count, duration, rate, burstiness and lengths."""
     from harness.tools.logs.reading import read_trace
     from harness.traces.summary import show_trace, summarise
 
-    with output(as_json) as out:
-        counter, found = LazyCounter(manifest), read_trace(trace, LogOptions(encoding=encoding))
-        summary = summarise(found, counter, counter.max_length)
-        show_trace(out.console, found.name, summary)
-        out.document(lambda: summary)
+    counter, found = LazyCounter(manifest), read_trace(trace, LogOptions(encoding=encoding))
+    summary = summarise(found, counter, counter.max_length)
+    show_trace(shown.console, found.name, summary)
+    shown.document(lambda: summary)
 
 
-def _write(trace: Trace, out: Path, counter: LazyCounter, as_json: bool) -> None:
+def _write(trace: Trace, out: Path, counter: LazyCounter, shown: Output) -> None:
     from harness.traces.summary import conclude, summarise
 
-    with output(as_json) as shown:
-        summary = summarise(trace, counter, counter.max_length)
-        write_trace(trace, out)
-        conclude(shown.console, f"Wrote {out}:", summary)
-        shown.document(lambda: summary)
+    summary = summarise(trace, counter, counter.max_length)
+    write_trace(trace, out)
+    conclude(shown.console, f"Wrote {out}:", summary)
+    shown.document(lambda: summary)
+
+
+GROUP = Group(
+    "Make a trace of requests, import one from a log, or describe one.",
+    {"Commands": {"make": make, "import": import_, "show": show}},
+)

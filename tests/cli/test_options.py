@@ -5,7 +5,6 @@ from dataclasses import fields
 
 import numpy as np
 import pytest
-import typer
 
 import harness
 from harness import HarnessError
@@ -43,7 +42,7 @@ def test_values_that_worked_keep_working():
 
 
 def test_each_declared_option_is_a_flag_and_a_keyword():
-    commands = typer.main.get_command(build_app()).commands
+    commands = build_app().commands
     assert [field.name for field in fields(Options)] == list(OPTIONS)
     for taker in {taker for each in OPTIONS.values() for taker in each.takers.split()}:
         declared = taken_by(taker).values()

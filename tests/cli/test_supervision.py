@@ -228,7 +228,7 @@ def test_ctrl_z_stops_the_command_too_and_it_can_then_be_resumed_or_killed(tmp_p
     assert ending(process)[0] == -9
 
 
-@pytest.mark.parametrize("module", ["harness.cli.supervisor", "typer", "numpy._core.multiarray"])
+@pytest.mark.parametrize("module", ["harness.cli.supervisor", "click", "numpy._core.multiarray"])
 def test_ctrl_c_in_the_middle_of_an_import_is_quiet(tmp_path, module):
     code = (
         "import signal, sys; from harness.__main__ import main\n"

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import msgspec
 import pytest
-import typer
 
 from harness.cli.app import build_app
 from tests.conftest import ROOT, run_cli
@@ -81,7 +80,7 @@ def test_the_quick_commands_do_what_the_page_says(page, tmp_path, cache, quick_m
 def test_the_slow_commands_use_flags_that_exist(page):
     text = "".join(text for kind, text in blocks(page) if kind == "console").replace("\\\n", " ")
     for line in re.findall(r"^(?:scripts/)?batch-budget (.*)", text, re.MULTILINE):
-        words, command = shlex.split(line, comments=True), typer.main.get_command(build_app())
+        words, command = shlex.split(line, comments=True), build_app()
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         known = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)}

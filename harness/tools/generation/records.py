@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from statistics import median
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
@@ -13,24 +13,27 @@ PolicyName = Literal["sequential", "static", "continuous"]
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
-    """The server and its clients. The defaults are the published study's."""
+    """The server and its clients. Each field is a flag, with the published study's default."""
 
-    step_ms: float = 15.0
-    sequence_ms: float = 1.2
-    """What each occupied slot adds to a step."""
-    prompt_token_ms: float = 0.0
-    window_ms: float = 150.0
-    max_num_batched_tokens: int | None = None
-    enable_chunked_prefill: bool = True
-    long_above: int | None = None
-    """Outputs of more tokens than this are long."""
-    long_slots: int | None = None
-    """The long pool's slots in continuous batching; half of them if not given."""
-    timeout_ms: float | None = None
-    retries: int = 0
-    backoff_ms: float = 0.0
-    abort_on_timeout: bool = False
-    as_published: bool = False
+    step_ms: Annotated[float, "The fixed cost of a step."] = 15.0
+    sequence_ms: Annotated[float, "What each occupied slot adds to a step."] = 1.2
+    prompt_token_ms: Annotated[float, "What each prompt token adds to a step."] = 0.0
+    window_ms: Annotated[float, "How long a static batch waits to fill."] = 150.0
+    max_num_batched_tokens: Annotated[int | None, "The token budget of a step, if any."] = None
+    enable_chunked_prefill: Annotated[
+        bool, "Read a prompt in pieces. Without it, one over the budget is rejected."
+    ] = True
+    long_above: Annotated[
+        int | None, "Also try separate pools, the long one for outputs above this."
+    ] = None
+    long_slots: Annotated[
+        int | None, "The long pool's slots in continuous batching. Half by default."
+    ] = None
+    timeout_ms: Annotated[float | None, "Give up on an output that is not whole by then."] = None
+    retries: Annotated[int, "How often to ask again after a timeout."] = 0
+    backoff_ms: Annotated[float, "The pause before a retry; it doubles each time."] = 0.0
+    abort_on_timeout: Annotated[bool, "The server drops work whose client has gone."] = False
+    as_published: Annotated[bool, "Let static batches look ahead, as the study's do."] = False
 
     def is_long(self, output_tokens: int) -> bool:
         return self.long_above is not None and output_tokens > self.long_above
