@@ -111,6 +111,7 @@ def bias(options):
     """Each interleaved trial over the real-time one beside it, both at one yardstick speed."""
     runner, pairs = ModelRunner(ContenderResolver(MANIFEST, 1)), []
     plan = Plan(policies=runner.describe(["single", "buckets", "adaptive", "continuous"]))
+    runner.interleave = True
     for trace in ("article", poisson("single", 150, 0.2, load=0.5)):
         workload = stage(runner.admit(read_trace(trace)), plan.conditions)
         for seed in range(options.runs // 2):
@@ -118,7 +119,7 @@ def bias(options):
                 [(workload, info) for info in plan.policies], seed, lambda *_: None
             )
             for number, trial in enumerate(turns):
-                plain = runner.in_real_time(workload, plan.policies[number], lambda *_: None)
+                plain = runner.in_real_time((workload, plan.policies[number]), lambda *_: None)
                 trial.policy = plain.policy = number
                 ours, theirs = (assess(plan, workload.scenario, each) for each in (trial, plain))
                 corrected = at_speed(plan, ours, plain.yardstick_ns)

@@ -10,12 +10,11 @@ from msgspec.structs import asdict
 
 from harness.measuring.options import OPTIONS, Options, options_under
 from harness.measuring.records.result import Plan, Result
-from harness.measuring.records.store import stored_options
 from harness.scheduling.trial import Conditions
 from harness.system.checks import SWITCH, Option
 from harness.system.engine_names import engine_name
 from harness.system.errors import InputError, suggest
-from harness.system.messages import without_flags
+from harness.system.messages import flag_values, without_flags
 
 _UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 """The objectives that a server's client cannot measure."""
@@ -24,14 +23,8 @@ _APART = (
     ("reference", "manifest", "Each is a reference, so give one of them."),
     ("request", "models", "Write the model's name into the request."),
 )
-_NOT_BESIDE = {
-    *Conditions.__struct_fields__,
-    *Plan.__struct_fields__,
-    "slo",
-    "out",
-    "force",
-    "resume",
-}
+_PLANNED = (*Conditions.__struct_fields__, *Plan.__struct_fields__, "slo")
+_OF_THE_FOLDER = ("out", "force", "resume")
 
 
 @cache
@@ -98,7 +91,7 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
 
 
 def to_store(given: Mapping[str, Any]) -> dict[str, Any]:
-    beside = {name: value for name, value in given.items() if name not in _NOT_BESIDE}
+    beside = {n: value for n, value in given.items() if n not in (*_PLANNED, *_OF_THE_FOLDER)}
     return dict(msgspec.to_builtins(beside, enc_hook=_in_words))
 
 
@@ -109,7 +102,9 @@ def _in_words(value: Any) -> str:
 def given_in(result: Result) -> dict[str, Any]:
     """The options that would make this result again. Its limits are those of its plan."""
     plan, known = result.plan, taken_by(result.kind)
-    beside = to_store(stored_options(result, known))
+    beside = to_store(
+        _typed_in(result.command, known) if result.options is None else result.options
+    )
     planned = asdict(plan.conditions) | asdict(plan)
     return {
         **{name: known[name].accept(value) for name, value in beside.items() if name in known},
@@ -117,6 +112,17 @@ def given_in(result: Result) -> dict[str, Any]:
         "repeats": plan.repeats or ("auto" if plan.least_rounds == 1 else None),
         "policies": [policy.spec for policy in plan.policies],
     }
+
+
+def _typed_in(words: Sequence[str], known: Mapping[str, Option]) -> dict[str, Any]:
+    """Read the options from a command's words, which are all that the first releases stored."""
+    found: dict[str, Any] = {}
+    for name, each in known.items():
+        if each.check is SWITCH:
+            found |= {name: True} if each.flag in words else {}
+        elif values := flag_values(words, each.flag):
+            found[name] = values if each.is_list and not each.once else values[-1]
+    return found
 
 
 def as_typed(vary: Any) -> Any:
@@ -137,7 +143,7 @@ def repeat_command(
 ) -> str:
     """The result's own command with every condition that `kind` takes, for a new result."""
     kind = kind or result.kind
-    dropped = {"out", "force", "resume", *without} | (OPTIONS.keys() - taken_by(kind).keys())
+    dropped = {*_OF_THE_FOLDER, *without} | (OPTIONS.keys() - taken_by(kind).keys())
     words = without_flags(
         result.command[2:],
         {OPTIONS[name].flag: OPTIONS[name].check is not SWITCH for name in dropped}

@@ -40,7 +40,7 @@ def test_it_runs_in_a_worker_is_checked_against_itself_and_refuses_a_layout_it_l
     trace = Trace("t", tuple(Arrival(str(n), 0, tokens=n) for n in (5, 9, 30)))
     workload = stage(runner.admit(trace), Conditions())
     longest, fixed, packed = runner.describe(["longest", "fixed", "continuous:pack=true"])
-    equality = runner.trial(workload, longest, 0, unheard).equality
+    equality = runner.together([(workload, longest)], 0, unheard)[0].equality
     assert (equality.passed, equality.compared) == (True, 3)
     for policy, layout in ((fixed, "fixed"), (packed, "packed")):
         with pytest.raises(InputError, match=f"engine sums has no {layout} layout"):

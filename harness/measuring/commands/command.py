@@ -12,16 +12,8 @@ from msgspec.structs import replace
 
 from harness.measuring.commands.experiment import Experiment
 from harness.measuring.commands.result import ExperimentResult
-from harness.measuring.commands.rounds import DEFAULT_BUDGET_S
 from harness.measuring.display.exports import write_report
-from harness.measuring.given_options import (
-    as_typed,
-    checked,
-    complete,
-    given_in,
-    taken_by,
-    to_store,
-)
+from harness.measuring.given_options import as_typed, checked, complete, given_in, taken_by
 from harness.measuring.metrics.objective import Objective
 from harness.measuring.options import OPTIONS, Options
 from harness.measuring.records.result import Plan, Result
@@ -29,7 +21,7 @@ from harness.measuring.records.store import FILE_NAME, REPRODUCER, read_result, 
 from harness.measuring.verdict.summary import Summary
 from harness.model.manifest import Manifest
 from harness.model.model import load_manifest
-from harness.scheduling.limits import is_typed, read_limits
+from harness.scheduling.limits import read_limits
 from harness.scheduling.specs import spec_of
 from harness.scheduling.trial import Conditions
 from harness.system.checks import JSON
@@ -103,21 +95,10 @@ class Command:
         kind, stored = self._kind, self._stored(given) if given.get("resume") else None
         if kind == "simulate" and given.get("vary"):
             given.setdefault("repeats", 1)
-        options = complete(kind, (given_in(stored) if stored else {}) | given)
+        given = (given_in(stored) if stored else {}) | given
+        options = complete(kind, given)
         plan = _plan(options, stored)
-        experiment = Experiment(
-            kind,
-            words,
-            plan,
-            folder,
-            observer,
-            stored or cut_short,
-            to_store(given),
-            options.engine,
-            options.policies,
-            limits_typed=bool(options.slo and is_typed(options.slo)),
-            may_restart=cut_short is not None,
-        )
+        experiment = Experiment(kind, words, plan, folder, observer, stored or cut_short, given)
         try:
             summary = dataclasses.replace(self._job(experiment, options), folder=folder)
         except KeyboardInterrupt:
@@ -174,7 +155,7 @@ def _plan(options: Options, stored: Result | None) -> Plan:
         policies=(),
         conditions=replace(Conditions(**conditions), threads=threads),
         repeats=options.repeats if isinstance(options.repeats, int) else None,
-        budget_s=options.budget_s or (600 if options.repeats else DEFAULT_BUDGET_S),
+        budget_s=options.budget_s or (600 if options.repeats else 120),
         least_rounds=1 if options.repeats else 3,
         interleave=options.interleave,
         seed=options.seed,

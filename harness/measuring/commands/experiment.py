@@ -1,7 +1,7 @@
 """One command's experiment: its plan, its folder, and the result that it may be resuming."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from harness.measuring.commands.rounds import Rounds
+from harness.measuring.given_options import taken_by, to_store
 from harness.measuring.metrics.objective import Objective, limits_on
 from harness.measuring.records.result import Plan, Result, offered_per_s
 from harness.measuring.records.store import write_record
@@ -20,10 +21,10 @@ from harness.measuring.trials.workload import Workload, stage
 from harness.measuring.verdict.summary import Summary
 from harness.model.cost import cached_cost_model
 from harness.model.manifest import Manifest
-from harness.scheduling.limits import Limits
+from harness.scheduling.limits import Limits, is_typed
 from harness.scheduling.policy import Policy
 from harness.scheduling.specs import BUILT_IN, split_spec
-from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec
+from harness.system.engine_names import DEFAULT_ENGINE
 from harness.system.errors import InputError, suggest
 from harness.system.messages import Observer
 from harness.traces.trace import Trace
@@ -40,18 +41,13 @@ class Experiment:
     folder: Path | None = None
     observer: Observer = field(default_factory=Observer)
     resumed: Result | None = None
-    options: dict[str, Any] | None = None
-    engines: Sequence[EngineSpec] = ()
-    asked: Sequence[str | Policy] = ()
-    """The policies that the user named. A command may add others."""
-    limits_typed: bool = False
-    may_restart: bool = False
-    """Nobody asked for `resumed`, so it is replaced if it does not fit."""
+    given: Mapping[str, Any] = field(default_factory=dict)
+    """The options that the user gave. A command may add policies to theirs."""
 
     def lineup(
         self, manifest: Manifest, find_cost: FindCost = cached_cost_model
     ) -> ContenderResolver:
-        first, *others = self.engines or [DEFAULT_ENGINE]
+        first, *others = self.given.get("engine") or [DEFAULT_ENGINE]
         return ContenderResolver(
             manifest, self.plan.conditions.threads, find_cost, first, others, self.plan.limits
         )
@@ -60,7 +56,7 @@ class Experiment:
         if self.resumed is not None and isinstance(runner, LocalRunner):
             runner.resume(self.resumed)
         lacks_fixed = isinstance(runner, LocalRunner) and "fixed" not in runner.engine.layouts
-        if lacks_fixed and "fixed" in specs and "fixed" not in self.asked:
+        if lacks_fixed and "fixed" in specs and "fixed" not in self.given.get("policies", ()):
             self.observer.note("Policy fixed is left out, as this engine has no fixed width.")
             specs = [spec for spec in specs if spec != "fixed"]
         runner.interleave = self.plan.interleave and runner.basis == "measured"
@@ -76,23 +72,21 @@ class Experiment:
             kind=self.kind,
             basis=runner.basis,
             command=self.command,
-            options=self.options,
+            options=to_store(self.given),
             provenance=runner.provenance(),
             plan=self.plan,
             scenarios=[workload.scenario for workload in workloads],
         )
         _check_objective(result)
-        _check_limits(self.plan.limits, workloads[0], self.limits_typed)
-        if self.resumed is None:
-            return result
-        if changed := _differences(self.resumed, result):
-            if self.may_restart:
-                return result
+        _check_limits(self.plan.limits, workloads[0], is_typed(self.given.get("slo", "")))
+        changed = _differences(self.resumed, result) if self.resumed else []
+        # A command that has no --resume found the earlier result by itself, and may replace it.
+        if changed and "resume" in taken_by(self.kind):
             raise InputError(
                 f"--resume: {self.folder} was begun with other {', '.join(changed)}. "
                 "Leave out what has changed, or start afresh with another --out."
             )
-        return self.resumed
+        return self.resumed if self.resumed and not changed else result
 
     def finish(self, runner: Runner, workloads: Sequence[Workload], result: Result) -> Summary:
         return Rounds(result, workloads, runner, self.save, self.observer).run()

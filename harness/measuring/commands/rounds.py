@@ -7,19 +7,18 @@ from itertools import count
 
 from harness.measuring.metrics.runs import Run, runs_of
 from harness.measuring.records.result import Result
-from harness.measuring.trials.runner import Runner, run_trials
+from harness.measuring.trials.runner import Runner
 from harness.measuring.trials.workload import Workload
 from harness.measuring.verdict.answer import verdict
 from harness.measuring.verdict.comparison import Comparison, compare, model_error_of
 from harness.measuring.verdict.ranking import Assessment
 from harness.measuring.verdict.summary import Summary, summarise
-from harness.system.messages import Observer, counted, duration
+from harness.system.messages import Observer, counted, duration, flag_values
 
 _LEAST_ROUNDS = 3
 _ROUNDS_ALONE = 5
 """With no challenger there is no verdict to wait for, but a later `compare` needs rounds."""
 _MOST_ROUNDS = 200
-DEFAULT_BUDGET_S = 120
 _OVERTIME = 1.5
 _TRUSTED = 0.9
 """A group of trials counts as at most this far done until it has ended."""
@@ -122,7 +121,7 @@ class Rounds:
     def _nearly_settled(self, summary: Summary, round_: int) -> list[int]:
         """The baseline and the leader, if a little more than the default budget would settle it."""
         plan, lead = self._plan, summary.answer.lead
-        if plan.least_rounds == 1 or plan.budget_s != DEFAULT_BUDGET_S:
+        if plan.least_rounds == 1 or flag_values(self._result.command, "--budget-s"):
             return []
         if lead is None or not lead.rounds or lead.rounds_lower < len(lead.rounds):
             return []
@@ -164,7 +163,7 @@ class Rounds:
             self._observer.advance(self._shown, 1, f"round {round_ + 1}: {awaited}" * bool(awaited))
 
         entries = [(self._workloads[scenario], plan.policies[policy]) for policy in policies]
-        trials = run_trials(runner, entries, plan.seed * 1000 + round_, tick)
+        trials = runner.together(entries, plan.seed * 1000 + round_, tick)
         group = (runner.interleave and 0 in policies) * sum(
             (t.round, t.scenario, t.policy) == (round_, scenario, 0) for t in result.trials
         )

@@ -6,7 +6,7 @@ wrong.
 
 import random
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import cast
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from harness.measuring.commands.command import Command, manifest_of, retrieval_t
 from harness.measuring.commands.experiment import Experiment
 from harness.measuring.options import Options
 from harness.measuring.records.result import PolicyInfo
-from harness.measuring.trials.model_runner import ModelRunner
+from harness.measuring.trials.model_runner import ModelRunner, dry_run
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import PROBES
 from harness.measuring.verdict.summary import Summary
@@ -126,10 +126,10 @@ def _check_the_fault_can_strike(
 ) -> None:
     """A pass under a fault that changed nothing would look like a check that cannot fail."""
     fault, lengths = workload.conditions.inject, workload.tokenised.lengths
+    played = (dry_run(*runner.as_met_by(workload, policy)).batches or [] for policy in policies)
     if fault == "no-mask" and not any(
         batch.width and batch.width > min(lengths[index] for index in batch.members)
-        for policy in policies
-        for batch in runner.dry_run(workload, policy).batches or ()
+        for batch in chain.from_iterable(played)
     ):
         raise InputError(
             "--inject no-mask changes nothing here, as no batch is padded. "
@@ -137,8 +137,7 @@ def _check_the_fault_can_strike(
         )
     if fault == "wrong-resume" and not any(
         earlier.worker == later.worker and later.dispatch_ns < (earlier.end_ns or 0)
-        for policy in policies
-        for earlier, later in pairwise(runner.dry_run(workload, policy).batches or ())
+        for earlier, later in chain.from_iterable(map(pairwise, played))
     ):
         raise InputError(
             "--inject wrong-resume changes nothing here, as no two batches are paused together. "

@@ -1,18 +1,19 @@
-"""Recording the machine and the software that a result came from, and listing all that it rests
-on.
-"""
+"""The machine and the software that a result came from, and the list of all that it rests on."""
 
 import platform
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from harness.measuring.records.result import PolicyInfo, Provenance, Result
 from harness.report.page import Facts, flat_facts
 from harness.scheduling.trial import Clock, Method
 from harness.system.cpus import available_cpus, cpu_info, cpu_name
+
+if TYPE_CHECKING:
+    from harness.model.manifest import Manifest
 
 _PACKAGES = (
     "batch-budget",
@@ -26,13 +27,6 @@ _PACKAGES = (
 _FEATURES = ("avx2", "avx512f", "avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm", "sve")
 
 
-class ManifestLike(Protocol):
-    @property
-    def digest(self) -> str: ...
-
-    def as_dict(self) -> dict[str, Any]: ...
-
-
 def versions(packages: Iterable[str]) -> dict[str, str]:
     """Of Python, and of those packages that are installed."""
     found = {"python": platform.python_version()}
@@ -42,9 +36,7 @@ def versions(packages: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def provenance(
-    manifest: ManifestLike | None, cost_model: dict[str, Any] | None = None
-) -> Provenance:
+def provenance(manifest: "Manifest | None", cost_model: dict[str, Any] | None = None) -> Provenance:
     info = cpu_info()
     flags = (info.get("flags") or info.get("Features", "")).split()
     return Provenance(

@@ -164,7 +164,7 @@ class Result(Struct, kw_only=True):
     finished: bool = False
     command: list[str]
     options: dict[str, Any] | None = None
-    """As they were given. Read them with `stored_options`, since the first releases had none."""
+    """As they were given. Read them with `given_in`, since the first releases had none."""
     provenance: Provenance
     plan: Plan
     scenarios: list[Scenario]

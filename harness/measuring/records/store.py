@@ -4,7 +4,7 @@ A key that a file lacks takes its field's default. Any other migration belongs h
 """
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -15,9 +15,7 @@ from msgspec.structs import asdict
 
 from harness.measuring.records.result import FORMAT, Result, Scenario
 from harness.scheduling.trial import Trial
-from harness.system.checks import SWITCH, Option
 from harness.system.errors import InputError
-from harness.system.messages import flag_values
 from harness.system.outputs import atomic_writer, locked, own, write_atomically
 from harness.system.typed_files import read_versioned
 from harness.tool_table import TOOLS, experiments, tool_module
@@ -109,19 +107,6 @@ def read_result(path: Path) -> Result:
     if not isinstance(record, Result):
         raise InputError(f"{path} is a token-generation result. Give one of embedding policies.")
     return record
-
-
-def stored_options(result: Result, known: Mapping[str, Option]) -> dict[str, Any]:
-    """Return a result's options. The first releases stored only the words of the command."""
-    if result.options is not None:
-        return result.options
-    found: dict[str, Any] = {}
-    for name, each in known.items():
-        if each.check is SWITCH:
-            found |= {name: True} if each.flag in result.command else {}
-        elif values := flag_values(result.command, each.flag):
-            found[name] = values if each.is_list and not each.once else values[-1]
-    return found
 
 
 def _parts(file: Path) -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ import signal
 import struct
 import sys
 from collections.abc import Sequence
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -32,11 +33,12 @@ _NEVER_MS = 10**11
 def run(parent: Connection) -> None:
     setup: TrialSetup = parent.recv()
     timetable, conditions = setup.timetable, setup.conditions
-    spec = setup.policy.spec
-    pickled = setup.instance
-    given = watched_call(spec, "loading", lambda: pickle.loads(pickled)) if pickled else spec
-    policy = load_policy(given, setup.cost, setup.limits)
-    from_file = not setup.instance and split_spec(spec)[0] not in BUILT_IN
+    source = setup.source
+    spec = source if isinstance(source, str) else setup.policy.spec
+    if isinstance(source, bytes):
+        source = watched_call(spec, "loading", partial(pickle.loads, source))
+    policy = load_policy(source, setup.cost, setup.limits)
+    from_file = isinstance(source, str) and split_spec(spec)[0] not in BUILT_IN
     if from_file and source_digest(policy) != setup.policy.source_sha256:
         raise InputError(f"policy {spec}: its file changed during the run. Start the run again.")
     cpu_clock, timeout_ms = setup.workers.cpu_clock, conditions.batch_timeout_ms

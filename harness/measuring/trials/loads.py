@@ -46,7 +46,7 @@ def capacity_per_s(
     workload = stage(runner.admit(Trace(tokenised.trace.name, sample)), undisturbed(conditions))
     plan = Plan(policies=(policy,), conditions=conditions)
     for _ in range(_ATTEMPTS):
-        trial = runner.trial(workload, policy, 0, observer.during("finding the capacity"))
+        (trial,) = runner.together([(workload, policy)], 0, observer.during("finding the capacity"))
         doubts = assess(plan, workload.scenario, trial).invalid_because
         if not doubts:
             break

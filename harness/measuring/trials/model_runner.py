@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from harness.measuring.metrics.equality import Vectors, check_equality
 from harness.measuring.records.result import Basis, Plan, PolicyInfo
-from harness.measuring.trials.contender import ContenderResolver
+from harness.measuring.trials.contender import Contender, ContenderResolver
 from harness.measuring.trials.fresh_texts import PROBE, FreshTexts, ends_in_a_word
 from harness.measuring.trials.reference import Reference, Wanted, from_float32
 from harness.measuring.trials.runner import Entrant, LocalRunner, Simulator, note_lengths
@@ -40,6 +40,7 @@ _REHEARSED_REQUESTS = 5000
 _COMPILED_SHAPES = 128
 _KEPT_CHARACTERS = 64
 """By `--inject truncate`, at most: an engine that takes texts may cut long ones itself."""
+_Play = Callable[[list[TrialSetup]], list[Trial]]
 
 
 class ModelRunner(LocalRunner):
@@ -50,27 +51,21 @@ class ModelRunner(LocalRunner):
         super().__init__(lineup)
         self._keeps_texts = keeps_texts
         self._direct: dict[Engine[Any], Direct] = {}
-        self._references: dict[Engine[Any], Reference] = {}
+        self._reference, self._fresh = cache(Reference), cache(FreshTexts)
         self._distances: dict[Engine[Any], Distance | None] = {}
-        self._fresh: dict[Engine[Any], FreshTexts] = {}
         self._rehearsed: dict[str, tuple[WorkerSetup, int]] = {}
 
     def direct(self, engine: Engine[Any], timeout_ms: float = CALL_TIMEOUT_MS) -> Direct:
         return self._direct.setdefault(engine, Direct(engine, timeout_ms))
 
-    def reference(self, engine: Engine[Any]) -> Reference:
-        if engine not in self._references:
-            self._references[engine] = Reference(engine, self.direct(engine))
-        return self._references[engine]
-
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
-        dry = self.dry_run(workload, policy)
-        workers = policy.conditions(workload.conditions).workers
+        own, met = self.as_met_by(workload, policy)
+        dry, workers = dry_run(own, met), met.conditions.workers
         if policy.label not in self._rehearsed:
-            own = self._worker_setup(workload, policy, dry, cpu_clock=False), workers
+            group = self._worker_setup(own, met, dry, is_first=True), workers
             baseline = list(self._rehearsed.values())[: self.interleave]
-            check_room([*baseline, own])
-            self._rehearsed[policy.label] = own
+            check_room([*baseline, group])
+            self._rehearsed[policy.label] = group
         self.interleave = self.interleave and not self._needs_wall([policy])
         at_once = min(workers, max(available_cpus(), 1))
         start_s = START_UP_S * workers / at_once
@@ -98,83 +93,64 @@ class ModelRunner(LocalRunner):
         free = USABLE_MEMORY * free_memory_bytes()
         return sum(total <= free for total in accumulate(sorted(needs, reverse=True)))
 
-    def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
-        if self.interleave or self._keeps_texts:
-            return self.together([(workload, policy)], seed, tick)[0]
-        return self.in_real_time(workload, policy, tick)
-
-    def in_real_time(self, workload: Workload, policy: PolicyInfo, tick: Tick) -> Trial:
-        store = VectorStore()
-        setup = self._setup(workload, policy, store, cpu_clock=False)
-        return self._checked(workload, policy, setup.rows, replay(setup, tick), store, tick)
-
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-        stores = [VectorStore() for _ in entries]
-        in_turns, policies = self.interleave, [policy for _, policy in entries]
-        setups = [
-            self._setup(*entry, store, cpu_clock=in_turns)
-            for entry, store in zip(entries, stores, strict=True)
-        ]
-        if not (in_turns and self._needs_wall(policies)):
-            shared = entries[0][0]
-            if in_turns and shared.scenario.role == "load":
-                played = interleave(setups, tick)
-            else:
-                widest = max(each.conditions.workers * each.conditions.threads for each in setups)
-                busy = int(_UNTIMED_A_CPU * available_cpus() / widest)
-                at_once = max(min(busy, self._fit(policies, shared.conditions)), 1)
-                played = side_by_side(setups, at_once, tick)
-            each = zip(entries, setups, played, stores, strict=True)
-            trials = [
-                self._checked(*entry, setup.rows, trial, store, tick)
-                for entry, setup, trial, store in each
-            ]
-            # The check has now seen the engine with every text.
-            if not (in_turns and self._needs_wall(policies)):
+        policies, shared = [policy for _, policy in entries], entries[0][0]
+
+        def play(setups: list[TrialSetup]) -> list[Trial]:
+            if self.interleave and shared.scenario.role == "load":
+                return interleave(setups, tick)
+            busy = int(_UNTIMED_A_CPU * available_cpus() / max(each.cpus for each in setups))
+            at_once = max(min(busy, self._fit(policies, shared.conditions)), 1)
+            return side_by_side(setups, at_once, tick)
+
+        if self.interleave and not self._needs_wall(policies):
+            trials = self._run(entries, play, tick, cpu_clock=True)
+            if not self._needs_wall(policies):  # The check has now seen the engine with every text.
                 return trials
-        return [self.in_real_time(*entry, tick) for entry in entries]
+        elif self._keeps_texts and not self.interleave:
+            return self._run(entries, play, tick)
+        return [self.in_real_time(entry, tick) for entry in entries]
+
+    def in_real_time(self, entry: Entrant, tick: Tick) -> Trial:
+        return self._run([entry], lambda setups: [replay(setups[0], tick)], tick)[0]
 
     def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
         """Turns would not do either: what an engine waits for goes on during the others'."""
         engines = [self.lineup.contender(policy.spec).engine for policy in policies]
         return any(self.direct(engine).conduct.needs_wall(engine.threads) for engine in engines)
 
-    def dry_run(self, workload: Workload, policy: PolicyInfo) -> Trial:
-        """The trace's start on the virtual clock. It shows a policy's shapes, and most mistakes."""
-        own, met = self.as_met_by(workload, policy)
-        if own.engine.takes_texts and met.conditions.inject in ("no-mask", "wrong-resume"):
-            raise InputError(
-                f"--inject {met.conditions.inject} cannot affect engine {own.engine.name}, which "
-                "pads by itself and never pauses. Try swap, stale, nan, drop or truncate."
+    def _run(
+        self, entries: Sequence[Entrant], play: _Play, tick: Tick, cpu_clock: bool = False
+    ) -> list[Trial]:
+        """Set the trials up, have `play` run them, and check their vectors."""
+        setups, stores = [], [VectorStore() for _ in entries]
+        for (workload, policy), store in zip(entries, stores, strict=True):
+            own, met = self.as_met_by(workload, policy)
+            is_first = policy.label not in self._rehearsed
+            workers = self._worker_setup(own, met, dry_run(own, met), is_first)
+            workers = dataclasses.replace(workers, engine=Sealed(own.engine), cpu_clock=cpu_clock)
+            source = own.source if isinstance(own.source, str) else portable(own.policy, own.spec)
+            rows = met.tokenised.rows
+            if not self._keeps_texts:
+                rows = self._rows(own.engine, met.tokenised, range(len(rows)))
+            setups.append(
+                TrialSetup(
+                    policy,
+                    source,
+                    own.cost,
+                    own.limits,
+                    met.timetable,
+                    rows,
+                    met.conditions,
+                    workers,
+                    store.fileno(),
+                )
             )
-        start = dataclasses.replace(
-            met.timetable, requests=met.timetable.requests[:_REHEARSED_REQUESTS]
-        )
-        return own.rehearse(start, replace(met.conditions, faults=()))
-
-    def _setup(
-        self, workload: Workload, policy: PolicyInfo, store: VectorStore, *, cpu_clock: bool
-    ) -> TrialSetup:
-        own, met = self.as_met_by(workload, policy)
-        dry = self.dry_run(workload, policy)
-        workers = self._worker_setup(workload, policy, dry, cpu_clock=cpu_clock)
-        workers = dataclasses.replace(workers, engine=Sealed(own.engine))
-        instance = None if isinstance(own.source, str) else portable(own.policy, own.spec)
-        alone = replace(policy, spec=own.source if isinstance(own.source, str) else policy.spec)
-        rows = met.tokenised.rows
-        if not self._keeps_texts:
-            rows = self._rows(own.engine, met.tokenised, range(len(rows)))
-        return TrialSetup(
-            alone,
-            instance,
-            own.cost,
-            own.limits,
-            met.timetable,
-            rows,
-            met.conditions,
-            workers,
-            store.fileno(),
-        )
+        played = zip(entries, setups, play(setups), stores, strict=True)
+        return [
+            self._checked(entry, setup.rows, trial, store, tick)
+            for entry, setup, trial, store in played
+        ]
 
     def _rows(
         self, engine: Engine[Any], tokenised: TokenisedTrace, members: Sequence[int]
@@ -194,33 +170,24 @@ class ModelRunner(LocalRunner):
             tokens.kept_text() if tokens.cut_side == "left" else tokens.text
             for tokens in tokenizer.encode(list(texts.values()))
         ]
-        fresh = tokenizer.encode(self._texts_for(engine).like(kept))
+        fresh = tokenizer.encode(self._fresh(engine.model).like(kept))
         rows = dict(zip(texts, map(engine.row, fresh), strict=True))
         return [rows.get(row, row) for row in given]
-
-    def _texts_for(self, engine: Engine[Any]) -> FreshTexts:
-        return self._fresh.setdefault(engine, FreshTexts(engine.model))
 
     def _ignores_a_last_space(self, engine: Engine[Any]) -> bool:
         if engine.origin is None or not engine.takes_texts or type(engine).row is not Engine.row:
             return False
-        (text,) = self._texts_for(engine).like([PROBE])
-        vector = self.reference(engine).vector
+        (text,) = self._fresh(engine.model).like([PROBE])
+        vector = self._reference(engine, self.direct(engine)).vector
         return np.array_equal(vector(text.encode()), vector(f"{text} ".encode()))
 
     def _checked(
-        self,
-        workload: Workload,
-        policy: PolicyInfo,
-        rows: list[bytes],
-        trial: Trial,
-        store: VectorStore,
-        tick: Tick,
+        self, entry: Entrant, rows: list[bytes], trial: Trial, store: VectorStore, tick: Tick
     ) -> Trial:
         """Compare a trial's vectors with the one-by-one vectors of its own engine."""
-        own, met = self.as_met_by(workload, policy)
-        reference, batches = self.reference(own.engine), trial.batches or []
-        spaced = self._ignores_a_last_space(own.engine)
+        own, met = self.as_met_by(*entry)
+        engine, direct, batches = own.engine, self.direct(own.engine), trial.batches or []
+        reference, spaced = self._reference(engine, direct), self._ignores_a_last_space(engine)
         store.scan()
 
         def wanted(index: int) -> Wanted:
@@ -233,38 +200,42 @@ class ModelRunner(LocalRunner):
         vectors = Vectors(
             completed, met.scenario.id, rows, store.get, lambda at: reference.vector(*wanted(at))
         )
-        trial.equality = check_equality(vectors, own.engine.tolerance)
-        engine = own.engine
-        trial.engine_waits, trial.engine_threads = self.direct(engine).conduct
+        trial.equality = check_equality(vectors, engine.tolerance)
+        trial.engine_waits, trial.engine_threads = direct.conduct
         if engine.name != DEFAULT_ENGINE and engine not in self._distances:
-            self._distances[engine] = from_float32(self.direct(engine), met.tokenised.trace)
+            self._distances[engine] = from_float32(direct, met.tokenised.trace)
         trial.from_float32 = self._distances.get(engine)
-        return note_lengths(trial, workload, met)
+        return note_lengths(trial, entry[0], met)
 
     def _worker_setup(
-        self, workload: Workload, policy: PolicyInfo, dry: Trial, *, cpu_clock: bool
+        self, own: Contender, met: Workload, dry: Trial, is_first: bool
     ) -> WorkerSetup:
         """A foreign engine is first tried on the warm-up, which shows how it behaves."""
-        own, met = self.as_met_by(workload, policy)
         engine, conditions, cut_at = own.engine, met.conditions, None
-        rows_of = partial(self._rows, engine, met.tokenised)
-        shapes_of = partial(warmups, met.tokenised.lengths, rows_of, dry.batches or [])
+
+        def warmups(calls: int, most_shapes: int = 0) -> Iterator[Shape]:
+            """Load each graph that the policy uses, and run its commonest shapes."""
+            batches = dry.batches or []
+            for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
+                yield [], Layout.packed() if graph == "packed" else Layout.own()
+                ranked = _commonest(met.tokenised.lengths, [b for b in batches if b.graph == graph])
+                for batch in (ranked * calls)[: max(calls, min(len(ranked), most_shapes))]:
+                    yield self._rows(engine, met.tokenised, batch.members), batch.shape
+
         # A warm-up only serves the timing, unless the engine is one whose first call may hang.
-        is_timed = workload.scenario.role == "load" and (self.interleave or not self._keeps_texts)
-        is_cold = not is_timed and not engine.foreign
-        shapes = shapes_of(0) if is_cold else shapes_of(own.model.manifest.warmups, engine.compiles)
+        is_timed = met.scenario.role == "load" and (self.interleave or not self._keeps_texts)
+        calls = own.model.manifest.warmups if is_timed or engine.foreign else 0
         direct = self.direct(engine, conditions.batch_timeout_ms)
-        if engine.foreign and policy.label not in self._rehearsed:
-            for rows, layout in shapes_of(4):
-                _ = rows and direct.encode(rows, layout)
+        for rows, layout in warmups(4) if engine.foreign and is_first else ():
+            if rows:
+                direct.encode(rows, layout)
         if conditions.inject == "truncate":
             cut_at = 4 * max(max(map(len, met.tokenised.rows)) // 8, 1)
             cut_at = min(cut_at, _KEPT_CHARACTERS) if engine.takes_texts else cut_at
         return WorkerSetup(
             engine,
-            shapes,
+            list(warmups(calls, _COMPILED_SHAPES if engine.compiles else 0)),
             in_layers=bool(own.layers),
-            cpu_clock=cpu_clock,
             inject=conditions.inject,
             cut_at=cut_at,
             timeout_ms=conditions.batch_timeout_ms,
@@ -272,28 +243,21 @@ class ModelRunner(LocalRunner):
         )
 
 
-def warmups(
-    lengths: Sequence[int],
-    rows_of: Callable[[Sequence[int]], list[bytes]],
-    batches: Sequence[BatchRecord],
-    calls: int,
-    compiles: bool = False,
-) -> list[Shape]:
-    """For each graph that the policy uses: its largest shape, then its commonest ones."""
-    shapes: list[Shape] = []
-    for graph in sorted({batch.graph for batch in batches}) or ["stock"]:
-        shapes.append(([], Layout.packed() if graph == "packed" else Layout.own()))
-        ranked = _ranked(lengths, [batch for batch in batches if batch.graph == graph])
-        shapes += [
-            (rows_of(batch.members), batch.shape)
-            for batch in (ranked * calls)[
-                : max(calls, min(len(ranked), _COMPILED_SHAPES) * compiles)
-            ]
-        ]
-    return shapes
+def dry_run(own: Contender, met: Workload) -> Trial:
+    """Play the trace's start on the virtual clock. It shows a policy's shapes and most mistakes."""
+    if own.engine.takes_texts and met.conditions.inject in ("no-mask", "wrong-resume"):
+        raise InputError(
+            f"--inject {met.conditions.inject} cannot affect engine {own.engine.name}, which "
+            "pads by itself and never pauses. Try swap, stale, nan, drop or truncate."
+        )
+    start = met.timetable.requests[:_REHEARSED_REQUESTS]
+    timetable = dataclasses.replace(met.timetable, requests=start)
+    return own.rehearse(timetable, replace(met.conditions, faults=()))
 
 
-def _ranked(lengths: Sequence[int], batches: Sequence[BatchRecord]) -> list[BatchRecord]:
+def _commonest(lengths: Sequence[int], batches: Sequence[BatchRecord]) -> list[BatchRecord]:
+    """Pick a batch of each shape: the largest, and then the others by how often they come."""
+
     def shape(batch: BatchRecord) -> tuple[int, int]:
         own = [lengths[index] for index in batch.members]
         return batch.shape.occupied_positions(own), len(own)

@@ -44,20 +44,15 @@ class Runner(Protocol):
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         """Find out now what would stop the trial, and return about how many seconds it takes."""
 
-    def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
-        """`tick` is to be called about twice a second."""
-
     def room(self, plan: Plan) -> int:
         """How many trials can run together."""
 
     def together(self, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-        """Trials that take turns; or, without `interleave`, that run side by side."""
+        """Run these trials, in turns if `interleave`. Call `tick` about twice a second."""
 
 
 def run_trials(runner: Runner, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-    if runner.interleave or entries[1:]:
-        return runner.together(entries, seed, tick)
-    return [runner.trial(*entry, seed, tick) for entry in entries]
+    return runner.together(entries, seed, tick)
 
 
 def labels(specs: Sequence[str]) -> list[str]:
@@ -100,8 +95,8 @@ class LocalRunner:
         if engine is not self.engine and _reading(engine) != _reading(self.engine):
             if engine not in self._admitted or self._admitted[engine].trace is not trace:
                 self._admitted[engine] = self.admit(trace, engine)
-            times = workload.scenario.arrival_ns
-            workload = stage(self._admitted[engine], conditions, arrival_ns=times)
+            times, role = workload.scenario.arrival_ns, workload.scenario.role
+            workload = stage(self._admitted[engine], conditions, role=role, arrival_ns=times)
         timetable = dataclasses.replace(workload.timetable, layers=own.layers)
         return own, dataclasses.replace(workload, timetable=timetable, conditions=conditions)
 
@@ -163,11 +158,9 @@ class LocalRunner:
 
 def note_lengths(trial: Trial, shared: Workload, own: Workload) -> Trial:
     """A trial keeps its own lengths only where they are not its scenario's."""
-    if (own.tokenised.lengths, own.tokenised.truncated) != (
-        shared.tokenised.lengths,
-        shared.tokenised.truncated,
-    ):
-        trial.length, trial.truncated = own.tokenised.lengths, own.tokenised.truncated
+    ours, usual = own.tokenised, shared.tokenised
+    if (ours.lengths, ours.truncated) != (usual.lengths, usual.truncated):
+        trial.length, trial.truncated = ours.lengths, ours.truncated
     return trial
 
 

@@ -11,7 +11,6 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from statistics import fmean
-from typing import cast
 
 import psutil
 
@@ -43,8 +42,8 @@ class TrialSetup:
     """All that the trial's process is told."""
 
     policy: PolicyInfo
-    instance: bytes | None
-    """The pickled policy, if it came as an object and not as a spec."""
+    source: str | bytes
+    """The policy's spec with nothing after an @; or the object, pickled."""
     cost: Cost | None
     limits: Limits | None
     timetable: Timetable
@@ -53,6 +52,10 @@ class TrialSetup:
     workers: WorkerSetup
     vectors_fd: int
     """Where the vectors go, by request index."""
+
+    @property
+    def cpus(self) -> int:
+        return self.conditions.workers * self.conditions.threads
 
 
 def replay(setup: TrialSetup, tick: Tick) -> Trial:
@@ -99,9 +102,9 @@ def interleave(setups: Sequence[TrialSetup], tick: Tick) -> list[Trial]:
         processes = [stack.enter_context(closing(_TrialProcess(setup))) for setup in setups]
         for process in processes:
             _watch([process], tick)
-        cpus = quietest_cpus(max(s.conditions.workers * s.conditions.threads for s in setups))
+        cpus = quietest_cpus(max(setup.cpus for setup in setups))
         for process, setup in zip(processes, setups, strict=True):
-            process.begin(cpus[: setup.conditions.workers * setup.conditions.threads])
+            process.begin(cpus[: setup.cpus])
             _watch([process], tick)
         times_ns, due_s = yardstick.times_ns(cpus), 0.0
         while behind := sorted([p for p in processes if not p.trial], key=lambda p: p.clock_ns):
@@ -127,11 +130,11 @@ def _watch(
         sampling = any(process.meter for process in processes)
         wait_s = sample_s - (time.monotonic() - started_s) % sample_s if sampling else _TICK_S
         for process in select.select(list(processes), [], [], wait_s)[0]:
-            if process.receive():
-                return cast(_TrialProcess, process)
+            if process.waits():
+                return process
 
 
-class _TrialProcess:
+class _TrialProcess(WatchedChild):
     def __init__(self, setup: TrialSetup) -> None:
         self.meter: HealthMeter | None = None
         """None until the trial begins."""
@@ -139,14 +142,11 @@ class _TrialProcess:
         self.clock_ns = 0
         self._setup, self._memory = setup, MemorySampler()
         self._ticked_s = self._went_s = time.monotonic()
-        self._child = WatchedChild(_DRIVER, f"a trial of {setup.policy.spec}", [setup.vectors_fd])
-        self._child.send(setup)
+        super().__init__(_DRIVER, f"a trial of {setup.policy.spec}", [setup.vectors_fd])
+        self.send(setup)
 
     def fileno(self) -> int:
-        return self._child.connection.fileno()
-
-    def close(self) -> None:
-        self._child.close()
+        return self.connection.fileno()
 
     def workers_cpus(self) -> list[int]:
         """Where they last ran, if the system says."""
@@ -156,12 +156,12 @@ class _TrialProcess:
 
     def begin(self, cpus: list[int] | None, alone: bool = False) -> None:
         """With `cpus`, it takes turns on those."""
-        ours = psutil.Process(self._child.pid) if alone else None
+        ours = psutil.Process(self.pid) if alone else None
         self.meter = HealthMeter(ours, self._memory.workers)
         self.go(cpus)
 
     def go(self, message: object) -> None:
-        self._child.send(message)
+        self.send(message)
         self._went_s = time.monotonic()
 
     def look(self, tick: Tick) -> None:
@@ -171,12 +171,12 @@ class _TrialProcess:
             self._memory.sample(self.clock_ns / NS_PER_MS + (now_s - self._went_s) * 1000)
         if now_s - self._ticked_s >= _TICK_S:
             self._ticked_s = now_s
-            self._child.check()
+            self.check()
             tick(*self._awaited(now_s - self._went_s))
 
-    def receive(self) -> bool:
+    def waits(self) -> bool:
         """Take its message, and say whether it now waits for us."""
-        match self._child.receive():
+        match self.receive():
             case ("worker", pid):
                 with suppress(psutil.Error):
                     self._memory.workers.append(psutil.Process(pid))
@@ -194,7 +194,7 @@ class _TrialProcess:
         label, last_ns = self._setup.policy.label, self._setup.timetable.requests[-1].arrival_ns
         at_ns = self.clock_ns if self._setup.workers.cpu_clock else turn_s * NS_PER_S
         share = min(at_ns / max(last_ns, 1), 1) if self.meter else 0
-        if (silent_s := self._child.pulse.silent_s) >= _NOTABLE_SILENCE_S:
+        if (silent_s := self.pulse.silent_s) >= _NOTABLE_SILENCE_S:
             return f"no sign of life from {label} for {silent_s:.0f} s", share
         if self.meter is None:
             return f"loading the model for {label}", share

@@ -68,9 +68,6 @@ class ServerRunner(subjects.Subjects):
     def rehearse(self, workload: Workload, policy: PolicyInfo) -> float:
         return 0.5 + workload.scenario.duration_ns / NS_PER_S
 
-    def trial(self, workload: Workload, policy: PolicyInfo, seed: int, tick: Tick) -> Trial:
-        return self.together([(workload, policy)], seed, tick)[0]
-
     def room(self, plan: Plan) -> int:
         return len(self.each) if self.interleave else 1
 

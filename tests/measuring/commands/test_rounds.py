@@ -32,11 +32,16 @@ class Runner(Simulator):
 
 
 def run(
-    runner, specs=("single", "fixed", "buckets"), folder=None, resumed=None, trace="article", **plan
+    runner,
+    specs=("single", "fixed", "buckets"),
+    folder=None,
+    resumed=None,
+    trace="article",
+    flags=(),
+    **plan,
 ):
-    experiment = Experiment(
-        "run", ["batch-budget"], Plan(policies=(), **plan), folder, resumed=resumed
-    )
+    words = ["batch-budget", *flags]
+    experiment = Experiment("run", words, Plan(policies=(), **plan), folder, resumed=resumed)
     return run_on(experiment, runner, specs, read_trace(trace), 1.0)
 
 
@@ -84,19 +89,17 @@ def test_auto_stops_when_its_budget_is_spent():
     assert (len(summary.result.trials), summary.answer.decision) == (2, "inconclusive")
 
 
-def test_the_default_budget_yields_to_a_leader_that_a_few_more_rounds_settle(monkeypatch):
-    monkeypatch.setattr("harness.measuring.commands.rounds.DEFAULT_BUDGET_S", 1e-9)
-
-    def outcome(least_rounds, budget_s=1e-9):
+def test_the_default_budget_yields_to_a_leader_that_a_few_more_rounds_settle():
+    def outcome(least_rounds, flags=()):
         runner, specs = Runner(noise=0.05), [f"fixed:width={n}" for n in (256, 200, 240)]
-        plan = {"repeats": None, "budget_s": budget_s, "least_rounds": least_rounds}
-        summary = run(runner, specs, objective="encoder-time", **plan)
+        plan = {"repeats": None, "budget_s": 1e-9, "least_rounds": least_rounds}
+        summary = run(runner, specs, objective="encoder-time", flags=flags, **plan)
         return summary.answer.decision, sorted(len(each.runs) for each in summary.contenders)
 
     decision, (other, leader, baseline) = outcome(3)
     assert (decision, other) == ("adopt", 3) and 3 < leader == baseline <= 6
     assert outcome(1) == ("inconclusive", [1, 1, 1])
-    assert outcome(3, budget_s=2e-9) == ("inconclusive", [3, 3, 3])
+    assert outcome(3, ["--budget-s", "1e-9"]) == ("inconclusive", [3, 3, 3])
 
 
 def test_near_capacity_is_set_from_the_baselines_own_capacity():
