@@ -115,10 +115,14 @@ class CostModel(Struct, frozen=True, kw_only=True):
         return (self.packed or self.padded).time_ns(len(lengths), sum(lengths), squares)
 
     @property
+    def curves(self) -> list[Curve]:
+        """A manifest that runs the packed graph alone has one curve for both layouts."""
+        return list(dict.fromkeys([self.padded, self.packed or self.padded]))
+
+    @property
     def error(self) -> float:
         """How far off a whole run's costs may be, as a share: the fit's error and the drift."""
-        curves = [curve for curve in (self.padded, self.packed) if curve is not None]
-        return max(curve.median_error for curve in curves) + self.drift
+        return max(curve.median_error for curve in self.curves) + self.drift
 
 
 def cost_key(engine: Engine[Any]) -> CostKey:
@@ -133,9 +137,8 @@ def cost_key(engine: Engine[Any]) -> CostKey:
 
 def open_cost_model(path: Path) -> CostModel:
     model = read_versioned(path, "cost model", {"cost_model": CostModel}, FORMAT)
-    curves = [curve for curve in (model.padded, model.packed) if curve is not None]
     if not (model.noise and len(model.idle_ns) == len(model.cold_ns) > 0) or any(
-        not len(curve.position_ns) == len(curve.dense_ns) == len(KNOTS) for curve in curves
+        not len(curve.position_ns) == len(curve.dense_ns) == len(KNOTS) for curve in model.curves
     ):
         raise InputError(f"{path} is damaged. Make it again with `batch-budget calibrate`.")
     return model

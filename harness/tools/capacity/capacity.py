@@ -1,6 +1,4 @@
-"""Searching for the highest load at which each policy holds the limits: predicted, or by real
-replays.
-"""
+"""Finding the highest load at which each policy holds the limits, predicted or replayed."""
 
 import math
 from collections.abc import Sequence
@@ -62,25 +60,22 @@ def predict_capacity(
         # The whole curve first, as a policy that waits for company can miss a limit at low load.
         curve = {top * share: holds(top * share) for share in SHARES} if scale == 1 else {}
         highest = top / scale
-        return LoadSearch(
-            start=min(start, highest),
-            lowest=top * SHARES[0],
-            highest=highest,
-            step=STEP,
-            precision=PREDICTED_PRECISION,
-        ).run(holds, curve), points
+        start, lowest = min(start, highest), top * SHARES[0]
+        found = LoadSearch(
+            start=start, lowest=lowest, highest=highest, step=STEP, precision=PREDICTED_PRECISION
+        )
+        return found.run(holds, curve), points
 
     load, points = search(1.0, top)
     error = 1 + runner.cost(plan.policies[policy]).error
     ends = [search(scale, load)[0] or 0.0 for scale in (error, 1 / error) if load and ranged]
+    rates = [each * rate_per_s for each in (load or 0, *ends)]
     return PolicyCapacity(
         policy=policy,
         basis="predicted",
         load=load,
         rate_per_s=load and load * rate_per_s,
-        range_per_s=(min([load, *ends]) * rate_per_s, max([load, *ends]) * rate_per_s)
-        if load
-        else None,
+        range_per_s=(min(rates), max(rates)) if load else None,
         open_ended=load == top,
         points=sorted(points, key=lambda point: point.load),
     )
@@ -147,32 +142,28 @@ def find_capacity(
     for policy in range(len(plan.policies)):
         found.append(predict_capacity(predicting, runner, tokenised, policy))
         experiment.observer.advance(len(found) * (not options.measure), len(specs), "predicting")
-    if options.measure:
-        result.basis = "measured"
-        each_s = 4 * (plan.repeats or 1) * (options.replay_s + 2)
-        experiment.observer.note(
-            f"Replaying about {each_s:.0f} s for each of {len(specs)} policies."
-        )
-        real = measuring(runner, plan)
-        alone = Simulator(runner.lineup)  # A replay has no front process.
-        rows = [
-            predict_capacity(predicting, alone, tokenised, row.policy, ranged=False)
-            for row in found
-        ]
-        searches = [MeasuredSearch(plan, real, trace, row, options.replay_s) for row in rows]
-        while going := [search for search in searches if search.next_load()]:
-            steps = sum(len(search.points) for search in searches)
-            _step(
-                plan,
-                real,
-                going,
-                experiment.observer.during(f"{counted(steps, 'replay')} done"),
-            )
-            rows = [_with_front(search.row(), found[search.policy]) for search in searches]
-            CAPACITY.put(result, _capacity(plan, options, runner, rows))
-            experiment.save(result)
-    else:
-        CAPACITY.put(result, _capacity(plan, options, runner, found))
+    cpus = runner.cpus.time if isinstance(runner, ReplicaSimulator) and runner.replica else None
+
+    def record(rows: list[PolicyCapacity]) -> None:
+        target = options.target_rate
+        rows = [_with_workers(row, target, plan.conditions_of(row.policy).workers) for row in rows]
+        CAPACITY.put(result, Capacity(target_rate_per_s=target, policies=rows, replica_cpus=cpus))
+
+    if not options.measure:
+        record(found)
+        return conclude(result, experiment.save)
+    result.basis, each_s = "measured", 4 * (plan.repeats or 1) * (options.replay_s + 2)
+    experiment.observer.note(f"Replaying about {each_s:.0f} s for each of {len(specs)} policies.")
+    real, searches = measuring(runner, plan), list[MeasuredSearch]()
+    alone = Simulator(runner.lineup)  # A replay has no front process.
+    for row in found:
+        predicted = predict_capacity(predicting, alone, tokenised, row.policy, ranged=False)
+        searches.append(MeasuredSearch(plan, real, trace, predicted, options.replay_s))
+    while going := [search for search in searches if search.next_load()]:
+        steps = sum(len(search.points) for search in searches)
+        _step(plan, real, going, experiment.observer.during(f"{counted(steps, 'replay')} done"))
+        record([_with_front(search.row(), found[search.policy]) for search in searches])
+        experiment.save(result)
     return conclude(result, experiment.save)
 
 
@@ -184,19 +175,10 @@ def _with_front(measured: PolicyCapacity, whole: PolicyCapacity) -> PolicyCapaci
     return replace(measured, replica_rate_per_s=measured.rate_per_s * share)
 
 
-def _capacity(
-    plan: Plan, options: Options, runner: Simulator, rows: list[PolicyCapacity]
-) -> Capacity:
-    target = options.target_rate
-
-    def sized(row: PolicyCapacity) -> PolicyCapacity:
-        rate = row.rate_per_s if row.replica_rate_per_s is None else row.replica_rate_per_s
-        workers = plan.conditions_of(row.policy).workers
-        needed = math.ceil(target / rate) * workers if target and rate else None
-        return replace(row, workers_needed=needed)
-
-    cpus = runner.cpus.time if isinstance(runner, ReplicaSimulator) and runner.replica else None
-    return Capacity(target_rate_per_s=target, policies=list(map(sized, rows)), replica_cpus=cpus)
+def _with_workers(row: PolicyCapacity, target: float | None, each: int) -> PolicyCapacity:
+    """Count the workers for the target rate, in replicas that have `each` of them."""
+    rate = row.rate_per_s if row.replica_rate_per_s is None else row.replica_rate_per_s
+    return replace(row, workers_needed=math.ceil(target / rate) * each if target and rate else None)
 
 
 class MeasuredSearch:
@@ -217,9 +199,8 @@ class MeasuredSearch:
         start = min(predicted.load or max(light, default=0.2 * top), top)
         lowest = start / 8 if predicted.load else start
         # Should that one hold, so must the lightest. Only an interleaved replay can afford it.
-        self._lightest = (
-            min(light, default=None) if real.interleave and not predicted.load else None
-        )
+        affords_it = real.interleave and not predicted.load
+        self._lightest = min(light, default=None) if affords_it else None
         self._search = LoadSearch(
             start=start, lowest=lowest, highest=top, step=STEP, precision=MEASURED_PRECISION
         )

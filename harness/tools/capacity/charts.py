@@ -1,11 +1,11 @@
-"""What `capacity` found: each policy's highest rate, and its latency on the way there."""
+"""`capacity`'s chart: each policy's latency on the way to its highest rate."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.report.chart import FAILED, LIMIT, Chart, Key, Look, Panel, Plotly
-from harness.report.plot import axis, bar, frame, literal, log_axis, marks, row_axis, rule, series
+from harness.report.plot import axis, frame, literal, log_axis, marks, rule, series
 from harness.scheduling.limits import Limits
 from harness.tools.capacity.record import (
     Capacity,
@@ -21,36 +21,8 @@ _TOP = 4
 _HIGHEST = Key("highest rate that held", "star-open")
 
 
-def capacity_charts(
-    capacity: Capacity, limits: Limits | None, looks: Sequence[Look]
-) -> list[Chart]:
+def capacity_chart(capacity: Capacity, limits: Limits | None, looks: Sequence[Look]) -> Chart:
     rows = [(looks[row.policy], row) for row in fastest_first(capacity)]
-    return [_rate_chart(rows, capacity.target_rate_per_s), _load_chart(rows, limits)]
-
-
-def _rate_chart(rows: Sequence[tuple[Look, PolicyCapacity]], target: float | None) -> Chart:
-    traces = [
-        bar(
-            look, place, row.rate_per_s or 0, f"{row.rate_per_s:,.1f}" if row.rate_per_s else "none"
-        )
-        for place, (look, row) in enumerate(rows)
-    ]
-    fastest = max((row.rate_per_s or 0 for _, row in rows), default=0)
-    layout = frame(
-        axis("requests a second", range=[0, 1.18 * fastest], fixedrange=True),
-        row_axis([look for look, _ in rows]),
-        26 * len(rows) + 56,
-        shapes=[rule("x", target)] if target else [],
-    )
-    caption = "The highest request rate at which each policy holds the limits. Longer is better."
-    if target and target < 1.18 * fastest:
-        caption += " The dotted line is the target rate."
-    panels = [Panel("", traces, layout)] if fastest else []
-    predicted = any(look.predicted for look, _ in rows)
-    return Chart("rates", "Throughput within the limits", caption, panels, (), predicted)
-
-
-def _load_chart(rows: Sequence[tuple[Look, PolicyCapacity]], limits: Limits | None) -> Chart:
     points = [point for _, row in rows for point in row.points]
     limited = any(nearest_limit(point, limits) for point in points)
     heights = [_height(point, limits, limited) for point in points if point.passed or limited]

@@ -1,4 +1,4 @@
-"""The verdict of a capacity search, and its tables."""
+"""The verdict of a capacity search, and its table."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,10 +19,10 @@ from harness.measuring.verdict.statistics import Interval, standing_above
 from harness.measuring.verdict.summary import Advice, Caveat, Summary, Tool
 from harness.measuring.verdict.warnings import busy_machine
 from harness.report.chart import Chart, Look
-from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, grid
-from harness.report.text import NOTHING, from_to, never_or, number, per_second
+from harness.report.page import Block, Fields, Place, Section, Sentence, grid
+from harness.report.text import NOTHING, from_to, number, per_second
 from harness.system.messages import counted
-from harness.tools.capacity.charts import capacity_charts
+from harness.tools.capacity.charts import capacity_chart
 from harness.tools.capacity.record import (
     CAPACITY,
     LoadPoint,
@@ -31,8 +31,6 @@ from harness.tools.capacity.record import (
     first_break,
     points_of,
 )
-
-_CURVE_POINTS = 8
 
 
 def _rows(result: Result) -> list[PolicyCapacity]:
@@ -159,23 +157,21 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
             return "saturation"
         return first_break(row, result.plan.limits) or NOTHING
 
+    cpus, target = capacity.replica_cpus, capacity.target_rate_per_s or 0
     columns = {
         "policy": lambda row: summary.labels[row.policy],
         "what breaks first": what_breaks,
         "req/s": lambda row: "none" if row.rate_per_s is None else number(row.rate_per_s),
         "range": lambda row: from_to(row.range_per_s) if row.range_per_s else NOTHING,
         "load": lambda row: number(row.load, 2),
+        "predicted": lambda row: number(row.predicted_rate_per_s),
+        "with the front": lambda row: number(row.replica_rate_per_s if cpus else None),
+        f"workers for {target:g}/s": lambda row: number(row.workers_needed, 0),
     }
-    if result.basis == "measured":
-        columns["predicted"] = lambda row: number(row.predicted_rate_per_s)
-        if capacity.replica_cpus:
-            columns["with the front"] = lambda row: number(row.replica_rate_per_s)
-    if target := capacity.target_rate_per_s:
-        columns[f"workers for {target:g}/s"] = lambda row: number(row.workers_needed, 0)
     title = f"The highest rate that holds the limits, {result.basis}"
-    yield grid(title, fastest_first(capacity), columns, left=2)
+    yield grid(title, fastest_first(capacity), columns, left=2).without_empty_columns()
     includes = "These rates leave out the time for HTTP and tokenising."
-    if cpus := capacity.replica_cpus:
+    if cpus:
         front = f"the HTTP process, which shares {cpus:g} CPU{'s' * (cpus != 1)} with the workers"
         includes = f"These rates include {front}."
         if result.basis == "measured":
@@ -188,41 +184,9 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
     yield Sentence(includes, "note")
 
 
-def curves(summary: Summary) -> Iterator[Block]:
-    result = summary.result
-    classes = list(result.plan.limits.classes) if result.plan.limits else []
-    capacity = CAPACITY.of(result)
-    rows = [
-        [
-            summary.labels[row.policy],
-            "holds" if point.passed else "misses" if point.vectors_equal else "WRONG vectors",
-            number(point.rate_per_s) + ("" if point.valid else " (invalid)"),
-            never_or(point.p50_ms),
-            *(
-                never_or(point.class_p95_ms[c]) if c in point.class_p95_ms else NOTHING
-                for c in classes
-            ),
-        ]
-        for row in (fastest_first(capacity) if capacity else ())
-        for point in _curve(row)
-    ]
-    headers = ["policy", "limits", "requests a second", "p50", *(f"{c} p95" for c in classes)]
-    yield Grid(f"Latency against load, {result.basis}, ms", headers, rows, left=2)
-
-
-def _curve(row: PolicyCapacity) -> list[LoadPoint]:
-    """Every measured point; of the predicted ones, a few up to and around the edge."""
-    points = [point for point in row.points if point.basis == row.basis]
-    spaced = points[:1]
-    for point in points[1:]:
-        if row.basis == "measured" or point.load == row.load or point.load >= 1.3 * spaced[-1].load:
-            spaced.append(point)
-    return spaced[-_CURVE_POINTS:] if row.basis == "predicted" else spaced
-
-
 def _charts(summary: Summary, looks: list[Look]) -> list[Chart]:
     capacity = CAPACITY.of(summary.result)
-    return capacity_charts(capacity, summary.result.plan.limits, looks) if capacity else []
+    return [capacity_chart(capacity, summary.result.plan.limits, looks)] if capacity else []
 
 
 TOOL = Tool(
@@ -233,10 +197,7 @@ TOOL = Tool(
     explain=_explain,
     next_steps=_next_steps,
     warnings=_warnings,
-    sections=[
-        Section(highest_rates, Place.FIRST_SCREEN | Place.FULL),
-        Section(curves, Place.DETAIL),
-    ],
+    sections=[Section(highest_rates, Place.FIRST_SCREEN | Place.FULL)],
     charts=_charts,
     document=lambda s: {"capacity": with_specs(CAPACITY.of(s.result), s.result.plan)},
 )

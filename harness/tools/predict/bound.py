@@ -109,7 +109,7 @@ class _Layout:
 
 def latency_bound(timetable: Timetable, cost: CostModel, workers: int) -> Bound:
     """It holds for every seed of `predicted_timing`. The caller says whose bound it is."""
-    speed, curves = min(cost.noise), [curve for curve in (cost.padded, cost.packed) if curve]
+    speed, curves = min(cost.noise), cost.curves
     offered = [r for r in timetable.requests if r.index not in timetable.refusals]
     # A cancelled request is not counted. At best, each that may be costs nothing and is on time.
     may_leave = {name for _, name in timetable.cancellations}

@@ -4,18 +4,17 @@ The shapes go through the same workers that a replay uses. The fit is by non-neg
 on relative error.
 """
 
-import dataclasses
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from itertools import accumulate, count, pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import accumulate, chain, count, pairwise
 from pathlib import Path
 from statistics import fmean, median, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,6 +35,7 @@ from harness.report.page import Block, GridColumns, Sentence, grid
 from harness.report.text import number, percent
 from harness.scheduling.batch import Job, Layout
 from harness.scheduling.cost import batch_ns
+from harness.scheduling.loop import Done
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, Request
 from harness.system.cpus import pin, quietest_cpus
 from harness.system.engine_names import DEFAULT_ENGINE
@@ -106,50 +106,100 @@ def _features(widths: Widths, knots: Sequence[int]) -> list[float]:
     return [1, len(widths), sum(width * width for width in widths), *dense]
 
 
-@dataclass(frozen=True)
-class BatchShape:
+class Call(NamedTuple):
     widths: Widths
     layout: Layout
     layers: int = 0
     """Above 0, it runs layer by layer."""
+    idle_ms: float = 0
+    """How long its worker rests before it."""
+
+    @property
+    def plain(self) -> "Call":
+        """The same batch, run whole on a warm worker."""
+        return Call(self.widths, self.layout)
 
 
-@dataclass(frozen=True)
-class Timed:
-    shape: BatchShape
-    grid_pass: int
-    idle_ms: float
+class Timed(NamedTuple):
+    call: Call
     busy_ns: int
     wall_ns: int
 
-    @property
-    def is_plain(self) -> bool:
-        """It ran whole, on a warm worker."""
-        return not self.idle_ms and not self.shape.layers
 
+class Timer:
+    """Times calls like those of `grids`, with a worker pinned to each entry of `cpus`."""
 
-class _Rows:
-    """Makes a new text for each use, since an engine may have a cache that outlives a command."""
-
-    def __init__(self, engine: Engine[Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine[Any],
+        grids: list[list[Call]],
+        cpus: list[list[int]],
+        observer: Observer,
+    ) -> None:
         self._engine, self._salts = engine, count(random.SystemRandom().getrandbits(48))
-        self._numbers, self._waiting = count(), dict[int, bytes]()
+        self._rows, warmups = list[bytes](), []
+        for calls in (calls for calls in grids if not calls[0].layers):
+            engine.prepare(layout := calls[0].layout)
+            warmups.append((self._new_rows([max(max(call.widths) for call in calls)]), layout))
+        by_cpu = not engine.foreign or self._cpu_clock_holds(grids[0], observer)
+        setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
+        timeout_ms = CALL_TIMEOUT_MS if engine.foreign else 600_000
+        self.pool = ProcessWorkers(setup, len(cpus), timeout_ms, lambda r: self._rows[r.index])
+        self.pin(cpus)
+        self._machine = HealthMeter(psutil.Process(), [psutil.Process(self.pool.pids()[0])])
 
-    def make(self, widths: Sequence[int]) -> list[bytes]:
+    def close(self) -> None:
+        self.pool.close()
+
+    def pin(self, cpus: list[list[int]]) -> None:
+        for worker, own in enumerate(cpus):
+            pin(self.pool.pids()[worker], own)
+
+    def disturbances(self) -> list[InvalidReason]:
+        return disturbances(self._machine.health(()), self._engine.threads)
+
+    def time(self, calls: Sequence[Call], workers: int = 1) -> Iterator[Timed]:
+        """Time each call on the first worker, while so many run one like it."""
+        pool, self._rows = self.pool, []
+        # Jobs that are made beforehand leave a worker no time to go cold.
+        for call, jobs in [(c, [self._job(c, n) for n in range(workers)]) for c in calls]:
+            due_ns, done = pool.now_ns() + round(call.idle_ms * NS_PER_MS), list[Done]()
+            if call.idle_ms:
+                time.sleep(call.idle_ms / 1000)
+            for job in jobs:
+                pool.start(job, pool.now_ns())
+            while len(done) < workers:
+                now_ns, ended = pool.wait(None)
+                done += ended
+            if pool.restarts or any(each.failure for each in done):
+                raise MachineError(
+                    "a worker failed during calibration. Check the memory, and run it again."
+                )
+            busy_ns = next(each.busy_ns for each in done if not each.job.worker)
+            yield Timed(call, busy_ns, min(now_ns - due_ns, busy_ns + UNDISTURBED_NS))
+
+    def _job(self, call: Call, worker: int) -> Job:
+        numbered = enumerate(call.widths, len(self._rows))
+        self._rows += self._new_rows(call.widths)
+        requests = tuple(Request("", width, 0, index=index) for index, width in numbered)
+        return Job(requests, call.layout, layers=call.layers, worker=worker)
+
+    def _new_rows(self, widths: Sequence[int]) -> list[bytes]:
+        """No text is used twice, since an engine may have a cache that outlives a command."""
         tokenizer = self._engine.model.tokenizer
         texts = [tokenizer.text_of_length(width, next(self._salts)) for width in widths]
         return list(map(self._engine.row, tokenizer.encode(texts)))
 
-    def job(self, shape: BatchShape) -> Job:
-        requests = tuple(Request("", width, 0, index=next(self._numbers)) for width in shape.widths)
-        indexes = (request.index for request in requests)
-        self._waiting.update(zip(indexes, self.make(shape.widths), strict=True))
-        job = Job(requests, shape.layout)
-        job.layers = shape.layers
-        return job
-
-    def take(self, request: Request) -> bytes:
-        return self._waiting.pop(request.index)
+    def _cpu_clock_holds(self, grid: list[Call], observer: Observer) -> bool:
+        with closing(Direct(engine := self._engine)) as direct:
+            for call in grid[:: len(grid) // 5 + 1]:
+                direct.encode(self._new_rows(call.widths), call.layout)
+            conduct = direct.conduct
+        if conduct.needs_wall(engine.threads):
+            allowed = f"works on {conduct.threads} threads, with {engine.threads} allowed"
+            cause = "sleeps or waits for something" if conduct.waits else allowed
+            observer.note(f"Engine {engine.name} {cause}, so it is timed by the wall clock.")
+        return not conduct.needs_wall(engine.threads)
 
 
 def find_cost_model(engine: Engine[Any], observer: Observer) -> CostModel:
@@ -175,9 +225,9 @@ def _fault_of(model: CostModel, engine: Engine[Any]) -> str | None:
         return None
     low, high = _CHECKED_POSITIONS
     grid = _grids(engine)[0]
-    fitting = [shape for shape in grid if low <= sum(shape.widths) <= high] or grid[:1]
-    shapes = fitting[:: len(fitting) // _CHECKED_SHAPES + 1]
-    with _timing(engine, [shapes], Observer()) as timer:
+    fitting = [call for call in grid if low <= sum(call.widths) <= high] or grid[:1]
+    calls = fitting[:: len(fitting) // _CHECKED_SHAPES + 1]
+    with closing(Timer(engine, [calls], [quietest_cpus(engine.threads)], Observer())) as timer:
         started_s, ratios = time.monotonic(), list[float]()
 
         def is_off() -> bool:
@@ -185,10 +235,8 @@ def _fault_of(model: CostModel, engine: Engine[Any]) -> str | None:
 
         # A doubt gets a longer look, which also shows what else the machine is doing.
         while not ratios or ((model.disturbed or is_off()) and time.monotonic() < started_s + 1):
-            ratios += [
-                batch_ns(model, shape.widths, shape.layout) / max(timer.time(shape).busy_ns, 1)
-                for shape in shapes
-            ]
+            for call, busy_ns, _ in timer.time(calls):
+                ratios.append(batch_ns(model, call.widths, call.layout) / max(busy_ns, 1))
         is_busy, ratio = bool(timer.disturbances()), median(ratios)
     if ratio > _MOST_OFF or (is_off() and not is_busy):
         return f"is {abs(ratio - 1):.0%} too {'high' if ratio > 1 else 'low'}"
@@ -201,97 +249,34 @@ def write_cost_model(model: CostModel, path: Path) -> None:
 
 def calibrate(engine: Engine[Any], seconds: float | None, observer: Observer) -> CostModel:
     """Time the encoder for so many seconds, or with None until the fit has settled."""
-    grids = _grids(engine)
+    grids, cpus = _grids(engine), quietest_cpus(engine.threads)
     if engine.layers:
-        stepped = grids[-1][:_STEPPED_SHAPES]
-        grids.append([dataclasses.replace(each, layers=engine.layers) for each in stepped])
-    with _timing(engine, grids, observer) as timer, Yardstick() as yardstick:
-        timings, yardstick_ns = _time_passes(timer, yardstick, grids, seconds, observer)
+        grids.append([call._replace(layers=engine.layers) for call in grids[-1][:_STEPPED_SHAPES]])
+    with closing(Timer(engine, grids, [cpus], observer)) as timer, Yardstick() as yardstick:
+        gauge = partial(yardstick.times_ns, cpus)
+        passes, yardstick_ns = _time_passes(timer, gauge, grids, seconds, observer)
         reasons = timer.disturbances()
     for reason in reasons:
         observer.note(f"Warning: this cost model is in doubt, as {describe_invalid(reason)}.")
-    return replace(_fitted(engine, timings), disturbed=bool(reasons), yardstick_ns=yardstick_ns)
+    return replace(_fitted(engine, passes), disturbed=bool(reasons), yardstick_ns=yardstick_ns)
 
 
-def _grids(engine: Engine[Any]) -> list[list[BatchShape]]:
+def _grids(engine: Engine[Any]) -> list[list[Call]]:
     """The shapes of each layout that the engine has."""
     model = engine.model
-    low, high = model.tokenizer.min_length, model.manifest.max_length
-    high = _MOST_WORDS if model.manifest.counts_words else high
-    grids = [] if model.always_packed else [_padded_grid(low, high)]
+    high = _MOST_WORDS if model.manifest.counts_words else model.manifest.max_length
+    widths = _widths(model.tokenizer.min_length, high)
+    grids = [] if model.always_packed else [_thinned(_padded_shapes(widths), Layout.longest())]
     if model.always_packed or not engine.why_not_packed:
-        grids.append(_packed_grid(low, high))
-    return list(map(_thinned, grids))
+        grids.append(_thinned(_packed_shapes(widths), Layout.packed()))
+    return grids
 
 
-def _thinned(grid: list[BatchShape]) -> list[BatchShape]:
+def _thinned(shapes: list[Widths], layout: Layout) -> list[Call]:
     """Leave out every other large batch, since those take most of the time and vary least."""
-    large = [shape for shape in grid if shape.widths[1:] and sum(shape.widths) > _LARGE_POSITIONS]
-    left_out = sorted(large, key=lambda shape: -sum(shape.widths))[1::2]
-    return [shape for shape in grid if shape not in left_out]
-
-
-class _Timer:
-    """Times shapes on one worker, which it pins to the quietest CPUs."""
-
-    def __init__(self, pool: ProcessWorkers, rows: _Rows, threads: int) -> None:
-        self.pool, self.rows, self.cpus = pool, rows, quietest_cpus(threads)
-        pin(pid := pool.pids()[0], self.cpus)
-        self._machine = HealthMeter(psutil.Process(), [psutil.Process(pid)])
-        self._threads = threads
-
-    def time(
-        self, shape: BatchShape, job: Job | None = None, grid_pass: int = 0, idle_ms: float = 0
-    ) -> Timed:
-        """A `job` that was made beforehand leaves the worker no time to go cold."""
-        pool, job = self.pool, job or self.rows.job(shape)
-        due_ns = pool.now_ns() + round(idle_ms * NS_PER_MS)
-        if idle_ms:
-            time.sleep(idle_ms / 1000)
-        if pool.free:
-            pool.start(job, pool.now_ns())
-            now_ns, ended = pool.wait(None)
-            if ended and ended[0].failure is None:
-                busy_ns = ended[0].busy_ns
-                wall_ns = min(now_ns - due_ns, busy_ns + UNDISTURBED_NS)
-                return Timed(shape, grid_pass, idle_ms, busy_ns, wall_ns)
-        raise MachineError(
-            "the worker failed during calibration. Check the memory, and run it again."
-        )
-
-    def disturbances(self) -> list[InvalidReason]:
-        return disturbances(self._machine.health(()), self._threads)
-
-
-@contextmanager
-def _timing(
-    engine: Engine[Any], grids: list[list[BatchShape]], observer: Observer
-) -> Iterator[_Timer]:
-    rows, warmups = _Rows(engine), []
-    for shapes in (shapes for shapes in grids if not shapes[0].layers):
-        engine.prepare(shapes[0].layout)
-        widest = max(max(shape.widths) for shape in shapes)
-        warmups.append((rows.make([widest]), shapes[0].layout))
-    by_cpu = not engine.foreign or _cpu_clock_holds(engine, rows, grids[0], observer)
-    setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
-    with ProcessWorkers(
-        setup, 1, CALL_TIMEOUT_MS if engine.foreign else 600_000, rows.take
-    ) as pool:
-        yield _Timer(pool, rows, engine.threads)
-
-
-def _cpu_clock_holds(
-    engine: Engine[Any], rows: _Rows, grid: list[BatchShape], observer: Observer
-) -> bool:
-    with closing(Direct(engine)) as direct:
-        for shape in grid[:: len(grid) // 5 + 1]:
-            direct.encode(rows.make(shape.widths), shape.layout)
-        conduct = direct.conduct
-    if conduct.needs_wall(engine.threads):
-        allowed = f"works on {conduct.threads} threads, with {engine.threads} allowed"
-        cause = "sleeps or waits for something" if conduct.waits else allowed
-        observer.note(f"Engine {engine.name} {cause}, so it is timed by the wall clock.")
-    return not conduct.needs_wall(engine.threads)
+    large = [shape for shape in shapes if shape[1:] and sum(shape) > _LARGE_POSITIONS]
+    left_out = sorted(large, key=sum, reverse=True)[1::2]
+    return [Call(shape, layout) for shape in shapes if shape not in left_out]
 
 
 def _widths(low: int, high: int) -> list[int]:
@@ -300,140 +285,125 @@ def _widths(low: int, high: int) -> list[int]:
     return sorted({min(max(width, low), high) for width in usual})
 
 
-def _padded_grid(low: int, high: int) -> list[BatchShape]:
-    widths = _widths(low, high)
+def _padded_shapes(widths: list[int]) -> list[Widths]:
     return [
-        BatchShape((width,) * size, Layout.longest())
+        (width,) * size
         for row, size in enumerate(_SIZES)
         for column, width in enumerate(reversed(widths))
         if size == 1 or (size * width <= _MOST_POSITIONS and (row + column) % 2)
     ]
 
 
-def _packed_grid(low: int, high: int) -> list[BatchShape]:
-    widths, draw = _widths(low, high), random.Random(0)
-    mixes = [
+def _packed_shapes(widths: list[int]) -> list[Widths]:
+    draw = random.Random(0)
+    mixes = dict.fromkeys(
         tuple(draw.choices(widths[: draw.randint(1, len(widths))], k=size))
         for size in (2, 2, 3, 4, 6, 8, 16, 32)
         for _ in range(5)
-    ]
-    shapes = [(width,) for width in widths] + [
-        mix for mix in mixes if sum(mix) <= _MOST_POSITIONS / 2
-    ]
-    return [BatchShape(shape, Layout.packed()) for shape in dict.fromkeys(shapes)]
+    )
+    return [(width,) for width in widths] + [m for m in mixes if sum(m) <= _MOST_POSITIONS / 2]
 
 
 def _time_passes(
-    timer: _Timer,
-    yardstick: Yardstick,
-    grids: list[list[BatchShape]],
+    timer: Timer,
+    gauge: Callable[[], Iterable[int]],
+    grids: list[list[Call]],
     wanted_s: float | None,
     observer: Observer,
-) -> tuple[list[Timed], float]:
-    """Whole passes in a random order, so that the machine's drift falls on every shape alike.
+) -> tuple[list[list[Timed]], float]:
+    """Time whole passes in a random order, so that the machine's drift falls on all shapes alike.
 
-    It returns the timings, and the yardstick's mean time among them.
+    It also returns the mean of the yardstick's times, which `gauge` takes among the calls.
     """
-    draw, timings, yardstick_ns = random.Random(0), list[Timed](), list[int]()
-    pool, seconds = timer.pool, wanted_s or _MOST_SECONDS
-    passes = due_ns = 0
-    while passes < _LEAST_PASSES or (
-        pool.now_ns() * (1 + 0.5 / passes) < seconds * NS_PER_S
-        and (wanted_s or standard_error(timings) > _SETTLED)
+    draw, passes, yardstick_ns = random.Random(0), list[list[Timed]](), list[int]()
+    now_ns, seconds, due_ns = timer.pool.now_ns, wanted_s or _MOST_SECONDS, 0
+    while (past := len(passes)) < _LEAST_PASSES or (
+        now_ns() * (1 + 0.5 / past) < seconds * NS_PER_S
+        and (wanted_s or standard_error(passes) > _SETTLED)
     ):
-        calls = [call for grid in grids for call in _shuffled_calls(grid, draw)]
-        positions = list(accumulate(sum(shape.widths) for shape, _ in calls))
-        jobs = [timer.rows.job(shape) for shape, _ in calls]
-        for (shape, idle_ms), job, reached in zip(calls, jobs, positions, strict=True):
-            timed = timer.time(shape, job, passes, idle_ms or 0)
-            timings += [] if idle_ms is None else [timed]
-            if pool.now_ns() >= due_ns:
-                yardstick_ns += yardstick.times_ns(timer.cpus)
-                due_ns = pool.now_ns() + _YARDSTICK_EVERY_NS
-            done = passes + reached / positions[-1]
-            planned = round(done * (wanted_s or 0) * NS_PER_S / pool.now_ns())
-            planned = max(planned, _LEAST_PASSES, passes + 1)
-            observer.advance(done, planned, f"pass {passes + 1} of {planned} over the shapes")
-        passes += 1
-        if passes == 1 and (least_s := _LEAST_PASSES * pool.now_ns() / NS_PER_S) > 1.25 * seconds:
+        # A grid's first call only fills the caches, and is not kept.
+        calls = [(c, n > 0) for g in grids for n, c in enumerate([g[0], *_shuffled(g, draw)])]
+        positions, kept = list(accumulate(sum(call.widths) for call, _ in calls)), []
+        for n, timed in enumerate(timer.time([call for call, _ in calls])):
+            kept += [timed] if calls[n][1] else []
+            if now_ns() >= due_ns:
+                yardstick_ns += gauge()
+                due_ns = now_ns() + _YARDSTICK_EVERY_NS
+            done = past + positions[n] / positions[-1]
+            planned = round(done * (wanted_s or 0) * NS_PER_S / now_ns())
+            planned = max(planned, _LEAST_PASSES, past + 1)
+            observer.advance(done, planned, f"pass {past + 1} of {planned} over the shapes")
+        passes.append(kept)
+        if not past and (least_s := _LEAST_PASSES * now_ns() / NS_PER_S) > 1.25 * seconds:
             observer.note(
                 f"This will take about {least_s:.0f} s, and not {seconds:g}: a cost model needs "
                 f"{_LEAST_PASSES} passes over the shapes, and the first took half of that."
             )
-    return timings, fmean(yardstick_ns)
+    return passes, fmean(yardstick_ns)
 
 
-def standard_error(timings: Sequence[Timed]) -> float:
+def standard_error(passes: list[list[Timed]]) -> float:
     """Estimate the fit's error as a share: half the gap between the odd and even passes' fits.
 
     A gap that all shapes share is the machine's drift, which a few more seconds would not settle.
     """
-    halves = [_usual_ns([t for t in timings if t.grid_pass % 2 == half]) for half in (0, 1)]
-    odd, even = map(_curves, halves)
+    odd, even = _curves(usual_ns := _usual_ns(passes[::2])), _curves(_usual_ns(passes[1::2]))
     ratios = [
-        predict_ns(odd[shape.layout.kind], shape.widths)
-        / predict_ns(even[shape.layout.kind], shape.widths)
-        for shape in halves[0]
+        predict_ns(odd[layout.kind], widths) / predict_ns(even[layout.kind], widths)
+        for widths, layout, *_ in usual_ns
     ]
     drift = median(ratios)
     return median(abs(ratio / drift - 1) for ratio in ratios) / 2
 
 
-def _shuffled_calls(
-    grid: list[BatchShape], draw: random.Random
-) -> list[tuple[BatchShape, float | None]]:
-    """Each shape with the idle time before it. The first only fills the caches, and has None."""
-    small = [shape for shape in grid if len(shape.widths) == 1 and not shape.layers][:6]
-    calls = [(shape, 0.0) for shape in grid]
-    calls += [(shape, ms) for ms in _IDLE_MS for shape in draw.sample(small, min(2, len(small)))]
+def _shuffled(grid: list[Call], draw: random.Random) -> list[Call]:
+    """The grid in a random order, with some small calls again after each idle time."""
+    small = [call for call in grid if len(call.widths) == 1 and not call.layers][:6]
+    calls = grid.copy()
+    for idle_ms in _IDLE_MS:
+        calls += [call._replace(idle_ms=idle_ms) for call in draw.sample(small, min(2, len(small)))]
     draw.shuffle(calls)
-    return [(grid[0], None), *calls]
+    return calls
 
 
-def _usual_ns(timings: Sequence[Timed]) -> dict[BatchShape, float]:
-    samples: dict[BatchShape, list[int]] = defaultdict(list)
-    for timed in timings:
-        if timed.is_plain:
-            samples[timed.shape].append(timed.busy_ns)
-    return {shape: median(times) for shape, times in samples.items()}
+def _usual_ns(passes: list[list[Timed]]) -> dict[Call, float]:
+    """The median time of each plain call."""
+    samples: dict[Call, list[int]] = defaultdict(list)
+    for call, busy_ns, _ in chain(*passes):
+        samples[call].append(busy_ns)
+    return {call: median(times) for call, times in samples.items() if call == call.plain}
 
 
-def _curves(usual_ns: Mapping[BatchShape, float]) -> dict[str, Curve]:
+def _curves(usual_ns: Mapping[Call, float]) -> dict[str, Curve]:
     return {
-        kind: fit_curve({s.widths: ns for s, ns in usual_ns.items() if s.layout.kind == kind})
-        for kind in {shape.layout.kind for shape in usual_ns}
+        kind: fit_curve({c.widths: ns for c, ns in usual_ns.items() if c.layout.kind == kind})
+        for kind in {call.layout.kind for call in usual_ns}
     }
 
 
-def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
-    warm, usual_ns = [timed for timed in timings if timed.is_plain], _usual_ns(timings)
-    curves = _curves(usual_ns)
-    by_pass: dict[int, list[float]] = defaultdict(list)
-    for timed in warm:
-        by_pass[timed.grid_pass].append(timed.busy_ns / usual_ns[timed.shape])
+def _fitted(engine: Engine[Any], passes: list[list[Timed]]) -> CostModel:
+    timings, curves = list(chain(*passes)), _curves(usual_ns := _usual_ns(passes))
+    warm = [timed for timed in timings if timed.call in usual_ns]
+    speeds = [fmean(ns / usual_ns[c] for c, ns, _ in each if c in usual_ns) for each in passes]
     # A hiccup that doubles a tiny call would, as a ratio, overstate the noise of a large one.
     small_ns = sorted(usual_ns.values())[len(usual_ns) // 4]
-    noise = [t.busy_ns / usual_ns[t.shape] for t in warm if usual_ns[t.shape] >= small_ns]
+    noise = [t.busy_ns / usual_ns[t.call] for t in warm if usual_ns[t.call] >= small_ns]
     # Few calls lie nearer to their own median than to the true one.
-    widening = math.sqrt(len(by_pass) / (len(by_pass) - 1))
+    widening = math.sqrt(len(passes) / (len(passes) - 1))
     handovers_ns = [timed.wall_ns - timed.busy_ns for timed in warm]
     handover_ns = median([ns for ns in handovers_ns if ns < UNDISTURBED_NS] or handovers_ns)
     cold_ns = [
-        median(t.wall_ns - handover_ns - usual_ns[t.shape] for t in timings if t.idle_ms == idle_ms)
+        median(ns - handover_ns - usual_ns[c.plain] for c, _, ns in timings if c.idle_ms == idle_ms)
         for idle_ms in _IDLE_MS
     ]
-    stepping_ns = [
-        timed.busy_ns - usual_ns[dataclasses.replace(timed.shape, layers=0)]
-        for timed in timings
-        if timed.shape.layers
-    ]
+    stepping_ns = [t.busy_ns - usual_ns[t.call.plain] for t in timings if t.call.layers]
     return CostModel(
         created=timestamp(),
         key=cost_key(engine),
         padded=curves.get("longest") or curves["packed"],
         packed=curves.get("packed"),
         noise=tuple(round(ratio**widening, 3) for ratio in noise[:_NOISE_KEPT]),
-        drift=stdev(map(fmean, by_pass.values())),
+        drift=stdev(speeds),
         handover_ns=handover_ns,
         stepping_ns=max(median(stepping_ns or [0]), 0),
         idle_ns=tuple(idle_ms * NS_PER_MS for idle_ms in _IDLE_MS),
@@ -441,29 +411,24 @@ def _fitted(engine: Engine[Any], timings: list[Timed]) -> CostModel:
     )
 
 
-def calibration_blocks(model: Mapping[str, Any], paths: list[str]) -> list[Block]:
-    """`model` is the cost model as it is stored."""
-    curves = {name: model[name] for name in ("padded", "packed") if model[name]}
-    if model["padded"] == model["packed"]:
-        del curves["padded"]  # The manifest runs the packed graph alone.
-    columns: GridColumns[str] = {
-        "layout": str,
-        "ms a call": lambda name: number(model[name]["call_ns"] / NS_PER_MS, 2),
-        "µs a position": lambda name: "–".join(
-            number(end(model[name]["position_ns"][3:]) / 1000, 0) for end in (min, max)
+def calibration_blocks(model: CostModel, paths: list[str]) -> list[Block]:
+    columns: GridColumns[Curve] = {
+        "layout": lambda curve: "packed" if curve == model.packed else "padded",
+        "ms a call": lambda curve: number(curve.call_ns / NS_PER_MS, 2),
+        "µs a position": lambda curve: "–".join(
+            number(end(curve.position_ns[3:]) / 1000, 0) for end in (min, max)
         ),
-        "ns a squared position": lambda name: number(model[name]["attention_ns"], 0),
-        "median error": lambda name: percent(model[name]["median_error"]),
-        "worst error": lambda name: percent(model[name]["worst_error"]),
+        "ns a squared position": lambda curve: number(curve.attention_ns, 0),
+        "median error": lambda curve: percent(curve.median_error),
+        "worst error": lambda curve: percent(curve.worst_error),
     }
-    noise = sorted(model["noise"])
-    engine = model["key"].get("engine") or DEFAULT_ENGINE
-    error = max(curve["median_error"] for curve in curves.values())
+    noise, engine = sorted(model.noise), (model.key.engine or DEFAULT_ENGINE).split()[0]
+    error = max(curve.median_error for curve in model.curves)
     return [
-        grid(f"Cost model for {engine.split()[0]} on {model['key']['cpu']}", curves, columns),
+        grid(f"Cost model for {engine} on {model.key.cpu}", model.curves, columns),
         Sentence(
             f"Nine calls in ten took {nearest_rank(noise, 5):.2f} to {nearest_rank(noise, 95):.2f} "
-            f"of their shape's usual time, and the machine's speed drifted by {model['drift']:.1%}."
+            f"of their shape's usual time, and the machine's speed drifted by {model.drift:.1%}."
         ),
         Sentence(f"Stored in {' and '.join(paths)}."),
         Sentence(f"On shapes that it did not fit, the model is off by {error:.1%} in the median."),

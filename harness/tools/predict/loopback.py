@@ -11,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import cast
 
@@ -21,7 +21,7 @@ from harness.measuring.options import Options
 from harness.measuring.trials.fresh_texts import FreshTexts
 from harness.measuring.trials.health import MB
 from harness.measuring.trials.workload import Workload, text_of
-from harness.model.manifest import NO_PROMPT, Manifest
+from harness.model.manifest import NO_PROMPT
 from harness.model.model import Model
 from harness.scheduling.request import NS_PER_S
 from harness.scheduling.trial import Trial
@@ -41,25 +41,13 @@ _PATIENCE_MS = 600_000
 """The workload's drain ends a call sooner."""
 
 
-@dataclass(frozen=True)
-class LoopbackServer:
-    url: str
-    key: str
-    front: psutil.Process
-
-    @property
-    def front_rss_mb(self) -> float:
-        return round(float(self.front.memory_info().rss) / MB, 1)
-
-
-def measured_prompt(manifest: Manifest) -> str | None:
-    """Name the prompt that a replay has, where a server would ask for one: it has none."""
-    return NO_PROMPT if manifest.needs_prompt_name else None
-
-
 @contextmanager
-def serving(make: Callable[[], Replica], cpus: list[int], tick: Tick) -> Iterator[LoopbackServer]:
+def serving(
+    make: Callable[..., Replica], model: Model, cpus: list[int], client_cpus: list[int], tick: Tick
+) -> Iterator["LoopbackServer"]:
     """`make` is called in the child. The key keeps the machine's other users out."""
+    # A replay has no prompt, and a server that has several must be told so.
+    make = partial(make, prompt_name=NO_PROMPT if model.manifest.needs_prompt_name else None)
     child, key = Child(__name__), secrets.token_hex()
     try:
         child.connection.send((make, cpus, key))
@@ -67,7 +55,7 @@ def serving(make: Callable[[], Replica], cpus: list[int], tick: Tick) -> Iterato
             tick()
         if isinstance(url := child.connection.recv(), HarnessError):
             raise url
-        yield LoopbackServer(url, key, psutil.Process(child.pid))
+        yield LoopbackServer(_Unread(url, key=key), child.pid, model, client_cpus, tick)
     except (EOFError, ConnectionError, psutil.NoSuchProcess):
         raise MachineError("the server ended unexpectedly. Check the free memory.") from None
     finally:
@@ -94,13 +82,18 @@ class _Unread(Route):
         return Reply("answered") if status == 200 else super().reply(status, body, inputs)
 
 
-class Client:
-    def __init__(self, server: LoopbackServer, model: Model, cpus: list[int], tick: Tick) -> None:
-        self._route = _Unread(server.url, key=server.key)
-        self._model, self._cpus, self._tick = model, cpus, tick
-        self._fresh = FreshTexts(model)
+class LoopbackServer:
+    """The server's front process, and a client for it that runs on `cpus`."""
+
+    def __init__(self, route: Route, pid: int, model: Model, cpus: list[int], tick: Tick) -> None:
+        self._route, self._model, self._cpus, self._tick = route, model, cpus, tick
+        self.front, self._fresh = psutil.Process(pid), FreshTexts(model)
         self.used_cpus = 0.0
-        """How much of a CPU it took in its last run."""
+        """How much of a CPU the client took in its last run."""
+
+    @property
+    def front_rss_mb(self) -> float:
+        return round(float(self.front.memory_info().rss) / MB, 1)
 
     def offer(self, workload: Workload) -> Trial:
         """Each text ends when its call does. What the manifest refuses is not sent."""

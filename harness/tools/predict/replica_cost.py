@@ -1,7 +1,7 @@
 """Measures what serving adds to a cost model: the front process, and crowding on the CPUs."""
 
-import dataclasses
 import time
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 from statistics import median
@@ -14,12 +14,10 @@ from harness.measuring.options import Options
 from harness.measuring.trials.contender import Contender, ContenderResolver
 from harness.measuring.trials.runner import Simulator
 from harness.measuring.trials.workload import admit, stage
-from harness.measuring.workers.messages import WorkerSetup
-from harness.measuring.workers.pool import USABLE_MEMORY, ProcessWorkers
+from harness.measuring.workers.pool import USABLE_MEMORY
 from harness.model.cost import CostModel, ReplicaCost
-from harness.scheduling.batch import Job, Layout
-from harness.scheduling.loop import Done
-from harness.scheduling.request import NS_PER_MS, SMALL_CALL, Arrival, Outcome, Request
+from harness.scheduling.batch import Layout
+from harness.scheduling.request import NS_PER_MS, SMALL_CALL, Arrival, Outcome
 from harness.scheduling.specs import Overrides
 from harness.scheduling.trial import Conditions
 from harness.serving.batcher import Replica
@@ -29,12 +27,11 @@ from harness.system.cpus import (
     cpu_time_ns,
     free_memory_bytes,
     measured_cpus,
-    pin,
 )
 from harness.system.errors import HarnessError, MachineError
 from harness.system.messages import Observer, Tick
-from harness.tools.predict.calibrate import write_cost_model
-from harness.tools.predict.replica import ReplicaSimulator
+from harness.tools.predict.calibrate import Call, Timer, write_cost_model
+from harness.tools.predict.replica import NO_FRONT, ReplicaSimulator
 from harness.traces.trace import Trace
 
 _SHORT, _LONG = 14, 160
@@ -71,41 +68,22 @@ def with_replica(model: CostModel, lineup: ContenderResolver, observer: Observer
         return model
     tick = observer.during("timing the server's HTTP process")
     try:
-        own = lineup.contender("single")
-        call_ns, text_ns, token_ns, rss_mb = _front(own, model, tick)
-        other_core, same_core, same_cpu = _crowding(lineup)
+        found = _with_crowding(_front(lineup.contender("single"), model, tick), lineup)
     except HarnessError as error:
         observer.note(f"Warning: HTTP and tokenising are left out, as timing them failed: {error}")
         return model
-    found = ReplicaCost(
-        call_ns=call_ns,
-        text_ns=text_ns,
-        token_ns=token_ns,
-        front_rss_mb=rss_mb,
-        other_core=other_core,
-        same_core=same_core,
-        same_cpu=same_cpu,
-    )
     return replace(model, replica=found)
 
 
-def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, float, float]:
+def _front(own: Contender, cost: CostModel, tick: Tick) -> ReplicaCost:
     """Its CPU time for a call, a text and a token, with the worker about 70% busy; its memory."""
-    from harness.tools.predict.loopback import Client, measured_prompt, serving
+    from harness.tools.predict.loopback import serving
 
     manifest, tokenizer = own.model.manifest, own.model.tokenizer
-    engine, threads = own.engine.name, own.engine.threads
-    make = partial(
-        Replica,
-        manifest=manifest,
-        threads=threads,
-        engine=engine,
-        prompt_name=measured_prompt(manifest),
-        max_queue=1_000_000,  # A stall of the machine must not refuse a call.
-    )
-    rows, times_ns = list[list[float]](), list[float]()
-    with serving(make, [], tick) as server:
-        client = Client(server, own.model, [], tick)
+    make = partial(Replica, manifest=manifest, threads=own.engine.threads, engine=own.engine.name)
+    rows = list[list[float]]()
+    # A stall of the machine must not refuse a call.
+    with serving(partial(make, max_queue=1_000_000), own.model, [], [], tick) as server:
         for size, wanted in (_SHAPES[0], *_SHAPES):
             length = min(max(wanted, tokenizer.min_length), manifest.max_length)
             gap_ns = round(1.2 * size * cost.padded_ns(1, length)) + 2 * NS_PER_MS
@@ -116,50 +94,38 @@ def _front(own: Contender, cost: CostModel, tick: Tick) -> tuple[float, float, f
             )
             tokenised = admit(Trace("calls", arrivals), manifest, tokenizer, make_texts=False)
             before_ns = cpu_time_ns(server.front.pid)
-            trial = client.offer(stage(tokenised, Conditions()))
+            trial = server.offer(stage(tokenised, Conditions()))
             if set(trial.outcome) != {Outcome.COMPLETED}:
                 raise MachineError("the server did not answer every call. Check the free memory.")
-            times_ns.append(max(cpu_time_ns(server.front.pid) - before_ns, 1) / calls)
-            rows.append([count / times_ns[-1] for count in (1, size, size * length)])
+            each_ns = max(cpu_time_ns(server.front.pid) - before_ns, 1) / calls
+            rows.append([count / each_ns for count in (1, size, size * length)])
         # The first shape only warmed it up.
         call_ns, text_ns, token_ns = nnls(np.array(rows[1:]), np.ones(len(_SHAPES)))[0].tolist()
-        return call_ns, text_ns, token_ns, server.front_rss_mb
+        times = {"call_ns": call_ns, "text_ns": text_ns, "token_ns": token_ns}
+        return replace(NO_FRONT, **times, front_rss_mb=server.front_rss_mb)
 
 
-def _crowding(lineup: ContenderResolver) -> tuple[float, float, float]:
-    """What a second worker costs the first: on another core, on the same core, on the same CPU."""
+def _with_crowding(cost: ReplicaCost, lineup: ContenderResolver) -> ReplicaCost:
+    """Add what a second worker costs the first: on another core, the same core and the same CPU."""
     engine, cores = lineup.engine(Overrides(threads=1)), cores_of(allowed_cpus())
     model = engine.model
     # A foreign engine may sleep, and its CPU time then says nothing.
     if engine.foreign or 2 * engine.most_worker_bytes > USABLE_MEMORY * free_memory_bytes():
-        return 1, 1, 1
+        return cost
     length = min(max(4 * _SHORT, model.tokenizer.min_length), model.manifest.max_length)
-    row = engine.row(*model.tokenizer.encode([model.tokenizer.text_of_length(length, 0)]))
-    job = Job((Request("", length, 0),), Layout.packed() if model.always_packed else Layout.own())
-    engine.prepare(job.layout)
-    setup = WorkerSetup(engine, [([row], job.layout)] * 2, cpu_clock=True)
-    with ProcessWorkers(setup, 2, 600_000, lambda _request: row) as pool:
+    calls = [Call((length,), Layout.packed() if model.always_packed else Layout.own())]
 
-        def busy_ns(count: int) -> int:
-            """Of the first worker, while so many run."""
-            for worker in range(count):
-                pool.start(dataclasses.replace(job, worker=worker), pool.now_ns())
-            done = list[Done]()
-            while len(done) < count:
-                done += pool.wait(None)[1]
-            if any(each.failure for each in done):
-                raise MachineError("a worker failed. Check the free memory.")
-            return next(each.busy_ns for each in done if not each.job.worker)
+    def slowdown(pair: list[int]) -> float:
+        if len(pair) < 2:
+            return 1
+        timer.pin([[cpu] for cpu in pair[:2]])
+        ratios, end_s = list[float](), time.monotonic() + _PLACEMENT_S
+        while len(ratios) < _LEAST_CALLS or time.monotonic() < end_s:
+            crowded, alone = *timer.time(calls, workers=2), *timer.time(calls)
+            ratios.append(crowded.busy_ns / max(alone.busy_ns, 1))
+        return max(median(ratios), 1)
 
-        def slowdown(pair: list[int]) -> float:
-            if len(pair) < 2:
-                return 1
-            for worker, cpu in enumerate(pair[:2]):
-                pin(pool.pids()[worker], [cpu])
-            ratios, end_s = list[float](), time.monotonic() + _PLACEMENT_S
-            while len(ratios) < _LEAST_CALLS or time.monotonic() < end_s:
-                ratios.append(busy_ns(2) / max(busy_ns(1), 1))
-            return max(median(ratios), 1)
-
+    with closing(Timer(engine, [calls], [[], []], Observer())) as timer:
         other_core = slowdown([core[0] for core in cores])
-        return other_core, max(slowdown(cores[0]), other_core), slowdown([cores[0][0]] * 2)
+        same_core, same_cpu = max(slowdown(cores[0]), other_core), slowdown([cores[0][0]] * 2)
+    return replace(cost, other_core=other_core, same_core=same_core, same_cpu=same_cpu)

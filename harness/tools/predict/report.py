@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -12,18 +11,19 @@ from harness.measuring.metrics.runs import Run, by_load, typical
 from harness.measuring.records.result import Result
 from harness.measuring.verdict.gates import TOLERANCE, Check
 from harness.measuring.verdict.summary import Summary, Tool
-from harness.report.chart import Chart, Look, Panel
-from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
-from harness.report.plot import frame, log_axis, point, row_axis, row_note, whiskers
-from harness.report.text import NEVER, NOTHING, from_to, never_or, number, percent
-from harness.tools.predict.record import (
-    BOUNDS,
-    LEAST_PADDING,
-    PREDICTIONS,
-    Bound,
-    Prediction,
-    Weakness,
+from harness.report.page import (
+    Block,
+    Fields,
+    Grid,
+    GridColumns,
+    Place,
+    Section,
+    Sentence,
+    grid,
+    warn,
 )
+from harness.report.text import NEVER, NOTHING, from_to, never_or, number, percent
+from harness.tools.predict.record import BOUNDS, LEAST_PADDING, PREDICTIONS, Bound, Weakness
 
 _FIGURES = Objective("p50"), Objective("p95")
 _WEAKNESSES: dict[Weakness, str] = {
@@ -62,17 +62,37 @@ def as_multiple(ratio: float | None) -> str:
     return NOTHING if ratio is None else NEVER if ratio == math.inf else f"{ratio:,.2f}×"
 
 
+def _floors(summary: Summary) -> list[dict[str, Any]]:
+    """Each policy's floors at each load, and its distances from them, as `--json` has them."""
+    result = summary.result
+    return [
+        {
+            "label": contender.info.label,
+            "policy": runs[0].trial.policy,
+            "scenario": runs[0].scenario.name,
+            **{f"{f.figure}_ms": least_ms(bound_of(result, runs[0]), f) for f in _FIGURES},
+            **{f"{f.figure}_ratio": distance(result, runs, f) for f in _FIGURES},
+        }
+        for contender in summary.contenders
+        for runs in by_load(contender.runs)
+    ]
+
+
+def _lowest_floor(result: Result, figure: Objective) -> float:
+    """The floor that holds for every load and number of workers, or 0."""
+    return min((least_ms(bound, figure) or 0 for bound in BOUNDS.of(result) or ()), default=0)
+
+
 def distances(summary: Summary) -> Iterator[Block]:
-    result, rows = summary.result, []
-    for contender in summary.contenders:
-        for runs in by_load(contender.runs):
-            if (bound := bound_of(result, runs[0])) and (bound.p50_ms or bound.p95_ms):
-                rows.append([contender.info.label])
-                for figure in _FIGURES:
-                    ratio = distance(result, runs, figure)
-                    rows[-1] += [number(least_ms(bound, figure)), as_multiple(ratio)]
-    headers = ("policy", "p50 floor, ms", "p50 / floor", "p95 floor, ms", "p95 / floor")
-    yield Grid("Distance from the floor, the latency that no policy can beat", headers, rows)
+    columns: GridColumns[dict[str, Any]] = {
+        "policy": lambda row: row["label"],
+        "p50 floor, ms": lambda row: number(row["p50_ms"]),
+        "p50 / floor": lambda row: as_multiple(row["p50_ratio"]),
+        "p95 floor, ms": lambda row: number(row["p95_ms"]),
+        "p95 / floor": lambda row: as_multiple(row["p95_ratio"]),
+    }
+    rows = [row for row in _floors(summary) if row["p50_ms"] or row["p95_ms"]]
+    yield grid("Distance from the floor, the latency that no policy can beat", rows, columns)
 
 
 def weaknesses(summary: Summary) -> Iterator[Block]:
@@ -95,34 +115,6 @@ def method(summary: Summary) -> Iterator[Block]:
     ]
     title = "The least padding, if each request is padded to its bucket's bound"
     yield Grid(title, ("buckets", "best bounds", "padding"), rows, left=2)
-
-
-def bound_document(summary: Summary) -> dict[str, Any] | None:
-    """The figures at the top hold for every run: they are the least over loads and workers."""
-    result = summary.result
-    if not BOUNDS.of(result):
-        return None
-    policies = [
-        {
-            "label": contender.info.label,
-            "policy": runs[0].trial.policy,
-            "scenario": runs[0].scenario.name,
-            **{f"{f.figure}_ms": least_ms(bound_of(result, runs[0]), f) for f in _FIGURES},
-            **{f"{f.figure}_ratio": distance(result, runs, f) for f in _FIGURES},
-        }
-        for contender in summary.contenders
-        for runs in by_load(contender.runs)
-    ]
-    least = {
-        f"{f.figure}_ms": [least_ms(bound, f) for bound in BOUNDS.of(result) or ()]
-        for f in _FIGURES
-    }
-    return {
-        **{key: min(ms or 0 for ms in each) or None for key, each in least.items()},
-        "reason": " ".join(map(str, weaknesses(summary))) or None,
-        "policies": policies,
-        "least_padding": LEAST_PADDING.of(result),
-    }
 
 
 def predictions(summary: Summary) -> Iterator[Block]:
@@ -169,35 +161,6 @@ def _errors(predicted: float | None, corrected: float | None, real: float | None
     return [never_or(predicted), never_or(real), *errors]
 
 
-def _chart(predictions: Sequence[Prediction], looks: Sequence[Look]) -> Chart:
-    traces, drawn = [], []
-    for row, found in enumerate(predictions):
-        points = {"predicted": (found.p95_ms, found.p95_range_ms)}
-        if found.replayed is not None:
-            points["measured"] = (found.replayed.p95_ms, found.replayed.p95_range_ms)
-        for place, (basis, (p95, (low, high))) in enumerate(points.items()):
-            if p95:
-                look = replace(looks[found.policy], predicted=basis == "predicted")
-                y = row + 0.36 * (place - (len(points) - 1) / 2)
-                bar = whiskers(look, [(p95, low or p95, high or p95)])
-                traces.append(point(look, p95, y, basis + ": %{x:,.1f} ms", error_x=bar))
-                drawn += [low or p95, p95, high or p95]
-    rows = row_axis([looks[found.policy] for found in predictions])
-    layout = frame(
-        log_axis("p95 latency, ms", drawn),
-        rows,
-        44 * len(predictions) + 60,
-        annotations=[
-            row_note(row, "never") for row, p in enumerate(predictions) if p.p95_ms is None
-        ],
-    )
-    caption = "A hollow marker is a prediction. Its bar shows the effect of the cost model's error."
-    if replayed := any(found.replayed for found in predictions):
-        caption += " A filled marker is measured, and its bar spans the replays."
-    panels = [Panel("", traces, layout)] if traces else []
-    return Chart("predictions", "p95 latency of each policy", caption, panels, (), not replayed)
-
-
 def _replayed_vectors(result: Result, policy: int, _runs: Sequence[Run]) -> Iterator[Check]:
     for found in PREDICTIONS.of(result) or ():
         if found.policy == policy and found.replayed and not found.replayed.vectors_equal:
@@ -207,8 +170,8 @@ def _replayed_vectors(result: Result, policy: int, _runs: Sequence[Run]) -> Iter
 def _amend(summary: Summary, told: Fields) -> Fields:
     """Where a limit lies below the floor, no change of policy can help."""
     for figure, limit_ms in latency_limits(summary.result.plan.limits).items():
-        floors = [least_ms(bound, figure) or 0 for bound in BOUNDS.of(summary.result) or ()]
-        if summary.answer.chosen is None and (floor := min(floors, default=0)) > limit_ms:
+        floor = _lowest_floor(summary.result, figure)
+        if summary.answer.chosen is None and floor > limit_ms:
             return told._replace(
                 next=f"No policy can reach a {figure.words} of {limit_ms:,g} ms here, as the floor "
                 f"is {figure.amount(floor)}. Raise --threads or --workers, or loosen that limit."
@@ -217,8 +180,15 @@ def _amend(summary: Summary, told: Fields) -> Fields:
 
 
 def _document(summary: Summary) -> dict[str, Any]:
-    found = {"predictions": PREDICTIONS.of(summary.result), "bound": bound_document(summary)}
-    return dict(with_specs(found, summary.result.plan))
+    result = summary.result
+    bound = {
+        **{f"{f.figure}_ms": _lowest_floor(result, f) or None for f in _FIGURES},
+        "reason": " ".join(map(str, weaknesses(summary))) or None,
+        "policies": _floors(summary),
+        "least_padding": LEAST_PADDING.of(result),
+    }
+    found = {"predictions": PREDICTIONS.of(result), "bound": bound if BOUNDS.of(result) else None}
+    return dict(with_specs(found, result.plan))
 
 
 TOOL = Tool(
@@ -231,6 +201,5 @@ TOOL = Tool(
         Section(weaknesses, Place.DETAIL),
         Section(method, Place.DETAIL),
     ],
-    charts=lambda summary, looks: [_chart(PREDICTIONS.of(summary.result) or (), looks)],
     document=_document,
 )

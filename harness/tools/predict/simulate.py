@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
-from typing import cast
 
 from msgspec.structs import replace
 
@@ -48,9 +47,8 @@ def simulate(experiment: Experiment, options: Options) -> Summary:
     trace, specs = trace_of(options), options.policies or POLICIES
     if options.vary:
         make_runner = partial(simulator, experiment, options)
-        return cast(
-            Summary, tool_module("sweep.run").sweep(experiment, options, trace, make_runner)
-        )
+        swept: Summary = tool_module("sweep.run").sweep(experiment, options, trace, make_runner)
+        return swept
     least = LEAST_ROUNDS if specs[1:] else 1
     plan = with_enough_rounds(experiment, max(_ENOUGH_REQUESTS // len(trace.requests), least))
     experiment = dataclasses.replace(experiment, plan=plan)
@@ -141,12 +139,8 @@ def _replay(
 ) -> Summary:
     """The same trials for real, stored as a result of their own inside the prediction's folder."""
     real, scenario = measuring(runner, experiment.plan), simulated.scenario
-    workload = stage(
-        real.admit(trace),
-        simulated.conditions,
-        load=scenario.load,
-        utilisation=scenario.utilisation,
-    )
+    load, utilisation = scenario.load, scenario.utilisation
+    workload = stage(real.admit(trace), simulated.conditions, load=load, utilisation=utilisation)
     folder = experiment.folder and experiment.folder / REPLAYS
     return dataclasses.replace(experiment, kind="run", folder=folder).conduct(real, [workload])
 

@@ -101,13 +101,8 @@ def _disruption(topic: Topic, runs: Sequence[Run]) -> Iterator[Check]:
     struck, served = tally.pop("struck", 0), tally.pop("served", 0)
     rest = [f"{count:,} {how}" for how, count in tally.items()]
     if harmed:
-        yield Check(
-            3,
-            name,
-            False,
-            f"{counted(len(harmed), 'request')} got no vector, first {harmed[0]}",
-            rest,
-        )
+        told = f"{counted(len(harmed), 'request')} got no vector, first {harmed[0]}"
+        yield Check(3, name, False, told, rest)
     elif struck or served or rest:
         told = f"{struck:,} {intended} as intended, and {served:,} completed beside them"
         yield Check(3, name, True if struck and served and not doubtful else None, told, rest)
@@ -135,12 +130,10 @@ def rollback(summary: Summary) -> str:
         return "No policy passes, so there is nothing to release or to roll back to."
     triggers = ["any vector fails `verify`"]
     if limits is not None:
-        lost = (
-            f"over {limits.error_budget:.2%} of requests are"
-            if limits.error_budget
-            else "any request is"
+        budget = limits.error_budget
+        triggers.append(
+            f"over {budget:.2%} of requests are lost" if budget else "any request is lost"
         )
-        triggers.append(f"{lost} lost")
     triggers += [
         f"the {each.words} exceeds {ms:g} ms" for each, ms in latency_limits(limits).items()
     ]

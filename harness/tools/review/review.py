@@ -1,8 +1,10 @@
 """The experiment behind the four release gates."""
 
+import dataclasses
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import count, cycle
 
 from msgspec.structs import replace
 
@@ -41,10 +43,6 @@ DISRUPTED_DRAIN_MS = 60_000
 """Time for a new worker to load a large model."""
 
 
-def _lengths(min_length: int, max_length: int, count: int) -> list[int]:
-    return [min(min_length + (8, 14, 50, 20, 130)[n % 5], max_length) for n in range(count)]
-
-
 def reviewed_policies(specs: Sequence[str | Policy]) -> list[str | Policy]:
     """The baseline, the article's three, and the user's others."""
     baseline, *others = specs or ["single"]
@@ -73,11 +71,8 @@ def review(experiment: Experiment, options: Options) -> Summary:
 
 
 def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Workload]:
-    tokenised, conditions, baseline = (
-        runner.admit(trace),
-        experiment.plan.conditions,
-        experiment.plan.policies[0],
-    )
+    tokenised, conditions = runner.admit(trace), experiment.plan.conditions
+    baseline, staged = experiment.plan.policies[0], partial(stage, tokenised, conditions)
 
     @cache
     def capacity() -> float:
@@ -94,61 +89,39 @@ def _loads(experiment: Experiment, runner: ModelRunner, trace: Trace) -> list[Wo
         spaced = own if trace.duration_ns and name != "bursts" else even
         load = experiment.stored_load(name) or utilisation * capacity() / offered_per_s(spaced)
         times = bursts if name == "bursts" else spaced
-        workloads.append(
-            stage(
-                tokenised,
-                conditions,
-                name=name,
-                load=load,
-                utilisation=utilisation,
-                arrival_ns=times,
-            )
-        )
-    if trace.duration_ns:
-        workloads.append(stage(tokenised, conditions, name=OWN_RATE))
-    return workloads
+        workloads.append(staged(name=name, load=load, utilisation=utilisation, arrival_ns=times))
+    return [*workloads, staged(name=OWN_RATE)] if trace.duration_ns else workloads
 
 
 def _disruptions(experiment: Experiment, runner: ModelRunner) -> list[Workload]:
     """A worker's death has a trial of its own, so that it strikes no other topic's requests."""
-    span = runner.model.tokenizer.min_length, runner.model.manifest.max_length
+    low, high = runner.model.tokenizer.min_length, runner.model.manifest.max_length
     calm = replace(undisturbed(experiment.plan.conditions), drain_ms=DISRUPTED_DRAIN_MS)
+
+    def arrivals(topic: str, times_ms: list[int]) -> list[Arrival]:
+        return [
+            Arrival(f"{topic}-{n}", at_ms * NS_PER_MS, tokens=min(low + more, high))
+            for n, at_ms, more in zip(count(1), times_ms, cycle((8, 14, 50, 20, 130)))
+        ]
+
+    # Every other caller cancels; and then every other deadline passes.
+    cancelled = arrivals("cancellation", [0] * 2 * len(_IMPATIENCE_MS))
+    expiring = arrivals("deadlines", [400] * len(cancelled))
+    for n, ends_ns in enumerate(round(ms * NS_PER_MS) for ms in _IMPATIENCE_MS):
+        cancelled[2 * n] = dataclasses.replace(cancelled[2 * n], cancel_ns=ends_ns)
+        expiring[2 * n] = dataclasses.replace(expiring[2 * n], deadline_ns=ends_ns)
+    # The first batch kills its worker, and more requests come later.
+    killed = arrivals("worker_death", [0] * 10 + [200] * 10)
+    # A few requests have time to be served, and then come more than can be before the end.
+    drained = arrivals("drain", [0] * BEFORE_THE_DRAIN + [2000] * 40)
     return [
-        stage(runner.admit(trace), conditions, role="check")
-        for trace, conditions in (
-            (disrupted_trace(*span), calm),
-            (killed_trace(*span), replace(calm, faults=(Fault("die", 0),))),
-            (drained_trace(*span), replace(calm, drain_ms=1)),
+        stage(runner.admit(Trace(name, tuple(requests))), conditions, role="check")
+        for name, requests, conditions in (
+            (DISRUPTED, cancelled + expiring, calm),
+            (KILLED, killed, replace(calm, faults=(Fault("die", 0),))),
+            (DRAINED, drained, replace(calm, drain_ms=1)),
         )
     ]
-
-
-def disrupted_trace(min_length: int, max_length: int) -> Trace:
-    """Every other caller cancels; and then every other deadline passes."""
-    requests = []
-    for topic, at_ms in (("cancellation", 0), ("deadlines", 400)):
-        for n, tokens in enumerate(_lengths(min_length, max_length, 2 * len(_IMPATIENCE_MS))):
-            ends_ns = None if n % 2 else round(_IMPATIENCE_MS[n // 2] * NS_PER_MS)
-            deadline_ns, cancel_ns = (ends_ns, None) if topic == "deadlines" else (None, ends_ns)
-            name, at_ns = f"{topic}-{n + 1}", at_ms * NS_PER_MS
-            requests.append(Arrival(name, at_ns, None, tokens, None, deadline_ns, cancel_ns))
-    return Trace(DISRUPTED, tuple(requests))
-
-
-def killed_trace(min_length: int, max_length: int) -> Trace:
-    """Ten requests, whose first batch kills its worker, and ten more that come later."""
-    lengths, later_ns = enumerate(_lengths(min_length, max_length, 20), 1), 200 * NS_PER_MS
-    requests = [Arrival(f"worker_death-{n}", later_ns * (n > 10), tokens=t) for n, t in lengths]
-    return Trace(KILLED, tuple(requests))
-
-
-def drained_trace(min_length: int, max_length: int) -> Trace:
-    """A few requests with time to be served, and then more than can be served before the end."""
-    lengths, burst_ns = enumerate(_lengths(min_length, max_length, 44), 1), 2 * NS_PER_S
-    requests = [
-        Arrival(f"drain-{n}", burst_ns * (n > BEFORE_THE_DRAIN), tokens=t) for n, t in lengths
-    ]
-    return Trace(DRAINED, tuple(requests))
 
 
 def _sparse_long(experiment: Experiment, runner: ModelRunner) -> Workload:
@@ -158,9 +131,8 @@ def _sparse_long(experiment: Experiment, runner: ModelRunner) -> Workload:
     conditions = replace(undisturbed(experiment.plan.conditions), drain_ms=SPARSE_DRAIN_MS)
     load = experiment.stored_load(name)
     if load is None:
-        capacity = capacity_per_s(
-            runner, tokenised, runner.describe(["single"])[0], conditions, experiment.observer
-        )
+        (single,) = runner.describe(["single"])
+        capacity = capacity_per_s(runner, tokenised, single, conditions, experiment.observer)
         load = SPARSE_UTILISATION * capacity / offered_per_s(trace.arrival_ns)
     scaled_ns = [round(arrival.arrival_ns / load) for arrival in trace.requests]
     enough = max(bisect_right(scaled_ns, SPARSE_S * NS_PER_S), SPARSE_REQUESTS // 4)

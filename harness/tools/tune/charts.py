@@ -11,7 +11,7 @@ from harness.measuring.metrics.runs import typical
 from harness.measuring.verdict.summary import Summary
 from harness.report.chart import CHOSEN, FAILED, LIMIT, MUTED, Chart, Key, Look, Panel
 from harness.report.plot import frame, literal, log_axis, marks, point, rule
-from harness.tools.tune.record import Candidate, Tuning
+from harness.tools.tune.record import TUNING, Candidate, Tuning
 
 _P95, _ENCODER = Objective("p95"), Objective("encoder-time")
 _HELD, _FRONT = Key("holds the limits", "y-up", MUTED), Key("on the Pareto front", "asterisk")
@@ -20,7 +20,9 @@ _FEW = 8
 """So few settings have no outliers."""
 
 
-def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Chart:
+def tuning_charts(summary: Summary, looks: Sequence[Look]) -> list[Chart]:
+    if (tuning := TUNING.of(summary.result)) is None:
+        return []
     searched = summary.objective if summary.objective.is_latency else _P95
     lead = summary.answer.lead
     deciding = lead.figure if lead and lead.figure.is_latency else searched
@@ -33,7 +35,7 @@ def tuning_chart(summary: Summary, tuning: Tuning, looks: Sequence[Look]) -> Cha
     keys = [replace(look.key, dash="") for look in looks]
     keys += [LIMIT] if any(panel.layout.get("shapes") for panel in panels) else []
     title = "The settings tried, by latency and encoder time"
-    return Chart("tuning", title, caption, panels, keys, len(panels) == 1)
+    return [Chart("tuning", title, caption, panels, keys, len(panels) == 1)]
 
 
 def _window(values: Sequence[float], kept: Sequence[float]) -> tuple[float, float]:

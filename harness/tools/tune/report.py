@@ -3,7 +3,7 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from harness.measuring.display.document import with_specs
@@ -15,73 +15,44 @@ from harness.measuring.verdict.gates import against_limits
 from harness.measuring.verdict.ranking import Answer, Assessment, decide, separate
 from harness.measuring.verdict.summary import Caveat, Summary, Tool
 from harness.report.page import Block, Fields, Grid, Place, Section, Sentence, warn
-from harness.report.text import never_or, number, per_second, percent
+from harness.report.text import never_or, number, per_second
 from harness.system.messages import counted
-from harness.tools.tune.charts import tuning_chart
+from harness.tools.tune.charts import tuning_charts
 from harness.tools.tune.record import TUNING, Candidate, Served, Sizing
 
 _FRONT_SHOWN = 10
 
 
-@dataclass(frozen=True)
-class Headroom:
-    class_name: str | None
-    statistic: str
-    measured_ms: float | None
-    limit_ms: float
-    share: float | None
-    """Of the limit, how much is left in the replays, which have no front process."""
-    served_ms: float | None = None
-    """As a client of the real server saw it."""
-    predicted_ms: float | None = None
-    """For the whole replica."""
-
-
-@dataclass(frozen=True)
-class Choice:
-    """The field names are the keys of `--json`."""
-
-    spec: str
-    workers: int
-    threads: int
-    manifest: str | None
-    headroom: list[Headroom]
-    peak_rss_mb: float | None
-    """Of all its workers together."""
-    replica_rss_mb: float | None
-    """With the front process, where that was measured."""
-
-
-def choice(summary: Summary) -> Choice | None:
-    if (number := summary.chosen) is None:
+def choice(summary: Summary) -> dict[str, Any] | None:
+    """The chosen configuration and its headroom, as `--json` has them."""
+    if (chosen := summary.answer.chosen) is None:
         return None
-    result, contender = summary.result, summary.contenders[number]
-    conditions, runs = result.plan.conditions_of(number), contender.timed_runs
-    sizing = sizing_of(summary)
+    result, sizing = summary.result, sizing_of(summary)
+    conditions = result.plan.conditions_of(chosen.number)
     served = iter(sizing.served.latency_ms if sizing and sizing.served else ())
     predicted = iter(sizing.predicted_ms if sizing else ())
-    workers_mb = typical(runs, lambda metrics: metrics.peak_rss_mb)
+    workers_mb = typical(chosen.timed_runs, lambda metrics: metrics.peak_rss_mb)
     front_mb = sizing.front_rss_mb if sizing else None
-    return Choice(
-        contender.info.spec,
-        conditions.workers,
-        conditions.threads,
-        (result.provenance_of(number).manifest or {}).get("name"),
-        [
-            Headroom(
-                figure.class_name,
-                figure.figure,
-                finite(ms),
-                limit_ms,
-                finite(ms) and 1 - ms / limit_ms,
-                next(served, None),
-                next(predicted, None),
-            )
-            for figure, ms, limit_ms in against_limits(result.plan.limits, runs)
+    return {
+        "spec": chosen.info.spec,
+        "workers": conditions.workers,
+        "threads": conditions.threads,
+        "manifest": (result.provenance_of(chosen.number).manifest or {}).get("name"),
+        "headroom": [
+            {
+                "class_name": figure.class_name,
+                "statistic": figure.figure,
+                "measured_ms": finite(ms),
+                "limit_ms": limit_ms,
+                "share": finite(ms) and 1 - ms / limit_ms,
+                "served_ms": next(served, None),
+                "predicted_ms": next(predicted, None),
+            }
+            for figure, ms, limit_ms in against_limits(result.plan.limits, chosen.timed_runs)
         ],
-        workers_mb,
-        workers_mb + front_mb if workers_mb and front_mb else None,
-    )
+        "peak_rss_mb": workers_mb,
+        "replica_rss_mb": workers_mb + front_mb if workers_mb and front_mb else None,
+    }
 
 
 def sizing_of(summary: Summary) -> Sizing | None:
@@ -90,65 +61,48 @@ def sizing_of(summary: Summary) -> Sizing | None:
     return sizing if sizing and sizing.policy == summary.chosen else None
 
 
-def choice_blocks(summary: Summary) -> list[Block]:
-    tuning = TUNING.of(summary.result)
-    if tuning is None or (found := choice(summary)) is None:
-        return []
-    sizing, conditions = sizing_of(summary), summary.result.plan.conditions
-    bounds = [f"a queue of {conditions.max_queue:,} texts"] if conditions.max_queue else []
-    bounds += [f"({conditions.max_bulk_queue:,} in bulk)"] if conditions.max_bulk_queue else []
-    lines = [
-        f"Configuration: {found.spec}, on "
-        f"{counted(found.workers, 'worker')} × {counted(found.threads, 'thread')}, "
-        f"with manifest {found.manifest}{' and ' if bounds else ''}{' '.join(bounds)}."
-    ]
-    if found.headroom:
-        lines.append(_headroom(found.headroom, sizing))
+def choice_blocks(summary: Summary) -> Iterator[Block]:
+    if (tuning := TUNING.of(summary.result)) is None or (found := choice(summary)) is None:
+        return
+    spec, sizing, conditions = found["spec"], sizing_of(summary), summary.result.plan.conditions
+    bounds = f" and a queue of {conditions.max_queue:,} texts" if conditions.max_queue else ""
+    bounds += f" ({conditions.max_bulk_queue:,} in bulk)" if conditions.max_bulk_queue else ""
+    yield Sentence("The choice", "heading")
+    yield Sentence(
+        f"Configuration: {spec}, on {counted(found['workers'], 'worker')} × "
+        f"{counted(found['threads'], 'thread')}, with manifest {found['manifest']}{bounds}."
+    )
+    basis, figures = _replica_figures(found, sizing)
+    if told := [figure.statement(ms, limit_ms=limit_ms) for figure, ms, limit_ms in figures]:
+        yield Sentence(f"Headroom, {basis}: {'; '.join(told)}.")
     if sizing is not None:
-        lines.append(_replicas(sizing, limited=bool(found.headroom)))
-    if (peak_mb := found.replica_rss_mb or found.peak_rss_mb) is not None:
-        front = "with" if found.replica_rss_mb else "without"
+        yield Sentence(_replicas(sizing, limited=bool(figures)))
+    if (peak_mb := found["replica_rss_mb"] or found["peak_rss_mb"]) is not None:
+        front = "with" if found["replica_rss_mb"] else "without"
         memory = f"Memory: {peak_mb:,.0f} MB for a replica, {front} its HTTP process"
         if sizing and (replicas := sizing.replicas or 0) > 1:
             memory += f", so {peak_mb * replicas:,.0f} MB for {replicas:,}"
-        lines.append(f"{memory}.")
-    commands = [f"To paste: --policy {shlex.quote(found.spec)}"]
-    if found.spec in tuning.server_flags:
-        commands.append(f"For the real server: {tuning.server_flags[found.spec]}")
-    return [
-        Sentence("The choice", "heading"),
-        *map(Sentence, lines),
-        *map(warn, _doubts(sizing.served, sizing.rate_per_s) if sizing and sizing.served else ()),
-        *(Sentence(line, "command") for line in commands),
-    ]
+        yield Sentence(f"{memory}.")
+    if sizing and sizing.served:
+        yield from map(warn, _doubts(sizing.served, sizing.rate_per_s))
+    yield Sentence(f"To paste: --policy {shlex.quote(spec)}", "command")
+    if spec in tuning.server_flags:
+        yield Sentence(f"For the real server: {tuning.server_flags[spec]}", "command")
 
 
 def _replica_figures(
-    limits: list[Headroom], sizing: Sizing | None
-) -> tuple[str, list[float | None]]:
-    """The figures that come nearest to what a caller will see, and where they come from."""
-    if sizing and sizing.served:
-        basis = f"served at {per_second(sizing.served.own_rate_per_s)} requests a second"
-        return basis, [each.served_ms for each in limits]
-    if sizing and sizing.front_rss_mb:
-        return "predicted with HTTP and tokenising", [each.predicted_ms for each in limits]
-    return "without HTTP and tokenising", [each.measured_ms for each in limits]
-
-
-def _headroom(limits: list[Headroom], sizing: Sizing | None) -> str:
-    basis, figures = _replica_figures(limits, sizing)
-    told = [
-        f"{Objective(each.statistic, each.class_name).words} is "
-        f"{'unbounded' if ms is None else f'{number(ms)} ms'}, "
-        + (
-            f"{percent(1 - ms / each.limit_ms, 0)} under"
-            if ms is not None and ms <= each.limit_ms
-            else "over"
-        )
-        + f" its {each.limit_ms:g} ms"
-        for each, ms in zip(limits, figures, strict=True)
+    found: dict[str, Any], sizing: Sizing | None
+) -> tuple[str, list[tuple[Objective, float, float]]]:
+    """The source that is nearest to what a caller will see, and its latencies with their limits."""
+    basis, key = "without HTTP and tokenising", "measured_ms"
+    if sizing and (served := sizing.served):
+        basis, key = f"served at {per_second(served.own_rate_per_s)} requests a second", "served_ms"
+    elif sizing and sizing.front_rss_mb:
+        basis, key = "predicted with HTTP and tokenising", "predicted_ms"
+    return basis, [
+        (Objective(each["statistic"], each["class_name"]), each[key] or math.inf, each["limit_ms"])
+        for each in found["headroom"]
     ]
-    return f"Headroom, {basis}: {'; '.join(told)}."
 
 
 def _replicas(sizing: Sizing, limited: bool) -> str:
@@ -235,32 +189,31 @@ def _shortfall(summary: Summary) -> str | None:
     """Say which limit a whole replica misses, if any. The replays leave out HTTP and tokenising."""
     if (found := choice(summary)) is None:
         return None
-    basis, figures = _replica_figures(found.headroom, sizing := sizing_of(summary))
-    for each, ms in zip(found.headroom, figures, strict=True):
-        if (ms := ms or math.inf) > each.limit_ms:
-            figure = Objective(each.statistic, each.class_name)
-            return f"{basis}, {figure.statement(ms, '', each.limit_ms)}"
+    basis, figures = _replica_figures(found, sizing := sizing_of(summary))
+    for figure, ms, limit_ms in figures:
+        if ms > limit_ms:
+            return f"{basis}, {figure.statement(ms, limit_ms=limit_ms)}"
     missed = sizing and sizing.served and not sizing.served.held_own_rate
     return f"{basis}, it misses the limits" if missed else None
 
 
 def _amend(summary: Summary, told: Fields) -> Fields:
     """Let the whole replica have the last word."""
-    tuning, found, sizing = TUNING.of(summary.result), choice(summary), sizing_of(summary)
-    if tuning is None or found is None or not summary.result.finished:
+    tuning, chosen, sizing = TUNING.of(summary.result), summary.answer.chosen, sizing_of(summary)
+    if tuning is None or chosen is None or not summary.result.finished:
         return told
-    step = command_to_use(summary)
-    if found.spec in tuning.server_flags:
-        step = f"Start its own server with: {tuning.server_flags[found.spec]}"
+    spec, step = chosen.info.spec, command_to_use(summary)
+    if spec in tuning.server_flags:
+        step = f"Start its own server with: {tuning.server_flags[spec]}"
     if (shortfall := _shortfall(summary)) is None:
         return told._replace(next=step)
-    why = f"{found.spec} is the choice of the replays, which leave out HTTP and tokenising. "
-    why += f"But one replica of {found.spec} is not enough: {shortfall}."
+    why = f"{spec} is the choice of the replays, which leave out HTTP and tokenising. "
+    why += f"But one replica of {spec} is not enough: {shortfall}."
     if sizing and sizing.rate_per_s:
         most = f"{per_second(sizing.rate_per_s)} requests a second"
-        step = f"Give each replica of {found.spec} at most {most}. {step}"
+        step = f"Give each replica of {spec} at most {most}. {step}"
     else:
-        step = f"Loosen the limits, or give {found.spec} more CPUs, and tune again."
+        step = f"Loosen the limits, or give {spec} more CPUs, and tune again."
     return told._replace(why=why, next=step)
 
 
@@ -285,8 +238,6 @@ TOOL = Tool(
     warnings=_warnings,
     sections=[Section(pareto_front, Place.DETAIL)],
     closing=[Section(choice_blocks, Place.TERMINAL | Place.VERDICT)],
-    charts=lambda s, looks: (
-        [tuning_chart(s, found, looks)] if (found := TUNING.of(s.result)) else []
-    ),
+    charts=tuning_charts,
     document=_document,
 )

@@ -148,7 +148,7 @@ def finalists(candidates: Sequence[Candidate], count: int | None) -> list[str]:
     # Of settings that behave alike, the first tried stands for all; the baseline is the very first.
     distinct: dict[tuple[float | None, ...], Candidate] = {}
     for candidate in candidates:
-        distinct.setdefault((candidate.objective, *place(candidate)), candidate)
+        distinct.setdefault((candidate.objective, *_place(candidate)), candidate)
     baseline, *others = distinct.values()
     ranked = sorted([c for c in others if c.passed] or others, key=_loss)
 
@@ -182,17 +182,21 @@ def plainest(
     return list(dict.fromkeys(found))
 
 
-def place(candidate: Candidate) -> tuple[float, float]:
-    return candidate.p95_ms or math.inf, candidate.busy_ms
-
-
-def front(candidates: Sequence[Candidate]) -> set[tuple[float, float]]:
-    found, least_ms = set(), math.inf
-    for p95_ms, busy_ms in sorted(place(c) for c in candidates if c.passed):
+def marked(candidates: Sequence[Candidate], best: Sequence[str]) -> list[Candidate]:
+    """Mark the Pareto front, and the finalists."""
+    front, least_ms = set(), math.inf
+    for p95_ms, busy_ms in sorted(_place(c) for c in candidates if c.passed):
         if busy_ms < least_ms:
-            found.add((p95_ms, busy_ms))
+            front.add((p95_ms, busy_ms))
             least_ms = busy_ms
-    return found
+    return [
+        replace(c, on_front=c.passed and _place(c) in front, finalist=c.spec in best)
+        for c in candidates
+    ]
+
+
+def _place(candidate: Candidate) -> tuple[float, float]:
+    return candidate.p95_ms or math.inf, candidate.busy_ms
 
 
 def _loss(candidate: Candidate) -> float:

@@ -131,7 +131,7 @@ class Sizer:
         """On the server that `serve --from folder` starts, if there can be one."""
         if not has_http():
             return replace(predicted, not_served="the server needs the 'http' extra")
-        from harness.tools.predict.loopback import Client, measured_prompt, serving
+        from harness.tools.predict.loopback import serving
 
         conditions = self.plan.conditions_of(self.policy)
         server_cpus, client_cpus = split_cpus(conditions.workers * conditions.threads)
@@ -140,16 +140,14 @@ class Sizer:
         own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
         tick = observer.during("confirming on the real server")
         observer.note("Confirming the choice on the real server, over HTTP on loopback.")
-        prompt_name = measured_prompt(own.model.manifest)
-        make = partial(Replica.from_result, folder, prompt_name=prompt_name, warn=unheard)
+        make = partial(Replica.from_result, folder, warn=unheard)
         try:
-            with serving(make, server_cpus, tick) as server:
-                client = Client(server, own.model, client_cpus, tick)
+            with serving(make, own.model, server_cpus, client_cpus, tick) as server:
                 machine = HealthMeter(server.front)
                 rate, found = confined.confirm(
                     predicted.rate_per_s,
-                    client.offer,
-                    lambda: shared * client.used_cpus / cpus.time,
+                    server.offer,
+                    lambda: shared * server.used_cpus / cpus.time,
                 )
                 busy = disturbances(machine.health(()), len({*server_cpus, *client_cpus}))
                 front_rss_mb = server.front_rss_mb

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from itertools import accumulate, count
 
@@ -37,10 +37,9 @@ from harness.tools.tune.record import TUNING, Candidate, ContractChange, Sizing,
 from harness.tools.tune.search import (
     SearchSetup,
     finalists,
-    front,
     judges,
+    marked,
     may_lead_by_luck,
-    place,
     plainest,
     search,
 )
@@ -91,18 +90,14 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     searched = stage(
         runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
     )
-    earlier = experiment.resumed
-    kept = (
-        TUNING.of(earlier)
-        if earlier and earlier.scenarios[0].trace_digest == replayed.digest
-        else None
-    )
-    candidates = (
-        kept.candidates if kept else _candidates(experiment, runner, options, searched, whole)
-    )
-    by_luck = partial(may_lead_by_luck, runner, SearchSetup(experiment.plan, searched))
+    earlier, setup = experiment.resumed, SearchSetup(experiment.plan, searched)
+    is_same = earlier and earlier.scenarios[0].trace_digest == replayed.digest
+    if earlier and is_same and (kept := TUNING.of(earlier)):
+        candidates = kept.candidates
+    else:
+        candidates = _candidates(experiment, runner, options, searched, whole)
+    by_luck = partial(may_lead_by_luck, runner, setup)
     best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
-    pareto = front(candidates)
     experiment.observer.note(
         f"Simulated {len(candidates)} settings on {len(searched.tokenised.lengths):,} requests. "
         f"Measuring the best {len(best)} against {baseline}, on "
@@ -128,10 +123,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     tuning = Tuning(
         searched_requests=len(searched.tokenised.lengths),
         held_out=halves is not None,
-        candidates=[
-            replace(c, on_front=c.passed and place(c) in pareto, finalist=c.spec in best)
-            for c in candidates
-        ],
+        candidates=marked(candidates, best),
         server_flags=server_flags,
         contracts=[contract_change(real, manifest, trace) for manifest in changes],
         chosen_bounds=list(bounds),
@@ -140,14 +132,25 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     if retrieval:
         retrieval.score(result, real, experiment.plan.policies[:1], experiment.observer)
     summary = experiment.finish(real, [workload], result)
-    if summary.chosen is not None and sample.trace.duration_ns:
-        sizer = Sizer(
-            result.plan, summary.chosen, runner, sample, second, workload, options.replay_s
-        )
-        for sizing in _sizings(sizer, experiment, options, tuning):
-            TUNING.put(result, replace(tuning, sizing=_counted(sizing, options.target_rate)))
+    if (chosen := summary.chosen) is not None and sample.trace.duration_ns:
+        sizer = Sizer(result.plan, chosen, runner, sample, second, workload, options.replay_s)
+
+        def store(sizing: Sizing) -> None:
+            target, rate = options.target_rate, sizing.rate_per_s
+            replicas = math.ceil(target / rate) if target and rate else None
+            sizing = replace(sizing, target_rate_per_s=target, replicas=replicas)
+            TUNING.put(result, replace(tuning, sizing=sizing))
             result.verdict = verdict(summary)
             experiment.save(result)
+
+        store(predicted := sizer.predicted())  # It is kept, should the rest be interrupted.
+        if options.quick or experiment.folder is None:
+            store(replace(predicted, not_served="--quick starts no server"))
+        elif plan.policies[chosen].spec in server_flags:
+            why = "it is for another server, which `run --url` measures"
+            store(replace(predicted, not_served=why))
+        else:
+            store(sizer.served(predicted, experiment.folder, experiment.observer))
     return summary
 
 
@@ -184,24 +187,6 @@ def _candidates(
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 
-def _sizings(
-    sizer: Sizer, experiment: Experiment, options: Options, tuning: Tuning
-) -> Iterator[Sizing]:
-    """The prediction comes first, so that it is stored if the rest is interrupted."""
-    yield (predicted := sizer.predicted())
-    if options.quick or experiment.folder is None:
-        yield replace(predicted, not_served="--quick starts no server")
-    elif sizer.plan.policies[sizer.policy].spec in tuning.server_flags:
-        yield replace(predicted, not_served="it is for another server, which `run --url` measures")
-    else:
-        yield sizer.served(predicted, experiment.folder, experiment.observer)
-
-
-def _counted(sizing: Sizing, target: float | None) -> Sizing:
-    replicas = math.ceil(target / sizing.rate_per_s) if target and sizing.rate_per_s else None
-    return replace(sizing, target_rate_per_s=target, replicas=replicas)
-
-
 def queue_bounds(
     plan: Plan, runner: Simulator, tokenised: TokenisedTrace, load: float
 ) -> dict[str, int]:
@@ -214,30 +199,22 @@ def queue_bounds(
         return {}
     own = stage(tokenised, plan.conditions, load=load)
     scenario, everything = own.scenario, range(len(tokenised.lengths))
-    bounds = {}
-    for name, places in (
-        ("max_queue", sorted(set(everything) - set(scenario.bulk))),
-        ("max_bulk_queue", scenario.bulk),
-    ):
-        if name == "max_queue" or (places and plan.conditions.max_bulk_queue is None):
-            classes = {None, *(scenario.class_name[place] for place in places)}
-            limits_ms = [
-                ms for f, ms in latency_limits(plan.limits).items() if f.class_name in classes
-            ]
-            # A small call is judged by the small calls that wait, and a bulk call by all.
-            bounds[name] = (
-                max(limits_ms, default=None),
-                places if name == "max_queue" else everything,
-            )
-    found = dict.fromkeys(bounds, SMALL_CALL)
+    small = sorted(set(everything) - set(scenario.bulk))
+    # A small call is judged by the small calls that wait, and a bulk call by all.
+    queues: dict[str, tuple[Iterable[int], Iterable[int]]] = {"max_queue": (small, small)}
+    if scenario.bulk and plan.conditions.max_bulk_queue is None:
+        queues["max_bulk_queue"] = scenario.bulk, everything
+    found, limits = dict.fromkeys(queues, SMALL_CALL), latency_limits(plan.limits)
     for number, policy in enumerate(plan.policies):
         clears_per_s = capacity_per_s(runner, tokenised, policy, plan.conditions)
         busy_load = _NEAR_SATURATION * clears_per_s / offered_per_s(tokenised.trace.arrival_ns)
         runs = [runner.run(plan, stage(tokenised, plan.conditions, load=busy_load), number, 0)]
         if first_failure(plan.limits, [run := runner.run(plan, own, number, 0)]) is None:
             runs.append(run)
-        for name, (limit_ms, waiting) in bounds.items():
-            in_time = QUEUE if limit_ms is None else clears_per_s * limit_ms / 1000
+        for name, (members, waiting) in queues.items():
+            classes = {None, *(scenario.class_name[member] for member in members)}
+            limits_ms = [ms for figure, ms in limits.items() if figure.class_name in classes]
+            in_time = clears_per_s * max(limits_ms) / 1000 if limits_ms else QUEUE
             bursts = _SPARE * max(_deepest(run, waiting) for run in runs)
             found[name] = math.ceil(max(found[name], in_time, bursts))
     return found

@@ -20,25 +20,25 @@ class Timer:
     An entry may be a function of the shape's positions.
     """
 
-    cpus = ()
-
     def __init__(self, speeds, is_busy):
-        self.pool = self.rows = self
+        self.pool = self
         self.passes = self._now_ns = 0
         self._speeds, self._is_busy, self._model = speeds, is_busy, cost_model()
 
     def now_ns(self):
         return self._now_ns
 
-    def job(self, shape):
-        return None
+    def close(self):
+        pass
 
-    def time(self, shape, job=None, grid_pass=0, idle_ms=0):
-        speed = self._speeds[min(grid_pass, len(self._speeds) - 1)]
-        speed = speed(sum(shape.widths)) if callable(speed) else speed
-        busy_ns = round(speed * batch_ns(self._model, shape.widths, shape.layout))
-        self.passes, self._now_ns = grid_pass + 1, self._now_ns + 1_000_000
-        return calibrate.Timed(shape, grid_pass, idle_ms, busy_ns, busy_ns)
+    def time(self, calls):
+        speed = self._speeds[min(self.passes, len(self._speeds) - 1)]
+        self.passes += 1
+        for call in calls:
+            factor = speed(sum(call.widths)) if callable(speed) else speed
+            busy_ns = round(factor * batch_ns(self._model, call.widths, call.layout))
+            self._now_ns += 1_000_000
+            yield calibrate.Timed(call, busy_ns, busy_ns)
 
     def disturbances(self):
         return [calibrate.InvalidReason("other_cpus", 1)] if self._is_busy else []
@@ -51,7 +51,7 @@ class Timer:
 def machine(quick_model, tmp_path, monkeypatch):
     def machine(*speeds, is_busy=False):
         timer, seconds = Timer(speeds, is_busy), count(0, 0.4)
-        monkeypatch.setattr(calibrate, "_timing", lambda *_: nullcontext(timer))
+        monkeypatch.setattr(calibrate, "Timer", lambda *_: timer)
         monkeypatch.setattr(calibrate, "Yardstick", lambda: nullcontext(timer))
         monkeypatch.setattr(calibrate, "time", type("Clock", (), {"monotonic": seconds.__next__}))
         return timer
