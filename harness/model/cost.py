@@ -1,6 +1,4 @@
-"""Cost models: the encoder's time on one machine as a function of a batch's shape, and their
-files.
-"""
+"""Cost models and their files: the encoder's time on one machine, by a batch's shape."""
 
 import hashlib
 import random

@@ -19,11 +19,9 @@ from harness.measuring.trials.runner import Runner, Simulator, run_trials
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
 from harness.measuring.verdict.summary import Summary
-from harness.scheduling.policy import Policy
 from harness.system.errors import InputError
 from harness.system.messages import Tick, counted
 from harness.tools.capacity.record import CAPACITY, Capacity, LoadPoint, PolicyCapacity
-from harness.tools.predict.replica import ReplicaSimulator
 from harness.tools.predict.replica_cost import whole_replica
 from harness.tools.predict.simulate import simulator, with_enough_rounds
 from harness.traces.trace import Trace, part
@@ -113,16 +111,6 @@ def capacity(experiment: Experiment, options: Options) -> Summary:
     """Find the highest load at which each policy holds the limits."""
     trace, specs = trace_of(options), options.policies or POLICIES
     runner = whole_replica(simulator(experiment, options), options, experiment.observer)
-    return find_capacity(experiment, runner, specs, trace, options)
-
-
-def find_capacity(
-    experiment: Experiment,
-    runner: Simulator,
-    specs: Sequence[str | Policy],
-    trace: Trace,
-    options: Options,
-) -> Summary:
     experiment = experiment.with_policies(runner, specs)
     plan, tokenised = experiment.plan, runner.admit(trace)
     if not trace.duration_ns:
@@ -142,7 +130,7 @@ def find_capacity(
     for policy in range(len(plan.policies)):
         found.append(predict_capacity(predicting, runner, tokenised, policy))
         experiment.observer.advance(len(found) * (not options.measure), len(specs), "predicting")
-    cpus = runner.cpus.time if isinstance(runner, ReplicaSimulator) and runner.replica else None
+    cpus = runner.cpus.time if runner.replica else None
 
     def record(rows: list[PolicyCapacity]) -> None:
         target = options.target_rate

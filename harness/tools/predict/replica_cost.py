@@ -121,7 +121,7 @@ def _with_crowding(cost: ReplicaCost, lineup: ContenderResolver) -> ReplicaCost:
         timer.pin([[cpu] for cpu in pair[:2]])
         ratios, end_s = list[float](), time.monotonic() + _PLACEMENT_S
         while len(ratios) < _LEAST_CALLS or time.monotonic() < end_s:
-            crowded, alone = *timer.time(calls, workers=2), *timer.time(calls)
+            crowded, alone = next(timer.time(calls, workers=2)), next(timer.time(calls))
             ratios.append(crowded.busy_ns / max(alone.busy_ns, 1))
         return max(median(ratios), 1)
 

@@ -130,10 +130,8 @@ def rollback(summary: Summary) -> str:
         return "No policy passes, so there is nothing to release or to roll back to."
     triggers = ["any vector fails `verify`"]
     if limits is not None:
-        budget = limits.error_budget
-        triggers.append(
-            f"over {budget:.2%} of requests are lost" if budget else "any request is lost"
-        )
+        share = f"over {limits.error_budget:.2%} of requests are"
+        triggers.append(f"{share if limits.error_budget else 'any request is'} lost")
     triggers += [
         f"the {each.words} exceeds {ms:g} ms" for each, ms in latency_limits(limits).items()
     ]

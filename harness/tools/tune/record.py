@@ -43,8 +43,8 @@ class Offer(Struct, frozen=True):
 class Served(Struct, frozen=True, kw_only=True):
     """What an open-loop client saw of the real server, over HTTP on loopback."""
 
-    server_cpus: list[int]
-    client_cpus: list[int]
+    server_cpus: list[int] = []
+    client_cpus: list[int] = []
     """The same as the server's, where none was left over."""
     own_rate_per_s: float
     held_own_rate: bool
@@ -53,7 +53,7 @@ class Served(Struct, frozen=True, kw_only=True):
     edge_per_s: float | None
     """Where it held the limits about every second time."""
     offers: list[Offer]
-    disturbed: bool
+    disturbed: bool = False
     """Other programs, the host or a quota took CPU time meanwhile."""
 
 
@@ -63,8 +63,8 @@ class Sizing(Struct, frozen=True, kw_only=True):
     policy: int
     rate_per_s: float | None
     """The highest at which one replica holds the limits. None if none does."""
-    target_rate_per_s: float | None
-    replicas: int | None
+    target_rate_per_s: float | None = None
+    replicas: int | None = None
     basis: Literal["served", "predicted"] = "predicted"
     predicted_rate_per_s: float | None = None
     predicted_ms: list[float | None] = []

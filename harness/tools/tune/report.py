@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from harness.measuring.display.document import with_specs
@@ -73,8 +74,8 @@ def choice_blocks(summary: Summary) -> Iterator[Block]:
         f"{counted(found['threads'], 'thread')}, with manifest {found['manifest']}{bounds}."
     )
     basis, figures = _replica_figures(found, sizing)
-    if told := [figure.statement(ms, limit_ms=limit_ms) for figure, ms, limit_ms in figures]:
-        yield Sentence(f"Headroom, {basis}: {'; '.join(told)}.")
+    if figures:
+        yield Sentence(f"Headroom, {basis}: {'; '.join(starmap(_headroom, figures))}.")
     if sizing is not None:
         yield Sentence(_replicas(sizing, limited=bool(figures)))
     if (peak_mb := found["replica_rss_mb"] or found["peak_rss_mb"]) is not None:
@@ -103,6 +104,11 @@ def _replica_figures(
         (Objective(each["statistic"], each["class_name"]), each[key] or math.inf, each["limit_ms"])
         for each in found["headroom"]
     ]
+
+
+def _headroom(figure: Objective, ms: float, limit_ms: float) -> str:
+    spare = f" by {1 - ms / limit_ms:.0%}" if ms <= limit_ms else ""
+    return figure.statement(ms, limit_ms=limit_ms) + spare
 
 
 def _replicas(sizing: Sizing, limited: bool) -> str:

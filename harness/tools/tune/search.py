@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
@@ -37,16 +36,10 @@ _PENALTY = 100.0
 _FINALISTS = (2, 4)
 
 
-@dataclass(frozen=True)
-class SearchSetup:
-    plan: Plan
-    workload: Workload
-
-
-def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Candidate:
+def predict(runner: Simulator, plan: Plan, workload: Workload, proposal: Proposal) -> Candidate:
     """Every candidate meets the same noise, so that chance does not pick the winner."""
-    plan = replace(setup.plan, policies=runner.describe([spec]))
-    run = runner.run(plan, setup.workload, 0, plan.seed)
+    family, spec = proposal
+    run = runner.run(replace(plan, policies=runner.describe([spec])), workload, 0, plan.seed)
     shares = [ms / limit_ms for _, ms, limit_ms in against_limits(plan.limits, [run])]
     return Candidate(
         spec=spec,
@@ -59,33 +52,34 @@ def predict(runner: Simulator, setup: SearchSetup, family: str, spec: str) -> Ca
     )
 
 
-def may_lead_by_luck(runner: Simulator, setup: SearchSetup, spec: str, rival: str) -> bool:
-    plan = replace(setup.plan, policies=runner.describe([rival, spec]))
-    theirs, ours = (runner.run(plan, setup.workload, number, plan.seed) for number in (0, 1))
+def may_lead_by_luck(
+    runner: Simulator, plan: Plan, workload: Workload, spec: str, rival: str
+) -> bool:
+    plan = replace(plan, policies=runner.describe([rival, spec]))
+    theirs, ours = (runner.run(plan, workload, number, plan.seed) for number in (0, 1))
     return compare(plan, [ours], [theirs]).may_be_luck
 
 
 @contextmanager
-def judges(runner: ReplicaSimulator, setup: SearchSetup, apart: bool) -> Iterator[Judge]:
+def judges(
+    runner: ReplicaSimulator, plan: Plan, workload: Workload, apart: bool
+) -> Iterator[Judge]:
     """`apart` is in other processes, which can open an engine only by its name."""
     if not apart:
-        yield lambda proposals: [predict(runner, setup, *proposal) for proposal in proposals]
+        yield lambda proposals: [predict(runner, plan, workload, each) for each in proposals]
         return
     lineup = runner.model.manifest, runner.engine.name, runner.lineup.costs
-    start = partial(_predictor, setup, *lineup, runner.cpus)
+    start = partial(_predictor, plan, workload, *lineup, runner.cpus)
     with in_processes(min(max(int(available_cpus()), 1), AT_ONCE), start) as answers:
         yield lambda proposals: [candidate for _, candidate in sorted(answers(proposals))]
 
 
 def _predictor(
-    setup: SearchSetup, manifest: Manifest, engine: str, costs: Costs, cpus: Cpus
+    plan: Plan, workload: Workload, manifest: Manifest, engine: str, costs: Costs, cpus: Cpus
 ) -> Callable[[Proposal], Candidate]:
-    lineup = ContenderResolver(
-        manifest, setup.plan.conditions.threads, engine=engine, limits=setup.plan.limits
-    )
+    lineup = ContenderResolver(manifest, plan.conditions.threads, engine=engine, limits=plan.limits)
     lineup.costs = costs
-    runner = ReplicaSimulator(lineup, cpus)
-    return lambda proposal: predict(runner, setup, *proposal)
+    return partial(predict, ReplicaSimulator(lineup, cpus), plan, workload)
 
 
 try:

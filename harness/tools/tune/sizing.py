@@ -120,8 +120,6 @@ class Sizer:
         return Sizing(
             policy=self.policy,
             rate_per_s=rate,
-            target_rate_per_s=None,
-            replicas=None,
             predicted_rate_per_s=rate,
             predicted_ms=[finite(ms) for _, ms, _ in against_limits(self.plan.limits, runs)],
             front_rss_mb=replica.front_rss_mb if replica else None,
@@ -135,20 +133,20 @@ class Sizer:
 
         conditions = self.plan.conditions_of(self.policy)
         server_cpus, client_cpus = split_cpus(conditions.workers * conditions.threads)
-        shared, cpus = server_cpus == client_cpus, measured_cpus(server_cpus)
+        cpus = measured_cpus(server_cpus)
         confined = dataclasses.replace(self, runner=self.runner.changed(cpus))
         own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
         tick = observer.during("confirming on the real server")
         observer.note("Confirming the choice on the real server, over HTTP on loopback.")
         make = partial(Replica.from_result, folder, warn=unheard)
+
+        def clients_share() -> float:
+            return server.used_cpus / cpus.time if server_cpus == client_cpus else 0
+
         try:
             with serving(make, own.model, server_cpus, client_cpus, tick) as server:
                 machine = HealthMeter(server.front)
-                rate, found = confined.confirm(
-                    predicted.rate_per_s,
-                    server.offer,
-                    lambda: shared * server.used_cpus / cpus.time,
-                )
+                rate, found = confined.confirm(predicted.rate_per_s, server.offer, clients_share)
                 busy = disturbances(machine.health(()), len({*server_cpus, *client_cpus}))
                 front_rss_mb = server.front_rss_mb
         except HarnessError as error:
@@ -182,8 +180,7 @@ class Sizer:
             return assess(plan, met.scenario, trial)
 
         def simulated(stretch: TokenisedTrace, rate: float, scale: float = 1) -> bool:
-            workload = self._staged(stretch, rate, slack_ns)
-            return self._holds(runner.run(plan, workload, self.policy, plan.seed, scale))
+            return self._holds(self._simulated(self._staged(stretch, rate, slack_ns), scale))
 
         expected = _highest(partial(simulated, window), start) or start
         longest_ns = 2 * len(window.rows) / expected * NS_PER_S
@@ -221,32 +218,29 @@ class Sizer:
             held = edge_of({each.rate_per_s: each.held for each in offers})[0] or 0
             rate = promise(lambda each: self._holds(offered(each)[1]), edge, correction, held)
         # One slow spell must not set a figure that is anywhere near its limit.
-        usual = self._strain(runner.run(plan, self.own, self.policy, plan.seed, scale or 1))
+        usual = self._strain(self._simulated(self.own, scale or 1))
         most = max(usual * _UNLIKE, _FAR_SHARE if latency_limits(plan.limits) else 0)
         if not (self._holds(own_runs[0]) and self._strain(own_runs[0]) <= most):
             own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
-            server_cpus=[],
-            client_cpus=[],
             own_rate_per_s=len(self.own.scenario.id) / own_s if own_s else own_per_s,
             held_own_rate=first_failure(self.plan.limits, own_runs) is None,
             latency_ms=[finite(median(ms for _, ms, _ in each)) for each in figures],
             edge_per_s=rate and edge,
             offers=offers,
-            disturbed=False,
         )
+
+    def _simulated(self, workload: Workload, scale: float = 1) -> Run:
+        return self.runner.run(self.plan, workload, self.policy, self.plan.seed, scale)
 
     def _staged(self, window: TokenisedTrace, rate: float, slack_ns: float) -> Workload:
         load = rate / offered_per_s(window.trace.arrival_ns)
-        drain_ns = slack_ns + _BACKLOG_SHARE * window.trace.duration_ns / load
-        return stage(
-            window, replace(self.plan.conditions, drain_ms=drain_ns / NS_PER_MS), load=load
-        )
+        drain_ms = (slack_ns + _BACKLOG_SHARE * window.trace.duration_ns / load) / NS_PER_MS
+        return stage(window, replace(self.plan.conditions, drain_ms=drain_ms), load=load)
 
     def _holds(self, run: Run) -> bool:
-        limits = self.plan.limits or Limits()
-        return first_failure(limits, [run]) is None
+        return first_failure(self.plan.limits or Limits(), [run]) is None
 
     def _strain(self, run: Run) -> float:
         """The largest share of a limit that a latency takes; with no limit, the p95."""
@@ -255,16 +249,14 @@ class Sizer:
 
     def _agreeing_scale(self, workload: Workload, real: Run) -> float | None:
         """Find how much dearer all work must be for the simulator to be as strained as this run."""
-        simulate = partial(self.runner.run, self.plan, workload, self.policy, self.plan.seed)
         if (strain := self._strain(real)) == math.inf:
             return None
-        return _highest(lambda scale: self._strain(simulate(scale)) <= strain, 1)
+        return _highest(lambda scale: self._strain(self._simulated(workload, scale)) <= strain, 1)
 
     def _slowest_ns(self, window: TokenisedTrace, rate: float) -> float:
         """How long a request may take with no backlog to blame."""
         load = rate / offered_per_s(window.trace.arrival_ns)
-        workload = stage(window, self.plan.conditions, load=load)
-        run = self.runner.run(self.plan, workload, self.policy, self.plan.seed)
+        run = self._simulated(stage(window, self.plan.conditions, load=load))
         slowest_ms = run.metrics.completed_only_latency_ms.max or 0
         return max(2 * slowest_ms, _LEAST_SLACK_MS) * NS_PER_MS
 

@@ -34,15 +34,7 @@ from harness.tools.predict.replica import ReplicaSimulator
 from harness.tools.predict.replica_cost import whole_replica
 from harness.tools.predict.simulate import simulator
 from harness.tools.tune.record import TUNING, Candidate, ContractChange, Sizing, Tuning
-from harness.tools.tune.search import (
-    SearchSetup,
-    finalists,
-    judges,
-    marked,
-    may_lead_by_luck,
-    plainest,
-    search,
-)
+from harness.tools.tune.search import finalists, judges, marked, may_lead_by_luck, plainest, search
 from harness.tools.tune.sizing import Sizer
 from harness.tools.tune.space import families
 from harness.traces.trace import Trace, busiest_stretch, densest_requests, part
@@ -87,19 +79,18 @@ def tune(experiment: Experiment, options: Options) -> Summary:
         if judged <= set(stage(runner.admit(replayed), conditions).scenario.class_name):
             break
 
-    searched = stage(
-        runner.admit(densest_requests(first, SEARCHED_REQUESTS)), conditions, load=load
-    )
-    earlier, setup = experiment.resumed, SearchSetup(experiment.plan, searched)
+    densest = densest_requests(first, SEARCHED_REQUESTS)
+    searched = stage(runner.admit(densest), conditions, load=load)
+    earlier = experiment.resumed
     is_same = earlier and earlier.scenarios[0].trace_digest == replayed.digest
     if earlier and is_same and (kept := TUNING.of(earlier)):
         candidates = kept.candidates
     else:
         candidates = _candidates(experiment, runner, options, searched, whole)
-    by_luck = partial(may_lead_by_luck, runner, setup)
+    by_luck = partial(may_lead_by_luck, runner, experiment.plan, searched)
     best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
     experiment.observer.note(
-        f"Simulated {len(candidates)} settings on {len(searched.tokenised.lengths):,} requests. "
+        f"Simulated {len(candidates)} settings on {len(densest.requests):,} requests. "
         f"Measuring the best {len(best)} against {baseline}, on "
         f"{'the half of the trace that the search did not see' if halves else 'the same trace'}."
     )
@@ -121,7 +112,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
             if warning := own.policy.warning(own.model.manifest.max_length):
                 experiment.observer.note(f"{own.spec}: {warning}")
     tuning = Tuning(
-        searched_requests=len(searched.tokenised.lengths),
+        searched_requests=len(densest.requests),
         held_out=halves is not None,
         candidates=marked(candidates, best),
         server_flags=server_flags,
@@ -183,7 +174,7 @@ def _candidates(
     largest_call = max(Counter(request.call for request in whole.timetable.requests).values())
     space = families(runner, options, baseline, lengths, largest_call)
     named = all(isinstance(engine, str) for engine in options.engine)
-    with judges(runner, SearchSetup(plan, workload), apart=named) as judge:
+    with judges(runner, plan, workload, apart=named) as judge:
         return search(baseline, space, options.candidates, plan.seed, judge, experiment.observer)
 
 

@@ -94,9 +94,9 @@ def test_the_page_opens_with_the_verdict_and_its_controls_work(open_report):
             lambda: read_result(SAMPLES / "result-1-tune.json"), {"tuning"}, marks=pytest.mark.slow
         ),
         pytest.param(made.server_result, {"timeline", "latency", "queue"}, marks=pytest.mark.slow),
-        pytest.param(made.capacity_result, {"rates", "capacity"}, marks=pytest.mark.slow),
+        pytest.param(made.capacity_result, {"capacity"}, marks=pytest.mark.slow),
         pytest.param(made.tuning_result, {"tuning", "differences"}, marks=pytest.mark.slow),
-        pytest.param(made.simulated_result, {"predictions", "timeline"}, marks=pytest.mark.slow),
+        pytest.param(made.simulated_result, {"latency", "timeline"}, marks=pytest.mark.slow),
         (lambda: read_record(ROOT / "results/generation", GenerationResult), {"ttft", "slots"}),
     ],
     ids=["overloaded", "tune, all never", "server", "capacity", "tune", "simulate", "generation"],

@@ -57,8 +57,8 @@ def tuned(served_ms=None, predicted_ms=20.0, rounds=(1,)):
 def test_an_inconclusive_tune_chooses_sizes_and_serves_the_policy_that_passes():
     summary = tuned()
     assert summary.answer.decision == "inconclusive" and summary.contenders[0].failures
-    assert summary.answer.policy == choice(summary).spec == "adaptive"
-    assert choice(summary).headroom[0].predicted_ms == 20
+    assert summary.answer.policy == choice(summary)["spec"] == "adaptive"
+    assert choice(summary)["headroom"][0]["predicted_ms"] == 20
     assert fields(summary).next.startswith("batch-budget serve --from")
 
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from harness.measuring.commands.experiment import Experiment
 from harness.measuring.metrics.metrics import latencies_ms
-from harness.measuring.options import Options
 from harness.measuring.records.result import Plan
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.runner import Simulator
@@ -16,10 +15,9 @@ from harness.measuring.verdict.answer import verdict
 from harness.model.cost import predicted_timing, read_cost_model
 from harness.scheduling.batch import Job, Layout
 from harness.scheduling.cost import PositionCost
-from harness.scheduling.limits import ClassLimits, Limits
 from harness.scheduling.request import Arrival, Request
 from harness.system.errors import InputError
-from harness.tools.capacity.capacity import find_capacity
+from harness.tools.capacity.capacity import capacity as find_capacity
 from harness.tools.capacity.record import CAPACITY
 from harness.tools.logs.reading import read_trace
 from harness.tools.predict import simulate as simulating
@@ -96,16 +94,22 @@ def test_a_packing_policy_is_refused_for_a_model_that_cannot_be_packed():
         simulate(experiment("simulate"), runner, ["adaptive"], read_trace("article"), 1, False)
 
 
-def capacity(runner, specs, **p95_ms):
-    limits = Limits(classes={name: ClassLimits(p95_ms=limit) for name, limit in p95_ms.items()})
-    plan = experiment("capacity", limits=limits, repeats=1)
-    return find_capacity(
-        plan, runner, specs, read_trace("near-capacity"), Options(target_rate=1000)
+@pytest.fixture
+def capacity(tmp_path):
+    (cost := tmp_path / "cost.json").write_bytes(
+        msgspec.json.encode(replace(cost_model(), replica=None))
     )
 
+    def capacity(specs, **p95_ms):
+        slo = ",".join(f"{name}:p95={limit}" for name, limit in p95_ms.items())
+        given = {"trace": "near-capacity", "cost_model": cost, "repeats": 1, "target_rate": 1000}
+        return find_capacity(policies=specs, slo=slo, **given)._summary
 
-def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner):
-    summary = capacity(runner, ["single", "fixed", "adaptive"], short=60)
+    return capacity
+
+
+def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(capacity):
+    summary = capacity(["single", "fixed", "adaptive"], short=60)
     single, fixed, adaptive = CAPACITY.of(summary.result).policies
     above = [point for point in single.points if point.load > single.load]
     assert not any(point.passed for point in above)
@@ -120,11 +124,11 @@ def test_capacity_is_the_edge_between_loads_that_hold_and_loads_that_miss(runner
     assert (summary.answer.decision, summary.answer.policy) == ("adopt", "adaptive")
 
 
-def test_capacity_stops_at_saturation_and_fails_where_no_load_holds(runner):
-    assert CAPACITY.of(capacity(runner, ["single"], short=1e6).result).policies[0].open_ended
-    assert capacity(runner, ["single"], short=0.01).failed
+def test_capacity_stops_at_saturation_and_fails_where_no_load_holds(capacity):
+    assert CAPACITY.of(capacity(["single"], short=1e6).result).policies[0].open_ended
+    assert capacity(["single"], short=0.01).failed
     with pytest.raises(InputError, match="no class query, so its limit would check nothing"):
-        capacity(runner, ["single"], query=50)
+        capacity(["single"], query=50)
 
 
 def test_windows_find_the_busy_part_and_record_the_cut():

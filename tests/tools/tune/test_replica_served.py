@@ -40,7 +40,7 @@ def stored(quick_model, tmp_path, monkeypatch):
 
 
 def in_this_process(experiment, runner, options, workload, whole):
-    with tuning.judges(runner, tuning.SearchSetup(experiment.plan, workload), False) as judge:
+    with tuning.judges(runner, experiment.plan, workload, False) as judge:
         return judge([("single", "single"), ("longest", "longest")])
 
 

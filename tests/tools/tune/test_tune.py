@@ -20,7 +20,7 @@ from harness.tools.tune import space
 from harness.tools.tune import tune as tuning
 from harness.tools.tune.record import Candidate
 from harness.tools.tune.report import choice_blocks
-from harness.tools.tune.search import SearchSetup, finalists, may_lead_by_luck, plainest
+from harness.tools.tune.search import finalists, may_lead_by_luck, plainest
 from tests.support import cost_model
 
 MINILM = load_manifest("minilm")
@@ -105,11 +105,11 @@ def test_finalists_cover_the_configurations_and_keep_clear_of_the_limits():
 
 def test_a_setting_that_may_lead_by_luck_gives_way_to_its_familys_defaults():
     runner, plan = Simulator(ContenderResolver(MINILM), cost_model()), Plan(policies=())
-    setup = SearchSetup(plan, stage(runner.admit(read_trace("low-load")), plan.conditions))
+    setup = plan, stage(runner.admit(read_trace("low-load")), plan.conditions)
     specs = ["single", "buckets", "buckets:max_wait_ms=14", "fixed", "fixed:max_batch=1"]
     figures = {"passed": True, "objective": 9, "p95_ms": 9, "busy_ms": 1}
     tried = [Candidate(spec=spec, family=spec.partition(":")[0], **figures) for spec in specs]
-    found = plainest(specs[2::2], tried, lambda *pair: may_lead_by_luck(runner, setup, *pair))
+    found = plainest(specs[2::2], tried, lambda *pair: may_lead_by_luck(runner, *setup, *pair))
     assert found == ["buckets", "fixed:max_batch=1"]
 
 
