@@ -122,7 +122,7 @@ def test_every_figure_is_valid_by_plotlys_own_schema():
     )
     charts = [chart for make in makers for chart in charts_of(make()).values()]
     charts += generation.gallery(read_record(ROOT / "results/generation", GenerationResult)).overall
-    assert len({chart.name for chart in charts}) == 11
+    assert len({chart.name for chart in charts}) == 9
     for panel in (chart.panels[-1] for chart in charts):
         go.Figure({"data": panel.traces, "layout": panel.layout})
 
