@@ -18,6 +18,14 @@ from harness.system.messages import flag_values, without_flags
 
 _UNSEEN = ("encoder-time", "peak-rss", "padding", "occupied-positions")
 """The objectives that a server's client cannot measure."""
+_THERE = ("engine", "workers", "threads", "max_queue", "max_bulk_queue", "batch_timeout_ms")
+_HERE = ("vary", "retrieval", "faults", "inject", "truncate_at")
+_LOCAL_ONLY = {
+    **dict.fromkeys(_THERE, "Set it where the batcher starts."),
+    **dict.fromkeys(_HERE, "It needs a local --policy."),
+    "policies": "To compare a policy with a server, start it with `serve` and give both URLs.",
+}
+"""What to do in place of an option that does not go with a server or a function."""
 _APART = (
     ("function", "urls", "Verify each by itself."),
     ("reference", "manifest", "Each is a reference, so give one of them."),
@@ -72,8 +80,8 @@ def _check_together(taker: str, given: Mapping[str, Any]) -> None:
         elif needs and not resumes and not any(given.get(other) for other in needs):
             flags = " or ".join(OPTIONS[other].flag for other in needs)
             raise InputError(f"{each.flag} has no effect by itself. Add {flags}, or leave it out.")
-        elif each.local_only and target:
-            raise InputError(f"{each.flag} does not go with {target}. {each.local_only}")
+        elif name in _LOCAL_ONLY and target:
+            raise InputError(f"{each.flag} does not go with {target}. {_LOCAL_ONLY[name]}")
     for one, other, remedy in _APART:
         if given.get(one) and given.get(other) not in (None, (), ("none",)):
             raise InputError(

@@ -46,7 +46,6 @@ _ENGINE = (
     "What runs the model: onnxruntime, openvino, openvino-bf16, sentence-transformers, or your own "
     "function from texts to vectors, as FILE.py:NAME or MODULE:NAME."
 )
-_THERE, _HERE = "Set it where the batcher starts.", "It needs a local --policy."
 _USUAL, _PLAN = Conditions(), Plan(policies=())
 QUEUE, BULK_QUEUE = 256, 2048
 """The limits of `serve`, where no result sets them."""
@@ -82,6 +81,7 @@ MODEL_NAME, FAULT = ValueCheck(_model_name), ValueCheck(_fault)
 
 def option(default: Any, check: ValueCheck, takers: str, help: str, **more: Any) -> Any:
     """Declare a field of `Options`."""
+    more = {"metavar": check.metavar} | more
     return field(default=default, metadata={"option": Option(default, check, takers, help, **more)})
 
 
@@ -131,17 +131,10 @@ class Options:
         "End it in @workers=N,threads=N,manifest=M,engine=E to give it any of these of its own.",
         spelt="policy",
         metavar="SPEC",
-        local_only="To compare a policy with a server, start it with `serve` and give both URLs.",
     )
     manifest: Sequence[str | Path] = _model((), NAME, _MANIFEST, shown="minilm", once=True)
     engine: Sequence[EngineSpec] = _model(
-        (),
-        checks.ENGINE,
-        _ENGINE,
-        metavar="ENGINE",
-        shown=DEFAULT_ENGINE,
-        once=True,
-        local_only=_THERE,
+        (), checks.ENGINE, _ENGINE, shown=DEFAULT_ENGINE, once=True
     )
     load: float = option(
         1.0, POSITIVE, "run simulate tune", "Play the trace this many times as fast."
@@ -153,7 +146,6 @@ class Options:
         "Sweep a policy's parameter, load, workers or threads. Repeat it for every combination. "
         "Without --repeats, a sweep simulates one round, or measures three.",
         metavar="NAME=a/b/c",
-        local_only=_HERE,
     )
     slo: str | Path | None = option(
         None,
@@ -167,32 +159,23 @@ class Options:
         PATH,
         "verify review tune",
         "Also score retrieval on a SQuAD-layout file or a BEIR folder.",
-        local_only=_HERE,
     )
     cost_model: Path | None = option(
         None, PATH, "simulate capacity tune", "A file from `calibrate`.", shown="this machine's"
     )
     workers: int | None = option(
-        None,
-        checks.WORKERS,
-        f"{_SERVE} verify",
-        "Worker processes, each with a model.",
-        shown="1",
-        local_only=_THERE,
+        None, checks.WORKERS, f"{_SERVE} verify", "Worker processes, each with a model.", shown="1"
     )
     threads: int | None = _model(
-        None, checks.THREADS, "Threads for each worker.", shown="the manifest's", local_only=_THERE
+        None, checks.THREADS, "Threads for each worker.", shown="the manifest's"
     )
 
-    max_queue: int | None = _condition(
-        None, whole(), "Reject a call while this many texts wait.", local_only=_THERE
-    )
+    max_queue: int | None = _condition(None, whole(), "Reject a call while this many texts wait.")
     max_bulk_queue: int | None = _condition(
         None,
         whole(),
         "The same for a call of more than 16 texts, which never counts against a small call.",
         shown="--max-queue",
-        local_only=_THERE,
     )
     deadline_ms: float | None = _condition(
         None, POSITIVE, "For requests that have no deadline of their own."
@@ -204,7 +187,6 @@ class Options:
         _USUAL.batch_timeout_ms,
         POSITIVE,
         "Replace a worker that holds one batch for longer, unless it is at work on a large one.",
-        local_only=_THERE,
     )
     faults: tuple[Fault, ...] = _condition(
         (),
@@ -212,7 +194,6 @@ class Options:
         "Break a worker on schedule: raise@MS, die@MS, stall@MS or stall@MS+MS. Repeat it.",
         takers=f"{_COMPARE} capacity",
         spelt="fault",
-        local_only=_HERE,
     )
 
     repeats: int | str | None = _verdict(
@@ -220,7 +201,6 @@ class Options:
         whole(1, 1000, also="auto"),
         "Replays of each policy; auto goes on until the verdict is clear.",
         takers=f"{_COMPARE} capacity reproduce",
-        metavar="N|auto",
         shown="until it is clear, within --budget-s but at least three",
     )
     budget_s: float | None = _verdict(
@@ -262,7 +242,6 @@ class Options:
         checks.FUNCTION,
         "Your own batcher, in place of --policy: a function, plain or async, from a list of texts "
         "to their vectors. Repeat it for entry points that share the batcher.",
-        metavar="FILE.py:NAME",
     )
     refusal: Sequence[str] = _target(
         (),
@@ -277,7 +256,6 @@ class Options:
         checks.FUNCTION,
         "Another function, which gives the right vectors.",
         takers="verify",
-        metavar="FILE.py:NAME",
         shown="--manifest, or its own answer to each text alone",
     )
     request: str | None = _target(
@@ -285,7 +263,6 @@ class Options:
         checks.JSON,
         """The body of a call to an API of your own, as in '{"texts": "$texts"}'. """
         """"$texts" stands for the list of texts, and "$text" for one.""",
-        metavar="JSON",
         needs="urls",
     )
     response: str | None = _target(
@@ -323,14 +300,9 @@ class Options:
         None,
         checks.one_of(get_args(Injection)),
         "Break the pipeline in this way, and watch the check fail.",
-        metavar="|".join(get_args(Injection)),
-        local_only=_HERE,
     )
     truncate_at: Sequence[int] = _verify(
-        (),
-        whole(),
-        "With --retrieval, also score truncation at this length. Repeat it.",
-        local_only=_HERE,
+        (), whole(), "With --retrieval, also score truncation at this length. Repeat it."
     )
     validate: bool = option(False, SWITCH, "simulate", "Also replay for real, and show the error.")
     target_rate: float | None = option(

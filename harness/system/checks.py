@@ -21,6 +21,7 @@ class ValueCheck:
     """Returns the value as `Options` holds it, or raises ValueError with the remedy."""
     typed: Any = str
     """What the command line reads it as."""
+    metavar: str | None = None
 
 
 def whole(low: int = 1, high: int = _UNBOUNDED, also: str | None = None) -> ValueCheck:
@@ -32,7 +33,7 @@ def whole(low: int = 1, high: int = _UNBOUNDED, also: str | None = None) -> Valu
         span = f"from {low} to {high}" if high < _UNBOUNDED else f"of {low} or more"
         raise ValueError(f"give a whole number {span}{f', or {also}' if also else ''}.")
 
-    return ValueCheck(accept, str if also else int)
+    return ValueCheck(accept, str, f"N|{also}") if also else ValueCheck(accept, int)
 
 
 def instance_of(*types: type, remedy: str) -> ValueCheck:
@@ -50,7 +51,7 @@ def one_of(choices: Sequence[str]) -> ValueCheck:
             return value
         raise ValueError(f"it is unknown. {suggest(str(value), choices)}")
 
-    return ValueCheck(accept)
+    return ValueCheck(accept, metavar="|".join(choices))
 
 
 def _number(value: Any) -> float:
@@ -118,11 +119,11 @@ def _json(value: Any) -> str:
 
 POSITIVE, NOT_NEGATIVE = ValueCheck(_positive, float), ValueCheck(_not_negative, float)
 SHARE, GAIN, SWITCH = ValueCheck(_share), ValueCheck(_gain), ValueCheck(_switch, bool)
-FUNCTION, JSON = ValueCheck(_function), ValueCheck(_json)
+FUNCTION, JSON = ValueCheck(_function, metavar="FILE.py:NAME"), ValueCheck(_json, metavar="JSON")
 TEXT = instance_of(str, remedy="give a string.")
 NAME = instance_of(str, Path, remedy="give a name or a path.")
 PATH = ValueCheck(lambda value: Path(NAME.accept(value)), Path)
-ENGINE = ValueCheck(_engine)
+ENGINE = ValueCheck(_engine, metavar="ENGINE")
 
 
 @dataclass(frozen=True)
@@ -145,8 +146,6 @@ class Option:
     required: bool = False
     needs: str = ""
     """Options of which one must be given too."""
-    local_only: str | None = None
-    """What to do instead, if it is given with a server or a function."""
 
     @property
     def flag(self) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import update_wrapper
 from pathlib import Path
 from typing import Any
@@ -65,24 +66,26 @@ class Command:
             keywords = {**keywords, "vary": as_typed(keywords["vary"])}
         kind, given = self._kind, checked(self._kind, keywords, as_flags=True)
         words = ["batch-budget", *(words or [kind, *_as_flags(keywords)])]
-        resume = given.get("resume", False)
-        if resume and "out" not in given:
-            raise InputError("--resume needs --out, with the folder of the interrupted result.")
-        force, out = given.get("force", False), given.get("out")
-        cut_short = self._cut_short(out, words) if out and not force else None
-        with result_folder(out, kind, force, resume or bool(cut_short)) as folder:
-            return self._into(folder, given, observer, words, cut_short)
+        earlier, force = self._earlier(given, words), given.get("force", False)
+        with result_folder(given.get("out"), kind, force, bool(earlier)) as folder:
+            return self._into(folder, given, observer, words, earlier)
 
-    def _cut_short(self, folder: Path, words: list[str]) -> Result | None:
-        """Find what an interrupted run of the same command left."""
-        if self._is_whole is None:
-            return None
-        try:
-            stored = read_result(folder)
-        except InputError:
-            return None
-        same = without_flags(stored.command, _OF_OUTPUT) == without_flags(words, _OF_OUTPUT)
-        return stored if same and not self._is_whole(stored) else None
+    def _earlier(self, given: Mapping[str, Any], words: list[str]) -> Result | None:
+        """Find the interrupted result in --out that this command is to finish."""
+        out = given.get("out")
+        if given.get("resume"):
+            if out is None:
+                raise InputError("--resume needs --out, with the folder of the interrupted result.")
+            stored = read_result(out)
+            if stored.kind != self._kind or not (given_in(stored) | {**given}).get("trace"):
+                raise InputError(f"{out} holds no `{self._kind}` result. Check --out.")
+            return stored
+        if out and self._is_whole and not given.get("force"):
+            with suppress(InputError):
+                stored = read_result(out)
+                same = without_flags(stored.command, _OF_OUTPUT) == without_flags(words, _OF_OUTPUT)
+                return stored if same and not self._is_whole(stored) else None
+        return None
 
     def _into(
         self,
@@ -90,15 +93,15 @@ class Command:
         given: dict[str, Any],
         observer: Observer,
         words: list[str],
-        cut_short: Result | None,
+        earlier: Result | None,
     ) -> ExperimentResult:
-        kind, stored = self._kind, self._stored(given) if given.get("resume") else None
+        kind, stored = self._kind, earlier if given.get("resume") else None
         if kind == "simulate" and given.get("vary"):
             given.setdefault("repeats", 1)
         given = (given_in(stored) if stored else {}) | given
         options = complete(kind, given)
         plan = _plan(options, stored)
-        experiment = Experiment(kind, words, plan, folder, observer, stored or cut_short, given)
+        experiment = Experiment(kind, words, plan, folder, observer, earlier, given)
         try:
             summary = dataclasses.replace(self._job(experiment, options), folder=folder)
         except KeyboardInterrupt:
@@ -117,12 +120,6 @@ class Command:
             paths["reproducer"] = folder / REPRODUCER
             write_atomically(paths["reproducer"], script.encode())
         return ExperimentResult(summary, paths)
-
-    def _stored(self, given: Mapping[str, Any]) -> Result:
-        stored = read_result(given["out"])
-        if stored.kind != self._kind or not (given.get("trace") or given_in(stored).get("trace")):
-            raise InputError(f"{given['out']} holds no `{self._kind}` result. Check --out.")
-        return stored
 
 
 def manifest_of(options: Options) -> Manifest:
