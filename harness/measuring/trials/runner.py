@@ -51,10 +51,6 @@ class Runner(Protocol):
         """Run these trials, in turns if `interleave`. Call `tick` about twice a second."""
 
 
-def run_trials(runner: Runner, entries: Sequence[Entrant], seed: int, tick: Tick) -> list[Trial]:
-    return runner.together(entries, seed, tick)
-
-
 def labels(specs: Sequence[str]) -> list[str]:
     """A spec given twice, to compare a policy with itself, is numbered from its second time on."""
     seen: Counter[str] = Counter()
