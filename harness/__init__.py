@@ -6,47 +6,28 @@ The names exported here are the whole public Python interface. Submodules are pr
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = [
-    "BadInput",
-    "Batch",
-    "Batcher",
-    "Cost",
-    "Decision",
-    "Engine",
-    "HarnessError",
-    "Layout",
-    "Limits",
-    "NotServed",
-    "Policy",
-    "PositionCost",
-    "Request",
-    "Started",
-    "Waiting",
-    "embed",
-    "load_result",
-    "play",
-    "run",
-    "simulate",
-    "verify",
-]
-
 if TYPE_CHECKING:
-    from harness.measuring.commands.result import load_result
-    from harness.measuring.commands.run import run
-    from harness.measuring.commands.verify import verify
-    from harness.model.engines.engine import Engine
-    from harness.scheduling.batch import Batch, Layout, Started
-    from harness.scheduling.cost import Cost, PositionCost
-    from harness.scheduling.limits import Limits
-    from harness.scheduling.play import play
-    from harness.scheduling.policy import Decision, Policy
-    from harness.scheduling.request import Request
-    from harness.scheduling.waiting import Waiting
-    from harness.serving.batcher import Batcher
-    from harness.serving.calls import BadInput, NotServed
-    from harness.serving.embedding.texts import embed
-    from harness.system.errors import HarnessError
-    from harness.tools.predict.simulate import simulate
+    from harness.measuring.commands.result import load_result as load_result
+    from harness.measuring.commands.run import run as run
+    from harness.measuring.commands.verify import verify as verify
+    from harness.model.engines.engine import Engine as Engine
+    from harness.scheduling.batch import Batch as Batch
+    from harness.scheduling.batch import Layout as Layout
+    from harness.scheduling.batch import Started as Started
+    from harness.scheduling.cost import Cost as Cost
+    from harness.scheduling.cost import PositionCost as PositionCost
+    from harness.scheduling.limits import Limits as Limits
+    from harness.scheduling.play import play as play
+    from harness.scheduling.policy import Decision as Decision
+    from harness.scheduling.policy import Policy as Policy
+    from harness.scheduling.request import Request as Request
+    from harness.scheduling.waiting import Waiting as Waiting
+    from harness.serving.batcher import Batcher as Batcher
+    from harness.serving.calls import BadInput as BadInput
+    from harness.serving.calls import NotServed as NotServed
+    from harness.serving.embedding.texts import embed as embed
+    from harness.system.errors import HarnessError as HarnessError
+    from harness.tools.predict.simulate import simulate as simulate
 else:
     # Loaded on first use: a worker and `--help` need few of them, and Ctrl-C must work at once.
     _LAZY = {
@@ -72,6 +53,7 @@ else:
         "simulate": "tools.predict.simulate",
         "verify": "measuring.commands.verify",
     }
+    __all__ = list(_LAZY)
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

@@ -101,13 +101,10 @@ class Loop:
             self.scheduler = Scheduler(
                 policy,
                 self._ended if self._cost else traffic.ended,
+                conditions,
                 max_length=max_length,
                 always_packed=always_packed,
                 layers=layers,
-                workers=conditions.workers,
-                max_queue=conditions.max_queue,
-                max_bulk_queue=conditions.max_bulk_queue,
-                pause_always=conditions.pause_always,
                 rerun_alone=rerun_alone,
                 name=name,
             )

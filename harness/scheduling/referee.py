@@ -127,16 +127,14 @@ class Referee:
         return None if chosen is None else waiting.paused.index(chosen)
 
     def max_paused(self) -> int:
-        most = call_policy(self.name, "max_paused", lambda: self._policy.max_paused)
+        most = self.read("max_paused")
         if type(most) is not int or not 0 <= most <= MOST_PAUSED:
             raise self._fault(f"max_paused is {most!r}. Give a whole number up to {MOST_PAUSED}.")
         return most
 
-    def max_open(self) -> int | None:
-        return call_policy(self.name, "max_open", lambda: self._policy.max_open)
-
-    def max_call(self) -> int | None:
-        return call_policy(self.name, "max_call_texts", lambda: self._policy.max_call_texts)
+    def read(self, setting: str) -> int | None:
+        """One of the policy's limits, which may be a property."""
+        return call_policy(self.name, setting, lambda: getattr(self._policy, setting))
 
     def _wake_up(self, decision: object, waiting: int, now_ns: int) -> int:
         is_time = type(decision) is int or isinstance(decision, numbers.Real | None)

@@ -29,11 +29,12 @@ from harness.scheduling.request import (
     Outcome,
     Request,
 )
+from harness.scheduling.trial import Conditions
 from harness.scheduling.waiting import Waiting, WaitingRoom
 
 OnEnd = Callable[[Request, Outcome, str | None, int], None]
 """Called with the request, its outcome, the reason if there is one, and the time."""
-_COMPLETED = Outcome.COMPLETED
+_COMPLETED, _USUAL = Outcome.COMPLETED, Conditions()
 
 
 class Scheduler:
@@ -41,29 +42,27 @@ class Scheduler:
         self,
         policy: Policy,
         on_end: OnEnd,
+        conditions: Conditions = _USUAL,
         *,
         max_length: int,
         always_packed: bool = False,
         layers: int = 0,
-        workers: int = 1,
-        max_queue: int | None = None,
-        max_bulk_queue: int | None = None,
-        pause_always: bool = False,
         rerun_alone: bool = False,
         name: str | None = None,
     ) -> None:
         self._referee = Referee(policy, name or type(policy).__name__, max_length, always_packed)
         self._on_end, self._rerun_alone = on_end, rerun_alone
-        self._max_queue, self._max_bulk_queue = max_queue, max_bulk_queue or max_queue
-        self._max_open, self._prefetch = self._referee.max_open(), policy.prefetch
-        self._max_call = self._referee.max_call()
+        self._max_queue = conditions.max_queue
+        self._max_bulk_queue = conditions.max_bulk_queue or conditions.max_queue
+        self._max_open, self._prefetch = self._referee.read("max_open"), policy.prefetch
+        self._max_call = self._referee.read("max_call_texts")
         self._limited = (self._max_bulk_queue, self._max_open, self._max_call) != (None,) * 3
-        self._max_paused, self._pause_always = self._referee.max_paused(), pause_always
+        self._max_paused, self._pause_always = self._referee.max_paused(), conditions.pause_always
         self._layers = layers if self._max_paused else 0
         self.can_pause, self.has_deadlines = bool(self._layers), False
         """While these are false, the loop can save itself `pauses` and `expire`."""
         self._waiting = WaitingRoom()
-        self._waiting.workers = workers
+        self._waiting.workers = conditions.workers
         self._ready: deque[Job] = deque()  # formed, but with no worker yet
         self._open: dict[str, Request] = {}  # without an outcome: waiting, ready or started
         self._started: set[str] = set()  # running, paused, or to be run again

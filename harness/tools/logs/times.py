@@ -87,11 +87,8 @@ def read_arrivals(
             raise InputError(f"--spread: {table.path} has no times to spread. Drop the flag.")
         return [0] * len(table), rules | {"arrivals": "all at once"}
     times_ns, unit = _stamps_ns(table, key, given)
-    name, native, tick = (
-        table.names[key],
-        (key, unit) == (NATIVE_TIME, "ms"),
-        _coarse_unit(times_ns),
-    )
+    name, tick = table.names[key], _coarse_unit(times_ns)
+    native = (key, unit) == (NATIVE_TIME, "ms")
     if unit and not native:
         rules["time_unit"] = unit
     if given.spread:
