@@ -110,7 +110,8 @@ def _usage_message(error: Any) -> str:
     if message.startswith("Usage:"):
         return f"a command is missing.\n{message}"
     path = getattr(getattr(error, "ctx", None), "command_path", "batch-budget")
-    return f"{message.rstrip('.')}. See `{path} --help`."
+    stop = "" if message.endswith((".", "?", "?)")) else "."
+    return f"{message}{stop} See `{path} --help`."
 
 
 def fail(error: HarnessError) -> NoReturn:

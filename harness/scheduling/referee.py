@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Callable, Hashable
-from typing import TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 from harness.scheduling.batch import Batch, Job, Layout, LayoutKind
 from harness.scheduling.policy import Policy, afresh, plain
@@ -132,7 +132,7 @@ class Referee:
             raise self._fault(f"max_paused is {most!r}. Give a whole number up to {MOST_PAUSED}.")
         return most
 
-    def read(self, setting: str) -> int | None:
+    def read(self, setting: str) -> Any:
         """One of the policy's limits, which may be a property."""
         return call_policy(self.name, setting, lambda: getattr(self._policy, setting))
 
