@@ -15,7 +15,7 @@ from harness.measuring.options import Options
 from harness.measuring.records.result import Basis, Plan, finite, offered_per_s
 from harness.measuring.trials.loads import LoadSearch, capacity_per_s, edge
 from harness.measuring.trials.model_runner import measuring
-from harness.measuring.trials.runner import Runner, Simulator, run_trials
+from harness.measuring.trials.runner import Runner, Simulator
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
 from harness.measuring.verdict.summary import Summary
@@ -240,7 +240,7 @@ def _step(plan: Plan, real: Runner, searches: list[MeasuredSearch], tick: Tick) 
         short = [search for search in searches if sum(r.valid for r in runs[search]) < repeats]
         for group in (short[start : start + room] for start in range(0, len(short), room)):
             entries = [(workloads[search], plan.policies[search.policy]) for search in group]
-            for search, trial in zip(group, run_trials(real, entries, round_, tick), strict=True):
+            for search, trial in zip(group, real.together(entries, round_, tick), strict=True):
                 trial.policy, trial.round = search.policy, round_
                 runs[search].append(assess(plan, workloads[search].scenario, trial))
     for search, load in loads.items():
