@@ -32,7 +32,7 @@ def ours(folder, threads, quantize=None):
     if quantize:
         manifest = replace(manifest, graph="packed", quantize=quantize)
     tokenizer = Tokenizer(manifest)
-    offline, encoder = Offline(manifest, threads), open_engine(Model(manifest))
+    offline, encoder = Offline(manifest, threads, prompt_name="none"), open_engine(Model(manifest))
 
     def embed(texts, setting, tokens):
         if len(texts) == 1:  # As a server's worker runs it, with no pool of threads to start.

@@ -34,7 +34,9 @@ class Waiting:
         return isinstance(request, Request) and self._all.get(request.id) is request
 
     def oldest(self) -> Request:
-        return next(iter(self._all.values()))
+        for request in self._all.values():
+            return request
+        raise IndexError("nothing is waiting, so there is no oldest request")
 
     def first(self, count: int) -> list[Request]:
         """The oldest `count` requests, or all if there are fewer."""

@@ -17,7 +17,7 @@ from harness.system.messages import counted
 
 _FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
 _METHODS = {
-    "interleaved": " Trials were interleaved, and times are on each one's own {} clock.",
+    "interleaved": " Policies took turns, and times leave out any wait for a CPU.",
     "real-time": " Each trial ran whole, in real time, on the wall clock.",
     "alternated": " The servers alternated in short blocks, each on its own wall clock.",
     "simulated": "",
@@ -37,8 +37,7 @@ def _setting(summary: Summary) -> Iterator[Block]:
     if (rounds := len({trial.round for trial in result.trials})) > 1:
         parts.append(f"medians of {rounds} rounds" + ("" if result.plan.repeats else " at most"))
     verb = "Measured on" if result.basis == "measured" else "Predicted for"
-    method, clock = method_of(result)
-    how = _METHODS[method].format("CPU" if clock == "cpu" else clock)
+    how = _METHODS[method_of(result)[0]]
     told = f"{verb} {provenance.cpu}: {', '.join(parts)}.{how}"
     if len(loads) == 1 and not summary.verifies and result.trials:
         told = f"{tables.describe_scenario(loads[0])}. {told}"

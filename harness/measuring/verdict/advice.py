@@ -86,10 +86,10 @@ def _for_requests(
     slow = [i for i in counted_requests(run.scenario, trial, class_name) if latency[i] >= late_ms]
     if not slow:
         return "no request was accepted", "give texts that fit the manifest, or let it truncate"
-    if summary.result.plan.conditions.faults:
-        return "a worker was broken on purpose", "run without --fault"
     endings = Counter((trial.outcome[index], trial.reason[index]) for index in slow)
     (outcome, reason), count = endings.most_common(1)[0]
+    if summary.result.plan.conditions.faults and outcome is not Outcome.REJECTED:
+        return "a worker was broken on purpose", "run without --fault"
     if outcome in (Outcome.REJECTED, Outcome.FAILED):
         told = f"{counted(count, 'request')} ended as {ending(outcome, reason)}"
         return told, _for_refusals(summary.result.plan.conditions, policy, run, slow[0], reason)

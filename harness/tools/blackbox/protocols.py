@@ -65,7 +65,11 @@ class Api:
             raise NoSuchPath(f"it leads to {_described(found)}")
         flat = isinstance(found, str) or (found and not isinstance(found[0], list | str | None))
         if flat and not self.one_text:
-            what = "a string" if isinstance(found, str) else f"a list of {_described(found[0])}"
+            what = (
+                "a string"
+                if isinstance(found, str)
+                else f"a list that holds {_described(found[0])}"
+            )
             raise NoSuchPath(f"it leads to {what}, and not to a list of vectors")
         return [found] if flat else list(found)
 

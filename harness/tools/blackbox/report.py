@@ -245,7 +245,7 @@ def _how_far(found: Verification) -> str:
         "in a text."
     )
     if reach.turned_away:
-        told += f" It refused {reach.turned_away:,} of {reach.good_texts:,} good texts on purpose."
+        told += f" Under load, it refused {reach.turned_away:,} good texts, which is no fault."
     return f"{told} A lone call took {found.latency_ms:,.1f} ms." if found.latency_ms else told
 
 

@@ -26,7 +26,7 @@ def provenance(found: Changes) -> Iterator[Block]:
         if more := len(listed) - len(rows):
             yield Sentence(f"And {more:,} more; --json has them all.")
     else:
-        yield Sentence("Their provenance is the same.")
+        yield Sentence("They have the same machine, versions, model, trace and conditions.")
     if found.drift is not None:
         told = f"A fixed speed test took {found.drift:.2f} times as long in B."
         yield Sentence(f"{told} Times are corrected to the machine's speed in A.")

@@ -162,9 +162,9 @@ def highest_rates(result: GenerationResult) -> Iterator[Block]:
     rows = [
         [
             each.name,
-            _rate(each.rate) if each.rate else "none",
+            _rate(each.rate) if each.rate else "no rate",
             _time(each.ttft_p95_ms),
-            "the limit" if each.bound_by == "ttft" else "capacity",
+            "TTFT" if each.bound_by == "ttft" else "capacity",
         ]
         for each in result.highest_rates
     ]
@@ -198,7 +198,7 @@ def answer(result: GenerationResult) -> Fields:
         "Nothing" if rates and not rates[0].rate else f"{name} (simulated)",
         why,
         f"The figures are simulated, from {counted(len(best), 'seed')}. No model was run.",
-        f"At the highest rate tried, {name} loses {_lost_share(best):.0%} of its requests.",
+        f"{load}, {name} finishes {1 - _lost_share(best):.0%} of its requests in the end.",
         "Give your own server's --step-ms and --sequence-ms, and simulate again.",
     )
 

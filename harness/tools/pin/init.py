@@ -150,7 +150,7 @@ def int8_note(manifest: Manifest) -> str:
     if manifest.quantize != "int8-per-token" or manifest.model.sha256 not in RECALL_AT_10:
         return f"What int8 costs this model in recall has not been measured; {advice}"
     exact, rounded = RECALL_AT_10[manifest.model.sha256]
-    figures = f"on XQuAD, recall@10 is {rounded:.1f}% in int8 and {exact:.1f}% in float32"
+    figures = f"our XQuAD test gave a recall@10 of {rounded:.1f}%, and {exact:.1f}% in float32"
     if exact - rounded > _MOST_POINTS:
         return f"Int8 costs this model more than a point of recall: {figures}. Prefer float32."
     return f"Int8 costs this model less than a point of recall: {figures}."
