@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-import msgspec
-
 from harness.cli.flags import Group, Typed
 from harness.cli.output import Force, Shown, progress, remark
 from harness.measuring.given_options import checked, complete
@@ -101,7 +99,7 @@ def calibrate(typed: Typed, shown: Shown) -> None:
         paths = [model.key.path, *([out] if out else [])]
         for path in paths:
             job.write_cost_model(model, path)
-    show(shown.console, job.calibration_blocks(msgspec.to_builtins(model), list(map(str, paths))))
+    show(shown.console, job.calibration_blocks(model, list(map(str, paths))))
     shown.document(lambda: model)
 
 

@@ -65,7 +65,7 @@ def edge(tried: Tried) -> tuple[float | None, float | None]:
     return max((load for load in tried if missed is None or load < missed), default=None), missed
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LoadSearch:
     """Steps from `start` in growing strides until one load holds and one misses, then bisects."""
 
@@ -73,8 +73,8 @@ class LoadSearch:
     lowest: float
     highest: float
     """Saturation. A short run can hold above that, by ending before the backlog tells."""
-    step: float
     precision: float
+    step: float = 1.16
 
     def next_load(self, tried: Tried) -> float | None:
         """None once the edge is found."""

@@ -29,7 +29,6 @@ from harness.traces.trace import Trace, part
 SHARES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 """Of a policy's saturated throughput."""
 PREDICTED_PRECISION = 1.01
-STEP = 1.16
 MEASURED_PRECISION = 1.08
 _MOST_CLASSES = 8
 _ENOUGH_REQUESTS = 15_000
@@ -58,10 +57,7 @@ def predict_capacity(
         # The whole curve first, as a policy that waits for company can miss a limit at low load.
         curve = {top * share: holds(top * share) for share in SHARES} if scale == 1 else {}
         highest = top / scale
-        start, lowest = min(start, highest), top * SHARES[0]
-        found = LoadSearch(
-            start=start, lowest=lowest, highest=highest, step=STEP, precision=PREDICTED_PRECISION
-        )
+        found = LoadSearch(min(start, highest), top * SHARES[0], highest, PREDICTED_PRECISION)
         return found.run(holds, curve), points
 
     load, points = search(1.0, top)
@@ -189,9 +185,7 @@ class MeasuredSearch:
         # Should that one hold, so must the lightest. Only an interleaved replay can afford it.
         affords_it = real.interleave and not predicted.load
         self._lightest = min(light, default=None) if affords_it else None
-        self._search = LoadSearch(
-            start=start, lowest=lowest, highest=top, step=STEP, precision=MEASURED_PRECISION
-        )
+        self._search = LoadSearch(start, lowest, top, MEASURED_PRECISION)
 
     def next_load(self) -> float | None:
         tried = {point.load: point.passed for point in self.points}

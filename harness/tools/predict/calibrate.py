@@ -411,8 +411,7 @@ def _fitted(engine: Engine[Any], passes: list[list[Timed]]) -> CostModel:
     )
 
 
-def calibration_blocks(stored: Mapping[str, Any], paths: list[str]) -> list[Block]:
-    model = msgspec.convert(stored, CostModel)
+def calibration_blocks(model: CostModel, paths: list[str]) -> list[Block]:
     columns: GridColumns[Curve] = {
         "layout": lambda curve: "packed" if curve == model.packed else "padded",
         "ms a call": lambda curve: number(curve.call_ns / NS_PER_MS, 2),

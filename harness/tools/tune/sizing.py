@@ -262,7 +262,4 @@ class Sizer:
 
 
 def _highest(holds: Callable[[float], bool], near: float) -> float | None:
-    search = LoadSearch(
-        start=near, lowest=near / 20, highest=near * 20, step=1.16, precision=_PRECISION
-    )
-    return search.run(holds)
+    return LoadSearch(near, near / 20, near * 20, _PRECISION).run(holds)
