@@ -106,7 +106,11 @@ def test_each_kind_of_result_is_drawn_within_a_phones_width(open_report, make, w
     assert wanted <= set(charts_drawn(page))
     assert fits_the_screen(page)
     sticky = "cells => cells.map(cell => cell.getBoundingClientRect().width)"
-    assert max(page.locator(".wide .name:visible").evaluate_all(sticky)) < PHONE / 2
+    widths = page.locator(".wide .name:visible").evaluate_all(sticky)
+    if make is made.capacity_result:  # Its one table is drawn as cards.
+        assert not widths and page.locator("table.cards").is_visible()
+    else:
+        assert max(widths) < PHONE / 2
 
 
 MARKS = """plots => plots.flatMap(plot => {
