@@ -109,10 +109,12 @@ def _explain(summary: Summary) -> Fields:
         caution = ", which is inconclusive" if summary.answer.decision == "inconclusive" else ""
         sure += f" {chosen.label} holds {bounds(gain)} times the rate of {rival.label}{caution}."
     broke = first_break(row, result.plan.limits)
-    cost = f"Just above that rate under {chosen.label}, {broke or 'the queue grows without end'}."
+    cost = f"Just above its highest rate, under {chosen.label}, "
+    cost += f"{broke or 'the queue grows without end'}."
     if row.workers_needed and (capacity := CAPACITY.of(result)):
-        workers = counted(row.workers_needed, "worker")
-        cost += f" For {capacity.target_rate_per_s:g} a second, {chosen.label} needs {workers}."
+        replicas = row.workers_needed // result.plan.conditions_of(row.policy).workers
+        target = f"For {capacity.target_rate_per_s:g} a second"
+        cost += f" {target}, {chosen.label} needs {counted(replicas, 'replica')}."
     step = (
         command_to_use(summary)
         if result.basis == "measured"
@@ -163,7 +165,7 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
         "what breaks first": what_breaks,
         "req/s": lambda row: "none" if row.rate_per_s is None else number(row.rate_per_s),
         "range": lambda row: from_to(row.range_per_s) if row.range_per_s else NOTHING,
-        "load": lambda row: number(row.load, 2),
+        "× the trace's rate": lambda row: number(row.load, 2),
         "predicted": lambda row: number(row.predicted_rate_per_s),
         "with the front": lambda row: number(row.replica_rate_per_s if cpus else None),
         f"workers for {target:g}/s": lambda row: number(row.workers_needed, 0),

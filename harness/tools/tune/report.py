@@ -126,7 +126,7 @@ def _replicas(sizing: Sizing, limited: bool) -> str:
         client = "on the same" if served.client_cpus == served.server_cpus else "on another"
         return f"{told} That was over HTTP, with {own} for the replica, and the client {client}."
     front = "" if sizing.front_rss_mb else " and without HTTP and tokenising"
-    why = f": {sizing.not_served}" if sizing.not_served else ""
+    why = f": {sizing.not_served or 'the real server has not run yet, so repeat `tune`'}"
     return f"{told} This is a prediction, with no safety margin{front}{why}."
 
 

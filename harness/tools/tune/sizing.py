@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import fmean, median
 
@@ -19,6 +20,7 @@ from harness.measuring.trials.loads import edge as edge_of
 from harness.measuring.trials.runner import Runner
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
+from harness.report.text import per_second
 from harness.scheduling.limits import Limits
 from harness.scheduling.request import NS_PER_MS, NS_PER_S
 from harness.scheduling.trial import Trial
@@ -136,9 +138,18 @@ class Sizer:
         cpus = measured_cpus(server_cpus)
         confined = dataclasses.replace(self, runner=self.runner.changed(cpus))
         own = self.runner.lineup.contender(self.plan.policies[self.policy].spec)
-        tick = observer.during("confirming on the real server")
-        observer.note("Confirming the choice on the real server, over HTTP on loopback.")
+        observer.note("Confirming the choice on the real server, in up to about ten runs.")
+        doing, runs = "starting the real server", count(1)
         make = partial(Replica.from_result, folder, warn=unheard)
+
+        def tick(*_: object) -> None:
+            observer.advance(0, None, doing)
+
+        def offer(workload: Workload) -> Trial:
+            nonlocal doing
+            rate = per_second(workload.scenario.rate_per_s)
+            doing = f"run {next(runs)} on the real server, at {rate} requests a second"
+            return server.offer(workload)
 
         def clients_share() -> float:
             return server.used_cpus / cpus.time if server_cpus == client_cpus else 0
@@ -146,7 +157,7 @@ class Sizer:
         try:
             with serving(make, own.model, server_cpus, client_cpus, tick) as server:
                 machine = HealthMeter(server.front)
-                rate, found = confined.confirm(predicted.rate_per_s, server.offer, clients_share)
+                rate, found = confined.confirm(predicted.rate_per_s, offer, clients_share)
                 busy = disturbances(machine.health(()), len({*server_cpus, *client_cpus}))
                 front_rss_mb = server.front_rss_mb
         except HarnessError as error:

@@ -129,7 +129,7 @@ def test_a_miss_at_a_lower_load_is_said_with_the_limit_that_broke():
         lambda point, place: replace(point, basis="measured", passed=place > 0, broke="short p95")
     )
     assert "but not at the lower rate of 20.00." in str(caveats(summary))
-    assert fields(summary).cost.startswith("Just above that rate under single, short p95.")
+    assert fields(summary).cost.startswith("Just above its highest rate, under single, short p95.")
 
 
 @pytest.mark.parametrize("predicted", [0.05, 0.3, 5.0])
