@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 import click
 
-from harness.cli import generation, models, results, serving, trace
-from harness.cli.flags import Function, Group, Typed
+from harness.cli import models, results, serving, trace
+from harness.cli.flags import Deferred, Function, Group, Typed
 from harness.cli.output import Full, Shown, progress, remark
 from harness.report.text import printable
 from harness.system.errors import (
@@ -37,6 +37,7 @@ EXPERIMENTS = {
     "tune": "Find the best policy, workers and threads for your traffic.\n\n"
     "It simulates many settings on half of the trace, and measures the best on the other half.",
 }
+_GENERATION = "Simulate static against continuous batching for token generation."
 
 
 def _experiment(kind: str) -> Function:
@@ -73,7 +74,7 @@ def build_app() -> Group:
                 "manifest": models.GROUP,
                 "policies": models.policies,
             },
-            "Token generation": {"generation": generation.GROUP},
+            "Token generation": {"generation": Deferred(_GENERATION, "harness.cli.generation")},
         },
     )
     app.sections["Output"] += [("--version", "Show the version.")]

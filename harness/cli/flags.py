@@ -10,6 +10,7 @@ import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -39,6 +40,14 @@ class _Sectioned(click.Command):
                 formatter.write_dl(rows, col_max=24)
 
 
+class Deferred(click.Command):
+    """Stands for the `GROUP` of a module that imports a tool, until that group is called."""
+
+    def __init__(self, help: str, module: str) -> None:
+        super().__init__(None, help=help)
+        self.module = module
+
+
 class Group(_Sectioned, click.Group):
     """A command of commands, which `--help` lists in these panels."""
 
@@ -46,9 +55,13 @@ class Group(_Sectioned, click.Group):
         super().__init__(help)
         for title, members in panels.items():
             for name, member in members.items():
-                command = member if isinstance(member, Group) else Command(name, member)
+                command = member if isinstance(member, click.Command) else Command(name, member)
                 self.add_command(command, name)
                 self.sections[title].append((name, str(command.help).split("\n\n")[0]))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        found = super().get_command(ctx, cmd_name)
+        return import_module(found.module).GROUP if isinstance(found, Deferred) else found
 
 
 class Command(_Sectioned):

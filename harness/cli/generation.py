@@ -90,6 +90,6 @@ def _deliver(
 
 
 GROUP = Group(
-    "Simulate static against continuous batching for token generation.",
+    "Simulate token generation. No model runs.",
     {"Commands": {"steps": steps, "simulate": simulate}},
 )

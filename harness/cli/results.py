@@ -12,7 +12,6 @@ from harness.report.text import say
 from harness.system.checks import SHARE, accepted
 from harness.system.errors import InputError
 from harness.system.outputs import own
-from harness.tools.generation.records import GenerationResult
 
 
 def report(
@@ -38,6 +37,7 @@ def report(
     from harness.measuring.verdict.summary import summarise
     from harness.report.html import is_report
     from harness.tools.generation import report as generation
+    from harness.tools.generation.records import GenerationResult
 
     if request is not None:
         if out or format:

@@ -82,7 +82,7 @@ def test_the_slow_commands_use_flags_that_exist(page):
     for line in re.findall(r"^(?:scripts/)?batch-budget (.*)", text, re.MULTILINE):
         words, command = shlex.split(line, comments=True), build_app()
         while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
+            command = command.get_command(None, words.pop(0))
         known = {flag for p in command.params for flag in (*p.opts, *p.secondary_opts)}
         assert {word for word in words if word.startswith("--")} <= known, line
 
