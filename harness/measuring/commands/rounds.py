@@ -1,8 +1,10 @@
 """Runs a plan's trials in seeded rounds, saves as it goes, and knows when to stop."""
 
+import math
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import count
 
 from harness.measuring.metrics.runs import Run, runs_of
@@ -20,6 +22,7 @@ _ROUNDS_ALONE = 5
 """With no challenger there is no verdict to wait for, but a later `compare` needs rounds."""
 _MOST_ROUNDS = 200
 _OVERTIME = 1.5
+_FAR_BEHIND = 1.25
 _TRUSTED = 0.9
 """A group of trials counts as at most this far done until it has ended."""
 
@@ -51,7 +54,16 @@ def _could_win(challenger: Assessment, summary: Summary) -> bool:
         return True
     if baseline.faults == best.faults and _loses(challenger.comparison):
         return False
-    return not _loses(compare(result.plan, challenger.runs, leader.runs, model_error_of(result)))
+    versus = partial(compare, result.plan, model_error=model_error_of(result))
+    if leader is not baseline and _is_far_ahead(versus(leader.runs, challenger.runs)):
+        return False
+    return not _loses(versus(challenger.runs, leader.runs))
+
+
+def _is_far_ahead(found: Comparison) -> bool:
+    """Among challengers no proof is needed: one that is left behind can cause no false winner."""
+    ahead = [log <= -math.log(_FAR_BEHIND) for log in found.finite_logs]
+    return bool(ahead) and all(ahead) and not found.note and not found.may_be_luck
 
 
 def _loses(found: Comparison | None) -> bool:

@@ -146,3 +146,12 @@ def test_rounds_go_to_the_baseline_the_best_and_the_next_best():
     run(runner := Runner(), specs, repeats=None, objective="encoder-time")
     baseline, best, second, *beaten = map(runner.ran.count, specs)
     assert baseline == best == second >= 3 > max(beaten)
+
+
+def test_a_third_challenger_leaves_after_one_round_only_if_it_is_far_behind_the_leader():
+    def rounds(width):
+        specs = [f"fixed:width={n}" for n in (256, 170, 175, width)]
+        run(runner := Runner(), specs, repeats=None, objective="encoder-time")
+        return runner.ran.count(specs[-1])
+
+    assert rounds(230) == 1 < rounds(190)
