@@ -104,3 +104,12 @@ def test_a_pause_at_every_layer_changes_no_bit(cli, tmp_path, manifest):
 def test_resuming_the_wrong_state_is_caught(cli, quick_model):
     assert cli("verify", "--policy", "continuous", "--inject", "wrong-resume").status == 1
     assert cli("verify", "--policy", "packed", "--inject", "wrong-resume").status == 2
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 0), (("--inject", "swap"), 1)])
+def test_the_idle_hours_of_a_trace_are_skipped(cli, quick_model, tmp_path, flags, status):
+    rows = [{"arrival_ms": 3_600_000 * (n // 3), "tokens": 9 + 7 * n} for n in range(12)]
+    write_rows(tmp_path / "t.jsonl", rows)
+    ran = cli("verify", "--trace", "t.jsonl", "--policy", "continuous", *flags, "--json")
+    assert (ran.status, equalities(ran)["continuous"]["compared"]) == (status, 12)
+    assert "pin a process" not in ran.stderr + ran.stdout

@@ -37,7 +37,7 @@ def _setting(summary: Summary) -> Iterator[Block]:
     if (rounds := len({trial.round for trial in result.trials})) > 1:
         parts.append(f"medians of {rounds} rounds" + ("" if result.plan.repeats else " at most"))
     verb = "Measured on" if result.basis == "measured" else "Predicted for"
-    how = _METHODS[method_of(result)[0]]
+    how = "" if summary.verifies else _METHODS[method_of(result)[0]]
     told = f"{verb} {provenance.cpu}: {', '.join(parts)}.{how}"
     if len(loads) == 1 and not summary.verifies and result.trials:
         told = f"{tables.describe_scenario(loads[0])}. {told}"

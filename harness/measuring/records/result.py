@@ -182,8 +182,9 @@ class Result(Struct, kw_only=True):
 
     @property
     def timed_trials(self) -> list[Trial]:
-        """Those of the loads. A check is only for its outcomes and its vectors."""
-        return [each for each in self.trials if self.scenarios[each.scenario].role == "load"]
+        """Those of the loads. A check, like all of `verify`, is for its outcomes and vectors."""
+        trials = [] if self.kind == "verify" else self.trials
+        return [each for each in trials if self.scenarios[each.scenario].role == "load"]
 
     def engine_of(self, policy: int) -> str | None:
         """None for somebody else's batcher, which has no settings and whose engine is not seen."""

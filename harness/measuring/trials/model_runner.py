@@ -69,7 +69,7 @@ class ModelRunner(LocalRunner):
         self.interleave = self.interleave and not self._needs_wall([policy])
         at_once = min(workers, max(available_cpus(), 1))
         start_s = START_UP_S * workers / at_once
-        if not self.interleave:
+        if not (self.interleave or self._skips_idle_time(workload, [policy])):
             replay_s = max(workload.scenario.duration_ns, *dry.end_ns) / NS_PER_S
             return (start_s + replay_s) / (available_cpus() if self._keeps_texts else 1)
         batches, size = dry.batches or [], len(workload.timetable.requests)
@@ -108,11 +108,16 @@ class ModelRunner(LocalRunner):
             if not self._needs_wall(policies):  # The check has now seen the engine with every text.
                 return trials
         elif self._keeps_texts and not self.interleave:
-            return self._run(entries, play, tick)
+            return self._run(entries, play, tick, self._skips_idle_time(shared, policies))
         return [self.in_real_time(entry, tick) for entry in entries]
 
     def in_real_time(self, entry: Entrant, tick: Tick) -> Trial:
         return self._run([entry], lambda setups: [replay(setups[0], tick)], tick)[0]
+
+    def _skips_idle_time(self, workload: Workload, policies: Sequence[PolicyInfo]) -> bool:
+        """Whether untimed trials take the CPU clock, on which a trace's gaps cost little."""
+        foreign = any(self.lineup.contender(each.spec).engine.foreign for each in policies)
+        return self._keeps_texts and not foreign and workload.scenario.duration_ns > NS_PER_S
 
     def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
         """Turns would not do either: what an engine waits for goes on during the others'."""
