@@ -112,4 +112,4 @@ def test_the_idle_hours_of_a_trace_are_skipped(cli, quick_model, tmp_path, flags
     write_rows(tmp_path / "t.jsonl", rows)
     ran = cli("verify", "--trace", "t.jsonl", "--policy", "continuous", *flags, "--json")
     assert (ran.status, equalities(ran)["continuous"]["compared"]) == (status, 12)
-    assert "pin a process" not in ran.stderr + ran.stdout
+    assert "pin a process" not in ran.err + ran.out

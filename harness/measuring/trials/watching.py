@@ -77,7 +77,7 @@ def side_by_side(setups: Sequence[TrialSetup], at_once: int, tick: Tick) -> list
     trials: dict[int, Trial] = {}
 
     def tick_all(awaited: str = "", _share: float | None = None, /) -> None:
-        tick(awaited, len(trials) / len(setups))
+        tick(awaited)  # One trial's share says nothing of them all.
 
     try:
         while waiting or running:
