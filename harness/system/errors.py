@@ -1,6 +1,5 @@
 """Errors and warnings that say whose fault it is. Each names the place, cause and remedy."""
 
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from itertools import groupby
 from pathlib import Path
 
 _OURS = Path(__file__).parent.parent
+_STANDARD_LIBRARY = Path(traceback.__file__).parent
 
 
 class HarnessError(Exception):
@@ -59,12 +59,11 @@ def users_place(frames: Iterable[tuple[str, int | None]]) -> str:
 
     What we last called is the user's. What that calls in other folders is a library.
     """
-    standard = Path(sysconfig.get_path("stdlib"))
     written = [
         (Path(file), line)
         for file, line in frames
         if not file.startswith("<")
-        if "site-packages" in file or not Path(file).is_relative_to(standard)
+        if "site-packages" in file or not Path(file).is_relative_to(_STANDARD_LIBRARY)
     ]
     runs = groupby(written, lambda frame: frame[0].is_relative_to(_OURS))
     last = [[], *(list(run) for ours, run in runs if not ours)][-1]

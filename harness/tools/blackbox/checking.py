@@ -324,6 +324,8 @@ class CaseRunner:
 
         wrong_in, found, steps = judge.among(candidates), [], dict[str, int]()
         overwrites = any(call.overwrites for call in case.calls)
+        # A text's right vector may happen to start with the mark, but then every copy does.
+        unmarked = {key for *_, key, row in played.rows() if overwrites and not _is_marked(row)}
         for number, place, key, row in played.rows():
             step, wrong = case.calls[number].step, None
             steps.setdefault(key, step)
@@ -332,7 +334,7 @@ class CaseRunner:
                 wrong = None if in_band else Breach(row)
             elif place == played.replies[number].changed:
                 wrong = Breach(problems.SHARED if overwrites else problems.CHANGED)
-            elif overwrites and row[:1].tolist() == [OVERWRITTEN]:
+            elif overwrites and _is_marked(row) and key in unmarked:
                 wrong = Breach(problems.SHARED)
             else:
                 holder = self._holders.setdefault(hash(row.tobytes()), key)
@@ -398,3 +400,8 @@ class CaseRunner:
                     yield Breach(problems.TRUNCATED, number, owner=first)
                 else:
                     self.cuts_below_words = min(self.cuts_below_words or words, words)
+
+
+def _is_marked(row: Row) -> bool:
+    """Tell whether a vector starts with what a caller who overwrites its own puts there."""
+    return not isinstance(row, str) and row[:1].tolist() == [OVERWRITTEN]

@@ -105,7 +105,10 @@ def test_each_kind_of_result_is_drawn_within_a_phones_width(open_report, make, w
     page = open_report(make(), PHONE)
     assert wanted <= set(charts_drawn(page))
     assert fits_the_screen(page)
-    sticky = "cells => cells.map(cell => cell.getBoundingClientRect().width)"
+    sticky = """cells => cells.map(cell => {
+        const frame = cell.closest(".scroll");
+        return frame.scrollWidth > frame.clientWidth ? cell.getBoundingClientRect().width : 0;
+    })"""
     widths = page.locator(".wide .name:visible").evaluate_all(sticky)
     if make is made.capacity_result:  # Its one table is drawn as cards.
         assert not widths and page.locator("table.cards").is_visible()

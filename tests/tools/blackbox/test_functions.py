@@ -15,6 +15,7 @@ import pytest
 import harness
 from harness.model import model
 from harness.tools.blackbox.cases import TOPICS
+from harness.tools.blackbox.target import OVERWRITTEN
 from tests.tools.blackbox import batchers, zoo
 from tests.tools.blackbox.batchers import alone
 from tests.tools.blackbox.quick import run_script
@@ -334,3 +335,9 @@ def test_a_fault_of_our_own_exits_with_3(command, monkeypatch):  # noqa: F811
     monkeypatch.setattr("harness.tools.blackbox.verify.Search", None)
     ran = command("verify", "--function", f"{batchers.__file__}:alone")
     assert (ran.status, "batch-budget itself failed" in ran.err) == (3, True)
+
+
+def test_a_vector_that_rightly_starts_with_the_overwriting_mark_is_no_shared_one(only):
+    only("reused_buffers", cases=100)
+    result = harness.verify(function=lambda texts: [[OVERWRITTEN, *row] for row in alone(texts)])
+    assert not result.failed, result
