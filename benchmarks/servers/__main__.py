@@ -1,6 +1,6 @@
 """`serve` beside Infinity, llama.cpp and Ollama on one core: rates held, and p95 in an ingestion.
 
-    python -m benchmarks.servers xquad.en.json --out results/servers.json
+    python -m benchmarks.servers xquad.en.json --limits tight strict --out results/servers-slo.json
 
 It installs the other servers, and starts itself again in a network namespace that has only
 loopback. It needs Linux and two CPUs. docs/benchmarks.md has the method.
