@@ -140,7 +140,10 @@ class Timer:
         self._rows, warmups = list[bytes](), []
         for calls in (calls for calls in grids if not calls[0].layers):
             engine.prepare(layout := calls[0].layout)
-            warmups.append((self._new_rows([max(max(call.widths) for call in calls)]), layout))
+            # With so few passes, a shape's first call must not be one that compiles.
+            widest = (max(max(call.widths) for call in calls),)
+            shapes = [call.widths for call in calls] if engine.compiles else [widest]
+            warmups += [(self._new_rows(widths), layout) for widths in shapes]
         by_cpu = not engine.foreign or self._cpu_clock_holds(grids[0], observer)
         setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
         timeout_ms = CALL_TIMEOUT_MS if engine.foreign else 600_000

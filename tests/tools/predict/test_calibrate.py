@@ -1,6 +1,6 @@
 """When a calibration stops, and when a cached cost model is renewed. The worker is virtual."""
 
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from itertools import count
 
 import pytest
@@ -98,3 +98,12 @@ def test_a_cached_model_is_renewed_if_a_new_one_would_be_better(
     else:
         assert cause in notes[0]
         assert found.padded_ns(4, 50) == pytest.approx(speed * cached.padded_ns(4, 50), rel=0.02)
+
+
+def test_an_engine_that_compiles_has_met_every_shape_before_any_is_timed(quick_model, monkeypatch):
+    engine = ContenderResolver("minilm").engine()
+    monkeypatch.setattr(engine, "compiles", True)
+    grid = calibrate._grids(engine)[0]
+    with closing(calibrate.Timer(engine, [grid], [[]], Observer())) as timer:
+        warmed = [tuple(len(row) // 4 for row in rows) for rows, _ in timer.pool._setup.warmups]
+    assert warmed == [call.widths for call in grid]
