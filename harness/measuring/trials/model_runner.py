@@ -80,15 +80,17 @@ class ModelRunner(LocalRunner):
     def room(self, plan: Plan) -> int:
         if self.interleave:
             return max(self._fit(plan.policies, plan.conditions), 2)  # Turns need a pair.
-        foreign = any(self.lineup.contender(each.spec).engine.foreign for each in plan.policies)
+        foreign = any(engine.foreign for engine in self._engines(plan.policies))
         return len(plan.policies) if self._keeps_texts and not foreign else 1
+
+    def _engines(self, policies: Sequence[PolicyInfo]) -> list[Engine[Any]]:
+        return [self.lineup.contender(policy.spec).engine for policy in policies]
 
     def _fit(self, policies: Sequence[PolicyInfo], conditions: Conditions) -> int:
         """How many trials the memory holds, if the largest come together."""
         needs = [
-            policy.conditions(conditions).workers
-            * self.direct(self.lineup.contender(policy.spec).engine).worker_bytes
-            for policy in policies
+            policy.conditions(conditions).workers * self.direct(engine).worker_bytes
+            for policy, engine in zip(policies, self._engines(policies), strict=True)
         ]
         free = USABLE_MEMORY * free_memory_bytes()
         return sum(total <= free for total in accumulate(sorted(needs, reverse=True)))
@@ -116,12 +118,12 @@ class ModelRunner(LocalRunner):
 
     def _skips_idle_time(self, workload: Workload, policies: Sequence[PolicyInfo]) -> bool:
         """Whether untimed trials take the CPU clock, on which a trace's gaps cost little."""
-        foreign = any(self.lineup.contender(each.spec).engine.foreign for each in policies)
+        foreign = any(engine.foreign for engine in self._engines(policies))
         return self._keeps_texts and not foreign and workload.scenario.duration_ns > NS_PER_S
 
     def _needs_wall(self, policies: Sequence[PolicyInfo]) -> bool:
         """Turns would not do either: what an engine waits for goes on during the others'."""
-        engines = [self.lineup.contender(policy.spec).engine for policy in policies]
+        engines = self._engines(policies)
         return any(self.direct(engine).conduct.needs_wall(engine.threads) for engine in engines)
 
     def _run(
