@@ -142,6 +142,9 @@ class Shrinker:
             return of([*calls[:number], changed, *calls[number + 1 :]])
 
         owners = [place[0] for place in _places(case, breach.owner)][:1]
+        if owners:  # With no company at all, only what the target remembers can be to blame.
+            pair = breach.owner, case.calls[breach.call].keys[breach.text]
+            yield of([structs.replace(lone_call(k), step=n) for n, k in enumerate(pair) if k])
         leavers = [n for n, reply in enumerate(played.replies) if reply.ending == "left"]
         victim = {breach.call, *owners}
         odd = [{*leavers[:1]}, {*[*played.refused][:1]}]

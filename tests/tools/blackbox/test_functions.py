@@ -14,7 +14,8 @@ import pytest
 
 import harness
 from harness.model import model
-from harness.tools.blackbox.cases import TOPICS
+from harness.tools.blackbox.cases import TAG, TOPICS, Case, CaseGenerator
+from harness.tools.blackbox.record import Call
 from harness.tools.blackbox.target import OVERWRITTEN
 from tests.tools.blackbox import batchers, zoo
 from tests.tools.blackbox.batchers import alone
@@ -314,6 +315,21 @@ def test_against_a_reference_a_text_that_is_read_otherwise_is_no_caches_fault(on
     result = harness.verify(function=embed, reference=alone)
     assert problems(result) == ["misplaced" if has_a_cache else "different"]
     assert ("A cache is the likely cause" in result.verdict.sentence) == has_a_cache
+
+
+@pytest.mark.parametrize("places", [[[0, 1]], [[0], [1]], [[1, 2], [0]]])
+def test_a_cache_is_named_however_the_search_came_upon_it(monkeypatch, places):
+    twins, store = [f"é{TAG} hill", f"e{TAG} hill", f"{TAG} lake"], {}
+    calls = tuple(Call(tuple(twins[n] for n in place)) for place in places)
+    monkeypatch.setattr(CaseGenerator, "cases", lambda *_: iter([Case("similar_texts", calls)]))
+
+    def embed(texts):
+        keys = [text.replace("é", "e") for text in texts]
+        return [store.setdefault(k, row).copy() for k, row in zip(keys, alone(texts), strict=True)]
+
+    result = harness.verify(function=embed, reference=alone)
+    assert [call["step"] for call in result.to_dict()["reproducer"]["calls"]] == [0, 1]
+    assert "A cache is the likely cause" in result.verdict.sentence
 
 
 def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_path):
