@@ -2,7 +2,8 @@
 
 python -m benchmarks.prediction xquad.en.json AzureLLMInferenceTrace_conv.csv [--out FILE]
 
-With --engine, a shorter study of that engine at up to 70% load, which needs no second file.
+Each seed draws other traces, and gets a calibration of its own. With --engine, it is a shorter
+study of that engine at up to 70% load, which needs no second file.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from harness.measuring.trials.runner import Simulator
 from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
 from harness.tools.logs.reading import import_trace, read_trace
-from harness.tools.predict.calibrate import find_cost_model
+from harness.tools.predict.calibrate import calibrate
 from harness.tools.predict.record import PREDICTIONS
 from harness.tools.predict.simulate import simulate_on
 from harness.traces.making import make_trace
@@ -28,9 +29,9 @@ SHARES = {"XQuAD": (0.3, 0.7), "Azure": (0.5,), "article": (0.5,)}
 ENGINE_CASES = (("single", 0.3), ("single", 0.7), ("token-budget", 0.5), ("continuous", 0.7))
 
 
-def engine_cases(options, runner):
+def engine_cases(options, runner, seed):
     mix = xquad_mix(options.xquad, runner.model.tokenizer)
-    trace = make_trace(Recipe("poisson", 1, requests=options.requests), mix)
+    trace = make_trace(Recipe("poisson", 1, requests=options.requests), mix, seed)
     inputs, own_per_s = runner.admit(trace), offered_per_s(trace.arrival_ns)
     for spec, share in ENGINE_CASES:
         (info,) = runner.describe([spec])
@@ -38,11 +39,11 @@ def engine_cases(options, runner):
         yield "XQuAD", trace, spec, share * load, share
 
 
-def cases(options, runner):
+def cases(options, runner, seed):
     """Each policy at shares of its own capacity; and, apart, `longest` overloaded."""
     mix = xquad_mix(options.xquad, runner.model.tokenizer)
     shapes = {
-        "XQuAD": make_trace(Recipe("poisson", 1, requests=options.requests), mix),
+        "XQuAD": make_trace(Recipe("poisson", 1, requests=options.requests), mix, seed),
         "Azure": import_trace(options.azure, window=Window(limit=options.requests), contents=mix),
         "article": read_trace("article"),
     }
@@ -98,25 +99,20 @@ if __name__ == "__main__":
     parser.add_argument("--engine")
     parser.add_argument("--requests", type=int, default=150)
     parser.add_argument("--repeats", type=int, help="by default 3, or 2 with --engine")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--out")
     options = parser.parse_args()
     if not (options.azure or options.engine):
         parser.error("give the Azure trace, or --engine")
-    find_cost = partial(find_cost_model, observer=Observer())
-    runner, rows = (
-        Simulator(ContenderResolver(MANIFEST, 1, find_cost, options.engine or "onnxruntime")),
-        [],
-    )
-    for name, trace, spec, load, share in (engine_cases if options.engine else cases)(
-        options, runner
-    ):
-        plan = study(
-            "simulate", repeats=options.repeats or (2 if options.engine else 3), interleave=True
-        )
-        case = {"trace": name, "policy": spec, "share": share}
-        rows += [
-            case | cell for cell in cells(simulate_on(plan, runner, [spec], trace, load, True))
-        ]
+    find_cost, rows = partial(calibrate, seconds=None, observer=Observer()), []
+    plan = study("simulate", repeats=options.repeats or 3 - bool(options.engine), interleave=True)
+    for seed in options.seeds:
+        lineup = ContenderResolver(MANIFEST, 1, find_cost, options.engine or "onnxruntime")
+        runner, chosen = Simulator(lineup), engine_cases if options.engine else cases
+        for name, trace, spec, load, share in chosen(options, runner, seed):
+            case = {"seed": seed, "trace": name, "policy": spec, "share": share}
+            summary = simulate_on(plan, runner, [spec], trace, load, True)
+            rows += [case | cell for cell in cells(summary)]
     summaries = [overall("up to 70%", [row for row in rows if row["share"] <= 0.7])]
     if overloaded := [row for row in rows if row["share"] > 0.7]:
         summaries.append(overall("overloaded", overloaded))

@@ -8,9 +8,9 @@ from contextlib import suppress
 from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from harness.model.engines.engine import Engine
@@ -96,7 +96,8 @@ class CostModel(Struct, frozen=True, kw_only=True):
     handover_ns: float
     """What the harness adds to a batch: the way to the worker and back."""
     stepping_ns: float = 0
-    """How much longer a packed batch takes layer by layer than whole."""
+    stepping_share: Annotated[float, Meta(ge=0)] = 0
+    """Layer by layer, a packed batch takes so much longer than whole, and this share more."""
     idle_ns: tuple[float, ...]
     cold_ns: tuple[float, ...]
     """How much longer a call takes after its worker was idle for each of `idle_ns`."""
@@ -183,8 +184,10 @@ def predicted_timing(model: CostModel, seed: int, scale: float = 1.0) -> Timing:
                 "this manifest's model cannot be packed, and a policy asked for the packed layout. "
                 "Use token-budget or buckets with it."
             )
-        stepping_ns = model.stepping_ns if job.layers else 0
-        busy_ns = (batch_ns(model, job.lengths, job.layout) + stepping_ns) * next(noise) * scale
+        busy_ns = batch_ns(model, job.lengths, job.layout)
+        if job.layers:
+            busy_ns += busy_ns * model.stepping_share + model.stepping_ns
+        busy_ns *= next(noise) * scale
         if idle_ns >= idle[-1]:
             busy_ns += cold[-1]
         elif idle_ns:

@@ -130,8 +130,8 @@ def open_session(
         options.add_session_config_entry(
             f"session.{pool}.allow_spinning", str(int(manifest.spinning))
         )
-    # A memory pattern is kept for each shape of the inputs, which costs memory and saves no time.
-    options.enable_mem_pattern = not derived
+    # A memory pattern saves no time, and a shape's second call grows the arena to make room for it.
+    options.enable_mem_pattern = False
     if shared:
         _register_shared_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")

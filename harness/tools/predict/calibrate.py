@@ -47,7 +47,7 @@ from harness.system.percentiles import nearest_rank
 Widths = tuple[int, ...]
 """A shape: the positions that each member occupies."""
 _HELD_OUT = 4
-"""Every fourth shape, in order of size, judges the fit and has no say in it."""
+"""Every fourth shape, in order of size, judges a fit that is made without it."""
 _MOST_SECONDS = 6
 _LEAST_PASSES = 2
 _SETTLED = 0.015
@@ -61,28 +61,33 @@ _MOST_POSITIONS = 2048
 _LARGE_POSITIONS = 256
 _MOST_WORDS = 512
 _IDLE_MS = (0.5, 3, 15, 100)
-_STEPPED_SHAPES = 8
 _NOISE_KEPT = 1000
 _YARDSTICK_EVERY_NS = 100 * NS_PER_MS
 
 
 def fit_curve(times_ns: Mapping[Widths, float]) -> Curve:
-    from scipy.optimize import nnls  # Slow to import, and a cached model needs none of it.
-
     shapes = sorted(times_ns, key=lambda widths: (sum(widths), widths))
     held_out = shapes[2:-1:_HELD_OUT]
-    fitted = [shape for shape in shapes if shape not in held_out]
+    blind = _least_squares([shape for shape in shapes if shape not in held_out], times_ns)
+    errors = [abs(predict_ns(blind, shape) / times_ns[shape] - 1) for shape in held_out or shapes]
+    curve = _least_squares(shapes, times_ns)
+    return replace(curve, median_error=median(errors), worst_error=max(errors))
+
+
+def _least_squares(shapes: list[Widths], times_ns: Mapping[Widths, float]) -> Curve:
+    from scipy.optimize import nnls  # Slow to import, and a cached model needs none of it.
+
     # Beyond the largest shape there is no evidence, so the last slope that has some goes on.
     knots = [knot for knot in KNOTS if knot <= sum(shapes[-1]) / 2]
-    rows = np.array([np.array(_features(shape, knots)) / times_ns[shape] for shape in fitted])
+    rows = np.array([np.array(_features(shape, knots)) / times_ns[shape] for shape in shapes])
     scale = rows.max(axis=0).clip(min=1e-30)
-    solution = nnls(rows / scale, np.ones(len(fitted)))[0] / scale
+    solution = nnls(rows / scale, np.ones(len(shapes)))[0] / scale
     call_ns, request_ns, attention_ns, *slopes = solution.tolist()
     slopes += [slopes[-1]] * (len(KNOTS) - len(slopes))
     rises = (
         slope * (high - low) for slope, (low, high) in zip(slopes, pairwise(KNOTS), strict=False)
     )
-    curve = Curve(
+    return Curve(
         call_ns=call_ns,
         request_ns=request_ns,
         attention_ns=attention_ns,
@@ -91,8 +96,6 @@ def fit_curve(times_ns: Mapping[Widths, float]) -> Curve:
         median_error=0,
         worst_error=0,
     )
-    errors = [abs(predict_ns(curve, shape) / times_ns[shape] - 1) for shape in held_out or fitted]
-    return replace(curve, median_error=median(errors), worst_error=max(errors))
 
 
 def predict_ns(curve: Curve, widths: Widths) -> float:
@@ -140,9 +143,9 @@ class Timer:
         self._rows, warmups = list[bytes](), []
         for calls in (calls for calls in grids if not calls[0].layers):
             engine.prepare(layout := calls[0].layout)
-            # With so few passes, a shape's first call must not be one that compiles.
-            widest = (max(max(call.widths) for call in calls),)
-            shapes = [call.widths for call in calls] if engine.compiles else [widest]
+            # With so few passes, no call may be one that compiles, or touches new memory.
+            shapes = [call.widths for call in calls]
+            shapes = shapes if engine.compiles else [max(shapes, key=sum)]
             warmups += [(self._new_rows(widths), layout) for widths in shapes]
         by_cpu = not engine.foreign or self._cpu_clock_holds(grids[0], observer)
         setup = WorkerSetup(engine, warmups, cpu_clock=by_cpu, strict=True)
@@ -254,7 +257,8 @@ def calibrate(engine: Engine[Any], seconds: float | None, observer: Observer) ->
     """Time the encoder for so many seconds, or with None until the fit has settled."""
     grids, cpus = _grids(engine), quietest_cpus(engine.threads)
     if engine.layers:
-        grids.append([call._replace(layers=engine.layers) for call in grids[-1][:_STEPPED_SHAPES]])
+        lone = [c for c in grids[-1] if sum(c.widths) == c.widths[0] <= _LARGE_POSITIONS]
+        grids.append([call._replace(layers=engine.layers) for call in lone[::-2]])
     with closing(Timer(engine, grids, [cpus], observer)) as timer, Yardstick() as yardstick:
         gauge = partial(yardstick.times_ns, cpus)
         passes, yardstick_ns = _time_passes(timer, gauge, grids, seconds, observer)
@@ -360,9 +364,9 @@ def standard_error(passes: list[list[Timed]]) -> float:
 
 
 def _shuffled(grid: list[Call], draw: random.Random) -> list[Call]:
-    """The grid in a random order, with some small calls again after each idle time."""
-    small = [call for call in grid if len(call.widths) == 1 and not call.layers][:6]
-    calls = grid.copy()
+    """The grid in a random order. Small calls vary most, so they come again, warm and cold."""
+    small = sorted(call for call in grid if len(call.widths) == 1 and not call.layers)[:6]
+    calls = grid + 2 * small
     for idle_ms in _IDLE_MS:
         calls += [call._replace(idle_ms=idle_ms) for call in draw.sample(small, min(2, len(small)))]
     draw.shuffle(calls)
@@ -399,7 +403,8 @@ def _fitted(engine: Engine[Any], passes: list[list[Timed]]) -> CostModel:
         median(ns - handover_ns - usual_ns[c.plain] for c, _, ns in timings if c.idle_ms == idle_ms)
         for idle_ms in _IDLE_MS
     ]
-    stepping_ns = [t.busy_ns - usual_ns[t.call.plain] for t in timings if t.call.layers]
+    stepped = sorted((usual_ns[t.call.plain], t.busy_ns) for t in timings if t.call.layers)
+    slower = max(median([ns / whole_ns for whole_ns, ns in stepped[len(stepped) // 2 :]] or [1]), 1)
     return CostModel(
         created=timestamp(),
         key=cost_key(engine),
@@ -408,7 +413,8 @@ def _fitted(engine: Engine[Any], passes: list[list[Timed]]) -> CostModel:
         noise=tuple(round(ratio**widening, 3) for ratio in noise[:_NOISE_KEPT]),
         drift=stdev(speeds),
         handover_ns=handover_ns,
-        stepping_ns=max(median(stepping_ns or [0]), 0),
+        stepping_ns=max(median([ns - slower * whole_ns for whole_ns, ns in stepped] or [0]), 0),
+        stepping_share=slower - 1,
         idle_ns=tuple(idle_ms * NS_PER_MS for idle_ms in _IDLE_MS),
         cold_ns=tuple(max(extra_ns, 0.0) for extra_ns in cold_ns),
     )

@@ -140,10 +140,11 @@ def test_windows_find_the_busy_part_and_record_the_cut():
 
 def test_running_layer_by_layer_is_charged_to_batches_that_can_pause():
     model = replace(cost_model(), noise=(1.0,))
-    timings = [predicted_timing(replace(model, stepping_ns=ns), 0) for ns in (0, 400_000)]
-    for layers, extra_ns in ((0, 0), (6, 400_000)):
-        job = Job((Request("a", 15, 0),), Layout.packed(), layers=layers)
-        assert timings[1](job, 0)[0] - timings[0](job, 0)[0] == extra_ns
+    plain = predicted_timing(model, 0)
+    dearer = predicted_timing(replace(model, stepping_ns=400_000, stepping_share=0.5), 0)
+    whole, stepped = (Job((Request("a", 15, 0),), Layout.packed(), layers=n) for n in (0, 6))
+    assert dearer(whole, 0) == plain(whole, 0) == plain(stepped, 0)
+    assert dearer(stepped, 0)[0] == pytest.approx(1.5 * plain(whole, 0)[0] + 400_000, abs=1)
 
 
 def test_a_long_trace_gets_fewer_rounds_and_its_range_from_a_part(tmp_path, monkeypatch):
