@@ -72,6 +72,8 @@ def usual_fields(summary: Summary) -> Fields:
             one = lead.rounds and len(lead.values) < len(summary.loads)
             load = lead.rounds[0][0][0].trial.scenario if one else None
             why = " ".join(under(summary, each, lead.figure, load) for each in (chosen, rival))
+            if chosen is baseline and answer.decision == "inconclusive":
+                why += f" {baseline.name} is the baseline, and stays until a gain is proven."
         sure = _certainty(lead, *pair, _caution(summary))
         if {best, rest[0]} != set(pair) and not _defect(rest[0]):
             sure += f" {_certainty(separate(result, best, rest[0]), best, rest[0])}"
