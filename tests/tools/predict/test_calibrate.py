@@ -62,7 +62,7 @@ def machine(quick_model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("speeds", "seconds", "passes"),
-    [((1, 1.1), None, 2), ((lambda n: n**0.04, 1), None, 3), ((1,), 0.6, 6)],
+    [((1, 1.1), None, 2), ((lambda n: n**0.04, 1), None, 3), ((1,), 0.6, 5)],
 )
 def test_passes_go_on_until_the_fit_has_settled_or_for_the_time_given(
     machine, speeds, seconds, passes

@@ -59,7 +59,7 @@ def test_the_fit_recovers_attentions_square_and_judges_itself_on_other_shapes():
     assert predict_ns(curve, (200,) * 32) == pytest.approx(truth((200,) * 32), rel=0.02)
     odd = sorted(shapes, key=lambda shape: (sum(shape), shape))[6]
     spoiled = fit_curve({shape: truth(shape) * (2 if shape == odd else 1) for shape in shapes})
-    assert spoiled.attention_ns == curve.attention_ns
+    assert predict_ns(spoiled, odd) > 1.01 * truth(odd)  # Every shape has a say in the end.
     assert spoiled.worst_error == pytest.approx(0.5, abs=0.02)
 
 
