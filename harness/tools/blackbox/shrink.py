@@ -35,6 +35,11 @@ class _Shown:
     seconds: float = 0
     """Of the tries that showed nothing."""
 
+    @property
+    def holds_the_owner(self) -> bool:
+        """If not, a stray vector came from an earlier try, so the case is not all its cause."""
+        return bool(_places(self.played.case, self.played.breaches[0].owner))
+
 
 class Shrinker:
     def __init__(self, runner: CaseRunner, write: Callable[[int], str]) -> None:
@@ -115,7 +120,8 @@ class Shrinker:
                 tried.add(plain)
                 worn = rank(self._problem) == _STOPS and len(best.played.case.calls) > 4
                 seconds = _RARE_S if worn else min(_LEAST_S + 4 * best.seconds, _RARE_S)
-                if shown := self._shows(case, seconds):
+                shown = self._shows(case, seconds)
+                if shown and shown.holds_the_owner >= best.holds_the_owner:
                     best, smaller = shown, self._smaller(shown.played)
         return best
 

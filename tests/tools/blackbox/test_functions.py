@@ -14,7 +14,7 @@ import pytest
 
 import harness
 from harness.model import model
-from harness.tools.blackbox.cases import TAG, TOPICS, Case, CaseGenerator
+from harness.tools.blackbox.cases import TAG, TOPICS, Case, CaseGenerator, closed
 from harness.tools.blackbox.record import Call
 from harness.tools.blackbox.target import OVERWRITTEN
 from tests.tools.blackbox import batchers, zoo
@@ -330,6 +330,21 @@ def test_a_cache_is_named_however_the_search_came_upon_it(monkeypatch, places):
     result = harness.verify(function=embed, reference=alone)
     assert [call["step"] for call in result.to_dict()["reproducer"]["calls"]] == [0, 1]
     assert "A cache is the likely cause" in result.verdict.sentence
+
+
+def test_the_smallest_case_does_not_lean_on_what_an_earlier_try_left_behind(monkeypatch):
+    calls = closed([Call((f"{TAG} red lake",)), Call((f"{TAG} old lake",), 1)])
+    monkeypatch.setattr(CaseGenerator, "cases", lambda *_: iter([Case("lone_calls", calls)]))
+    last = [None]
+
+    def embed(texts):
+        """After a text about a lake, the next such text gets that one's vector."""
+        rows, stale = alone(texts), last[0]
+        last[0] = rows if texts[0].endswith("lake") else None
+        return stale if stale is not None and last[0] is not None else rows
+
+    found = harness.verify(function=embed, reference=alone).to_dict()["reproducer"]
+    assert (len(found["calls"]), found["owner"], found["victim"]) == (2, [0, 0], [1, 0])
 
 
 def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_path):
