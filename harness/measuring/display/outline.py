@@ -17,7 +17,7 @@ from harness.system.messages import counted
 
 _FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
 _METHODS = {
-    "interleaved": " Policies took turns, and times leave out any wait for a CPU.",
+    "interleaved": " Policies took turns, and other programs' CPU time is left out.",
     "real-time": " Each trial ran whole, in real time, on the wall clock.",
     "alternated": " The servers alternated in short blocks, each on its own wall clock.",
     "simulated": "",

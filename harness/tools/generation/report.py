@@ -162,7 +162,7 @@ def highest_rates(result: GenerationResult) -> Iterator[Block]:
     rows = [
         [
             each.name,
-            _rate(each.rate) if each.rate else "no rate",
+            _rate(each.rate) if each.rate else "not even the lowest",
             _time(each.ttft_p95_ms),
             "TTFT" if each.bound_by == "ttft" else "capacity",
         ]
@@ -194,11 +194,12 @@ def answer(result: GenerationResult) -> Fields:
     if rates := sorted(result.highest_rates, key=lambda each: -(each.rate or 0)):
         name, why = rates[0].name, " ".join(map(holds, rates[:2]))
         best = next((seeds for seeds in others if seeds[0].name == name), best)
+    lost = _lost_share(best)
     return Fields(
         "Nothing" if rates and not rates[0].rate else f"{name} (simulated)",
         why,
         f"The figures are simulated, from {counted(len(best), 'seed')}. No model was run.",
-        f"{load}, {name} finishes {1 - _lost_share(best):.0%} of its requests in the end.",
+        f"{load}, {name} loses {f'{lost:.1%} of its requests' if lost else 'no request'}.",
         "Give your own server's --step-ms and --sequence-ms, and simulate again.",
     )
 

@@ -104,9 +104,9 @@ def weaknesses(summary: Summary) -> Iterator[Block]:
 def method(summary: Summary) -> Iterator[Block]:
     if speeds := [bound.speed for bound in BOUNDS.of(summary.result) or ()]:
         yield Sentence(
-            "No policy can reach this floor. It assumes that all arrivals are known in advance, "
-            "that the requests above the percentile are dropped, and that every batch takes "
-            f"{min(speeds):.2f} of its usual time.",
+            "No policy reaches the floor on latency. It assumes that arrivals are known ahead, "
+            "that the requests above the percentile are dropped, and that every batch is as lucky "
+            f"as the calibration's fastest call, at {min(speeds):.2f} of its usual time.",
             "note",
         )
     rows = [
