@@ -11,10 +11,10 @@ from functools import partial
 from statistics import median
 
 from benchmarks.common import MANIFEST, publish, study, xquad_mix
-from harness.measuring.records.result import offered_per_s
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.runner import Simulator
+from harness.scheduling.request import offered_per_s
 from harness.scheduling.trial import Conditions
 from harness.system.messages import Observer
 from harness.tools.logs.reading import import_trace, read_trace

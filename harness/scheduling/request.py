@@ -61,6 +61,11 @@ def length_band(length: int) -> str:
     return BANDS[0 if length <= 32 else 1 if length <= 128 else 2]
 
 
+def offered_per_s(arrival_ns: Sequence[int]) -> float:
+    """One over the mean gap between arrivals."""
+    return max(len(arrival_ns) - 1, 1) * NS_PER_S / max(arrival_ns[-1] - arrival_ns[0], 1)
+
+
 def bulk_places(requests: Sequence[Request]) -> list[int]:
     sizes = Counter(request.call for request in requests)
     return [place for place, request in enumerate(requests) if sizes[request.call] > SMALL_CALL]

@@ -17,7 +17,7 @@ from typing import Annotated, Protocol, cast
 
 import msgspec
 
-from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival
+from harness.scheduling.request import NS_PER_MS, Arrival, offered_per_s
 from harness.system.bulk import without_collector
 from harness.system.inputs import MAX_LINE_CHARACTERS, can_read_twice
 from harness.system.outputs import atomic_writer, check_input
@@ -67,8 +67,8 @@ class Trace:
 
     @property
     def rate(self) -> float | None:
-        """Requests a second: one over the mean gap. None if no time passes."""
-        return (len(self.requests) - 1) * NS_PER_S / self.duration_ns if self.duration_ns else None
+        """Requests a second. None if no time passes."""
+        return offered_per_s(self.arrival_ns) if self.duration_ns else None
 
     @cached_property
     def digest(self) -> str:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 from harness.measuring.commands.rounds import Rounds
 from harness.measuring.given_options import taken_by, to_store
 from harness.measuring.metrics.objective import Objective, limits_on
-from harness.measuring.records.result import Plan, Result, offered_per_s
+from harness.measuring.records.result import Plan, Result
 from harness.measuring.records.store import write_record
 from harness.measuring.trials.contender import ContenderResolver, FindCost
 from harness.measuring.trials.loads import capacity_per_s
@@ -23,6 +23,7 @@ from harness.model.cost import cached_cost_model
 from harness.model.manifest import Manifest
 from harness.scheduling.limits import Limits, is_typed
 from harness.scheduling.policy import Policy
+from harness.scheduling.request import offered_per_s
 from harness.scheduling.specs import BUILT_IN, split_spec
 from harness.system.engine_names import DEFAULT_ENGINE
 from harness.system.errors import InputError, suggest

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from harness.scheduling.limits import Limits
-from harness.scheduling.request import NS_PER_S
+from harness.scheduling.request import offered_per_s
 from harness.scheduling.trial import Conditions, Trial
 from harness.system.engine_names import DEFAULT_ENGINE
 
@@ -217,7 +217,3 @@ class Part(Generic[T]):
 
     def put(self, result: Result, value: T) -> None:
         result.parts[self.key] = value
-
-
-def offered_per_s(arrival_ns: list[int]) -> float:
-    return len(arrival_ns) * NS_PER_S / max(arrival_ns[-1] - arrival_ns[0], 1)

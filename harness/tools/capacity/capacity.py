@@ -12,13 +12,14 @@ from harness.measuring.display.article import POLICIES
 from harness.measuring.metrics.objective import Objective, limits_on
 from harness.measuring.metrics.runs import Run, assess, typical
 from harness.measuring.options import Options
-from harness.measuring.records.result import Basis, Plan, finite, offered_per_s
+from harness.measuring.records.result import Basis, Plan, finite
 from harness.measuring.trials.loads import LoadSearch, capacity_per_s, edge
 from harness.measuring.trials.model_runner import measuring
 from harness.measuring.trials.runner import Runner, Simulator
 from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
 from harness.measuring.verdict.summary import Summary
+from harness.scheduling.request import offered_per_s
 from harness.system.errors import InputError
 from harness.system.messages import Tick, counted
 from harness.tools.capacity.record import CAPACITY, Capacity, LoadPoint, PolicyCapacity

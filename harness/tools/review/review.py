@@ -12,13 +12,12 @@ from harness.measuring.commands.command import Command, manifest_of, retrieval_t
 from harness.measuring.commands.experiment import Experiment
 from harness.measuring.commands.verify import probes, with_pauses
 from harness.measuring.options import Options
-from harness.measuring.records.result import offered_per_s
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.model_runner import ModelRunner
 from harness.measuring.trials.workload import Workload, stage, undisturbed
 from harness.measuring.verdict.summary import Summary
 from harness.scheduling.policy import Policy
-from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival
+from harness.scheduling.request import NS_PER_MS, NS_PER_S, Arrival, offered_per_s
 from harness.scheduling.trial import Fault
 from harness.system.places import builtins
 from harness.tools.review.report import BEFORE_THE_DRAIN, DISRUPTED, DRAINED, KILLED

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from harness.measuring.metrics.objective import latency_limits
 from harness.measuring.metrics.runs import Run, assess, disturbances
-from harness.measuring.records.result import Plan, finite, offered_per_s
+from harness.measuring.records.result import Plan, finite
 from harness.measuring.trials.health import HealthMeter
 from harness.measuring.trials.loads import LoadSearch, capacity_per_s
 from harness.measuring.trials.loads import edge as edge_of
@@ -22,7 +22,7 @@ from harness.measuring.trials.workload import TokenisedTrace, Workload, stage
 from harness.measuring.verdict.gates import against_limits, first_failure
 from harness.report.text import per_second
 from harness.scheduling.limits import Limits
-from harness.scheduling.request import NS_PER_MS, NS_PER_S
+from harness.scheduling.request import NS_PER_MS, NS_PER_S, offered_per_s
 from harness.scheduling.trial import Trial
 from harness.serving.batcher import Replica
 from harness.system.cpus import measured_cpus, split_cpus
@@ -235,7 +235,7 @@ class Sizer:
             own_runs += [real(self.own) for _ in range(2 if own_s < self.replay_s / 2 else 1)]
         figures = zip(*(against_limits(self.plan.limits, [run]) for run in own_runs), strict=False)
         return rate, Served(
-            own_rate_per_s=len(self.own.scenario.id) / own_s if own_s else own_per_s,
+            own_rate_per_s=self.own.scenario.rate_per_s or own_per_s,
             held_own_rate=first_failure(self.plan.limits, own_runs) is None,
             latency_ms=[finite(median(ms for _, ms, _ in each)) for each in figures],
             edge_per_s=rate and edge,

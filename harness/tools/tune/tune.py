@@ -15,7 +15,7 @@ from harness.measuring.metrics.metrics import left_queue_ns
 from harness.measuring.metrics.objective import Objective, latency_limits
 from harness.measuring.metrics.runs import Run
 from harness.measuring.options import QUEUE, Options
-from harness.measuring.records.result import Plan, Result, offered_per_s
+from harness.measuring.records.result import Plan, Result
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.model_runner import ModelRunner, measuring
 from harness.measuring.trials.reference import paired_cosines
@@ -28,7 +28,7 @@ from harness.measuring.workers.direct import Direct
 from harness.model.manifest import Manifest
 from harness.model.model import load_manifest
 from harness.scheduling.policies.servers import Preset
-from harness.scheduling.request import NS_PER_S, SMALL_CALL
+from harness.scheduling.request import NS_PER_S, SMALL_CALL, offered_per_s
 from harness.system.errors import InputError
 from harness.tools.predict.replica import ReplicaSimulator
 from harness.tools.predict.replica_cost import whole_replica

@@ -65,7 +65,7 @@ def test_reproduce_fits_in_50_lines_and_sets_the_articles_figures_beside_ours(co
 def test_a_review_that_nobody_passes_says_what_weakens_it_and_what_to_change():
     assert "Warning: 12 of 12 trials are invalid" in beside_verdict(sample("review"))
     told = page(sample("review")).verdict
-    assert "medium requests are lost at 10.3 requests a second (low load)" in told.why
+    assert "medium requests are lost at 9.6 requests a second (low load)" in told.why
     assert told.next.startswith("Under buckets, its lost requests spend")
 
 

@@ -192,7 +192,7 @@ def test_a_sweep_shows_the_figure_that_failed_and_marks_failures_and_the_winner(
 def test_a_sweep_of_two_names_maps_who_wins_where():
     grid = page(summarise(made.sweep_result())).at(Place.FIGURES)[-1]
     assert grid.headers == ["load", "max_batch=2", "max_batch=8"]
-    assert grid.rows[-1] == ["2 (53.0 a second)", "buckets: 70.9", "buckets: 82.2"]
+    assert grid.rows[-1] == ["2 (51.4 a second)", "buckets: 70.9", "buckets: 82.2"]
 
 
 def test_a_sweep_that_has_run_nothing_yet_has_a_page():

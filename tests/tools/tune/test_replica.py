@@ -8,14 +8,14 @@ import pytest
 from msgspec.structs import replace
 
 from harness.measuring.metrics.metrics import latencies_ms
-from harness.measuring.records.result import Plan, offered_per_s
+from harness.measuring.records.result import Plan
 from harness.measuring.trials.contender import ContenderResolver
 from harness.measuring.trials.loads import capacity_per_s
 from harness.measuring.trials.runner import Simulator
 from harness.measuring.trials.workload import stage
 from harness.measuring.verdict.gates import first_failure
 from harness.scheduling.limits import read_limits
-from harness.scheduling.request import Arrival
+from harness.scheduling.request import Arrival, offered_per_s
 from harness.scheduling.trial import Conditions
 from harness.system.cpus import Cpus
 from harness.system.messages import unheard
@@ -165,7 +165,7 @@ def test_the_served_rate_follows_the_server_and_not_the_prediction(replica, slo,
     rate, served = Sizer(plan, 0, runner, sample, second, own, 4).confirm(
         170, lambda workload: server.trial(workload, plan.policies[0], 0, unheard), lambda: 0
     )
-    assert truth / 1.3 < rate < 0.92 * truth
+    assert truth / 1.3 < rate < 0.925 * truth
     held = [offer.rate_per_s for offer in served.offers if offer.held]
     assert rate in held or max(held) >= 1.1 * rate
     if slo:
