@@ -98,14 +98,14 @@ if __name__ == "__main__":
     parser.add_argument("azure", nargs="?")
     parser.add_argument("--engine")
     parser.add_argument("--requests", type=int, default=150)
-    parser.add_argument("--repeats", type=int, help="by default 3, or 2 with --engine")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--out")
     options = parser.parse_args()
     if not (options.azure or options.engine):
         parser.error("give the Azure trace, or --engine")
     find_cost, rows = partial(calibrate, seconds=None, observer=Observer()), []
-    plan = study("simulate", repeats=options.repeats or 3 - bool(options.engine), interleave=True)
+    plan = study("simulate", repeats=options.repeats, interleave=True)
     for seed in options.seeds:
         lineup = ContenderResolver(MANIFEST, 1, find_cost, options.engine or "onnxruntime")
         runner, chosen = Simulator(lineup), engine_cases if options.engine else cases
