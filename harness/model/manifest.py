@@ -26,12 +26,15 @@ _Threads = Annotated[int, Meta(ge=1, le=1024)]
 _Index = Annotated[int, Meta(ge=0, lt=1 << 31)]
 
 # Every other key decides a vector, and is in the digest.
-_RUNNING = ("format", "name", "tolerance", "threads", "inter_op_threads", "spinning", "warmups")
+_RUNNING = (
+    *("format", "name", "guesses", "tolerance"),
+    *("threads", "inter_op_threads", "spinning", "warmups"),
+)
 # Keys added later count only where they are not at their defaults, so that digests and stored
 # results stay comparable.
 _ADDED = (
     *("prompts", "include_prompt", "truncate_prompt", "lowercase", "split_whitespace"),
-    *("truncate_dim", "config", "dense", "added_tokens"),
+    *("truncate_dim", "config", "dense", "added_tokens", "guesses"),
 )
 NO_PROMPT = "none"
 # What models and clients call the two kinds of text in a search.
@@ -138,6 +141,8 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     config: PinnedFile | None = None
     dense: tuple[PinnedDense, ...] = ()
     tokenizer: PinnedFile
+    guesses: tuple[str, ...] = ()
+    """What was assumed of a model that is used by its name, and that nobody has checked."""
 
     def __post_init__(self) -> None:
         if self.format != FORMAT:
@@ -188,6 +193,16 @@ class Manifest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Whether it has a prompt for queries, one for documents, and no default."""
         kinds = (self._name_among(_QUERY), self._name_among(_DOCUMENT))
         return not self.prefix and all(name and self.prompts[name] for name in kinds)
+
+    def refuse_guesses(self) -> None:
+        """Vectors that a user keeps need settings that somebody stated or wrote down."""
+        if self.guesses:
+            name = self.model.repository
+            raise InputError(
+                f"the files of {name} do not settle its vectors. {' '.join(self.guesses)} Write a "
+                f"manifest with `batch-budget manifest init {name}`, check it against the "
+                "model's card, and give that file as the manifest."
+            )
 
     def prompt(self, name: str | None) -> str:
         """Return what is put before a text: the named prompt, or without a name the prefix."""

@@ -14,7 +14,6 @@ from harness.model.packed import cache
 from harness.model.pooling import Pooler
 from harness.scheduling.batch import Layout
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec, needs_our_graphs
-from harness.system.errors import InputError
 from harness.system.places import cache_folder, locate
 from harness.tool_table import tool_module
 
@@ -128,18 +127,8 @@ def load_manifest(name_or_path: str | Path, engine: EngineSpec = DEFAULT_ENGINE)
         any_architecture = not needs_our_graphs(engine)
         tool_module("pin.init").pin_at_first_use(str(name_or_path), path, any_architecture)
     _repeat_assumptions(str(name_or_path), path)
-    return read_manifest(path)
-
-
-def refuse_guesses(given: str | Path | Manifest) -> None:
-    """Refuse to make vectors that a user keeps from settings that nobody stated or wrote down."""
-    path = None if isinstance(given, Manifest) else _kept_manifest(given)
-    if path and (found := [line for line in _assumptions(path) if not line.startswith(_HARMLESS)]):
-        raise InputError(
-            f"the files of {given} do not settle its vectors. {' '.join(found)} Write a "
-            f"manifest with `batch-budget manifest init {given}`, check it against the "
-            "model's card, and give that file as the manifest."
-        )
+    guesses = tuple(line for line in _assumptions(path) if not line.startswith(_HARMLESS))
+    return replace(read_manifest(path), guesses=guesses)
 
 
 def _kept_manifest(given: str | Path) -> Path | None:

@@ -21,12 +21,11 @@ from harness.measuring.workers.pool import ProcessWorkers, check_room
 from harness.model.cost import cost_in_words
 from harness.model.engines.engine import Engine
 from harness.model.manifest import Manifest
-from harness.model.model import refuse_guesses
 from harness.model.pooling import Floats
 from harness.scheduling.limits import Limits, read_limits
 from harness.scheduling.policy import Policy
 from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, TOO_MANY_INPUTS, Outcome
-from harness.scheduling.specs import split_contender, takes_cost
+from harness.scheduling.specs import takes_cost
 from harness.scheduling.trial import Conditions
 from harness.serving import calls
 from harness.serving.calls import BadInput, CallOptions, Ending, LiveCall, NotServed
@@ -80,7 +79,7 @@ class Batcher:
         policy = _default_policy(lineup.engine(), limits) if policy is None else policy
         self.contender = own = lineup.resolve(policy)
         if own.engine.applies_manifest:
-            refuse_guesses(split_contender(own.spec)[1].manifest or manifest)
+            own.model.manifest.refuse_guesses()
         self._prompt_name: str | None = given.pop("prompt_name", None)
         if prompt_name is not None:
             own.engine.check_prompt(prompt_name)

@@ -40,6 +40,7 @@ from harness.system.places import builtins
 
 _RUN_SETTINGS = ("inter_op_threads", "spinning", "warmups")
 """They change the speed, and not the digest."""
+_LABELS = {"name", "guesses"}
 
 
 class Measured(NamedTuple):
@@ -156,7 +157,7 @@ def _manifest(path: Path, then: Provenance, given: str | Path | None, typed: str
     if manifest.digest != then.manifest_digest or any(
         now[key] != stored.get(key) for key in _RUN_SETTINGS
     ):
-        keys = sorted(key for key in {*now, *stored} - {"name"} if now.get(key) != stored.get(key))
+        keys = [key for key in sorted({*now, *stored} - _LABELS) if now.get(key) != stored.get(key)]
         raise InputError(
             f"{path}: manifest {given or typed} is not the one that was measured; it differs in "
             f"{', '.join(keys) or 'its digest'}. Restore it, or measure again."

@@ -82,6 +82,19 @@ def test_vectors_are_not_made_with_an_assumed_pooling(hub, cli, tmp_path, builds
     assert cli("embed", "texts.txt", "--manifest", "tiny.toml", "--out", "v.npy").status == 0
 
 
+def test_a_result_does_not_get_an_assumed_pooling_served(hub, cli, tmp_path, builds):
+    left_out = shutil.ignore_patterns("modules.json", "1_Pooling", "2_Normalize")
+    hub.folder = shutil.copytree(SAVED / "bert", tmp_path / "bare", ignore=left_out)
+    (tmp_path / "t.csv").write_text("arrival_ms,text\n0,a b\n1,c\n")
+    flags = ["--trace", "t.csv", "--policy", "single", "--manifest", "example/tiny"]
+    assert cli("run", *flags, "--repeats", "1", "--out", "measured").status == 0
+    (tmp_path / "cache/manifests/example--tiny.toml").unlink()  # As on another machine.
+    with pytest.raises(InputError, match=r"Assumed pooling.*manifest init example/tiny"):
+        Batcher.from_result(tmp_path / "measured")
+    assert cli("manifest", "init", "example/tiny").status == 0
+    Batcher.from_result(tmp_path / "measured", manifest=tmp_path / "tiny.toml").close()
+
+
 def test_a_hub_that_stays_busy_is_the_machines_fault(hub, cli):
     hub.refusals = math.inf
     ran = cli("manifest", "init", "example/tiny")

@@ -24,7 +24,6 @@ from harness.measuring.trials.contender import Contender, ContenderResolver
 from harness.measuring.workers.direct import Direct
 from harness.measuring.workers.pool import WorkerLost
 from harness.model.manifest import Manifest
-from harness.model.model import refuse_guesses
 from harness.model.pooling import Floats
 from harness.model.tokenizer import Tokens
 from harness.scheduling.batch import Layout
@@ -101,7 +100,7 @@ class Offline:
     ) -> None:
         given = ContenderResolver(manifest, engine=engine).engine()
         if given.applies_manifest:
-            refuse_guesses(manifest)
+            given.model.manifest.refuse_guesses()
         given.check_prompt(prompt_name)
         pinned = given.model.manifest
         self.manifest = replace(pinned, prefix=pinned.prompt(prompt_name))
