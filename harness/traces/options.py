@@ -73,7 +73,10 @@ class LogOptions:
         str | None, "Read any log of lines. The named groups are the columns.", "REGEX"
     ] = None
     time_column: Annotated[str | None, "The column of arrival times."] = None
-    time_unit: Annotated[Unit | None, "The unit of times that are numbers."] = None
+    time_unit: Annotated[
+        Literal[Unit, "days"] | None,
+        "The unit of times that are numbers. A spreadsheet's dates, such as 45670.5, are days.",
+    ] = None
     duration_column: Annotated[
         str | None, "How long each request took. The time column then marks its end."
     ] = None

@@ -211,7 +211,7 @@ ROWS = [
         ("metric=http_reqs", [1, 2, 3]),
         ("status=200 Status=500", [1, 3]),
         ("metric=http_reqs status!=429", [1, 3]),
-        ("data.ok=true", [0, 1]),
+        ("data.ok=true metric!=", [0, 1]),
         ("status=", [0]),
     ],
 )
@@ -331,3 +331,35 @@ def test_a_date_order_that_skipped_rows_have_shown_still_holds(log):
     window = Window(start_s=32 * 86_400, limit=3)
     streamed, whole = windowed(log("time,tokens", *days), LogOptions(), window)
     assert streamed == whole and whole[0].id == "30"
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [("path!=/helth", None), ("status=200", None), ("path!=/health", 2), ("path!=", 3)],
+)
+def test_health_checks_are_refused_until_a_filter_chooses_among_the_routes(log, where, kept):
+    routes = enumerate(("/embed", "/health", "/embed"))
+    path = log(*({"start_time": EPOCH_S + n, "path": to, "status": 200} for n, to in routes))
+    if kept:
+        assert len(times_ms(path, where=[where])) == kept
+    else:
+        with pytest.raises(InputError, match=r"path is /embed \(2\), /health \(1\)"):
+            times_ms(path, where=[where])
+
+
+def test_a_spreadsheets_dates_are_days(log):
+    path = log("timestamp,tokens", "45670.5,8", "45670.500011574,8", "45670.500028935,8")
+    with pytest.raises(InputError, match="days for a spreadsheet's dates"):
+        times_ms(path)
+    assert times_ms(path, time_unit="days") == [0, 1000, 2500]
+
+
+def test_epoch_times_that_a_spreadsheet_has_rounded_are_refused(log):
+    with pytest.raises(InputError, match=r"line 2.*rounded"):
+        times_ms(log("timestamp,tokens", "1.73676E+12,8", "1.73676E+12,8", "1.73677E+12,8"))
+    assert times_ms(log("arrival_ms,tokens", "0E+00,8", "1.5E+03,8")) == [0, 1500]
+
+
+def test_unknown_columns_are_listed_from_the_header_and_not_from_a_padded_title(log):
+    with pytest.raises(InputError, match="its columns are: Zeit, Frage, Dauer"):
+        times_ms(log("Export;;", "", "Zeit;Frage;Dauer", "03.02.2025 10:00:01;Wo;12"))

@@ -36,6 +36,11 @@ class _Condition:
             self.seen[value] += 1
         return value not in self.exceptions and (not self.values or value in self.values)
 
+    @property
+    def chooses(self) -> bool:
+        """False if it only leaves out values that no row has, as a mistyped one does."""
+        return bool(self.values or self.exceptions & {"", *self.seen})
+
 
 class RowFilter:
     """Picks a log's requests step by step, and keeps count of what it leaves out."""
@@ -153,7 +158,8 @@ class RowFilter:
         if self.conditions:
             names = ", ".join(each.name for each in self.conditions.values())
             rules["where"] = f"{names}; left out {counted(self._unmatched, 'row')}"
-        else:
+        chosen = [key for key, condition in self.conditions.items() if condition.chooses]
+        if table.layout != "opentelemetry" and not any(k.endswith(_KIND_ENDINGS) for k in chosen):
             _check_routes(table, self._given)
         seen = self.conditions[_OPERATION].seen if self._only_embeddings else Counter()
         if others := seen.total() - seen["embeddings"]:
@@ -197,7 +203,7 @@ def _check_routes(table: Table, given: LogOptions) -> None:
             doubt = (
                 f"{table.path}: not every row may be a request, since {name} is "
                 f"{_commonest(seen)}. Choose rows with trace import --where {name}=VALUE, or keep "
-                f"them all with --where '{name}!='."
+                f"every row that has one with --where '{name}!='."
             )
             if find_clock(table, given).key != NATIVE_TIME:
                 raise InputError(doubt)

@@ -45,6 +45,7 @@ _EVIDENTLY_EPOCH_NS = 100_000_000 * NS_PER_S
 _PART = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) ?(s|ms|[uµμ]s|ns|m|h)")
 _WITH_UNITS = re.compile(rf"\s*(?:{_PART.pattern}){{1,3}}\s*")
 _PART_NS = UNIT_NS | {"µs": 1000, "μs": 1000, "m": 60 * NS_PER_S, "h": 3600 * NS_PER_S}
+_ROUNDED = re.compile(r"\d(?:[.,]\d{1,5})?E\+(?:09|1\d)")
 _NO_DURATION = (None, "", "-", "-1", -1)
 # nginx and AWS give these in seconds.
 _IN_SECONDS = ("requesttime", "upstreamresponsetime", "targetprocessingtime")
@@ -153,7 +154,7 @@ def _durations_ns(table: Table, key: str, given: LogOptions) -> list[int]:
     numbers = table.with_column(key, plain).read_numbers(key)
     unit = given.duration_unit or _unit_in_name(table.names[key])
     if not unit and key not in _IN_SECONDS and any(numbers):
-        raise _no_unit(table, key, "--duration-unit")
+        raise _no_unit(table, key, "--duration-unit s|ms|us|ns")
     durations_ns = [
         sum(_in_ns(Decimal(part), _PART_NS[own]) for part, own in _PART.findall(found[0]))
         if found
@@ -181,7 +182,12 @@ def _stamps_ns(table: Table, key: str, given: LogOptions) -> tuple[list[int], st
         fits = (u for u, ns in UNIT_NS.items() if all(_in_ns(n, ns) in _EPOCH_NS for n in span))
         unit = next(fits, _PUBLIC[public][1] if public and key == "timestamp" else None)
     if not unit:
-        raise _no_unit(table, key, "--time-unit")
+        raise _no_unit(table, key, "--time-unit s|ms|us|ns, or days for a spreadsheet's dates")
+    if all(isinstance(cell, str) and _ROUNDED.fullmatch(cell) for cell in cells):
+        cause = "which a spreadsheet has rounded. Save the column with all its digits."
+        raise table.bad_cell(0, key, cause)
+    if unit == "days":  # A spreadsheet keeps milliseconds.
+        return [_in_ns(days, 86_400_000) * NS_PER_MS for days in numbers], unit
     return list(map(_in_ns, numbers, repeat(UNIT_NS[unit]))), unit
 
 
@@ -207,7 +213,7 @@ def _unit_in_name(name: str) -> str | None:
 def _no_unit(table: Table, key: str, flag: str) -> InputError:
     return InputError(
         f"{table.path}: the column {table.names[key]} does not show its unit. End its name with "
-        f"the unit, as in arrival_ms, or say which: trace import {flag} s|ms|us|ns."
+        f"the unit, as in arrival_ms, or say which: trace import {flag}."
     )
 
 

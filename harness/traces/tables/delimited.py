@@ -55,7 +55,7 @@ def find_header(top: Sequence[str], query: Query) -> Header:
     first = max(splits[: len(_SEPARATORS)], key=lambda each: len(each.names))
     if len(first.names) == len(query.unnamed) and all(map(_BARE.fullmatch, first.names)):
         return Header(first.end - 1, first.separator, list(query.unnamed))
-    widest = max(splits[: 5 * len(_SEPARATORS)], key=lambda each: len(each.names))
+    widest = max(splits[: 5 * len(_SEPARATORS)], key=_width)
     last = next(each for each in reversed(splits) if each.separator == widest.separator)
     is_prose = len(last.names) != len(widest.names) or any(n.count(" ") > 2 for n in widest.names)
     return widest._replace(doubtful=is_prose or widest not in named)
@@ -123,6 +123,11 @@ def _known(cells: list[str], query: Query) -> int:
     # `,text` is a nameless index and a column, though its key is that of the name alone.
     names = [cell for cell in cells if cell.strip() == cell.strip().strip(_SEPARATORS)]
     return len(query.keys.intersection(map(column_key, names)))
+
+
+def _width(header: Header) -> tuple[bool, int]:
+    """A spreadsheet pads a title to its table's width, with empty cells."""
+    return sum(map(bool, header.names)) > 1, len(header.names)
 
 
 def _has_digits(header: Header) -> bool:
