@@ -55,6 +55,7 @@ TRIGGERS = {
     "unusual_text": "an empty, long or unusual text",
     "repeated_text": "a repeated text",
     "similar_texts": "texts that are nearly the same",
+    "unequal_lengths": "texts of different lengths",
     "company": "callers who come at the same time",
     "large_call": "a large call",
     "several_texts": "a call of several texts",

@@ -83,8 +83,8 @@ def _how_often(case: Reproducer) -> str:
     if not case.tries:
         return "It left the target broken, so it was not tried again. Restart that for the script."
     ran = {
-        True: " The script was run, and showed it.",
-        False: " The script did not show it in one run, so the fault may be rare.",
+        True: " The reproducer script was run, and showed it.",
+        False: " The reproducer script did not show it in one run, so the fault may be rare.",
     }
     told = f"It showed again in {case.repeats} of {counted(case.tries, 'repeat')}."
     return told if case.script_fails is None else told + ran[case.script_fails]

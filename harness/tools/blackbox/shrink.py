@@ -1,5 +1,6 @@
 """From a case that shows a fault to the fewest calls that still do, and a script that is run."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -116,8 +117,8 @@ class Shrinker:
         smaller, tried = self._smaller(best.played), set()
         while self._fit and time.monotonic() < self._until_s and (case := next(smaller, None)):
             plain = case.rewritten(lambda text: text.replace(case.tag, TAG)).calls
-            if case.calls and case.calls != best.played.case.calls and plain not in tried:
-                tried.add(plain)
+            if case.calls and case != best.played.case and (plain, case.cold) not in tried:
+                tried.add((plain, case.cold))
                 worn = rank(self._problem) == _STOPS and len(best.played.case.calls) > 4
                 seconds = _RARE_S if worn else min(_LEAST_S + 4 * best.seconds, _RARE_S)
                 shown = self._shows(case, seconds)
@@ -164,6 +165,12 @@ class Shrinker:
         if case.read_words:
             return
         numbers = {text: n for n, text in enumerate(dict.fromkeys(case.texts))}
+        lengths = sorted(set(map(len, numbers)))
+
+        def as_long(text: str) -> str:
+            """Write a numbered text that sorts by length as this one does."""
+            return f"{case.tag} {'word ' * lengths.index(len(text))}{numbers[text]}"
+
         yield case.rewritten(lambda text: f"{case.tag} {numbers[text]}")
         yield of([structs.replace(call, texts=call.texts[:1]) for call in calls])
         told = {breach.owner, *case.calls[breach.call].texts[breach.text : breach.text + 1]}
@@ -174,10 +181,12 @@ class Shrinker:
         for number in range(min(len(calls), _FEW)):
             for name, usual in (("leaves_ms", None), ("after_ms", 0), ("overwrites", False)):
                 yield with_one(number, **{name: usual})
-        for text, number in numbers.items() if len(numbers) <= _FEW else ():
-            if not is_ordinary(text) or len(text) > 60:
-                short = {text: f"{case.tag} {'word ' * number}{number}"}
-                yield case.rewritten(lambda old: short.get(old, old))  # noqa: B023
+        if _trigger(played) == "first_calls":
+            yield replace(case, cold=False)
+        if len(numbers) <= _FEW:
+            yield case.rewritten(as_long)
+            for text in (each for each in numbers if not is_ordinary(each) or len(each) > 60):
+                yield case.rewritten(lambda old: as_long(old) if old == text else old)  # noqa: B023
 
     def _record(self, shown: _Shown, shrunk_from: int) -> Reproducer:
         played, breach = shown.played, shown.played.breaches[0]
@@ -214,7 +223,7 @@ def _places(case: Case, key: str | None) -> list[tuple[int, int]]:
 def _trigger(played: PlayedCase) -> str:
     """Name the rarest thing that shrinking has left in a case."""
     case, calls, texts = played.case, played.case.calls, set(played.case.texts)
-    numbered = all(text.removeprefix(case.tag).strip().isdecimal() for text in texts)
+    numbered = all(re.fullmatch(rf"{case.tag} (word )*\d+", text) for text in texts)
     company = len({call.step for call in calls}) < len(calls)
     signs = {
         "overwriting": any(call.overwrites for call in calls),
@@ -229,6 +238,7 @@ def _trigger(played: PlayedCase) -> str:
         "repeated_text": len(texts) < len(case.texts),
         "similar_texts": case.topic == "similar_texts" and not numbered and len(texts) > 1,
         "unusual_text": not all(map(is_ordinary, texts - {FIRST_TEXT})),
+        "unequal_lengths": numbered and len({text.count(" ") for text in texts}) > 1,
         "company": company,
         "several_texts": any(len(call.texts) > 1 for call in calls),
     }
