@@ -55,7 +55,7 @@ _BATCHES: GridColumns[Assessment] = {
     "used": _metric("used_positions", _whole),
     "occupied": _metric("occupied_positions", _whole),
     "padding": _metric("padding_share", percent),
-    "slots filled": lambda each: _slots(each) if has_slots(each.info) else "token-bound",
+    "slots filled": lambda each: _slots(each) if has_slots(each.info) else "no slots",
     "mean batch": _metric("mean_batch_size", partial(number, digits=2)),
     "req/s": _metric("throughput_per_s"),
 }

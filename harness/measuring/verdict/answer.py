@@ -200,11 +200,12 @@ def _caution(summary: Summary) -> str:
     answer, lead = summary.answer, summary.answer.lead
     if answer.decision == "inconclusive":
         return ", so that is inconclusive"
-    if answer.decision == "adopt" or lead is None or lead.shown is None or lead.shown.ratio >= 1:
+    if lead is None or lead.shown is None or lead.shown.ratio >= 1:
         return ""
-    if lead.standing == "wins":
+    if lead.standing == "wins" and (answer.decision != "adopt" or lead.may_be_luck):
         return ", which may hold for this trace alone"
-    return f", short of the {summary.result.plan.min_gain:.0%} that a change needs"
+    needed = f", short of the {summary.result.plan.min_gain:.0%} that a change needs"
+    return "" if answer.decision == "adopt" else needed
 
 
 def _certainty(found: Comparison, a: Assessment, b: Assessment, caution: str = "") -> str:

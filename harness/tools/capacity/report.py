@@ -167,7 +167,7 @@ def highest_rates(summary: Summary) -> Iterator[Block]:
         "range": lambda row: from_to(row.range_per_s) if row.range_per_s else NOTHING,
         "× the trace's rate": lambda row: number(row.load, 2),
         "predicted": lambda row: number(row.predicted_rate_per_s),
-        "with the front": lambda row: number(row.replica_rate_per_s if cpus else None),
+        "with HTTP": lambda row: number(row.replica_rate_per_s if cpus else None),
         f"workers for {target:g}/s": lambda row: number(row.workers_needed, 0),
     }
     title = f"The highest rate that holds the limits, {result.basis}"

@@ -343,8 +343,8 @@ def _time_passes(
         passes.append(kept)
         if not past and (least_s := _LEAST_PASSES * now_ns() / NS_PER_S) > 1.25 * seconds:
             observer.note(
-                f"This will take about {least_s:.0f} s, and not {seconds:g}: a cost model needs "
-                f"{_LEAST_PASSES} passes over the shapes, and the first took half of that."
+                f"This will take about {least_s:.0f} s, and not {seconds:g}: each batch shape "
+                f"must be timed {_LEAST_PASSES} times, and that is slow here."
             )
     return passes, fmean(yardstick_ns)
 
@@ -424,10 +424,10 @@ def calibration_blocks(model: CostModel, paths: list[str]) -> list[Block]:
     columns: GridColumns[Curve] = {
         "layout": lambda curve: "packed" if curve == model.packed else "padded",
         "ms a call": lambda curve: number(curve.call_ns / NS_PER_MS, 2),
-        "µs a position": lambda curve: "–".join(
+        "µs a token": lambda curve: "–".join(
             number(end(curve.position_ns[3:]) / 1000, 0) for end in (min, max)
         ),
-        "ns a squared position": lambda curve: number(curve.attention_ns, 0),
+        "attention, ns a pair of tokens": lambda curve: number(curve.attention_ns, 0),
         "median error": lambda curve: percent(curve.median_error),
         "worst error": lambda curve: percent(curve.worst_error),
     }

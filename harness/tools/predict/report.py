@@ -143,7 +143,8 @@ def predictions(summary: Summary) -> Iterator[Block]:
             ("p95", (p.p95_ms, real.corrected_p95_ms, real.p95_ms), real.p95_range_ms),
         )
     ]
-    figures = ("predicted", "measured", "error", "without drift", "replays' range", "valid runs")
+    errors = "error", "error at equal speed"
+    figures = ("predicted", "measured", *errors, "replays' range", "valid runs")
     yield Grid("The prediction against real replays, ms", ("policy", "figure", *figures), rows, 2)
     if ratios := [real.cost_ratio for *_, real in replays if real.cost_ratio]:
         told = f"In the replays, batches took {median(ratios):.2f} times what the cost model says."

@@ -30,6 +30,7 @@ from harness.model.model import load_manifest
 from harness.scheduling.policies.servers import Preset
 from harness.scheduling.request import NS_PER_S, SMALL_CALL, offered_per_s
 from harness.system.errors import InputError
+from harness.system.messages import counted
 from harness.tools.predict.replica import ReplicaSimulator
 from harness.tools.predict.replica_cost import whole_replica
 from harness.tools.predict.simulate import simulator
@@ -91,7 +92,7 @@ def tune(experiment: Experiment, options: Options) -> Summary:
     best = plainest(finalists(candidates, options.finalists), candidates, by_luck)
     experiment.observer.note(
         f"Simulated {len(candidates)} settings on {len(densest.requests):,} requests. "
-        f"Measuring the best {len(best)} against {baseline}, on "
+        f"Measuring {counted(len(best), 'finalist')} against {baseline}, on "
         f"{'the half of the trace that the search did not see' if halves else 'the same trace'}."
     )
 

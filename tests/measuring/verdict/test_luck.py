@@ -40,6 +40,7 @@ def test_a_small_gain_holds_for_this_trace_alone_and_tune_does_not_act_on_it():
     needed = lead.resampled.requests_to_settle(lead.interval.ratio)
     assert 100 < needed < 5000
     told = str(page(summary).at(Place.BRIEF))
+    assert "may hold for this trace alone" in verdict(summary).sentence
     assert "for this trace alone" in told and f"about {needed:,} requests would settle it" in told
     tuned = verdict(summarise(twins(poisson(100), 0.95, kind="tune")))
     assert tuned.decision == "keep" and "may hold for this trace alone" in tuned.sentence
