@@ -28,7 +28,7 @@ from harness.scheduling.request import NS_PER_MS, NS_PER_S, QUEUE_FULL, TOO_MANY
 from harness.scheduling.specs import takes_cost
 from harness.scheduling.trial import Conditions
 from harness.serving import calls
-from harness.serving.calls import BadInput, CallOptions, Ending, LiveCall, NotServed
+from harness.serving.calls import BadInput, CallOptions, Ending, LiveCall, NotServed, check_is_texts
 from harness.serving.driver import Live, Stats, worker_setup
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec
 from harness.system.errors import InputError, suggest
@@ -227,8 +227,7 @@ class Batcher:
             return self._live
 
     def _checked_call(self, live: Live, texts: Iterable[str], options: CallOptions) -> LiveCall:
-        if isinstance(texts, str | bytes):
-            raise TypeError("texts is one string. Give a list of them: embed([text]).")
+        check_is_texts(texts)
         for keyword in options.keys() - self._rules.keys():
             raise TypeError(f"the keyword {keyword} is unknown. {suggest(keyword, self._rules)}")
         if os.getpid() != self._pid:

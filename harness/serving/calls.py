@@ -193,3 +193,10 @@ class LiveCall:
         elif self.options.get("normalize"):
             vectors = unit_length(vectors)
         return shorten(vectors, self.options.get("dimensions"), self.manifest)
+
+
+def check_is_texts(texts: object) -> None:
+    """Refuse what a loop would turn into letters, keys or the names of columns."""
+    if isinstance(texts, str | bytes | Mapping) or getattr(texts, "ndim", 1) != 1:
+        kind = type(texts).__name__
+        raise TypeError(f"texts is a {kind}. Give a list of strings, as in embed([text]).")

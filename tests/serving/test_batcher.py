@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+import harness
 from harness import BadInput, Batcher, HarnessError, NotServed, Policy
 from harness.measuring.trials.reference import Reference
 from harness.measuring.workers import pool
@@ -183,10 +184,15 @@ def test_a_huge_text_is_judged_by_a_part_of_it_with_the_same_result(side):
         rows(rejecting, huge)
 
 
-def test_no_texts_give_no_rows_and_one_string_is_refused(adaptive):
+def test_no_texts_give_no_rows_and_what_is_no_list_of_texts_is_refused(adaptive):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"text": ["a", "b"]})
     assert len(adaptive.embed_blocking([])) == 0
-    with pytest.raises(TypeError, match=r"embed\(\[text\]\)"):
-        adaptive.embed_blocking("a text")
+    assert len(adaptive.embed_blocking(table["text"])) == 2
+    for wrong in ("a text", {"id": "a text"}, table):
+        for embed in (adaptive.embed_blocking, harness.embed):
+            with pytest.raises(TypeError, match=r"embed\(\[text\]\)"):
+                embed(wrong)
 
 
 @pytest.mark.parametrize("dimensions", [0, 385, -1, True, 64.0, "64"])

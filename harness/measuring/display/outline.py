@@ -19,7 +19,7 @@ _FAULTS = {"raise": "raises an error", "die": "dies", "stall": "stalls"}
 _METHODS = {
     "interleaved": " Policies took turns, and other programs' CPU time is left out.",
     "real-time": " Each trial ran whole, in real time, on the wall clock.",
-    "alternated": " The servers alternated in short blocks, each on its own wall clock.",
+    "alternated": " The servers took turns in short blocks, and latency is in real time.",
     "simulated": "",
 }
 _compares = attrgetter("compares")
@@ -35,7 +35,7 @@ def _setting(summary: Summary) -> Iterator[Block]:
         replica += " unless a spec says otherwise"
     parts.append("as a client" if any(t.batches is None for t in result.trials) else replica)
     if (rounds := len({trial.round for trial in result.trials})) > 1:
-        parts.append(f"medians of {rounds} rounds" + ("" if result.plan.repeats else " at most"))
+        parts.append(f"medians of {'' if result.plan.repeats else 'up to '}{rounds} rounds")
     verb = "Measured on" if result.basis == "measured" else "Predicted for"
     how = "" if summary.verifies else _METHODS[method_of(result)[0]]
     told = f"{verb} {provenance.cpu}: {', '.join(parts)}.{how}"

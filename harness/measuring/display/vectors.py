@@ -106,7 +106,7 @@ def explain_vectors(summary: Summary) -> Fields:
         step = next((f"For {s.policy}, {s.change}." for s in next_steps(summary)), step)
     sure = f"{counted(compared, 'vector')} of {joined(summary.labels)} were compared by request ID."
     cost = "`verify` measures no speed, and so no cost."
-    unverified = f"Not {joined(summary.labels)}, until `verify` passes"
+    unverified = f"Nothing yet: {joined(summary.labels)} must first pass `verify`"
     run = what_to_run(summary) if summary.answer.chosen else unverified
     return Fields(run, why, sure, cost, step)
 

@@ -32,6 +32,7 @@ from harness.scheduling.policy import Policy
 from harness.scheduling.request import OVERLONG, Request, length_band
 from harness.scheduling.specs import spec_of
 from harness.scheduling.trial import Conditions
+from harness.serving.calls import check_is_texts
 from harness.system.bulk import in_groups
 from harness.system.cpus import available_cpus
 from harness.system.engine_names import DEFAULT_ENGINE, EngineSpec
@@ -166,8 +167,8 @@ class Offline:
         elif manifest.overlong == "reject":
             cause = (
                 f"it has {tokens.size}, and manifest {manifest.name} rejects texts of more than "
-                f'{manifest.max_length}. Split it, or set overlong = "truncate" in a copy of the '
-                "manifest."
+                f"{manifest.max_length}. Split it, or make a manifest that cuts it, with "
+                "`batch-budget manifest init --overlong truncate`."
             )
         return InputError(f"{entry.place}: {cause}")
 
@@ -329,8 +330,7 @@ def embed(
     prompt_name: str | None = None,
 ) -> Floats:
     """A float32 row for each text, in order. Each call loads the model; `Batcher` keeps it."""
-    if isinstance(texts, str | bytes):
-        raise TypeError("texts is one string. Give a list of them: embed([text]).")
+    check_is_texts(texts)
     given = checked("embed", {"threads": threads, "engine": engine, "prompt_name": prompt_name})
     (engine,) = given.pop("engine", None) or [DEFAULT_ENGINE]
     return Offline(manifest, policy=policy, engine=engine, **given).vectors(texts)

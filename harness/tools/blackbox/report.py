@@ -242,7 +242,7 @@ def _how_far(found: Verification) -> str:
         f"{counted(reach.texts, 'text')}, and {counted(reach.callers_who_left, 'caller')} gave up. "
         f"It answered up to {counted(reach.most_callers, 'caller')} together, "
         f"{counted(reach.most_texts, 'text')} in a call and {counted(reach.most_words, 'word')} "
-        "in a text."
+        "in a text. Of a large case, a sample was compared."
     )
     if reach.turned_away:
         told += f" Under load, it refused {reach.turned_away:,} good texts, which is no fault."

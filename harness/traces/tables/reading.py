@@ -89,7 +89,7 @@ def _fill_exactly(step: Table, cells: list[tuple[str, list[Any]]]) -> None:
             for row, value in enumerate(values):
                 beside = chosen == wanted != name and (step.separator or column[row] is not None)
                 if value is not None and not beside:
-                    cause = f"{name} and {chosen} may both be {wanted}. Rename or remove one."
+                    cause = f"the columns {name} and {chosen} may both be {wanted}. Rename one."
                     raise step.fault(row, cause)
 
 
