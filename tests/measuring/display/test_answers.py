@@ -132,7 +132,7 @@ def test_a_policy_that_is_bound_by_tokens_has_no_slots_to_fill():
     grid = next(
         b for b in page(summary).at(Place.FIGURES) if "slots filled" in getattr(b, "headers", ())
     )
-    assert [row[4] for row in grid.rows] == ["33%", "token-bound", "token-bound"]
+    assert [row[4] for row in grid.rows] == ["33%", "no slots", "no slots"]
     assert len(gallery(summary).tabs[0].charts[-1].panels[1].traces) == 1
 
 

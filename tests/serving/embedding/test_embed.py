@@ -67,7 +67,7 @@ def test_an_overlong_line_in_a_pipe_is_named_and_nothing_is_left(tmp_path):
 
 def test_overlong_lines_in_a_file_are_found_before_the_model_loads(embed, monkeypatch):
     monkeypatch.delattr(Offline, "method")
-    with pytest.raises(InputError, match=r'line 3: .* overlong = "truncate".* 2 lines are'):
+    with pytest.raises(InputError, match=r"line 3: .* --overlong truncate.* 2 lines are"):
         embed(["a", "", OVERLONG, "!" * 254, "!" * 255], load_manifest("minilm"))
 
 

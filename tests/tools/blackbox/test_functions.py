@@ -359,7 +359,7 @@ def test_the_page_names_the_script_holds_it_whole_and_draws_the_case(only, tmp_p
 
 def test_the_verdict_opens_with_what_not_to_run(command):  # noqa: F811
     ran = command("verify", "--function", f"{zoo.__file__}:DoesNotSortBack")
-    assert re.search(r"\nRun +Not\s.*DoesNotSortBack,\s+until", ran.out, re.DOTALL)
+    assert re.search(r"\nRun +Nothing yet:\s.*DoesNotSortBack\s+must", ran.out, re.DOTALL)
 
 
 def test_a_fault_of_our_own_exits_with_3(command, monkeypatch):  # noqa: F811
