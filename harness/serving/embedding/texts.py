@@ -168,7 +168,7 @@ class Offline:
             cause = (
                 f"it has {tokens.size}, and manifest {manifest.name} rejects texts of more than "
                 f"{manifest.max_length}. Split it, or make a manifest that cuts it, with "
-                "`batch-budget manifest init --overlong truncate`."
+                "`batch-budget manifest init MODEL --overlong truncate`."
             )
         return InputError(f"{entry.place}: {cause}")
 
