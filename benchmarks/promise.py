@@ -171,7 +171,7 @@ def measure(case, args, folder):
         asyncio.run(offer(url, calls[:20], 1))
         own = [run(url, calls[places[texts // 2] :], limits, 1)["figures_ms"] for _ in range(3)]
         # In turn, so that the machine's drift falls on both rates.
-        order = [1, BEYOND, 1, 1, BEYOND, 1, 1] if speed else []
+        order = [1, BEYOND] * 5 if speed else []
         runs = [(times, run(url, calls, limits, times * speed)) for times in order]
         os.sched_setaffinity(0, before)
     promised, beyond = ([found for times, found in runs if times == each] for each in (1, BEYOND))
