@@ -5,7 +5,7 @@ import sys
 import types
 from importlib import import_module
 from importlib.machinery import PathFinder
-from operator import attrgetter
+from inspect import getmembers_static
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +46,19 @@ def load_named(source: str, name: str, *, path: str = "", own_process: bool = Fa
     """Load what SOURCE:NAME names. `path` is its file, if that was found earlier."""
     caught = BaseException if own_process else (Exception, SystemExit)
     try:
-        module = load_module(path or source, own_process=own_process)
+        found = load_module(path or source, own_process=own_process)
     except caught as error:
         raise InputError(load_failure(source, error, "FILE.py:NAME")) from error
+    *owners, last = name.split(".")
     try:
-        return attrgetter(name)(module)
+        for part in (*owners, last):
+            found = getattr(found, part)
     except AttributeError:
-        names = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
-        remedy = suggest(name, names) if names else "Define a function of that name."
+        members = [(key, value) for key, value in getmembers_static(found) if key[0] != "_"]
+        names = [key for key, value in members if callable(value) or part in owners]
+        remedy = suggest(part, names) if names else "Define a function of that name."
         raise InputError(f"{source} has no {name}. {remedy}") from None
+    return found
 
 
 def not_found(source: str, form: str) -> str:

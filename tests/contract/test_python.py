@@ -43,7 +43,7 @@ def test_embed_gives_a_row_for_each_text():
         (0, 384),
     )
     assert np.array_equal(vectors[0], vectors[2]) and not np.allclose(vectors[0], vectors[1])
-    with pytest.raises(HarnessError, match="text 2: it is not text"):
+    with pytest.raises(HarnessError, match=r"texts\[1\]: it is not text"):
         harness.embed(["a", 7])
 
 

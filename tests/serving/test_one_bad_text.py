@@ -92,7 +92,7 @@ def test_under_any_policy_with_pauses_and_cancellations_only_culprits_fail(spec,
 
 
 def test_embed_names_the_text_at_fault():
-    with pytest.raises(harness.HarnessError, match=r"^text 3: engine .* raised ValueError"):
+    with pytest.raises(harness.HarnessError, match=r"^texts\[2\]: engine .* raised ValueError"):
         harness.embed(["a b", "b", "raise", "d"], manifest="none", engine=picky([]))
 
 

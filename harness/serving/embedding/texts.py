@@ -127,7 +127,7 @@ class Offline:
         return "packed"
 
     def vectors(self, texts: Iterable[str]) -> Floats:
-        entries = (Entry(f"text {number}", text) for number, text in enumerate(texts, 1))
+        entries = (Entry(f"texts[{index}]", text) for index, text in enumerate(texts))
         blocks = [block for _, block, _ in self.embed(entries, Tally(), RecentTexts())]
         return np.concatenate(blocks) if blocks else np.empty((0, self.dimensions()), np.float32)
 

@@ -41,3 +41,12 @@ def test_an_import_that_fails_is_not_taken_for_a_missing_file(source):
     sys.path.append(str(Path.cwd()))
     with pytest.raises(InputError, match="raised ModuleNotFoundError: No module named 'absent'"):
         load_named(source, "encode")
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("model.embd", "embed"), ("modl.embed", "model"), ("Modle", "Model")]
+)
+def test_a_misspelt_name_is_compared_with_the_names_at_its_own_level(name, meant):
+    Path("app.py").write_text("class Model:\n    def embed(self, texts): ...\nmodel = Model()\n")
+    with pytest.raises(InputError, match=rf"Did you mean {meant}\?"):
+        load_named("app.py", name)
